@@ -1,0 +1,68 @@
+"""The `launcher` command. Each command is a module here, loaded only when it is asked for."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from launcher import terminal
+from launcher.diagnostics import LauncherError, did_you_mean
+
+COMMANDS = {
+    "check": "validate profiles, and say where plain accelerate would differ",
+    "explain": "show every setting, its origin, and what it overrode",
+    "train": "fine-tune a causal language model",
+    "pretrain": "train a causal language model from random weights",
+    "run": "run your own script under the settings",
+    "migrate": "rewrite a profile for FSDP2",
+    "schema": "print the JSON Schema of a profile",
+    "export": "turn a checkpoint into a model folder",
+    "plan": "estimate the memory of each profile, and recommend one",
+    "compare": "train a few steps under several profiles",
+    "plot": "draw loss, speed and memory of runs",
+    "slurm": "print a batch script that requeues and resumes",
+    "serve": "take training jobs over HTTP",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if name in ("-h", "--help", "--version"):
+            terminal.out.print(_version() if name == "--version" else _overview())
+            return 0
+        if name not in COMMANDS:
+            hint = did_you_mean(name, COMMANDS) or "`launcher --help` lists the commands"
+            raise LauncherError.of("unknown-command", f"{name} is not a command", hint=hint)
+        return import_module(f"launcher.cli.{name}").main(arguments)
+    except LauncherError as refusal:
+        _tell(refusal)
+        return refusal.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `launcher schema | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _tell(refusal: LauncherError) -> None:
+    from launcher.launch.failures import Failure
+    from launcher.launch.rank import tell_once
+
+    tell_once(Failure(refusal.exit_status, refusal.diagnostics))
+
+
+def _overview() -> str:
+    lines = "\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items())
+    return (
+        "usage: launcher COMMAND ...\n\n"
+        "Train with accelerate and FSDP. Every setting is applied, or refused by name.\n\n"
+        f"{lines}\n\n`launcher COMMAND --help` lists a command's flags."
+    )
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"fsdp-launcher {version('fsdp-launcher')}"

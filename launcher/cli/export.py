@@ -1,0 +1,34 @@
+from pathlib import Path
+
+from launcher import terminal
+from launcher.cli.parser import Parser
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("export", "CHECKPOINT OUT [--merge] [--save_dtype DTYPE]")
+    help = "a checkpoint, a run folder (its newest checkpoint), or with --merge an adapter"
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
+    parser.add_argument(
+        *("--save_dtype", "--dtype"),
+        type=str.lower,
+        choices=["fp32", "bf16", "fp16"],
+        help="by default that of the run, or of the adapter's model",
+    )
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
+    args = parser.read(words)
+
+    from launcher.train.export import export
+    from launcher.train.quiet import quiet_libraries
+
+    with quiet_libraries():
+        source = export(
+            args.checkpoint,
+            args.out,
+            merge=args.merge,
+            dtype_name=args.save_dtype,
+            trust_remote_code=args.trust_remote_code,
+        )
+    terminal.out.print(f"exported {source} to {args.out}")
+    return 0

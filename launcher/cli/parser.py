@@ -1,0 +1,121 @@
+"""argparse, with a flag for each declared option, spelled with `-` or `_`."""
+
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from launcher.cli import COMMANDS
+from launcher.config.layers import Layer, canonical
+from launcher.config.options import Option
+from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME
+from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
+from launcher.diagnostics import Diagnostic, LauncherError, Source, did_you_mean, error, spelled
+
+_TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
+
+
+class _Say(argparse.Action):
+    """Keeps what was typed, unparsed. When a flag is repeated, the last one counts."""
+
+    def __call__(self, _: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        namespace.said[self.dest] = (value, flag)
+
+
+class Arguments(argparse.Namespace):
+    said: dict[str, tuple[str, str]]
+    unknown: list[Diagnostic]
+    rest: list[str]
+
+    def settings_layer(self) -> Layer:
+        layer = self._layer(KEYS_BY_ANY_NAME)
+        layer.diagnostics += self.unknown
+        return layer
+
+    def recipe_layer(self) -> Layer:
+        return self._layer(RECIPE_BY_ANY_NAME)
+
+    def _layer(self, known: Mapping[str, Option]) -> Layer:
+        said = ((key, value, flag) for key, (value, flag) in self.said.items() if key in known)
+        return Layer.of(Source.COMMAND_LINE, known, said)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, usage: str) -> None:
+        self._flags: dict[str, bool] = {}  # whether each takes a value
+        self._switches: set[str] = set()
+        self._reads_settings = False
+        description = COMMANDS[command][0].upper() + COMMANDS[command][1:] + "."
+        super().__init__(
+            f"launcher {command}", f"launcher {command} {usage}", description, allow_abbrev=False
+        )
+
+    def add_argument(self, *names: Any, **details: Any) -> argparse.Action:
+        action = super().add_argument(*names, **details)
+        self._flags |= dict.fromkeys(action.option_strings, action.nargs != 0)
+        return action
+
+    def add_settings(self, *, profile: bool = True) -> None:
+        self._reads_settings = True
+        if profile:
+            help = "a shipped profile's name, or an accelerate config file"
+            self.add_argument("--profile", "--config_file", metavar="NAME|PATH", help=help)
+        self.add_options("settings (they beat the profile)", KEYS.values())
+
+    def add_recipe(self) -> None:
+        self.add_argument("--recipe", metavar="FILE", help="training options in YAML; flags win")
+        self.add_options("training options", (o for o in RECIPE.values() if o.name != "data"))
+
+    def add_options(self, title: str, options: Iterable[Option]) -> None:
+        group = self.add_argument_group(title)
+        for option in options:
+            flags = [f"--{name}" for name in (option.name, *option.aliases)]
+            is_switch = option.kind is bool
+            self._flags |= dict.fromkeys(flags, True)
+            self._switches |= set(flags) if is_switch else set()
+            choices = f" One of {', '.join(map(str, option.choices))}." if option.choices else ""
+            default = "" if option.default in (None, ()) else f" [{spelled(option.default)}]"
+            group.add_argument(
+                *flags,
+                action=_Say,
+                nargs="?" if is_switch else None,
+                metavar="true|false" if is_switch else "X",
+                help=(option.help + choices + default).replace("%", "%%"),
+            )
+
+    def read(self, words: Sequence[str], *, stop_at_operand: bool = False) -> Arguments:
+        """With `stop_at_operand`, the first operand and all that follows go to `rest` untouched."""
+        args = Arguments(said={}, unknown=[], rest=[])
+        pending, ours = list(words), []
+        while pending:
+            if pending[0] == "--" or (stop_at_operand and not self._is_flag(pending[0])):
+                args.rest = pending[pending[0] == "--" :]
+                ours += [] if stop_at_operand else pending
+                break
+            word = pending.pop(0)
+            ours += self._spell_flag(word, pending, args) if word.startswith("--") else [word]
+        if args.unknown and not self._reads_settings:  # else they join the settings' errors
+            raise LauncherError(*args.unknown)
+        return self.parse_args(ours, args)
+
+    def _is_flag(self, word: str) -> bool:
+        return word.startswith("--") or word in self._flags
+
+    def _spell_flag(self, word: str, pending: list[str], args: Arguments) -> list[str]:
+        name, equals, value = word[2:].partition("=")
+        flag = f"--{canonical(name)}"
+        has_operand = bool(pending) and not pending[0].startswith("--")
+        if flag not in self._flags:
+            hint = did_you_mean(flag, self._flags) or f"`{self.prog} --help` lists the flags"
+            args.unknown.append(error("unknown-flag", f"--{name} is not a flag", hint=hint))
+            if has_operand and not equals and not pending[0].endswith(".py"):
+                pending.pop(0)
+            return []
+        if equals:
+            return [f"{flag}={value}"]
+        if flag in self._switches:  # it must not swallow the operand that follows it
+            is_given = has_operand and pending[0].lower() in _TRUTH_WORDS
+            return [f"{flag}={pending.pop(0) if is_given else 'true'}"]
+        return [flag, pending.pop(0)] if self._flags[flag] and has_operand else [flag]
+
+    def error(self, message: str) -> NoReturn:
+        raise LauncherError.of("usage", message, hint=f"usage: {self.usage}")

@@ -1,0 +1,5 @@
+from launcher.cli import train
+
+
+def main(words: list[str]) -> int:
+    return train.main(words, task="pretrain")

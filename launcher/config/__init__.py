@@ -1,0 +1,1 @@
+"""From files, flags and variables to settings. Nothing here imports torch."""

@@ -1,0 +1,45 @@
+"""Whether the ranks run on GPUs or CPUs, given what this machine has."""
+
+import os
+import shutil
+import subprocess
+from typing import Literal
+
+from launcher.config.settings import Settings
+from launcher.diagnostics import Diagnostic, error, warning
+from launcher.terminal import counted
+
+Device = Literal["cuda", "cpu"]
+
+
+def count_gpus_without_torch() -> int:
+    """For commands that must answer at once. A launch asks torch."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+def choose_device(settings: Settings, gpus: int) -> Device:
+    return "cpu" if settings.device == "cpu" or (settings.device, gpus) == ("auto", 0) else "cuda"
+
+
+def check_gpus(settings: Settings, gpus: int) -> list[Diagnostic]:
+    if choose_device(settings, gpus) == "cpu":
+        return []
+    if gpus == 0:
+        message = "device: cuda was asked for, and no GPU is visible"
+        return [error("no-gpu", message, settings.origin("device"), hint="pass --device cpu")]
+    usable, ranks = min(len(settings.gpu_ids) or gpus, gpus), settings.ranks_per_machine
+    message = f"this machine is to run {counted(ranks, 'rank')}, and has {counted(usable, 'GPU')}"
+    fix = f"pass --num_processes {usable * settings.num_machines}"
+    origin = settings.origin("num_processes")
+    if usable < ranks:
+        return [error("too-few-gpus", message, origin, hint=f"{fix}, or --device cpu to rehearse")]
+    if usable > ranks:
+        return [warning("idle-gpus", message, origin, hint=f"{fix} to use them all")]
+    return []

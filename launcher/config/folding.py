@@ -1,0 +1,160 @@
+"""Turning a layer's spellings into settings, before the merge.
+
+With two keys for one fact, a default on one can beat the user's value on the other. So a layer
+leaves here with one answer for each fact that it speaks of, under every key that shows the fact.
+"""
+
+from launcher.config.layers import Layer
+from launcher.config.options import Entry
+from launcher.config.settings import (
+    GROUP_SIZE,
+    MODEL_PARALLEL_SIZES,
+    REPLICATE_SIZE,
+    RESHARD,
+    SHARD_SIZE,
+    STRATEGY,
+    WRAP_CLASSES,
+    WRAP_POLICY,
+    WRAP_THRESHOLD,
+    Strategy,
+)
+from launcher.config.trainer import AUTO_WRAP
+from launcher.diagnostics import Source
+
+
+def fold(layer: Layer) -> Layer:
+    layer = layer.copy()
+    _fold_mesh(layer)
+    _fold_strategy(layer)
+    _fold_fsdp_switch(layer)
+    _fold_precision(layer)
+    _fold_device(layer)
+    _fold_prefetch(layer, "fsdp_forward_prefetch", on=True, off=False)
+    _fold_prefetch(layer, "fsdp_backward_prefetch", on="BACKWARD_PRE", off="NO_PREFETCH")
+    _fold_wrap_policy(layer)
+    return layer
+
+
+def _fold_mesh(layer: Layer) -> None:
+    entries = layer.entries
+    sizes = [layer.get(key) or 1 for key in (REPLICATE_SIZE, SHARD_SIZE, *MODEL_PARALLEL_SIZES)]
+    if layer.source in (Source.PROFILE, Source.ENVIRONMENT) and set(sizes) == {1}:
+        # accelerate writes a mesh of ones to mean no mesh.
+        entries.pop(REPLICATE_SIZE, None)
+        entries.pop(SHARD_SIZE, None)
+    group, shards = entries.get(GROUP_SIZE), entries.get(SHARD_SIZE)
+    if group and shards and group.value != shards.value:
+        layer.conflict(f"the shard size ({GROUP_SIZE}, {SHARD_SIZE})", group, shards)
+
+
+def _fold_strategy(layer: Layer) -> None:
+    entries = layer.entries
+    reshard = entries.pop(RESHARD, None)
+    if reshard and isinstance(reshard.value, Strategy):
+        if (named := entries.setdefault(STRATEGY, reshard)).value != reshard.value:
+            layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
+        reshard = None
+
+    if STRATEGY in entries:
+        _check_named_strategy(layer, reshard)
+    elif (layer.get(REPLICATE_SIZE) or 1) > 1:
+        shards = layer.get(SHARD_SIZE) or layer.get(GROUP_SIZE)
+        if shards == 1 or (shards is None and layer.source is Source.PROFILE):
+            strategy = Strategy.NO_SHARD
+        elif reshard is None or reshard.value:
+            strategy = Strategy.HYBRID_SHARD
+        else:
+            strategy = Strategy.HYBRID_SHARD_ZERO2
+        layer.say(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
+    elif reshard:
+        strategy = Strategy.FULL_SHARD if reshard.value else Strategy.SHARD_GRAD_OP
+        layer.say(STRATEGY, strategy, reshard.origin)
+
+
+def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
+    named = layer.entries[STRATEGY]
+    if named.value is Strategy.NO_SHARD:
+        size_that_must_be_one = SHARD_SIZE
+    else:
+        size_that_must_be_one = "" if named.value.is_hybrid else REPLICATE_SIZE
+        if reshard and reshard.value != named.value.reshards:
+            layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
+    if (size := layer.entries.get(size_that_must_be_one)) and size.value > 1:
+        layer.refuse(
+            "conflict",
+            f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}",
+            size.origin,
+            named.origin,
+            hint="a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2",
+        )
+
+
+def _fold_fsdp_switch(layer: Layer) -> None:
+    entries = layer.entries
+    if kind := entries.get("distributed_type"):
+        layer.say("use_fsdp", kind.value == "FSDP", kind.origin)
+    for key, entry in list(entries.items()):
+        if key.startswith("fsdp_") or key == AUTO_WRAP or (key == SHARD_SIZE and entry.value > 1):
+            layer.imply("use_fsdp", True, entry.origin)
+    if switch := entries.get("use_fsdp"):
+        layer.imply("distributed_type", "FSDP" if switch.value else "MULTI_GPU", switch.origin)
+        strategy = entries.get(STRATEGY)
+        sharded = strategy and strategy.value is not Strategy.NO_SHARD
+        # A profile often keeps an idle fsdp_config; `rules` warns of that.
+        if strategy and sharded and not switch.value and layer.source is not Source.PROFILE:
+            layer.refuse(
+                "conflict",
+                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}",
+                switch.origin,
+                strategy.origin,
+                hint="remove one of the two",
+            )
+
+
+def _fold_precision(layer: Layer) -> None:
+    if named := layer.entries.pop("fsdp_mixed_precision", None):
+        layer.say("mixed_precision", named.value, named.origin)
+    fp16 = layer.entries.pop("fp16", None)
+    if fp16 and fp16.value:
+        layer.say("mixed_precision", "fp16", fp16.origin)
+    if bf16 := layer.entries.pop("use_bf16", None):
+        layer.imply("mixed_precision", "bf16" if bf16.value else "no", bf16.origin)
+    if fp16:
+        layer.imply("mixed_precision", "no", fp16.origin)
+
+
+def _fold_device(layer: Layer) -> None:
+    if use_cpu := layer.entries.pop("use_cpu", None):
+        if use_cpu.value:
+            layer.say("device", "cpu", use_cpu.origin)
+        elif layer.source is Source.COMMAND_LINE:
+            layer.imply("device", "auto", use_cpu.origin)
+    kind = layer.entries.get("distributed_type")
+    if kind and kind.value == "MULTI_CPU":
+        layer.say("device", "cpu", kind.origin)
+    if kind and kind.value == "NO":
+        layer.imply("num_processes", 1, kind.origin)
+
+
+def _fold_prefetch(layer: Layer, key: str, *, on: object, off: object) -> None:
+    switch, depth = layer.entries.get(key), layer.entries.get(f"{key}_depth")
+    if switch and depth and (switch.value == off) != (depth.value == 0):
+        layer.conflict(f"the prefetch ({key}, {key}_depth)", switch, depth)
+    elif switch:
+        layer.imply(f"{key}_depth", int(switch.value != off), switch.origin)
+    elif depth:
+        layer.imply(key, on if depth.value else off, depth.origin)
+
+
+def _fold_wrap_policy(layer: Layer) -> None:
+    """Classes or a threshold ask for their policy. Under accelerate they would wrap nothing."""
+    asked = {WRAP_CLASSES: "TRANSFORMER_BASED_WRAP", WRAP_THRESHOLD: "SIZE_BASED_WRAP"}
+    keys = [key for key in asked if layer.get(key)]
+    if WRAP_POLICY in layer.entries or not keys:
+        return
+    origins = [layer.entries[key].origin for key in keys]
+    if len(keys) == 1:
+        layer.say(WRAP_POLICY, asked[keys[0]], origins[0])
+    else:
+        message = f"{WRAP_CLASSES} and {WRAP_THRESHOLD} belong to different wrap policies"
+        layer.refuse("conflict", message, *origins, hint=f"choose one with {WRAP_POLICY}")

@@ -1,0 +1,149 @@
+"""Layers of values, and their merge: a later layer wins, key by key."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from launcher.config.options import BadValue, Entry, Option, Options
+from launcher.diagnostics import (
+    DEFAULT,
+    Diagnostic,
+    Origin,
+    Source,
+    did_you_mean,
+    error,
+    note,
+    spelled,
+)
+
+Resolved = TypeVar("Resolved", bound=Options)
+
+
+def canonical(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+@dataclass
+class Layer:
+    """What one source says. Problems are collected, so that the user sees them all at once."""
+
+    source: Source
+    known: Mapping[str, Option] = field(repr=False)
+    entries: dict[str, Entry] = field(default_factory=dict)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, source: Source, known: Mapping[str, Option], said: Iterable[tuple[str, Any, str]]
+    ) -> Self:
+        """From triples of a key, its raw value and where it was said."""
+        layer = cls(source, known)
+        for name, raw, where in said:
+            layer.read(name, raw, Origin(source, where))
+        return layer
+
+    def copy(self) -> Self:
+        return type(self)(self.source, self.known, dict(self.entries), list(self.diagnostics))
+
+    def get(self, key: str) -> Any:
+        return self.entries[key].value if key in self.entries else None
+
+    def read(self, name: str, raw: Any, origin: Origin) -> None:
+        option = self.known.get(canonical(name))
+        if option is None:
+            hint = did_you_mean(name, (each.name for each in self.known.values()))
+            self.refuse("unknown-key", f"{name} is not a setting", origin, hint=hint)
+        elif raw is not None and raw != "":
+            try:
+                self.say(option.name, option.parse(raw), origin)
+            except BadValue as bad:
+                shown = "a section" if isinstance(raw, Mapping) else spelled(raw)[:80]
+                message = f"{name} cannot be {shown}: {bad}"
+                self.refuse("bad-value", message, origin, hint=bad.hint or option.help)
+
+    def say(self, key: str, value: Any, origin: Origin) -> None:
+        """Set `key`, unless this layer has already said otherwise."""
+        first = self.entries.setdefault(key, Entry(value, origin))
+        if first.value != value:
+            self.conflict(key, first, Entry(value, origin))
+
+    def imply(self, key: str, value: Any, origin: Origin) -> None:
+        """Set `key`, unless this layer has it."""
+        self.entries.setdefault(key, Entry(value, origin))
+
+    def conflict(self, subject: str, first: Entry, second: Entry) -> None:
+        self.refuse(
+            "conflict",
+            f"{subject} is given twice and the two disagree: {spelled(first.value)} "
+            f"({first.origin.where}) and {spelled(second.value)} ({second.origin.where})",
+            second.origin,
+            first.origin,
+            hint="remove one of the two",
+        )
+
+    def refuse(self, code: str, message: str, *places: Origin, hint: str | None = None) -> None:
+        self.diagnostics.append(error(code, message, *places, hint=hint))
+
+
+class Merge:
+    """Layers laid over one another, while the rules complete and check them."""
+
+    def __init__(self, options: Mapping[str, Option], layers: Iterable[Layer]) -> None:
+        self.layers = list(layers)
+        self.defaults = {key: option.default for key, option in options.items()}
+        self.diagnostics = [found for layer in self.layers for found in layer.diagnostics]
+        self._history = {
+            key: [layer.entries[key] for layer in self.layers if key in layer.entries]
+            for key in options
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self._history[key][-1].value if self._history[key] else self.defaults[key]
+
+    def origin(self, key: str) -> Origin:
+        return self._history[key][-1].origin if self._history[key] else DEFAULT
+
+    def given(self, key: str) -> bool:
+        return self.origin(key).source is not Source.DEFAULT
+
+    def level(self, key: str) -> int:
+        """The index of the last layer that says `key`; -1 if none does."""
+        return max((i for i, layer in enumerate(self.layers) if key in layer.entries), default=-1)
+
+    def as_of(self, level: int, key: str) -> Any:
+        """The value that `key` had before any layer after `level`."""
+        said = [layer.get(key) for layer in self.layers[: level + 1] if key in layer.entries]
+        return said[-1] if said else self.defaults[key]
+
+    def force(self, key: str, value: Any, origin: Origin) -> None:
+        """Set a value that follows from others. What was said stays in the history."""
+        if self[key] != value:
+            self._history[key].append(Entry(value, origin))
+
+    def restate(self, key: str, value: Any) -> None:
+        """Give a word such as `auto` its meaning."""
+        origin = self.origin(key)
+        self._history[key][-1:] = [Entry(value, origin)]
+
+    def set_aside(self, key: str, value: Any, *, cause: str, hint: str | None = None) -> None:
+        """Replace what an earlier layer said, because a later one changed `cause`."""
+        message = (
+            f"{key}: {spelled(self[key])} becomes {spelled(value)}, because {cause} is now "
+            f"{spelled(self[cause])} ({self.origin(cause).where})"
+        )
+        self.report(note("set-aside", message, self.origin(key), hint=hint))
+        self.force(key, value, self.origin(cause))
+
+    def report(self, diagnostic: Diagnostic) -> None:
+        self.diagnostics.append(diagnostic)
+
+    def refuse(self, code: str, message: str, *keys: str, hint: str | None = None) -> None:
+        self.report(error(code, message, *map(self.origin, keys), hint=hint))
+
+    def freeze(self, into: type[Resolved]) -> Resolved:
+        history = {
+            key: tuple(entries) or (Entry(self.defaults[key], DEFAULT),)
+            for key, entries in self._history.items()
+        }
+        values = {key: self[key] for key in history}
+        return into(history=history, diagnostics=tuple(self.diagnostics), **values)

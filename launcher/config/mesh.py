@@ -1,0 +1,169 @@
+"""How many ranks there are, and how they are arranged into replicas and shards."""
+
+from math import prod
+
+from launcher.config.layers import Merge
+from launcher.config.settings import (
+    GROUP_SIZE,
+    MODEL_PARALLEL_SIZES,
+    REPLICATE_SIZE,
+    SHARD_SIZE,
+    STRATEGY,
+    Mesh,
+    Strategy,
+)
+from launcher.diagnostics import Source, warning
+from launcher.terminal import counted
+
+CPU_RANKS = 2
+_COUNTS = ("num_machines", "num_processes")
+_MESH_KEYS = (GROUP_SIZE, SHARD_SIZE, REPLICATE_SIZE)
+
+
+def arrange_ranks(merge: Merge, gpus: int | None) -> None:
+    """`gpus` is this machine's count, or None to judge the settings for any machine."""
+    count_was_open = merge["num_processes"] == "auto"
+    if count_was_open:
+        merge.restate("num_processes", _ranks_per_machine(merge, gpus) * merge["num_machines"])
+    if not _counts_divide(merge):
+        return
+    ranks = merge["num_processes"] // _model_parallel_ranks(merge)
+    strategy: Strategy = merge[STRATEGY]
+    if strategy.is_hybrid:
+        group = _shard_group(merge, ranks)
+        mesh = Mesh(ranks // group, group)
+    else:
+        mesh = Mesh(ranks, 1) if strategy is Strategy.NO_SHARD else Mesh(1, ranks)
+    _settle(merge, mesh)
+    if gpus is not None or not count_was_open:
+        _warn_of_a_plain_hybrid(merge, mesh)
+
+
+def _model_parallel_ranks(merge: Merge) -> int:
+    return prod(merge[key] for key in MODEL_PARALLEL_SIZES)
+
+
+def _ranks_per_machine(merge: Merge, gpus: int | None) -> int:
+    if gpus is None:  # any count that suits the mesh will do
+        return prod(merge[key] or 1 for key in _MESH_KEYS) * _model_parallel_ranks(merge) * 2
+    if gpus == 0 or merge["device"] == "cpu":
+        return CPU_RANKS
+    return len(merge["gpu_ids"]) or gpus
+
+
+def _counts_divide(merge: Merge) -> bool:
+    processes, machines = merge["num_processes"], merge["num_machines"]
+    if processes % machines:
+        merge.refuse(
+            "uneven-machines",
+            f"num_processes: {processes} does not divide over num_machines: {machines}",
+            *reversed(_COUNTS),
+            hint="num_processes counts the ranks of all machines together, "
+            f"such as {machines * max(processes // machines, 1)}",
+        )
+    elif processes % _model_parallel_ranks(merge):
+        _refuse_mesh(merge)
+    else:
+        return True
+    return False
+
+
+def _shard_group(merge: Merge, ranks: int) -> int:
+    one_machine = max(ranks // merge["num_machines"], 1)
+    if ranks % one_machine:
+        one_machine = ranks
+    stated = [key for key in _MESH_KEYS if merge.given(key) and not _for_old_strategy(merge, key)]
+    if not stated:
+        return one_machine
+    key = max(stated, key=merge.level)
+    group = max(ranks // merge[key], 1) if key == REPLICATE_SIZE else merge[key]
+    if _moved_count(merge, key):
+        return one_machine if merge["num_machines"] > 1 or ranks % group else group
+    if ranks % group == 0:
+        return group
+    if key == GROUP_SIZE:
+        merge.refuse(
+            "uneven-groups",
+            f"{GROUP_SIZE}: {group} does not divide the {counted(ranks, 'rank')}",
+            GROUP_SIZE,
+            "num_processes",
+            hint=f"choose a divisor of {ranks}, such as {one_machine}",
+        )
+    return one_machine
+
+
+def _for_old_strategy(merge: Merge, key: str) -> bool:
+    """Whether a later layer left the kind of strategy that `key` was written for."""
+    then, now = merge.as_of(merge.level(key), STRATEGY), merge[STRATEGY]
+    return then != now and not (now.is_hybrid and (then.is_hybrid or key == GROUP_SIZE))
+
+
+def _moved_count(merge: Merge, key: str) -> str | None:
+    """The count that changed after `key` was said, if any. A typed size never gives way to auto."""
+    level = merge.level(key)
+    typed = merge.origin(key).source is not Source.PROFILE and not merge.origin(key).saved
+    for count in _COUNTS:
+        then = merge.as_of(level, count)
+        if then != merge[count] and not (then == "auto" and typed):
+            return count
+    return None
+
+
+def _settle(merge: Merge, mesh: Mesh) -> None:
+    """Make the three keys show `mesh`, or refuse a size that nothing later explains away."""
+    hybrid = merge[STRATEGY].is_hybrid
+    wanted = {
+        GROUP_SIZE: mesh.shards if hybrid else None,
+        SHARD_SIZE: mesh.shards,
+        REPLICATE_SIZE: mesh.replicas,
+    }
+    latest = max(_MESH_KEYS, key=merge.level)
+    causes = {}
+    for key, size in wanted.items():
+        if not merge.given(key):
+            merge.defaults[key] = size
+        elif merge[key] == size:
+            continue
+        elif _for_old_strategy(merge, key) or not merge["use_fsdp"]:
+            causes[key] = STRATEGY
+        elif key == GROUP_SIZE and not hybrid:
+            message = f"{GROUP_SIZE} has no effect under {merge[STRATEGY]}"
+            hint = "remove it, or choose a hybrid strategy"
+            merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
+        elif merge.level(key) < merge.level(latest):
+            causes[key] = latest
+        elif count := _moved_count(merge, key):
+            causes[key] = count
+        else:
+            if key != GROUP_SIZE:
+                _refuse_mesh(merge)
+            return
+    for key, cause in causes.items():
+        merge.set_aside(key, wanted[key], cause=cause)
+
+
+def _refuse_mesh(merge: Merge) -> None:
+    keys = [key for key in (REPLICATE_SIZE, SHARD_SIZE, *MODEL_PARALLEL_SIZES) if merge.given(key)]
+    sizes = " x ".join(f"{key}: {merge[key]}" for key in keys)
+    merge.refuse(
+        "mesh-size",
+        f"the mesh ({sizes}) does not multiply to num_processes: {merge['num_processes']}",
+        *keys,
+        "num_processes",
+        hint=f"change the sizes, or make num_processes {prod(merge[key] for key in keys)}",
+    )
+
+
+def _warn_of_a_plain_hybrid(merge: Merge, mesh: Mesh) -> None:
+    strategy: Strategy = merge[STRATEGY]
+    plain = mesh.strategy(reshards=strategy.reshards)
+    if strategy.is_hybrid and plain != strategy and merge["num_processes"] > 1:
+        groups = "one group" if mesh.replicas == 1 else "groups of one rank"
+        merge.report(
+            warning(
+                "plain-hybrid",
+                f"{strategy} has {groups} on a {mesh} mesh, and so equals {plain}",
+                merge.origin(STRATEGY),
+                hint=f"use several machines, or a {GROUP_SIZE} between 1 and the rank count",
+            )
+        )

@@ -1,0 +1,163 @@
+"""Declaring an option once. Its parser, flag, schema entry and line in the docs follow."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from enum import Enum
+from functools import cache, cached_property
+from pathlib import PurePath
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spelled
+
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+
+
+class BadValue(ValueError):
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        super().__init__(reason)
+        self.hint = hint
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    annotation: Any
+    default: Any
+    help: str
+    section: str | None = None  # of a profile: "" is its top level, None is "a flag only"
+    aliases: tuple[str, ...] = ()
+    variable: str | None = None
+    spellings: Mapping[str, Any] = field(default_factory=dict)  # in lower case
+    refused: Mapping[str, str] = field(default_factory=dict)  # a value in lower case: the way out
+    remote: bool = True  # whether a request over HTTP may set it
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.annotation)
+
+    @cached_property
+    def kind(self) -> Any:
+        """The annotation without its constraints and its None."""
+        kind = self.annotation
+        while get_origin(kind) in (Annotated, Union, UnionType):
+            kind = next(part for part in get_args(kind) if part is not NoneType)
+        return kind
+
+    @cached_property
+    def choices(self) -> tuple[Any, ...]:
+        if get_origin(self.kind) is Literal:
+            return get_args(self.kind)
+        return tuple(self.kind) if isinstance(self.kind, type(Enum)) else ()
+
+    @property
+    def is_list(self) -> bool:
+        return get_origin(self.kind) is tuple
+
+    def parse(self, raw: object) -> Any:
+        """The value that `raw` means, from YAML, a flag, a variable, JSON or Python."""
+        if isinstance(raw, PurePath):
+            raw = str(raw)
+        if isinstance(raw, Mapping) or (isinstance(raw, list | tuple) and not self.is_list):
+            raise BadValue("it takes a single value")
+        text = spelled(raw).strip()
+        if text and text[0] in _CURLY_QUOTES:
+            raise BadValue("it has curly quotes", f"write {text.strip(_CURLY_QUOTES)}")
+        if text.lower() in self.refused:
+            raise BadValue("it is not supported", self.refused[text.lower()])
+        if text.lower() in self.spellings:
+            return self.spellings[text.lower()]
+        if self.choices:
+            return self._choose(text)
+        if self.is_list:
+            raw = tuple(filter(None, (part.strip() for part in text.split(","))))
+        elif self.kind in (int, float):
+            raw = _number(text, whole=self.kind is int)
+        elif self.kind is bool:
+            raw = text
+        try:
+            return self.adapter.validate_python(raw)
+        except ValidationError as invalid:
+            reason = invalid.errors()[0]["msg"].replace("Input", "it").replace("Value error, ", "")
+            raise BadValue("it takes true or false" if self.kind is bool else reason) from None
+
+    def _choose(self, text: str) -> Any:
+        names = [str(choice) for choice in self.choices]
+        for name, choice in zip(names, self.choices, strict=True):
+            if name.lower() == text.lower().replace("-", "_") or name == text.lower():
+                return choice
+        raise BadValue(f"it takes {', '.join(names)}", did_you_mean(text, names))
+
+
+def _number(text: str, *, whole: bool) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise BadValue(f"it takes a {'whole ' if whole else ''}number")
+    return int(Decimal(text)) if whole else number
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A field of an `Options` class. `details` are fields of `Option`."""
+    return field(default=default, metadata={"help": help, **details})
+
+
+@dataclass(frozen=True)
+class Entry:
+    value: Any
+    origin: Origin
+
+    def to_json(self) -> dict[str, Any]:
+        value = list(self.value) if isinstance(self.value, tuple) else self.value
+        return {"value": value, "source": self.origin.source.value, "where": self.origin.where}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Resolved values, and for each the entries that set it, the winner last."""
+
+    history: Mapping[str, tuple[Entry, ...]] = field(repr=False, compare=False)
+    diagnostics: tuple[Diagnostic, ...] = field(default=(), repr=False, compare=False)
+
+    def origin(self, key: str) -> Origin:
+        return self.history[key][-1].origin
+
+    def given(self, key: str) -> bool:
+        return self.origin(key).source is not Source.DEFAULT
+
+    def overrode(self, key: str) -> list[Entry]:
+        """The other values that were said for `key`, the latest first."""
+        *earlier, winner = self.history[key]
+        return [entry for entry in reversed(earlier) if entry.value != winner.value]
+
+    def values(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.history}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            key: entries[-1].to_json()
+            | {"overrode": [entry.to_json() for entry in reversed(entries[:-1])]}
+            for key, entries in self.history.items()
+        }
+
+
+@cache
+def declared(options: Any) -> dict[str, Option]:
+    """The options of a dataclass, by name."""
+    return {
+        declaration.name: Option(
+            declaration.name, declaration.type, declaration.default, **declaration.metadata
+        )
+        for declaration in fields(options)
+        if declaration.metadata
+    }
+
+
+def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:
+    return {name: each for each in options.values() for name in (each.name, *each.aliases)}

@@ -1,0 +1,123 @@
+"""What we tell users about their input, as data. `terminal` renders it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import StrEnum
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+
+class Source(StrEnum):
+    DEFAULT = "default"
+    ENVIRONMENT = "environment"
+    PROFILE = "profile"
+    RECIPE = "recipe"
+    SCRIPT = "script"
+    COMMAND_LINE = "command line"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was said: a flag, a variable, an argument, or a line of a file."""
+
+    source: Source
+    name: str = ""
+    line: int | None = None
+    text: str = ""
+    saved: bool = False  # said to an earlier start of this run
+
+    @property
+    def where(self) -> str:
+        if self.line is None:
+            return self.name or self.source.value
+        return f"{PurePath(self.name).name}:{self.line}"
+
+
+DEFAULT = Origin(Source.DEFAULT)
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    severity: Literal["error", "warning", "note"]
+    code: str
+    message: str
+    places: tuple[Origin, ...] = ()
+    hint: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        in_file = next((place for place in self.places if place.line is not None), None)
+        return {
+            "severity": self.severity,
+            "code": self.code,
+            "file": in_file and in_file.name,
+            "line": in_file and in_file.line,
+            "message": self.message,
+            "hint": self.hint,
+        }
+
+
+def error(code: str, message: str, *places: Origin, hint: str | None = None) -> Diagnostic:
+    return Diagnostic("error", code, message, places, hint)
+
+
+def warning(code: str, message: str, *places: Origin, hint: str | None = None) -> Diagnostic:
+    return Diagnostic("warning", code, message, places, hint)
+
+
+def note(code: str, message: str, *places: Origin, hint: str | None = None) -> Diagnostic:
+    return Diagnostic("note", code, message, places, hint)
+
+
+def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
+    return any(diagnostic.severity == "error" for diagnostic in diagnostics)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    word = word.lower()
+    longer = [name for name in by_lower if len(word) > 2 and name.startswith(word)]
+    close = longer if len(longer) == 1 else get_close_matches(word, by_lower, n=1)
+    return f"did you mean {by_lower[close[0]]}?" if close else None
+
+
+def spelled(value: object) -> str:
+    """A value as a user would type it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple | list):
+        return ",".join(map(spelled, value))
+    return "unset" if value is None else str(value)
+
+
+class LauncherError(Exception):
+    """Bad input. Like its subclasses, it is shown as diagnostics, with no traceback."""
+
+    exit_status = 2
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    @classmethod
+    def of(cls, code: str, message: str, *places: Origin, hint: str | None = None) -> Self:
+        return cls(error(code, message, *places, hint=hint))
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{found.message} ({found.hint})" if found.hint else found.message
+            for found in self.diagnostics
+            if found.severity == "error"
+        )
+
+
+class RunError(LauncherError):
+    """The run started and could not go on."""
+
+    exit_status = 1
+
+
+class VerificationError(LauncherError):
+    """The live model differs from the settings."""
+
+    exit_status = 3

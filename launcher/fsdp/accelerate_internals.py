@@ -1,0 +1,51 @@
+"""The private parts of accelerate that we touch. `tests/test_upstream.py` watches them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import TorchDynamoPlugin, fsdp_utils
+from torch import nn
+
+
+def forget_earlier_accelerators() -> None:
+    """accelerate keeps one state per process, and would ignore a second plugin."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def restore_state(state: dict[str, Any]) -> None:
+    """Bring back an accelerator's state, which making `TrainingArguments` wipes."""
+    AcceleratorState._shared_state.update(state)
+    PartialState._shared_state.update({key: state[key] for key in ("distributed_type", "device")})
+
+
+def switch_to_fsdp(accelerator: Any, plugin: Any) -> None:
+    """accelerate drops the plugin on CPU ranks. On GPUs this changes nothing."""
+    accelerator.state.fsdp_plugin = plugin
+    for state in (accelerator.state, PartialState()):  # or the type reverts in mid-run
+        state.distributed_type = DistributedType.FSDP
+        if state.device.type == "cpu":
+            state.device = torch.device("cpu")
+
+
+@contextmanager
+def sharding_only(
+    state: Any, is_unit: Callable[[nn.Module], bool], **fields: Any
+) -> Iterator[None]:
+    """Let `prepare` shard these units, and leave checkpointing and compiling to us.
+
+    Its own FSDP2 checkpointing gives wrong gradients with dropout, and its FSDP2 wrapping ignores
+    callable policies and splits tied weights under the size policy.
+    """
+    plugin = vars(state.fsdp_plugin) if hasattr(state, "fsdp_plugin") else {}
+    fields |= {"activation_checkpointing": False, "auto_wrap_policy": None}
+    with (
+        patch.dict(plugin, fields),
+        patch.object(state, "dynamo_plugin", TorchDynamoPlugin(backend="no")),
+        patch.object(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *_: is_unit),
+    ):
+        yield

@@ -1,0 +1,170 @@
+"""An `Accelerator` that prepares models as the settings say, and then checks that it did."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from launcher import terminal
+from launcher.config.settings import WRAP_POLICY
+from launcher.diagnostics import LauncherError, Source
+from launcher.fsdp import accelerate_internals, fsdp2, units, weights
+from launcher.fsdp.banner import banner
+from launcher.fsdp.fsdp1 import wrap_with_fsdp1
+from launcher.fsdp.placement import Placement
+from launcher.fsdp.plugin import (
+    build_dynamo_plugin,
+    build_parallelism,
+    build_plugin,
+    export_variables,
+)
+from launcher.fsdp.ranks import join_ranks
+from launcher.fsdp.verify import Verdict, verify
+
+
+class ShardingAccelerator(Accelerator):
+    """`plugin_objects` are plugin fields that only Python can express, such as a callable policy.
+
+    Other keyword arguments are `Accelerator`'s.
+    """
+
+    def __init__(
+        self, placement: Placement, plugin_objects: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self.placement, self.settings = placement, placement.settings
+        self.verdicts: list[Verdict] = []
+        self._read_rows: weights.ReadRows | None = None
+        join_ranks(self.settings, placement.device)
+        export_variables(placement)
+        accelerate_internals.forget_earlier_accelerators()
+        plugin = build_plugin(placement) if self.settings.use_fsdp else None
+        if plugin:
+            self._own_policy = plugin.auto_wrap_policy
+            vars(plugin).update(plugin_objects or {})
+        super().__init__(
+            cpu=placement.device == "cpu",
+            mixed_precision=self.settings.mixed_precision,
+            fsdp_plugin=plugin,
+            dynamo_plugin=build_dynamo_plugin(self.settings),
+            **kwargs,
+        )
+        if plugin:
+            accelerate_internals.switch_to_fsdp(self, plugin)
+        if self.is_fsdp2:
+            self.state.parallelism_config = build_parallelism(self.settings)
+            self.state.device_mesh = fsdp2.build_mesh(self.parallelism_config, placement.device)
+        if self.settings.mixed_precision == "fp16" and placement.device == "cpu":
+            self._scale_losses_on_cpu()
+
+    def _scale_losses_on_cpu(self) -> None:
+        is_fsdp1 = self.settings.use_fsdp and not self.is_fsdp2
+        options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
+        self.scaler = (ShardedGradScaler if is_fsdp1 else torch.amp.GradScaler)("cpu", **options)
+        self.native_amp = True
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        models = [each for each in args if isinstance(each, nn.Module) and self._is_new(each)]
+        self._refuse_optimizer_of_flat_parameters(models, args)
+        if not (models and self.is_fsdp2):  # every other model passes through `prepare_model`
+            return super().prepare(*args, device_placement=device_placement)
+        with self._sharding(models[0]) as chosen:
+            prepared = super().prepare(*args, device_placement=device_placement)
+        if self._read_rows:
+            offload = self.settings.fsdp_offload_params
+            weights.read_own_shards(models[0], self._read_rows, keep_on_cpu=offload)
+        depths = (
+            self.settings.fsdp_forward_prefetch_depth,
+            self.settings.fsdp_backward_prefetch_depth,
+        )
+        fsdp2.set_prefetch(models[0], chosen, *depths)
+        self._verify(models[0])
+        return prepared
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        if evaluation_mode or self.is_fsdp2 or not self._is_new(model):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        with self._sharding(model) as chosen:
+            if self.settings.use_fsdp and not isinstance(model, FullyShardedDataParallel):
+                plugin = self.state.fsdp_plugin
+                ignored = plugin.ignored_modules or []
+                model = wrap_with_fsdp1(
+                    model, plugin, chosen, ignored, self.settings.mesh, self.device, self._read_rows
+                )
+            model = super().prepare_model(model, device_placement)
+        self._verify(model)
+        return model
+
+    def prepare_empty_model(self, model: nn.Module, read_rows: weights.ReadRows) -> nn.Module:
+        """Shard a model whose parameters are on the meta device, reading them as it goes."""
+        self._read_rows = read_rows
+        try:
+            return self.prepare(model)
+        finally:
+            self._read_rows = None
+
+    def _is_new(self, model: nn.Module) -> bool:
+        return not getattr(model, "_is_accelerate_prepared", False)
+
+    def _refuse_optimizer_of_flat_parameters(self, models: list[nn.Module], args: Any) -> None:
+        settings = self.settings
+        is_flat = settings.use_fsdp and not self.is_fsdp2 and not settings.fsdp_use_orig_params
+        if is_flat and models and any(isinstance(each, torch.optim.Optimizer) for each in args):
+            raise LauncherError.of(
+                "cannot-work",
+                "fsdp_use_orig_params: false replaces the parameters that this optimizer holds",
+                settings.origin("fsdp_use_orig_params"),
+                hint="prepare the model before you make the optimizer, or set it to true",
+            )
+
+    @contextmanager
+    def _sharding(self, model: nn.Module) -> Iterator[list[nn.Module]]:
+        """Ready `model` for accelerate, and yield the modules that are to become units."""
+        chosen: list[nn.Module] = []
+        fields: dict[str, Any] = {}
+        if not isinstance(model, FSDPModule | FullyShardedDataParallel):  # those are only verified
+            if self.settings.mixed_precision != "no":
+                weights.keep_fp32_master_weights(model)
+            if self.settings.use_fsdp:
+                chosen, fields = self._ready_for_fsdp(model)
+            elif self.settings.dynamo_backend != "no":
+                units.compile_blocks(model, self.state.dynamo_plugin)
+        with accelerate_internals.sharding_only(self.state, set(chosen).__contains__, **fields):
+            yield chosen
+
+    def _ready_for_fsdp(self, model: nn.Module) -> tuple[list[nn.Module], dict[str, Any]]:
+        plugin = self.state.fsdp_plugin
+        ignored = units.ignored_modules(model, plugin.ignored_modules)
+        unsharded = {inner for module in ignored for inner in module.modules()}
+        chosen = [u for u in units.select_units(model, plugin, self.settings) if u not in unsharded]
+        rank_0_loads = plugin.cpu_ram_efficient_loading and not self._read_rows
+        if rank_0_loads or self.settings.fsdp_sync_module_states:
+            weights.broadcast_from_first_rank(list(model.buffers()))
+            if self.is_fsdp2 and not rank_0_loads:
+                weights.broadcast_from_first_rank(list(model.parameters()))
+        if self.settings.dynamo_backend != "no":
+            units.compile_blocks(model, self.state.dynamo_plugin)
+        if plugin.activation_checkpointing:
+            offload = plugin.activation_checkpointing_offload
+            chosen = units.checkpoint_units(model, chosen, offload=offload)
+        return chosen, {
+            "ignored_modules": ignored or None,
+            "cpu_ram_efficient_loading": rank_0_loads,
+        }
+
+    def _verify(self, model: nn.Module) -> None:
+        has_own_policy = self.settings.use_fsdp and (
+            self.state.fsdp_plugin.auto_wrap_policy is not self._own_policy
+        )
+        typed = self.settings.origin(WRAP_POLICY).source is Source.COMMAND_LINE
+        kept = frozenset([WRAP_POLICY] if has_own_policy and not typed else [])
+        self.verdicts.append(verdict := verify(model, self.settings, kept=kept))
+        if self.is_main_process:
+            terminal.report(verdict.differences)
+            terminal.err.print(banner(self.placement, verdict))

@@ -1,0 +1,49 @@
+"""The few lines that say what runs, and where each value came from."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from launcher.config.settings import STRATEGY, Settings
+from launcher.diagnostics import spelled
+from launcher.fsdp.placement import Placement
+from launcher.fsdp.verify import Verdict
+from launcher.terminal import counted
+
+# The headline shows these already.
+_IMPLIED = {"use_fsdp", "distributed_type", "main_process_ip", "main_process_port", "machine_rank"}
+
+
+def banner(placement: Placement, verdict: Verdict) -> Text:
+    settings, observed = placement.asked, verdict.observed
+    engine = f"FSDP{observed.fsdp_version}" if observed.fsdp_version else "DDP"
+    ranks = counted(settings.num_processes, "GPU" if placement.device == "cuda" else "CPU rank")
+    state = ("NOT as asked", "bold yellow") if verdict.differences else ("verified", "bold green")
+    lines = [
+        f"mesh {observed.mesh}, {counted(len(observed.units), 'unit')}, "
+        f"{observed.parameter_share:.0%} of {observed.parameters:,} parameters on this rank",
+        *_origins(settings),
+        *(f"adapted: {each.reason}" for each in placement.adapted),
+    ]
+    if settings.num_processes == 1:
+        lines.append("one rank shards nothing")
+    if placement.device == "cpu" and settings.device == "auto":
+        lines.append("no GPU was found, so the ranks run on the CPU, over gloo")
+    return Text.assemble(
+        (f"{engine} {observed.fsdp_sharding_strategy} on {ranks}: ", "bold"),
+        state,
+        *(f"\n  {line}" for line in lines),
+    )
+
+
+def _origins(settings: Settings) -> Iterator[str]:
+    for key, value in settings.values().items():
+        switch = key.removesuffix("_depth")
+        twin = key != switch and settings.origin(key) == settings.origin(switch) and value < 2
+        idle = key.startswith("fsdp_") and key != STRATEGY and not settings.use_fsdp
+        if settings.given(key) and not (key in _IMPLIED or twin or idle):
+            overrode = "".join(
+                f", overrode {spelled(entry.value)} from {entry.origin.where}"
+                for entry in settings.overrode(key)
+            )
+            yield f"{key}: {spelled(value) or 'all'}  ({settings.origin(key).where}{overrode})"

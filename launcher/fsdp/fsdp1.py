@@ -1,0 +1,76 @@
+"""Wrapping with FSDP1 on a mesh. accelerate gives it none, and leaves a wrapped model alone."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from launcher.config.settings import Mesh
+from launcher.fsdp.units import plain_name
+from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
+
+
+def wrap_with_fsdp1(
+    model: nn.Module,
+    plugin: Any,
+    units: list[nn.Module],
+    ignored: list[nn.Module],
+    mesh: Mesh,
+    device: torch.device,
+    read: ReadRows | None,
+) -> nn.Module:
+    on_cpu = device.type == "cpu"
+    if on_cpu and plugin.sync_module_states:  # torch syncs only on GPUs
+        broadcast_from_first_rank(list(model.parameters()))
+    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+
+    def fill_empty_parameters(module: nn.Module) -> None:
+        """FSDP calls this unit by unit, and shards each unit before it takes the next."""
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_meta:
+                value = torch.empty_like(parameter, device=device)
+                if read:
+                    value.copy_(read(names[id(parameter)], slice(None)))
+                materialize(parameter, value)
+
+    apart = _trainable_leaves(model) if _must_keep_frozen_apart(model, plugin) else []
+    chosen = {*units, *apart}
+    hybrid = min(mesh) > 1
+    return FullyShardedDataParallel(
+        model,
+        device_mesh=init_device_mesh(
+            device.type,
+            mesh if hybrid else (mesh.replicas * mesh.shards,),
+            mesh_dim_names=("dp_replicate", "dp_shard") if hybrid else ("dp_shard",),
+        ),
+        device_id=device,
+        auto_wrap_policy=CustomPolicy(lambda module: module in chosen),
+        ignored_modules=[module.to(device) for module in ignored] or None,
+        param_init_fn=plugin.param_init_fn or fill_empty_parameters,
+        sync_module_states=plugin.sync_module_states and not on_cpu,
+        sharding_strategy=plugin.sharding_strategy,
+        cpu_offload=plugin.cpu_offload,
+        mixed_precision=plugin.mixed_precision_policy,
+        backward_prefetch=plugin.backward_prefetch,
+        forward_prefetch=plugin.forward_prefetch,
+        limit_all_gathers=plugin.limit_all_gathers,
+        use_orig_params=plugin.use_orig_params,
+    )
+
+
+def _must_keep_frozen_apart(model: nn.Module, plugin: Any) -> bool:
+    """A flat parameter has one dtype, and without original parameters one `requires_grad`."""
+    frozen = {each.dtype for each in model.parameters() if not each.requires_grad}
+    trained = {each.dtype for each in model.parameters() if each.requires_grad}
+    return bool(frozen and trained) and (frozen != trained or not plugin.use_orig_params)
+
+
+def _trainable_leaves(model: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in model.modules()
+        if any(each.requires_grad for each in module.parameters(recurse=False))
+    ]

@@ -1,0 +1,73 @@
+"""Settings on real hardware: the device, and what CPU ranks must do differently."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from launcher.config.devices import Device, choose_device
+from launcher.config.settings import Settings
+from launcher.diagnostics import Source
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_INSTRUCTIONS = {
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    setting: str
+    runs_as: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    asked: Settings
+    device: Device
+    adapted: tuple[Adaptation, ...] = ()
+
+    @property
+    def settings(self) -> Settings:
+        """What runs: the settings as asked, with the adaptations."""
+        return replace(self.asked, **{each.setting: each.runs_as for each in self.adapted})
+
+
+def count_gpus() -> int:
+    # Asking through NVML leaves CUDA uninitialised, so that this process can still fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    return torch.cuda.device_count()
+
+
+def place(settings: Settings, gpus: int) -> Placement:
+    device = choose_device(settings, gpus)
+    return Placement(settings, device, _cpu_adaptations(settings) if device == "cpu" else ())
+
+
+def _cpu_adaptations(settings: Settings) -> tuple[Adaptation, ...]:
+    adapted = []
+    precision = settings.mixed_precision
+    from_profile = settings.origin("mixed_precision").source is Source.PROFILE
+    if precision != "no" and from_profile and not _cpu_computes_in(precision):
+        reason = f"the profile's {precision} runs as fp32: this CPU has no {precision} instructions"
+        adapted.append(Adaptation("mixed_precision", "no", reason))
+    if not settings.use_fsdp:
+        return tuple(adapted)
+    if settings.fsdp_offload_params and settings.fsdp_version == 1:
+        reason = "offload stays off: FSDP1 cannot offload without a GPU"
+        adapted.append(Adaptation("fsdp_offload_params", False, reason))
+    elif settings.fsdp_offload_params:
+        adapted.append(Adaptation("fsdp_offload_params", True, "offload uses no pinned memory"))
+    if settings.fsdp_sync_module_states and settings.fsdp_version == 1:
+        reason = "a broadcast of rank 0's weights and buffers stands in for sync_module_states"
+        adapted.append(Adaptation("fsdp_sync_module_states", True, reason))
+    return tuple(adapted)
+
+
+def _cpu_computes_in(precision: str) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in _INSTRUCTIONS[precision])

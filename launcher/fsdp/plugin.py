@@ -1,0 +1,125 @@
+"""Settings as accelerate's plugin, with no field left for the environment to fill."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.utils import TorchContextParallelConfig, TorchDynamoPlugin
+from torch.distributed import fsdp
+
+from launcher.config.environment import export, take_variables
+from launcher.config.settings import Settings, Strategy
+from launcher.fsdp.placement import DTYPES, Placement
+
+TORCH_STRATEGIES = dict(zip(Strategy, fsdp.ShardingStrategy, strict=True))
+
+
+def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
+    settings = placement.settings
+    for_version = _fsdp1_fields if settings.fsdp_version == 1 else _fsdp2_fields
+    with _without_accelerates_variables():
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=settings.fsdp_version,
+            auto_wrap_policy=settings.fsdp_auto_wrap_policy,
+            transformer_cls_names_to_wrap=list(settings.fsdp_transformer_layer_cls_to_wrap) or None,
+            min_num_params=settings.fsdp_min_num_params,
+            ignored_modules=settings.fsdp_ignored_modules,
+            state_dict_type=settings.fsdp_state_dict_type,
+            activation_checkpointing=settings.fsdp_activation_checkpointing,
+            cpu_ram_efficient_loading=False,
+            **for_version(placement),
+        )
+    # Set afterwards: the constructor refuses the first two on CPU, and 1.15 lacks the third.
+    plugin.cpu_ram_efficient_loading = settings.fsdp_cpu_ram_efficient_loading
+    if settings.fsdp_version == 1:
+        plugin.sync_module_states = settings.fsdp_sync_module_states
+        plugin.reshard_after_forward = plugin.sharding_strategy
+    plugin.activation_checkpointing_offload = settings.fsdp_activation_checkpointing_offload
+    return plugin
+
+
+def _fsdp1_fields(placement: Placement) -> dict[str, Any]:
+    settings = placement.settings
+    one_rank = settings.num_processes == 1
+    strategy = settings.fsdp_sharding_strategy if one_rank else settings.effective_strategy
+    return {
+        "sharding_strategy": TORCH_STRATEGIES[strategy],
+        "cpu_offload": settings.fsdp_offload_params,
+        "mixed_precision_policy": fsdp.MixedPrecision(**_dtypes(settings)),
+        "backward_prefetch": settings.fsdp_backward_prefetch,
+        "forward_prefetch": settings.fsdp_forward_prefetch,
+        "limit_all_gathers": settings.fsdp_limit_all_gathers,
+        "use_orig_params": settings.fsdp_use_orig_params,
+        "sync_module_states": False,
+    }
+
+
+def _fsdp2_fields(placement: Placement) -> dict[str, Any]:
+    settings = placement.settings
+    offload = fsdp.CPUOffloadPolicy(pin_memory=placement.device == "cuda")
+    return {
+        "reshard_after_forward": settings.fsdp_sharding_strategy.reshards,
+        "cpu_offload": offload if settings.fsdp_offload_params else False,
+        "mixed_precision_policy": fsdp.MixedPrecisionPolicy(**_dtypes(settings)),
+    }
+
+
+def _dtypes(settings: Settings) -> dict[str, Any]:
+    """Buffers keep their dtype: rotary frequencies do not survive bf16."""
+    compute: torch.dtype | None = DTYPES.get(settings.mixed_precision)
+    return {
+        "param_dtype": compute,
+        "reduce_dtype": DTYPES.get(settings.fsdp_reduce_dtype or "", compute),
+    }
+
+
+def build_parallelism(settings: Settings) -> ParallelismConfig:
+    exchange = TorchContextParallelConfig(settings.parallelism_config_cp_comm_strategy)
+    with _without_accelerates_variables():
+        return ParallelismConfig(
+            dp_replicate_size=settings.parallelism_config_dp_replicate_size,
+            dp_shard_size=settings.parallelism_config_dp_shard_size,
+            tp_size=settings.parallelism_config_tp_size,
+            cp_size=settings.parallelism_config_cp_size,
+            cp_backend=settings.parallelism_config_cp_backend,
+            cp_handler=exchange if settings.parallelism_config_cp_size > 1 else None,
+        )
+
+
+def build_dynamo_plugin(settings: Settings) -> TorchDynamoPlugin:
+    with _without_accelerates_variables():
+        return TorchDynamoPlugin(
+            backend=settings.dynamo_backend,
+            mode=settings.dynamo_mode,
+            fullgraph=settings.dynamo_use_fullgraph,
+            dynamic=settings.dynamo_use_dynamic,
+            use_regional_compilation=settings.dynamo_use_regional_compilation,
+        )
+
+
+@contextmanager
+def _without_accelerates_variables() -> Iterator[None]:
+    """Constructors read them, and the plugin's also writes one."""
+    inherited = take_variables()
+    try:
+        yield
+    finally:
+        take_variables()
+        os.environ.update(inherited)
+
+
+def export_variables(placement: Placement) -> None:
+    """Replace the inherited variables by the switches that upstream reads nowhere else."""
+    settings = placement.settings
+    rank_0_loads = settings.use_fsdp and settings.fsdp_cpu_ram_efficient_loading
+    switches = {
+        "ACCELERATE_USE_CPU": placement.device == "cpu",
+        "ACCELERATE_USE_FSDP": settings.use_fsdp,
+        "ACCELERATE_DEBUG_MODE": settings.debug,
+        "ACCELERATE_MIXED_PRECISION": settings.mixed_precision,
+        "FSDP_CPU_RAM_EFFICIENT_LOADING": rank_0_loads,
+    }
+    export({name: str(value).lower() for name, value in switches.items()})

@@ -1,0 +1,96 @@
+"""The process group, and the few ways in which ranks talk about anything but tensors."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from launcher.config.devices import Device
+from launcher.config.options import Options
+from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError, error, spelled
+
+T = TypeVar("T")
+
+# These may differ between the machines of one job.
+_LOCAL_KEYS = {"machine_rank", "main_process_ip", "gpu_ids", "cache_dir", "enable_cpu_affinity"}
+
+
+def join_ranks(settings: Settings, device: Device) -> None:
+    """Set up this rank from torchrun's variables, or as the only one."""
+    if dist.is_initialized():
+        return
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    if settings.enable_cpu_affinity:
+        _pin_to_cores(device, local_rank, settings.ranks_per_machine)
+    if device == "cuda":
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    # Offload, checkpoints and our own bookkeeping all send CPU tensors.
+    backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
+    timeout = timedelta(seconds=settings.hang_timeout)
+    # Groups that a device mesh makes later take their timeout from here.
+    dist.distributed_c10d.default_pg_timeout = timeout
+    dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(
+            backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
+        )
+
+
+def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:
+    process = psutil.Process()
+    if not hasattr(process, "cpu_affinity"):
+        message = "enable_cpu_affinity cannot be applied: this system does not pin processes"
+        raise LauncherError.of("cannot-work", message, hint="pass --enable_cpu_affinity false")
+    if device == "cuda":
+        from accelerate.utils import set_numa_affinity
+
+        set_numa_affinity(local_rank)
+        return
+    cores = process.cpu_affinity()
+    share = max(len(cores) // local_ranks, 1)
+    first = local_rank * share % len(cores)
+    process.cpu_affinity(cores[first : first + share])
+
+
+def is_first_rank() -> bool:
+    return dist.get_rank() == 0
+
+
+def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def from_first_rank(value: T) -> T:
+    box = [value]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def check_ranks_agree(*resolved: Options) -> None:
+    mine = {key: value for options in resolved for key, value in options.values().items()}
+    first, *others = from_every_rank(mine)
+    differing = {
+        key: (rank, theirs[key])
+        for rank, theirs in reversed(list(enumerate(others, start=1)))
+        for key in first.keys() & theirs.keys() - _LOCAL_KEYS
+        if theirs[key] != first[key]
+    }
+    if differing:
+        raise LauncherError(
+            *(
+                error(
+                    "ranks-differ",
+                    f"{key} is {spelled(first[key])} on rank 0 and {spelled(value)} on rank {rank}",
+                    hint="give every machine the same profile and flags",
+                )
+                for key, (rank, value) in sorted(differing.items())
+            )
+        )

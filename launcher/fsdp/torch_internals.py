@@ -1,0 +1,116 @@
+"""Reading FSDP's private state. `tests/test_upstream.py` watches it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointWrapper,
+    OffloadWrapper,
+)
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import ShardingStrategy as Fsdp1Strategy
+
+from launcher.config.settings import Mesh
+from launcher.fsdp.units import plain_name
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One group of parameters that FSDP gathers and reduces together."""
+
+    name: str
+    version: int
+    mesh: Mesh
+    reshards: bool
+    parameters: int
+    held: int  # by this rank
+    trained_dtypes: frozenset[torch.dtype]
+    offload: bool
+    param_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    forward_prefetch_depth: int
+    backward_prefetch: str
+    backward_prefetch_depth: int
+    use_orig_params: bool = True
+    limit_all_gathers: bool = True
+
+
+def live_units(model: nn.Module) -> Iterator[Unit]:
+    seen = set()
+    for name, module in model.named_modules():
+        if isinstance(module, FullyShardedDataParallel) and module._handle:
+            yield _fsdp1_unit(plain_name(name), module)
+        elif isinstance(module, FSDPModule) and (state := module._get_fsdp_state()) not in seen:
+            seen.add(state)  # modules that were sharded as a list share one state
+            if state._fsdp_param_group:
+                yield _fsdp2_unit(plain_name(name), state)
+
+
+def _fsdp1_unit(name: str, module: Any) -> Unit:
+    strategy, flat = module.sharding_strategy, module._flat_param
+    group = dist.get_world_size(module.process_group)
+    across = getattr(module, "_inter_node_pg", None)
+    replicas = dist.get_world_size(across) if across else 1
+    backward = module.backward_prefetch
+    return Unit(
+        name=name,
+        version=1,
+        mesh=Mesh(group, 1) if strategy is Fsdp1Strategy.NO_SHARD else Mesh(replicas, group),
+        reshards=strategy in (Fsdp1Strategy.FULL_SHARD, Fsdp1Strategy.HYBRID_SHARD),
+        parameters=flat._unpadded_unsharded_size.numel(),
+        held=flat.numel(),
+        trained_dtypes=frozenset([flat.dtype] if flat.requires_grad else []),
+        offload=module.cpu_offload.offload_params,
+        param_dtype=module.mixed_precision.param_dtype,
+        reduce_dtype=module.mixed_precision.reduce_dtype,
+        forward_prefetch_depth=int(module.forward_prefetch),
+        backward_prefetch=backward.name if backward else "NO_PREFETCH",
+        backward_prefetch_depth=int(bool(backward)),
+        use_orig_params=bool(module._use_orig_params),
+        limit_all_gathers=bool(module.limit_all_gathers),
+    )
+
+
+def _fsdp2_unit(name: str, state: Any) -> Unit:
+    group = state._fsdp_param_group
+    mesh = group.mesh_info.mesh
+    parameters = [each.sharded_param for each in group.fsdp_params]
+    ahead = state._states_to_backward_prefetch
+    backward_depth = 0 if ahead == [state] else len(ahead) or 1
+    return Unit(
+        name=name,
+        version=2,
+        mesh=Mesh(mesh.size() // mesh.size(-1), mesh.size(-1)),
+        reshards=group.post_forward_mesh_info is not None,
+        parameters=sum(each._orig_size.numel() for each in group.fsdp_params),
+        held=sum(each._local_tensor.numel() for each in parameters),
+        trained_dtypes=frozenset(each.dtype for each in parameters if each.requires_grad),
+        offload=isinstance(group.offload_policy, CPUOffloadPolicy),
+        param_dtype=group.mp_policy.param_dtype,
+        reduce_dtype=group.mp_policy.reduce_dtype,
+        forward_prefetch_depth=len(state._states_to_forward_prefetch),
+        backward_prefetch="BACKWARD_PRE" if backward_depth else "NO_PREFETCH",
+        backward_prefetch_depth=backward_depth,
+    )
+
+
+def checkpointed_modules(model: nn.Module) -> dict[str, bool]:
+    """Their names, and whether each replays its random numbers."""
+    return {
+        plain_name(name): module.checkpoint_fn.keywords.get("preserve_rng_state", True)
+        for name, module in model.named_modules()
+        if isinstance(module, CheckpointWrapper)
+    }
+
+
+def offloads_activations(model: nn.Module) -> bool:
+    return any(isinstance(module, OffloadWrapper) for module in model.modules())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Looks through autocast's wrappers, which name what they wrap."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable") or bool(module._compiled_call_impl)

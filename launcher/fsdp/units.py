@@ -1,0 +1,171 @@
+"""Choosing the modules that become FSDP units, and what is applied to them before sharding."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+    offload_wrapper,
+)
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+
+from launcher.config.settings import WRAP_CLASSES, WRAP_POLICY, WRAP_THRESHOLD, Settings
+from launcher.diagnostics import LauncherError
+
+Policy = Callable[..., bool]  # as torch calls it: (module, recurse, nonwrapped_numel)
+
+_WRAPPER_NAMES = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)(\.|$)")
+
+
+def plain_name(name: str) -> str:
+    """A module's or parameter's name without the wrappers around it."""
+    return _WRAPPER_NAMES.sub("", name).rstrip(".")
+
+
+def class_names(module: nn.Module) -> set[str]:
+    return {each.__name__ for each in type(module).__mro__}
+
+
+def declared_blocks(model: nn.Module) -> set[str]:
+    """The block classes that a transformers model names, as far as it has them."""
+    present = {name for module in model.modules() for name in class_names(module)}
+    declared = (getattr(module, "_no_split_modules", None) for module in model.modules())
+    return {name for names in declared for name in names or ()} & present
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the model's outermost module lists."""
+    if isinstance(model, nn.ModuleList | nn.Sequential) and any(map(_has_children, model)):
+        return [block for block in model if _has_children(block)]
+    return [block for child in model.children() for block in repeated_blocks(child)]
+
+
+def _has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def ignored_modules(model: nn.Module, ignored: str | Iterable[nn.Module] | None) -> list[nn.Module]:
+    if not isinstance(ignored, str):
+        return list(ignored or ())
+    found = [m for name, m in model.named_modules() if re.fullmatch(ignored, plain_name(name))]
+    if not found:
+        message = f"fsdp_ignored_modules: {ignored} matches the name of no module"
+        raise LauncherError.of("nothing-ignored", message, hint="it must match a whole name")
+    if any(parameter.requires_grad for module in found for parameter in module.parameters()):
+        message = f"fsdp_ignored_modules: {ignored} matches trainable parameters"
+        hint = "nothing would reduce their gradients, and the ranks would drift apart; freeze them"
+        raise LauncherError.of("cannot-work", message, hint=hint)
+    return found
+
+
+def select_units(model: nn.Module, plugin: Any, settings: Settings) -> list[nn.Module]:
+    """The units under the plugin's policy, in the model's order. `settings` is for messages."""
+    policy = plugin.auto_wrap_policy
+    if policy is None:
+        return []
+    if policy is transformer_auto_wrap_policy:
+        return _units_by_class(model, plugin.transformer_cls_names_to_wrap, settings)
+    said, key = "the script's wrap policy", WRAP_POLICY
+    if policy is size_based_auto_wrap_policy:
+        said, key = f"{WRAP_THRESHOLD}: {plugin.min_num_params}", WRAP_THRESHOLD
+        policy = partial(policy, min_num_params=plugin.min_num_params)
+    units = _units_by_policy(model, policy)
+    if not units:
+        raise _nothing_wrapped(model, f"{said} wraps no module", settings, key)
+    return units
+
+
+def _units_by_class(model: nn.Module, names: Any, settings: Settings) -> list[nn.Module]:
+    wanted = set(names or declared_blocks(model))
+    inner = list(model.modules())[1:]
+    if not wanted:
+        message = "TRANSFORMER_BASED_WRAP wraps nothing: this model declares no block classes"
+        raise _nothing_wrapped(model, message, settings, WRAP_POLICY)
+    if absent := wanted - {name for module in inner for name in class_names(module)}:
+        message = f"{WRAP_CLASSES}: {', '.join(sorted(absent))} matches no module"
+        raise _nothing_wrapped(model, message, settings, WRAP_CLASSES)
+    units = [module for module in inner if class_names(module) & wanted]
+    uses = _parameter_uses(model)
+    for unit in units:
+        if not _can_stand_alone(unit, uses):
+            message = f"a {type(unit).__name__} cannot be a unit: it is tied to another module"
+            raise _nothing_wrapped(model, f"{message}, or has no forward", settings, WRAP_CLASSES)
+    return units
+
+
+def _units_by_policy(model: nn.Module, policy: Policy) -> list[nn.Module]:
+    """Bottom-up, as FSDP1 does it: a module counts only what no unit inside it holds."""
+    chosen: set[nn.Module] = set()
+    uses = _parameter_uses(model)
+
+    def wrapped_within(module: nn.Module) -> int:
+        size = sum(parameter.numel() for parameter in module.parameters())
+        if not policy(module=module, recurse=True, nonwrapped_numel=size):
+            return 0
+        wrapped = sum(map(wrapped_within, module.children()))
+        wanted = policy(module=module, recurse=False, nonwrapped_numel=size - wrapped)
+        if wanted and module is not model and _can_stand_alone(module, uses):
+            chosen.add(module)
+            return size
+        return wrapped
+
+    wrapped_within(model)
+    return [module for module in model.modules() if module in chosen]
+
+
+def _parameter_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+
+
+def _can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
+    has_forward = type(module).forward is not nn.Module.forward
+    return has_forward and all(uses[key] == count for key, count in _parameter_uses(module).items())
+
+
+def _nothing_wrapped(model: nn.Module, message: str, settings: Settings, key: str) -> LauncherError:
+    blocks = {type(block).__name__: block for block in repeated_blocks(model)}
+    listed = ", ".join(
+        f"{name} ({sum(each.numel() for each in block.parameters()):,} parameters)"
+        for name, block in blocks.items()
+    ) or ", ".join(sorted({type(module).__name__ for module in model.children()}))
+    hint = f"this model's block classes are {listed}; name one in {WRAP_CLASSES}"
+    return LauncherError.of("nothing-wrapped", message, settings.origin(key), hint=hint)
+
+
+def checkpoint_units(model: nn.Module, units: list[nn.Module], *, offload: bool) -> list[nn.Module]:
+    """Recompute each unit, with the same dropout masks. Returns the units, now wrappers."""
+    if getattr(model, "is_gradient_checkpointing", False):
+        model.gradient_checkpointing_disable()  # type: ignore[operator]
+    wrappers: dict[nn.Module, nn.Module] = {}
+    for unit in units:
+        wrapper = checkpoint_wrapper(unit, preserve_rng_state=True)
+        wrappers[unit] = offload_wrapper(wrapper) if offload else wrapper
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if child in wrappers:
+                setattr(parent, name, wrappers[child])
+        if "PreTrainedModel" in class_names(parent):
+            parent.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
+    return list(wrappers.values())
+
+
+def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A recomputed block would add its keys to the cache twice."""
+    if module.training and torch.is_grad_enabled() and "use_cache" in kwargs:
+        kwargs["use_cache"] = False
+    return args, kwargs
+
+
+def compile_blocks(model: nn.Module, dynamo: Any) -> None:
+    """In place and below FSDP's hooks, so that no name changes and no graph breaks on them."""
+    blocks = repeated_blocks(model) if dynamo.use_regional_compilation else []
+    options = dynamo.to_kwargs() | {"backend": dynamo.backend.value.lower()}
+    if options.get("backend") != "inductor":
+        options.pop("mode", None)
+    for block in blocks or [model]:
+        block.forward = torch.compile(block.forward, **options)  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Starting ranks, and finding out about ranks that another launcher has started."""

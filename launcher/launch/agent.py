@@ -1,0 +1,160 @@
+"""Our torch elastic agent. Elastic does the rendezvous, the ranks' numbers and the restarts.
+
+Its stock agent ends a failed group with SIGTERM, which to our ranks means "save first", gives a
+stop 30 seconds, and keeps the cause of a failure to itself.
+"""
+
+import os
+import pickle
+import signal
+import time
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import DistError
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.utils.distributed import get_free_port
+
+from launcher import terminal
+from launcher.diagnostics import error, note
+from launcher.launch import failures
+from launcher.launch.failures import Failure
+from launcher.launch.rank import Work, run_own_rank, tell
+from launcher.signals import STOP_SIGNALS
+
+_SECONDS_FOR_LAST_WORDS = 1.0
+
+
+class Agent(SimpleElasticAgent):
+    def __init__(self, spec: WorkerSpec, work: Work, context: Any, reports: Path) -> None:
+        super().__init__(spec, exit_barrier_timeout=60)
+        self._work, self._context, self._reports = work, context, reports
+        self._ranks: dict[int, BaseProcess] = {}
+        self._attempt = -1
+        self._kill_at = float("inf")
+        self.signal = 0
+        self.failure: Failure | None = None
+
+    def request_stop(self, number: int, _: Any) -> None:
+        """A signal handler. The ranks get the grace period, or none after a second Ctrl-C."""
+        if self.signal:
+            self._kill_at = 0 if number == signal.SIGINT else self._kill_at
+            return
+        self.signal, self._kill_at = number, time.monotonic() + self._work.settings.grace_period
+        if not self._ranks:
+            raise SystemExit(128 + number)
+        if number == signal.SIGINT:
+            os.write(2, b"\nstopping; Ctrl-C again stops at once, without saving\n")
+        for process in self._alive().values():
+            with suppress(ProcessLookupError):
+                os.kill(process.pid or 0, number)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self._attempt += 1
+        self.failure = None
+        # A new store for each attempt: the last one's keys would point at dead ranks.
+        if worker_group.group_rank == 0:
+            self._store.set(self._key("port"), str(get_free_port()))
+        shared = {
+            "MASTER_ADDR": worker_group.master_addr,
+            "MASTER_PORT": self._store.get(self._key("port")).decode(),
+            "GROUP_RANK": worker_group.group_rank,
+            "GROUP_WORLD_SIZE": worker_group.group_world_size,
+            "LOCAL_WORLD_SIZE": len(worker_group.workers),
+            "TORCHELASTIC_RESTART_COUNT": self._attempt,
+        }
+        for worker in worker_group.workers:
+            own = {"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank}
+            variables = shared | own | {"WORLD_SIZE": worker.world_size}
+            strings = {name: str(value) for name, value in variables.items()}
+            arguments = (self._work, strings, os.getpid(), self._report(worker.global_rank))
+            process = self._context.Process(target=run_own_rank, args=arguments)
+            process.start()
+            self._ranks[worker.global_rank] = process
+        return {each.local_rank: self._ranks[each.global_rank].pid for each in worker_group.workers}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        if time.monotonic() > self._kill_at:
+            if self._kill_at:
+                message = f"the ranks did not end within {self._work.settings.grace_period:g} s"
+                terminal.report([error("killed", message, hint="raise --grace_period")])
+            return self._ended(WorkerState.FAILED, restartable=False)
+        codes = [process.exitcode for process in self._ranks.values()]
+        stops = {128 + number for number in STOP_SIGNALS} | {-self.signal}
+        if any(code and code not in stops for code in codes) or self._elsewhere():
+            return self._fail()
+        if None in codes:
+            return RunResult(WorkerState.HEALTHY)
+        stopped = max((code - 128 for code in codes if code and code > 0), default=0)
+        self.signal = stopped or (self.signal if any(codes) else 0)
+        return self._ended(WorkerState.SUCCEEDED, restartable=False)
+
+    def _fail(self) -> RunResult:
+        deadline = time.monotonic() + _SECONDS_FOR_LAST_WORDS
+        while self._alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
+        failure = min(filter(None, [*told, self._elsewhere()]), key=lambda each: each.time)
+        if failure.timed_out and (silent := list(self._alive())):
+            failure = failures.hang(silent, self._work.settings, self._work.log_of(silent[0]))
+        with suppress(DistError):
+            self._store.set(self._key("failure"), str(failure))
+        self.failure = failure
+        restarts = failure.status not in (2, 3) and not self.signal and self._remaining_restarts > 0
+        if restarts:
+            tell(failure)
+            attempt = f"{self._attempt + 1} of {self._work.settings.max_restarts}"
+            terminal.report([note("restart", f"restarting the ranks, {attempt}")])
+        elif self._work.settings.num_machines > 1:
+            time.sleep(0.5)  # the other machines read the cause from our store
+        return self._ended(WorkerState.FAILED, restartable=restarts)
+
+    def _failure_of(self, rank: int, code: int) -> Failure:
+        if self._report(rank).exists():
+            return pickle.loads(self._report(rank).read_bytes())
+        return failures.from_exit(code, rank, self._work.settings, self._work.log_of(rank))
+
+    def _elsewhere(self) -> Failure | None:
+        """A failure on another machine."""
+        if self._work.settings.num_machines == 1:
+            return None
+        try:
+            if not self._store.check([self._key("failure")]):
+                return None
+            cause = self._store.get(self._key("failure")).decode()
+        except DistError:
+            return Failure(1, (error("machine-lost", "machine 0 went away"),))
+        return Failure(1, (error("rank-failed", cause),), time=1)
+
+    def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
+        if not restartable:
+            self._remaining_restarts = 0
+        return RunResult(state)
+
+    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
+        self._shutdown()
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        for process in self._ranks.values():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid or 0, signal.SIGKILL)  # with whatever it started
+            process.kill()
+            process.join()
+        self._ranks = {}
+
+    def _alive(self) -> dict[int, BaseProcess]:
+        return {rank: process for rank, process in self._ranks.items() if process.is_alive()}
+
+    def _key(self, name: str) -> str:
+        return f"attempt/{self._attempt}/{name}"
+
+    def _report(self, rank: int) -> Path:
+        return self._reports / f"{self._attempt}-{rank}"

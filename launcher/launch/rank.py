@@ -1,0 +1,117 @@
+"""The life of a rank's process, under our launcher or another."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from launcher import terminal
+from launcher.config.devices import Device
+from launcher.config.settings import Settings
+from launcher.launch.failures import Failure, from_exception
+from launcher.signals import STOP_SIGNALS
+
+_SECONDS_FOR_RANK_0_TO_SPEAK = 20
+
+
+@dataclass(frozen=True)
+class Work:
+    main: Callable[[], int]  # returns the exit status
+    settings: Settings
+    device: Device
+    log: Callable[[int], Path] | None = None
+    inherits_imports: bool = False  # whether ranks may be forked
+
+    def log_of(self, rank: int) -> Path | None:
+        return self.log(rank) if self.log else None
+
+
+def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: Path) -> None:
+    """The entry of a process that our launcher starts."""
+    os.setsid()  # Ctrl-C reaches the launcher alone, which passes it on once
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.environ.update(variables)
+    multiprocessing.set_start_method(None, force=True)  # ours is not the script's
+    _follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
+    _share_cores(work)
+    try:
+        status = work.main()
+    except SystemExit:
+        raise
+    except BaseException as raised:
+        rank = int(variables["RANK"])
+        failure = from_exception(raised, rank, work.settings, work.log_of(rank))
+        report.write_bytes(pickle.dumps(failure))
+        _exit_now(failure.status)
+    sys.exit(status)
+
+
+def run_as_anothers_rank(work: Work) -> int:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _follow(os.getppid(), lambda: os._exit(1))
+    rank = int(os.environ["RANK"])
+    try:
+        return work.main()
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as raised:
+        failure = from_exception(raised, rank, work.settings, work.log_of(rank))
+        tell_once(failure)
+        _exit_now(failure.status)
+
+
+def tell(failure: Failure) -> None:
+    if failure.stack:
+        terminal.err.print(failure.stack, end="")
+    terminal.report(failure.diagnostics)
+
+
+def tell_once(failure: Failure) -> None:
+    """All ranks raise our refusals together. The first speaks, and its launcher ends the rest.
+
+    A rank that is still there afterwards was alone with its error, and tells it after all.
+    """
+    is_shared = all(
+        found.code not in ("rank-failed", "out-of-memory") for found in failure.diagnostics
+    )
+    if is_shared and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)
+    tell(failure)
+
+
+def _follow(parent: int, die: Callable[[], None]) -> None:
+    """Die when the parent does. Polling is portable, and works after its SIGKILL."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        die()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _share_cores(work: Work) -> None:
+    import torch
+
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    share = max(cores // work.settings.ranks_per_machine, 1)
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(share))))
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Threads and process groups would wait for ranks that are gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,87 @@
+"""Collecting the layers of this process: its profile, its flags, its shell and its ranks."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config.environment import read_environment, users_variables
+from launcher.config.layers import Layer
+from launcher.config.profile import read_profile
+from launcher.config.resolve import Request
+from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.diagnostics import LauncherError, Origin, Source, warning
+from launcher.launch.accelerate_launch import AccelerateLaunch, looks_launched_by_accelerate
+from launcher.launch.slurm import slurm_facts
+
+_TORCHRUN_FACTS = {
+    "num_processes": "WORLD_SIZE",
+    "machine_rank": "GROUP_RANK",
+    "main_process_ip": "MASTER_ADDR",
+    "main_process_port": "MASTER_PORT",
+}
+
+
+def ranks_are_running() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def speaks_for_all() -> bool:
+    return not ranks_are_running() or os.environ["RANK"] == "0"
+
+
+def gather_request(
+    profile: str | Path | None,
+    typed: Sequence[Layer] = (),
+    outer: AccelerateLaunch | None = None,
+    saved: Layer | None = None,
+) -> Request:
+    """`saved` stands in for the profile and the shell when a resumed run names no profile."""
+    variables = users_variables()
+    if outer:
+        profile, variables, typed = profile or outer.profile, outer.variables, [outer.flags, *typed]
+    elif looks_launched_by_accelerate():
+        if profile is None:
+            message = "accelerate started this process from Python, so its profile is unknown"
+            raise LauncherError.of("no-profile", message, hint="pass --profile")
+        variables = {}  # they are accelerate's exports, not the user's
+
+    base = [read_environment(variables, beside_profile=bool(profile or saved))]
+    if profile:
+        try:
+            base.append(read_profile(profile))
+        except LauncherError as refusal:
+            others = [found for layer in typed for found in layer.diagnostics]
+            raise LauncherError(*refusal.diagnostics, *others) from None
+    elif saved:
+        base.append(saved)
+    if outer and outer.profile and Path(profile or "") != outer.profile:
+        message = f"{outer.profile} only starts the ranks: --profile {profile} gives the settings"
+        base[0].diagnostics.append(warning("set-aside", message))
+    return Request(base=base, typed=typed, running=running_ranks())
+
+
+def running_ranks() -> Layer:
+    facts = slurm_facts()
+    if ranks_are_running() and ("LOCAL_WORLD_SIZE" in os.environ or not facts):
+        facts = {
+            key: (os.environ[name], name)
+            for key, name in _TORCHRUN_FACTS.items()
+            if name in os.environ
+        }
+        ranks = int(os.environ["WORLD_SIZE"])
+        machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        facts["num_machines"] = (
+            os.environ.get("GROUP_WORLD_SIZE", str(machines)),
+            "GROUP_WORLD_SIZE",
+        )
+    said = ((key, value, where) for key, (value, where) in facts.items())
+    return Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, said)
+
+
+def in_this_process_alone(request: Request) -> Request:
+    """For a script that nobody started ranks for."""
+    alone = request.running.copy()
+    for key in ("num_processes", "num_machines"):
+        alone.imply(key, 1, Origin(Source.ENVIRONMENT, "a single process"))
+    return replace(request, running=alone)

@@ -1,0 +1,84 @@
+"""Launching the built-in trainer: prepare the job once a machine, then start or be a rank."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from launcher import terminal
+from launcher.config.recipe import Recipe, Task
+from launcher.config.resolve import Request, resolve
+from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.hardware import place_request, with_this_machines_gpus
+from launcher.fsdp.placement import Placement, place
+from launcher.launch.machines import meet
+from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.request import ranks_are_running, speaks_for_all
+from launcher.launch.start import Outcome, start_ranks
+from launcher.runs.folder import RunFolder
+from launcher.train.job import Job, prepare_job, remarks
+from launcher.train.preview import show_rows, size_of_the_job
+from launcher.train.quiet import quiet_libraries
+from launcher.train.resuming import check_folder_is_free
+from launcher.train.run import run_job
+
+
+def train(task: Task, request: Request, recipe: Recipe) -> int:
+    placement = place_request(with_this_machines_gpus(request))
+    settings, folder = placement.asked, RunFolder(Path(recipe.output_dir).expanduser())
+    if ranks_are_running():
+        main = partial(_prepare_and_run, task, placement, recipe)
+        return run_as_anothers_rank(Work(main, settings, placement.device, folder.log))
+
+    point = meet(settings)
+    if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
+        check_folder_is_free(folder, recipe)
+    torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
+    main = partial(_run, _prepare(task, placement, recipe))
+    outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
+    if point.is_host:
+        _close_record(folder, outcome)
+    return outcome.status
+
+
+def dry_run(task: Task, request: Request, recipe: Recipe) -> Settings:
+    """Needs no GPU, so the settings are not held to this machine's."""
+    request = with_this_machines_gpus(request)
+    placement = place(resolve(request), request.gpus or 0)
+    show_rows(_prepare(task, placement, recipe, with_weights=False))
+    return placement.asked
+
+
+def _prepare(task: Task, placement: Placement, recipe: Recipe, *, with_weights: bool = True) -> Job:
+    if speaks_for_all():
+        terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
+    with quiet_libraries(debug=placement.asked.debug, progress=speaks_for_all()):
+        job = prepare_job(task, placement, recipe, with_weights=with_weights)
+    if speaks_for_all():
+        terminal.report(remarks(job))
+        (terminal.err if with_weights else terminal.out).print(size_of_the_job(job))
+    return job
+
+
+def _prepare_and_run(task: Task, placement: Placement, recipe: Recipe) -> int:
+    """Every rank prepares. The caches' locks let one do the work and the others wait."""
+    return _run(_prepare(task, placement, recipe))
+
+
+def _run(job: Job) -> int:
+    status = run_job(job)
+    dist.destroy_process_group()
+    return status
+
+
+def _close_record(folder: RunFolder, outcome: Outcome) -> None:
+    """Ranks that were killed could not, and rank 0 may have seen only a closed connection."""
+    if outcome.status in (0, 2):
+        return
+    with suppress(LauncherError, OSError), folder.locked():
+        if (folder.record() or {}).get("status") in ("running", "failed"):
+            failure = outcome.failure and str(outcome.failure)
+            folder.update_record(status="failed" if failure else "stopped", failure=failure)

@@ -1,0 +1,91 @@
+"""Checkpoint folders: a manifest of sizes and checksums, and a name that means complete."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.files import read_versioned, sync_folder, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def at(cls, folder: Path, step: int) -> "Checkpoint":
+        return cls(folder / f"step-{step}")
+
+    @property
+    def partial(self) -> Path:
+        """Where it is written until it is complete."""
+        return self.path.with_name(f".partial-{self.path.name}")
+
+    def manifest(self) -> dict[str, Any]:
+        return read_versioned(self.path / MANIFEST, FORMAT_VERSION)
+
+    def damage(self, share: int = 0, shares: int = 1) -> str | None:
+        """What is wrong, if anything. Ranks each check their `share` of the files."""
+        try:
+            manifest = self.manifest()
+            if manifest.get("sha256") != _digest_of(manifest):
+                return f"{MANIFEST} has another checksum"
+            for name, listed in sorted(manifest["files"].items())[share::shares]:
+                if (self.path / name).stat().st_size != listed["size"]:
+                    return f"{name} has another size"
+                if _describe(self.path / name) != listed:
+                    return f"{name} has another checksum"
+        except FileNotFoundError as missing:
+            return f"{Path(missing.filename).name} is missing"
+        except ValueError:
+            return f"{MANIFEST} is unreadable"
+        return None
+
+    def commit(self, files: dict[str, Any], **state: Any) -> None:
+        manifest = {"format_version": FORMAT_VERSION, **state, "files": files}
+        write_json(self.partial / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
+        self.partial.rename(self.path)
+        sync_folder(self.path.parent)
+
+    def set_aside(self) -> None:
+        """Keep it for inspection, under a name that does not claim it is complete."""
+        target = self.path.with_name(f"damaged-{self.path.name}")
+        shutil.rmtree(target, ignore_errors=True)
+        self.path.rename(target)
+
+    def remove(self) -> None:
+        self.path.rename(self.partial)  # first, so that a kill cannot leave half of it in place
+        shutil.rmtree(self.partial)
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """The newest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return [Checkpoint(path) for path in sorted(found, key=lambda path: -int(path.name[5:]))]
+
+
+def remove_partial_checkpoints(folder: Path) -> None:
+    for path in folder.glob(".partial-step-*"):
+        shutil.rmtree(path)
+
+
+def describe_files(root: Path, paths: Iterable[Path]) -> dict[str, Any]:
+    return {path.relative_to(root).as_posix(): _describe(path) for path in paths}
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"size": path.stat().st_size, "sha256": digest}
+
+
+def _digest_of(manifest: dict[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

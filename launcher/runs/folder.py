@@ -1,0 +1,105 @@
+"""The run folder. `docs/formats.md` describes it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from launcher.diagnostics import LauncherError
+from launcher.runs.files import read_versioned, write_atomically, write_json
+
+FORMAT_VERSION = 1
+_OUR_FOLDERS = ("logs", "checkpoints", "model", ".model.partial", "trackers")
+_OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record_path(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def log(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank-{rank}.log"
+
+    def record(self) -> dict[str, Any] | None:
+        """The content of run.json, or None if no run has started here."""
+        if not self.record_path.is_file():
+            return None
+        try:
+            return read_versioned(self.record_path, FORMAT_VERSION)
+        except (OSError, ValueError) as damage:
+            message = f"{self.record_path} is not the record of a run: {damage}"
+            raise LauncherError.of("bad-run", message, hint="use another folder") from None
+
+    def update_record(self, **changes: Any) -> None:
+        record = self.record() or {"format_version": FORMAT_VERSION}
+        write_json(self.record_path, record | changes)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The complete lines. The last may be half written."""
+        if not self.metrics_path.exists():
+            return []
+        return [json.loads(line) for line in self.metrics_path.read_bytes().split(b"\n")[:-1]]
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics_path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def drop_metrics_after(self, step: int) -> None:
+        kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
+        write_atomically(self.metrics_path, "".join(kept))
+
+    def holds_results(self) -> bool:
+        """Whether starting afresh would lose anything. A run that failed to start has nothing."""
+        has_steps = self.metrics_path.exists() and self.metrics_path.stat().st_size > 0
+        folders = (self.checkpoints, self.model)
+        return has_steps or any(folder.is_dir() and any(folder.iterdir()) for folder in folders)
+
+    def clear(self) -> None:
+        """Remove what a run writes, and nothing else."""
+        for name in _OUR_FOLDERS:
+            if (self.path / name).exists() and self.record_path.exists():
+                shutil.rmtree(self.path / name)
+        for name in _OUR_FILES:
+            (self.path / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so it cannot go stale."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to follow it
+        except Timeout:
+            message = f"another run is writing to {self.path}"
+            hint = "stop it, or choose another --output_dir"
+            raise LauncherError.of("folder-in-use", message, hint=hint) from None
+        except OSError as failure:
+            message = f"cannot write to {self.path}: {failure.strerror}"
+            raise LauncherError.of(
+                "bad-folder", message, hint="choose another --output_dir"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,49 @@
+"""The values of an earlier run, as layers under what is given now."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from launcher.config.layers import Layer
+from launcher.config.options import Option, Options
+from launcher.config.recipe import RECIPE
+from launcher.config.settings import GROUP_SIZE, SETTINGS
+from launcher.diagnostics import Origin, Source, spelled
+
+_WHERE = "the run's run.json"
+# These describe one start of a run, not the run.
+_PER_START = {"resume", "overwrite_output_dir", "output_dir", "trace", "trust_remote_code"}
+_PER_START |= {"num_machines", "machine_rank", "main_process_ip", "main_process_port", "gpu_ids"}
+
+
+def saved_recipe(record: Mapping[str, Any]) -> Layer:
+    said = {key: entry for key, entry in record["recipe"].items() if entry["source"] != "default"}
+    return _layer(said, RECIPE)
+
+
+def saved_settings(record: Mapping[str, Any]) -> Layer:
+    """FSDP's defaults are kept too, since they differ with and without a profile."""
+    settings = record["settings"]
+    keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy")
+    said = {
+        key: entry
+        for key, entry in settings.items()
+        if (entry["source"] != "default" or key in keep_defaults)
+        and (settings["use_fsdp"]["value"] or not key.startswith("fsdp_"))
+        and not key.startswith("parallelism_config_dp")
+    }
+    said[GROUP_SIZE] = settings[GROUP_SIZE] if settings["use_fsdp"]["value"] else {"value": None}
+    return _layer(said, SETTINGS)
+
+
+def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
+    layer = Layer(Source.RECIPE, options)
+    for key, entry in said.items():
+        if key not in _PER_START and entry["value"] is not None:
+            layer.read(key, entry["value"], Origin(Source(entry["source"]), _WHERE, saved=True))
+    return layer
+
+
+def changes_since(saved: Mapping[str, Any], now: Options) -> Iterator[str]:
+    for key, entry in now.to_json().items():
+        if key in saved and key not in _PER_START and saved[key]["value"] != entry["value"]:
+            yield f"{key}: {spelled(saved[key]['value'])} -> {spelled(entry['value'])}"

@@ -1,0 +1,55 @@
+"""Everything we print goes through here. Users' text is never read as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from launcher.diagnostics import Diagnostic, Source
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_LONGEST_QUOTE = 160
+
+
+def render(diagnostic: Diagnostic) -> Text:
+    text = Text.assemble(
+        (f"{diagnostic.severity}[{diagnostic.code}]", _STYLES[diagnostic.severity]),
+        f": {diagnostic.message}",
+    )
+    for place in dict.fromkeys(diagnostic.places):
+        if place.line is not None:
+            text.append(f"\n  {place.name}:{place.line}", "cyan")
+            if place.text:
+                text.append(f"\n  {place.line} | {place.text[:_LONGEST_QUOTE]}")
+        elif place.source is not Source.DEFAULT and place.name not in diagnostic.message:
+            text.append(f"\n  {place.name}", "cyan")
+    if diagnostic.hint:
+        text.append(f"\n  hint: {diagnostic.hint}")
+    return text
+
+
+def report(diagnostics: Iterable[Diagnostic], console: Console = err) -> None:
+    for diagnostic in diagnostics:
+        console.print(render(diagnostic))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    # In a pipe there is no width to fit, and a folded value could not be searched for.
+    Console(file=out.file, width=None if out.is_terminal else 10_000).print(table)
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

@@ -1,0 +1,62 @@
+"""A rank's rows as tensors, packed into one sequence or padded."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from launcher.train.attention import RowLengths
+
+T = TypeVar("T")
+TokenRow = tuple[np.ndarray, np.ndarray]
+
+# A rank without rows must still take part in every collective.
+_IDLE_ROW = (np.zeros(2, dtype=np.int64), np.zeros(2, dtype=bool))
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # for the model
+    positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
+    targets: torch.Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or device.type != "cuda":
+                return value
+            return value.pin_memory().to(device, non_blocking=True)
+
+        inputs = {name: move(value) for name, value in self.inputs.items()}
+        return Batch(inputs, move(self.positions), move(self.targets))
+
+
+def collate(rows: list[TokenRow], *, packed: bool) -> Batch:
+    rows = rows or [_IDLE_ROW]
+    lengths = [len(ids) for ids, _ in rows]
+    if packed and len(set(lengths)) > 1:
+        ids, trained = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
+        positions = np.concatenate([np.arange(length) for length in lengths])[None]
+        extras = {"position_ids": torch.tensor(positions), "row_lengths": RowLengths(lengths)}
+    else:
+        real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        ids, trained = np.zeros(real.shape, dtype=np.int64), np.zeros_like(real)
+        ids[real], trained[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
+        extras = {} if real.all() else {"attention_mask": torch.tensor(real).long()}
+    labels = np.flatnonzero(trained)  # never a row's first token, so the one before is in its row
+    return Batch(
+        {"input_ids": torch.tensor(ids, dtype=torch.long), **extras},
+        torch.tensor(labels - 1),
+        torch.tensor(ids.ravel()[labels], dtype=torch.long),
+    )
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make the next item in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

@@ -1,0 +1,52 @@
+"""LoRA adapters, through peft."""
+
+from typing import Any
+
+import torch
+
+from launcher.config.recipe import Recipe
+from launcher.diagnostics import LauncherError
+from launcher.extras import import_extra
+
+
+def add_adapter(model: Any, recipe: Recipe) -> Any:
+    peft = import_extra("peft", extra="lora")
+    layers = {name.rpartition(".")[2]: name for name, m in model.named_modules() if _is_layer(m)}
+    names = [name for name, _ in model.named_modules()]
+    targets = [target for target in recipe.lora_target_modules if target != "all-linear"]
+    for target in targets:  # peft is content when any one of them matches
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            raise LauncherError.of(
+                "bad-value",
+                f"lora_target_modules: {target} matches no module",
+                recipe.origin("lora_target_modules"),
+                hint=f"this model's layers are {', '.join(layers)}",
+            )
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
+        lora_dropout=recipe.lora_dropout,
+        target_modules=targets or "all-linear",
+    )
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as refusal:
+        raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}") from None
+
+
+def initialize_adapter(model: Any, seed: int) -> None:
+    """The same fp32 values on every rank, whether the model around them is loaded or empty."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            owner, _, attribute = name.rpartition(".")
+            value = torch.nn.Parameter(torch.empty(parameter.shape))
+            model.get_submodule(owner).register_parameter(attribute, value)
+    torch.manual_seed(seed)
+    for module in model.modules():
+        if hasattr(module, "reset_lora_parameters"):
+            module.reset_lora_parameters("default", init_lora_weights=True)
+
+
+def _is_layer(module: torch.nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2

@@ -1,0 +1,56 @@
+"""Memory, and the share of a GPU's arithmetic that training uses."""
+
+import resource
+import sys
+
+import numpy as np
+import torch
+
+from launcher.train.job import Job
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+
+
+def peak_memory(device: torch.device) -> int:
+    """Of tensors on a GPU; of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def peak_flops(gpu_name: str) -> float | None:
+    return next((1e12 * peak for name, peak in _PEAK_TERAFLOPS.items() if name in gpu_name), None)
+
+
+class Utilisation:
+    """Model FLOPs utilisation as the PaLM paper counts it, for dense models on known GPUs."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        config, settings = job.source.config.get_text_config(), job.placement.settings
+        is_dense = not any("experts" in key and value for key, value in vars(config).items())
+        known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
+        peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
+        self._peak = peak and peak * settings.num_processes
+        tied = getattr(config, "tie_word_embeddings", False)
+        lookup = 0 if tied else config.vocab_size * config.hidden_size
+        multiplied = job.parameters - lookup
+        self._per_token = 4 * multiplied + 2 * min(job.trained_parameters, multiplied)
+        self._per_pair = 12 * config.num_hidden_layers * config.hidden_size
+
+    def flops(self, lengths: np.ndarray) -> float:
+        lengths = lengths.astype(float)
+        return self._per_token * lengths.sum() + self._per_pair * (lengths**2).sum()
+
+    def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
+        return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}

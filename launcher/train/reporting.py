@@ -1,0 +1,111 @@
+"""Where a run's news goes: the terminal, the ranks' logs, metrics.jsonl and trackers."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from launcher import terminal
+from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.runs.folder import RunFolder
+
+_SECONDS_BETWEEN_LINES = 5  # when there is no terminal to draw a bar on
+
+
+@contextmanager
+def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
+    """Libraries write to the log, even from C++. `terminal` keeps the screen."""
+    path.parent.mkdir(exist_ok=True)
+    streams = {1: terminal.out} if keep_stderr else {1: terminal.out, 2: terminal.err}
+    screens = {number: os.fdopen(os.dup(number), "w", encoding="utf-8") for number in streams}
+    _flush()
+    with path.open("a", encoding="utf-8") as log:
+        for number, console in streams.items():
+            console.file = screens[number]
+            os.dup2(log.fileno(), number)
+    try:
+        yield
+    finally:
+        _flush()
+        for number, console in streams.items():
+            os.dup2(screens[number].fileno(), number)
+            console.file = None  # type: ignore[assignment]
+            screens[number].close()
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    parts = [
+        f"loss {metrics['loss']:.4f}",
+        f"{metrics['tokens_per_second']:,.0f} tokens/s",
+        f"{terminal.size(metrics['peak_memory_bytes'])} a rank",
+    ]
+    return "  ".join(parts + ([f"MFU {metrics['mfu']:.0%}"] if "mfu" in metrics else []))
+
+
+def evaluation_metrics(loss: float) -> dict[str, float]:
+    return {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+
+
+class Reporter:
+    """Every rank logs. Only the first shows and records."""
+
+    def __init__(
+        self, accelerator: ShardingAccelerator, folder: RunFolder, first_step: int, last_step: int
+    ) -> None:
+        self._accelerator, self._folder, self._last_step = accelerator, folder, last_step
+        self._last_line = -math.inf
+        self._bar = Progress(
+            *(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+            TextColumn("{task.description}"),
+            console=terminal.err,
+            disable=not (accelerator.is_main_process and terminal.err.is_terminal),
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("", total=last_step, completed=first_step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        for tracker in self._accelerator.trackers:
+            tracker.finish()
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        line = f"step {step}/{self._last_step}  {summary(metrics)}"
+        print(line, flush=True)
+        if not self._accelerator.is_main_process:
+            return
+        self._folder.append_metrics(metrics)
+        self._accelerator.log({k: v for k, v in metrics.items() if v is not None}, step=step)
+        self._bar.update(self._task, completed=step, description=summary(metrics))
+        is_due = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if self._bar.disable and (is_due or step == self._last_step):
+            self._last_line = time.monotonic()
+            terminal.err.print(line)
+        if "eval_loss" in metrics:
+            self.evaluation(step, metrics)
+
+    def evaluation(self, step: int, metrics: dict[str, Any]) -> None:
+        loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
+        self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}")
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        if self._accelerator.is_main_process:
+            terminal.err.print(line)

@@ -1,0 +1,122 @@
+"""Where a model comes from: its config, its tokenizer and its weight files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from launcher.config.recipe import Recipe
+from launcher.diagnostics import LauncherError
+
+_SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: Any
+    trust_remote_code: bool = False
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.config.dtype or torch.float32
+
+    @property
+    def max_positions(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def random_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        return AutoModelForCausalLM.from_config(
+            deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code, **options
+        )
+
+    def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
+        with init_empty_weights(include_buffers=False):
+            model = self.random_model(dtype, **options)
+        model.tie_weights()
+        return model
+
+    def pretrained_model(self, dtype: torch.dtype, **options: Any) -> Any:
+        return AutoModelForCausalLM.from_pretrained(
+            self.name, dtype=dtype, trust_remote_code=self.trust_remote_code, **options
+        )
+
+    def generation_config(self) -> Any:
+        with suppress(OSError, ValueError):
+            if not Path(self.name).is_file():
+                return GenerationConfig.from_pretrained(self.name)
+        return None
+
+    def weight_files(self, *, safetensors_only: bool) -> list[Path]:
+        """Downloads them, so that the ranks need not."""
+        for name in [_SAFETENSORS] if safetensors_only else [_SAFETENSORS, _PICKLES]:
+            if single := self._fetch(name):
+                return [single]
+            if index := self._fetch(f"{name}.index.json"):
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                with _explained(f"the weights of {self.name}"):
+                    return [Path(cached_file(self.name, shard)) for shard in shards]
+        wanted = "safetensors weights" if safetensors_only else "weights"
+        hint = "`launcher pretrain` starts from random weights"
+        raise LauncherError.of("no-weights", f"{self.name} has no {wanted}", hint=hint)
+
+    def has_weights(self) -> bool:
+        """Without downloading them."""
+        if Path(self.name).exists():
+            return any(Path(self.name).glob("*.safetensors")) or any(Path(self.name).glob("*.bin"))
+        return True  # a model is published for its weights
+
+    def _fetch(self, name: str) -> Path | None:
+        try:
+            found = None if Path(self.name).is_file() else cached_file(self.name, name)
+        except OSError:
+            return None
+        return Path(found) if found else None
+
+
+def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
+    if (path := Path(name).expanduser()).exists():
+        name = str(path)
+    elif name.startswith((".", "/", "~")) or name.endswith(".json"):
+        raise LauncherError.of("no-model", f"there is no model at {name}")
+    with _explained(f"the model {name}"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
+    return ModelSource(name, config, trust_remote_code)
+
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    name = str(Path(recipe.tokenizer or recipe.model).expanduser())
+    with _explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
+        if Path(name).is_file():
+            raise ValueError("a config file comes with none")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=recipe.trust_remote_code)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ValueError("there are no tokenizer files")
+        if not tokenizer.is_fast or tokenizer.eos_token_id is None:
+            raise ValueError("it must be a fast tokenizer with an end token")
+    if recipe.chat_template:
+        with _explained(f"the chat template {recipe.chat_template}"):
+            tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
+    return tokenizer
+
+
+@contextmanager
+def _explained(what: str, hint: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:  # transformers and the Hub's client raise many kinds
+        cause = str(failure).strip().partition("\n")[0]
+        if "trust_remote_code" in str(failure):
+            cause, hint = "it runs code of its own", "read that code, then pass --trust_remote_code"
+        raise LauncherError.of("no-model", f"cannot load {what}: {cause}", hint=hint) from None

@@ -1,0 +1,89 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from launcher.config.environment import steers_accelerate
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpus", type=Path, help="a folder of real profiles with expected.json")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    for name in filter(steers_accelerate, list(os.environ)):
+        del os.environ[name]
+    os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("huggingface"))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def corpus(request):
+    folder = request.config.getoption("--corpus")
+    if folder is None:
+        pytest.skip("pass --corpus to test a folder of real profiles")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def dropout_model(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("dropout"), attention_dropout=0.3)
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    import tiny
+
+    return tiny.write_text(tmp_path_factory.mktemp("data") / "text.txt")
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    import tiny
+
+    return tiny.write_pairs(tmp_path_factory.mktemp("data") / "pairs.jsonl")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def groups(request):
+    """`groups(4)` is the session's group of 4 ranks, on gloo or on NCCL."""
+    import torch
+    from processes import Ranks
+
+    started = {}
+
+    def group(size):
+        if request.param == "cuda" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        return started.setdefault(size, Ranks(size, request.param))
+
+    yield group
+    for ranks in started.values():
+        ranks.close()
+
+
+@pytest.fixture
+def profile(tmp_path):
+    """Writes a profile: `profile("fsdp_version: 2", top="num_processes: 4")`."""
+
+    def write(*fsdp_lines, top="num_processes: 4", kind="FSDP"):
+        path = tmp_path / "profile.yaml"
+        section = "".join(f"  {line}\n" for line in fsdp_lines)
+        path.write_text(f"distributed_type: {kind}\n{top}\nfsdp_config:\n{section}")
+        return path
+
+    return write
