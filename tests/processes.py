@@ -1,5 +1,6 @@
 """Commands and groups of ranks, forked from a server that has done the slow imports once."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -113,6 +114,7 @@ def torchrun(ranks, *words, **options):
 def _serve_cases(variables, pipe):
     import torch
 
+    faulthandler.enable()
     os.environ.update(variables)
     torch.set_num_threads(1)
     while True:

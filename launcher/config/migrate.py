@@ -81,7 +81,8 @@ def _use_current_names(editor: Editor, strategy_key: str) -> None:
             if current == STRATEGY:
                 current = strategy_key
             obsolete = not option or key in _SHORTHANDS or option.section != section
-            if obsolete or (item.value is None and section != TOP) or (name != current and current in editor.items(section)):
+            repeated = name != current and current in editor.items(section)
+            if obsolete or repeated or (item.value is None and section != TOP):
                 editor.remove(section, name)
             elif name != current:
                 editor.rename(section, name, current)

@@ -17,10 +17,14 @@ def forget_earlier_accelerators() -> None:
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def restore_state(state: dict[str, Any]) -> None:
-    """Bring back an accelerator's state, which making `TrainingArguments` wipes."""
-    AcceleratorState._shared_state.update(state)
-    PartialState._shared_state.update({key: state[key] for key in ("distributed_type", "device")})
+def snapshot_state() -> list[dict[str, Any]]:
+    return [dict(state._shared_state) for state in (AcceleratorState, PartialState)]
+
+
+def restore_state(snapshot: list[dict[str, Any]]) -> None:
+    """Bring back an earlier accelerator's state, which making `TrainingArguments` wipes."""
+    for state, saved in zip((AcceleratorState, PartialState), snapshot, strict=True):
+        state._shared_state.update(saved)
 
 
 def switch_to_fsdp(accelerator: Any, plugin: Any) -> None:

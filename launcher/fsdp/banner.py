@@ -41,6 +41,7 @@ def _origins(settings: Settings) -> Iterator[str]:
         switch = key.removesuffix("_depth")
         twin = key != switch and settings.origin(key) == settings.origin(switch) and value < 2
         idle = key.startswith("fsdp_") and key != STRATEGY and not settings.use_fsdp
+        idle |= key == "num_machines" and value == 1 and not settings.overrode(key)
         if settings.given(key) and not (key in _IMPLIED or twin or idle):
             overrode = "".join(
                 f", overrode {spelled(entry.value)} from {entry.origin.where}"

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 from launcher.config.settings import Mesh
+from launcher.fsdp.torch_internals import keep_gathered_weights_on_cpu_ranks
 from launcher.fsdp.units import plain_name
 from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
 
@@ -39,7 +40,7 @@ def wrap_with_fsdp1(
     apart = _trainable_leaves(model) if _must_keep_frozen_apart(model, plugin) else []
     chosen = {*units, *apart}
     hybrid = min(mesh) > 1
-    return FullyShardedDataParallel(
+    wrapped = FullyShardedDataParallel(
         model,
         device_mesh=init_device_mesh(
             device.type,
@@ -59,6 +60,9 @@ def wrap_with_fsdp1(
         limit_all_gathers=plugin.limit_all_gathers,
         use_orig_params=plugin.use_orig_params,
     )
+    if on_cpu:
+        keep_gathered_weights_on_cpu_ranks(wrapped)
+    return wrapped
 
 
 def _must_keep_frozen_apart(model: nn.Module, plugin: Any) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from launcher.config.settings import Settings, Strategy
 from launcher.fsdp.placement import DTYPES, Placement
 
 TORCH_STRATEGIES = dict(zip(Strategy, fsdp.ShardingStrategy, strict=True))
+
+_building = ContextVar("building", default=False)
 
 
 def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
@@ -36,7 +39,7 @@ def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
     plugin.cpu_ram_efficient_loading = settings.fsdp_cpu_ram_efficient_loading
     if settings.fsdp_version == 1:
         plugin.sync_module_states = settings.fsdp_sync_module_states
-        plugin.reshard_after_forward = plugin.sharding_strategy
+        plugin.sharding_strategy = plugin.reshard_after_forward  # its default would win
     plugin.activation_checkpointing_offload = settings.fsdp_activation_checkpointing_offload
     return plugin
 
@@ -46,7 +49,7 @@ def _fsdp1_fields(placement: Placement) -> dict[str, Any]:
     one_rank = settings.num_processes == 1
     strategy = settings.fsdp_sharding_strategy if one_rank else settings.effective_strategy
     return {
-        "sharding_strategy": TORCH_STRATEGIES[strategy],
+        "reshard_after_forward": TORCH_STRATEGIES[strategy],
         "cpu_offload": settings.fsdp_offload_params,
         "mixed_precision_policy": fsdp.MixedPrecision(**_dtypes(settings)),
         "backward_prefetch": settings.fsdp_backward_prefetch,
@@ -100,15 +103,21 @@ def build_dynamo_plugin(settings: Settings) -> TorchDynamoPlugin:
         )
 
 
+def is_building_a_plugin() -> bool:
+    """Tells our own constructor calls from a script's."""
+    return _building.get()
+
+
 @contextmanager
 def _without_accelerates_variables() -> Iterator[None]:
     """Constructors read them, and the plugin's also writes one."""
-    inherited = take_variables()
+    inherited, token = take_variables(), _building.set(True)
     try:
         yield
     finally:
         take_variables()
         os.environ.update(inherited)
+        _building.reset(token)
 
 
 def export_variables(placement: Placement) -> None:

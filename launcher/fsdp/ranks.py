@@ -63,6 +63,8 @@ def is_first_rank() -> bool:
 
 
 def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    if not dist.is_initialized():
+        return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values

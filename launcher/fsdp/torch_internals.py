@@ -1,6 +1,7 @@
-"""Reading FSDP's private state. `tests/test_upstream.py` watches it."""
+"""FSDP's private state. `tests/test_upstream.py` watches it."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,3 +115,10 @@ def offloads_activations(model: nn.Module) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """Looks through autocast's wrappers, which name what they wrap."""
     return hasattr(module.forward, "_torchdynamo_orig_callable") or bool(module._compiled_call_impl)
+
+
+def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
+    """FSDP1 moves gathered weights to the CPU and frees the original, which there is the same."""
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        if module._handle:
+            module._handle.to_cpu = nullcontext  # type: ignore[method-assign,assignment]

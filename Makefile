@@ -1,0 +1,61 @@
+PROFILE ?= full_shard
+MODEL ?= HuggingFaceTB/SmolLM2-135M
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+SAMPLE := runs/python-topics.txt
+STARTED := $(shell date +%Y%m%d-%H%M%S)
+
+# A variable's text as one shell word, whatever it holds.
+word_of = '$(subst ','\'',$(value $(1)))'
+
+ifndef DATA
+DATA := $(SAMPLE)
+# Sized for a few minutes on a laptop. Your own DATA gets the trainer's defaults.
+DEMO := --max_length 128 --batch_size 1 --learning_rate 2e-4 --save_at_end false \
+	$(if $(findstring epochs,$(ARGS)),,--max_steps 12) --eval_fraction 0.01 --eval_on_start
+endif
+ifndef OUT
+OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
+endif
+
+.PHONY: install train test docs bench faults slurm-test
+
+install: $(INSTALLED)
+
+# torch goes first and alone, so that no other package picks another build of it.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(SAMPLE): | $(INSTALLED)
+	@mkdir -p $(@D)
+	@$(BIN)/python -X utf8 -c 'from pydoc_data.topics import topics; print(*topics.values())' > $@
+
+train: $(INSTALLED) $(if $(DEMO),$(SAMPLE))
+	$(BIN)/launcher train $(call word_of,DATA) --profile $(call word_of,PROFILE) \
+		--model $(call word_of,MODEL) --output_dir $(call word_of,OUT) \
+		$(if $(NPROC),--num_processes $(call word_of,NPROC)) $(DEMO) $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(ARGS)
+
+docs: $(INSTALLED)
+	$(BIN)/launcher schema > accelerate_configs/profile.schema.json
+	$(BIN)/launcher schema --markdown > docs/reference.md
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.against_trainer $(ARGS)
+
+faults: $(INSTALLED)
+	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+slurm-test: $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/slurm.sh

@@ -1,0 +1,106 @@
+"""The Python API. Import these names from `launcher`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher import terminal
+from launcher.config import resolve as resolution
+from launcher.config.devices import count_gpus_without_torch
+from launcher.config.layers import Layer, canonical
+from launcher.config.profile import read_profile
+from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
+from launcher.diagnostics import LauncherError, Source, VerificationError, note
+from launcher.launch.accelerate_launch import find_accelerate_launch
+from launcher.launch.request import gather_request, in_this_process_alone, speaks_for_all
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from torch import nn
+
+    from launcher.fsdp.observe import Observation
+
+__all__ = ["LauncherError", "Settings", "VerificationError"]
+
+
+def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:
+    """The settings, each with its origin. Raises `LauncherError` with all that is wrong.
+
+    `overrides` are the script's layer: they beat the profile, and lose to typed flags. Under
+    `accelerate launch` or `launcher run`, the profile and those flags are found unasked.
+    """
+    request = _request(profile, overrides)
+    if request.gpus is None:
+        request = replace(request, gpus=count_gpus_without_torch())
+    return resolution.resolve(request)
+
+
+def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
+    """The plugin for `settings`, with every field explicit.
+
+    A plugin cannot hold a mesh or a prefetch depth, or shard on CPU ranks. `accelerator` can.
+    """
+    from launcher.fsdp.placement import count_gpus, place
+    from launcher.fsdp.plugin import build_plugin
+
+    if not settings.use_fsdp:
+        raise LauncherError.of("no-fsdp", "these settings have FSDP off", hint="pass use_fsdp=True")
+    return build_plugin(place(settings, count_gpus()))
+
+
+def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelerator:
+    """An `Accelerator` whose `prepare` shards as asked and verifies it. It has `.settings`.
+
+    Keyword arguments are settings, or `Accelerator`'s own, such as `log_with`.
+    """
+    from accelerate import Accelerator
+
+    from launcher.fsdp.accelerator import ShardingAccelerator
+    from launcher.fsdp.hardware import place_request, with_this_machines_gpus
+    from launcher.fsdp.ranks import check_ranks_agree
+    from launcher.scripts import session
+
+    theirs = inspect.signature(Accelerator).parameters.keys() - KEYS_BY_ANY_NAME.keys()
+    theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
+    arguments = {name: overrides.pop(name) for name in theirs & overrides.keys()}
+    request = _request(profile, overrides)
+    if session.current:
+        session.current.request = replace(session.current.request, base=request.base)
+        session.current.hear("api", request.script[-1])
+        return Accelerator(**arguments)
+    placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
+    if speaks_for_all():
+        terminal.report(placement.asked.diagnostics)
+    made = ShardingAccelerator(placement, **arguments)
+    check_ranks_agree(placement.asked)
+    return made
+
+
+def verify(model: nn.Module, settings: Settings) -> Observation:
+    """What the prepared model really does, or `VerificationError`. Call it on every rank."""
+    from launcher.fsdp import verify as verification
+    from launcher.fsdp.placement import count_gpus, place
+
+    verdict = verification.verify(model, place(settings, count_gpus()).settings)
+    if speaks_for_all():
+        terminal.report(verdict.differences)
+    return verdict.observed
+
+
+def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:
+    said = ((canonical(key), value, f"{key}=...") for key, value in overrides.items())
+    layer = Layer.of(Source.SCRIPT, KEYS_BY_ANY_NAME, said)
+    session = getattr(sys.modules.get("launcher.scripts.session"), "current", None)
+    if session is None:
+        return gather_request(profile, outer=find_accelerate_launch()).with_script(layer)
+    request = session.request
+    if profile and not any(each.source is Source.PROFILE for each in request.base):
+        request = replace(request, base=[read_profile(profile)])
+    elif profile:
+        message = f"the script's profile {profile} is set aside: `launcher run` was given one"
+        layer.diagnostics.append(note("set-aside", message))
+    return request.with_script(layer)

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from launcher.cli.parser import Arguments, Parser
+from launcher.config.resolve import resolve
+from launcher.diagnostics import LauncherError, error
+from launcher.launch.accelerate_launch import find_accelerate_launch
+from launcher.launch.request import gather_request
+from launcher.launch.slurm import adopt_slurm_task
+
+
+def main(words: list[str]) -> int:
+    args = parse(words)
+    adopt_slurm_task()
+    outer, typed = find_accelerate_launch(), args.settings_layer()
+    for _, _, flag in outer.training_flags if outer else []:
+        hint = "give it to your script; accelerate passes it to DeepSpeed alone"
+        typed.diagnostics.append(error("unsupported", f"{flag} would have no effect", hint=hint))
+    request = gather_request(args.profile, [typed], outer)
+    resolve(request)
+    if not (args.module or Path(args.rest[0]).exists()):
+        raise LauncherError.of("no-script", f"there is no script at {args.rest[0]}")
+
+    from launcher.launch.scripting import run
+    from launcher.scripts.runner import Script
+
+    return run(Script(args.rest[0], tuple(args.rest[1:]), args.module), request)
+
+
+def parse(words: list[str]) -> Arguments:
+    parser = Parser("run", "[SETTINGS] (SCRIPT | -m MODULE) [ARGS...]")
+    parser.add_argument("-m", "--module", action="store_true", help="the script is a module")
+    parser.add_settings()
+    args = parser.read(words, stop_at_operand=True)
+    if not args.rest and not args.unknown:
+        parser.error("no script is given")
+    return args

@@ -1,0 +1,72 @@
+"""Under `launcher run`, accelerate's classes answer to the settings."""
+
+import inspect
+from typing import Any
+
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
+from wrapt import wrap_function_wrapper
+
+from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.plugin import build_plugin, is_building_a_plugin
+from launcher.fsdp.ranks import check_ranks_agree, join_ranks
+from launcher.scripts.plugin_reading import (
+    objects_for,
+    read_accelerator_arguments,
+    read_plugin,
+    script_layer,
+)
+from launcher.scripts.session import Session
+
+_ACCELERATOR_SIGNATURE = inspect.signature(Accelerator)
+
+
+def install(session: Session, accelerate: Any) -> None:
+    plugins: dict[int, tuple[Any, dict[str, Any], dict[str, Any]]] = {}
+
+    def make_plugin(original: Any, plugin: Any, args: Any, kwargs: Any) -> None:
+        """Notes what was passed, and fills the plugin with what wins, instead of with defaults."""
+        if is_building_a_plugin():
+            original(*args, **kwargs)
+            return
+        said = inspect.signature(original).bind(*args, **kwargs).arguments
+        read_plugin(layer := script_layer(), said)
+        vars(plugin).update(vars(build_plugin(session.placement(layer))))
+        plugins[id(plugin)] = plugin, said, dict(vars(plugin))
+
+    def arguments_of(plugin: Any) -> dict[str, Any]:
+        _, said, as_made = plugins[id(plugin)]
+        changed = {key: value for key, value in vars(plugin).items() if value != as_made.get(key)}
+        return said | changed
+
+    def make_state(original: Any, state: Any, args: Any, kwargs: Any) -> None:
+        """A script's own `PartialState()` would believe that each CPU rank is alone."""
+        if PartialState._shared_state:
+            original(*args, **kwargs)
+            return
+        placement = session.placement()
+        join_ranks(placement.settings, placement.device)
+        original(**kwargs | {"cpu": placement.device == "cpu"})
+
+    class ScriptAccelerator(ShardingAccelerator):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            arguments = _ACCELERATOR_SIGNATURE.bind(*args, **kwargs).arguments
+            layer = script_layer()
+            if plugin := arguments.pop("fsdp_plugin", None):
+                session.plugin_objects = read_plugin(layer, arguments_of(plugin))
+            read_accelerator_arguments(layer, arguments)
+            if layer.entries or layer.diagnostics:
+                session.hear("accelerator", layer)
+            placement = session.placement()
+            session.tell(placement.asked.diagnostics)
+            objects = {}
+            if placement.settings.use_fsdp:
+                objects = objects_for(placement.asked, build_plugin(placement), session.plugin_objects)
+            super().__init__(placement, objects, **arguments)
+            if not session.accelerators:
+                check_ranks_agree(placement.asked)
+            session.accelerators.append(self)
+
+    wrap_function_wrapper(FullyShardedDataParallelPlugin, "__init__", make_plugin)
+    wrap_function_wrapper(PartialState, "__init__", make_state)
+    ScriptAccelerator.__signature__ = _ACCELERATOR_SIGNATURE
+    accelerate.Accelerator = accelerate.accelerator.Accelerator = ScriptAccelerator

@@ -1,0 +1,70 @@
+"""Running a script as `python script.py` would, with our hooks."""
+
+import runpy
+import sys
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from launcher.config.environment import export
+from launcher.config.resolve import Request
+from launcher.diagnostics import Diagnostic, VerificationError
+from launcher.scripts import session as sessions
+from launcher.scripts.session import Session
+
+# Installed only once the script imports these, so that variables it sets first still count.
+_HOOKS = {
+    "accelerate": ("accelerate_hooks", "install"),
+    "transformers.training_args": ("trainer_hooks", "hook_arguments"),
+    "transformers.hf_argparser": ("trainer_hooks", "hook_parser"),
+    "transformers.trainer": ("trainer_hooks", "hook_trainer"),
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool
+
+
+def run_script(script: Script, request: Request, *, is_first_rank: bool) -> int:
+    session = sessions.current = Session(request, is_first_rank)
+    export({})
+    for library, hook in _HOOKS.items():
+        register_post_import_hook(partial(_install, session, *hook), library)
+    sys.argv = [script.target, *script.arguments]
+    sys.path[0] = str(Path.cwd() if script.is_module else Path(script.target).resolve().parent)
+    try:
+        if script.is_module:
+            runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script.target, run_name="__main__")
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0) or {"-h", "--help"} & set(script.arguments):
+            raise
+    _require_a_prepared_model(script, session)
+    return 0
+
+
+def _install(session: Session, module: str, function: str, library: Any) -> None:
+    getattr(import_module(f"launcher.scripts.{module}"), function)(session, library)
+
+
+def _require_a_prepared_model(script: Script, session: Session) -> None:
+    if session.has_prepared_a_model:
+        return
+    severity = "error" if session.placement().asked.verify == "error" else "warning"
+    found = Diagnostic(
+        severity,  # type: ignore[arg-type]
+        "nothing-prepared",
+        f"{script.target} ended without preparing a model, so the settings applied to nothing",
+        hint="they apply in Trainer.train() and Accelerator.prepare(); --verify warn lets it pass",
+    )
+    if severity == "error":
+        raise VerificationError(found)
+    session.tell((found,))

@@ -1,0 +1,46 @@
+"""These fail when accelerate, torch or transformers moves under us."""
+
+import inspect
+from dataclasses import fields
+
+import torch
+from accelerate import FullyShardedDataParallelPlugin
+from accelerate.commands.config.config_args import ClusterConfig
+from accelerate.commands.launch import launch_command_parser
+from accelerate.utils import fsdp_utils
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+import launcher
+from launcher.config.profile import FOREIGN_KEYS
+from launcher.config.settings import KEYS_BY_ANY_NAME, SECTION_PREFIXES
+from launcher.fsdp.plugin import TORCH_STRATEGIES
+
+KNOWN = {*KEYS_BY_ANY_NAME, *FOREIGN_KEYS, *SECTION_PREFIXES}
+
+
+def test_we_have_every_key_that_accelerate_has():
+    flags = {action.dest for action in launch_command_parser()._actions}
+    assert {name for name in flags if name.startswith(tuple(SECTION_PREFIXES.values()))} <= KNOWN
+    assert {field.name for field in fields(ClusterConfig)} <= KNOWN
+    plugin = {f"fsdp_{f.name.removeprefix('fsdp_')}" for f in fields(FullyShardedDataParallelPlugin)}
+    only_in_python = {"mixed_precision_policy", "param_init_fn", "state_dict_config", "optim_state_dict_config"}
+    assert plugin - KNOWN == {f"fsdp_{name}" for name in only_in_python}
+
+
+def test_strategies_have_torchs_order():
+    assert all(ours == theirs.name.lstrip("_") for ours, theirs in TORCH_STRATEGIES.items())
+
+
+def test_the_places_that_we_patch_are_still_used():
+    assert "fsdp2_prepare_auto_wrap_policy(" in inspect.getsource(fsdp_utils.fsdp2_prepare_model)
+    assert "_free_unsharded_flat_param" in inspect.getsource(FlatParamHandle.to_cpu)
+
+
+def test_the_plugin_leaves_nothing_to_the_environment(monkeypatch):
+    settings = launcher.resolve("fsdp1", fsdp_sharding_strategy="shard_grad_op", mixed_precision="fp16")
+    clean = launcher.fsdp_plugin(settings)
+    for name in ("OFFLOAD_PARAMS", "ACTIVATION_CHECKPOINTING", "IGNORED_MODULES", "TRANSFORMER_CLS_TO_WRAP"):
+        monkeypatch.setenv(f"FSDP_{name}", "true")
+    assert launcher.fsdp_plugin(settings) == clean
+    assert clean.sharding_strategy.name == clean.reshard_after_forward.name == "SHARD_GRAD_OP"
+    assert clean.mixed_precision_policy.param_dtype is torch.float16
