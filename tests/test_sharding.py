@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from training import STRATEGIES, Collectives, attempt, job_of, learner_of, plain_training, sharding, train
 
+import launcher
 from launcher.diagnostics import VerificationError
 from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.verify import verify
 
 versions = pytest.mark.parametrize("version", [1, 2])
 strategies = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -102,7 +102,7 @@ def _collectives(data, options, passes=1):
     with Collectives() as seen:
         learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
-    return share, tuple(seen.counts[kind] for kind in ("allgather", "reduce_scatter", "allreduce"))
+    return share, tuple(seen.order.count(kind) for kind in ("allgather", "reduce_scatter", "allreduce"))
 
 
 # Four blocks, and one unit with the tied embedding that is gathered once.
@@ -174,7 +174,8 @@ def test_checkpointing_leaves_gradients_unchanged_with_dropout(groups, dropout_m
 def _verify_against(data, prepared_with, verified_with):
     _, learner = learner_of(data, prepared_with)
     try:
-        verify(learner.model, job_of(data, verified_with).placement.settings)
+        verified_with.pop("model")
+        launcher.verify(learner.model, launcher.resolve(**verified_with))
     except VerificationError as raised:
         return raised.exit_status, str(raised)
 

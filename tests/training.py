@@ -1,11 +1,11 @@
 """The built-in trainer on a running group of ranks, and one plain process to compare it with."""
 
 import json
-from collections import Counter
 
 import torch
 from processes import metrics, record
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.cli.train import parse, read_job
@@ -101,15 +101,13 @@ class Collectives(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.counts, self.order = Counter(), []
+        self.order = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor and kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         name = str(func)
-        tensor = args[0][0] if args and isinstance(args[0], list) and args[0] else next(iter(args), None)
         for kind in ("allgather", "reduce_scatter", "allreduce"):
-            if name.startswith("c10d.") and kind in name and tensor.numel() > 4:
-                self.counts[kind] += 1
+            if name.startswith("c10d.") and kind in name and tree_leaves(args)[0].numel() > 4:
                 self.order.append(kind)
         return func(*args, **(kwargs or {}))

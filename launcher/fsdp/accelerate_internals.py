@@ -1,5 +1,6 @@
 """The private parts of accelerate that we touch. `tests/test_upstream.py` watches them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,8 +49,11 @@ def sharding_only(
     plugin = vars(state.fsdp_plugin) if hasattr(state, "fsdp_plugin") else {}
     fields |= {"activation_checkpointing": False, "auto_wrap_policy": None}
     with (
+        warnings.catch_warnings(),
         patch.dict(plugin, fields),
         patch.object(state, "dynamo_plugin", TorchDynamoPlugin(backend="no")),
         patch.object(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *_: is_unit),
     ):
+        # They concern how accelerate calls torch, which no user can change.
+        warnings.filterwarnings("ignore", "Slicing a flattened dim|The `NO_SHARD` sharding")
         yield

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 from launcher.config.settings import Mesh
-from launcher.fsdp.torch_internals import keep_gathered_weights_on_cpu_ranks
+from launcher.fsdp import torch_internals
 from launcher.fsdp.units import plain_name
 from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
 
@@ -61,7 +61,8 @@ def wrap_with_fsdp1(
         use_orig_params=plugin.use_orig_params,
     )
     if on_cpu:
-        keep_gathered_weights_on_cpu_ranks(wrapped)
+        torch_internals.keep_gathered_weights_on_cpu_ranks(wrapped)
+    torch_internals.restore_frozen_parameters_after_backward(wrapped)
     return wrapped
 
 

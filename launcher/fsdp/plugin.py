@@ -40,6 +40,9 @@ def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
     if settings.fsdp_version == 1:
         plugin.sync_module_states = settings.fsdp_sync_module_states
         plugin.sharding_strategy = plugin.reshard_after_forward  # its default would win
+    if settings.fsdp_version == 1 and placement.device == "cpu":
+        # Else FSDP1 skips the copy, and AdamW's two moments are saved from one reused buffer.
+        plugin.optim_state_dict_config.offload_to_cpu = False
     plugin.activation_checkpointing_offload = settings.fsdp_activation_checkpointing_offload
     return plugin
 

@@ -1,6 +1,8 @@
 """The process group, and the few ways in which ranks talk about anything but tensors."""
 
+import atexit
 import os
+import time
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -28,6 +30,7 @@ def join_ranks(settings: Settings, device: Device) -> None:
         _pin_to_cores(device, local_rank, settings.ranks_per_machine)
     if device == "cuda":
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    atexit.register(_leave)
     # Offload, checkpoints and our own bookkeeping all send CPU tensors.
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
     timeout = timedelta(seconds=settings.hang_timeout)
@@ -40,6 +43,13 @@ def join_ranks(settings: Settings, device: Device) -> None:
         dist.init_process_group(
             backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
         )
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # gloo's threads abort the process if they free a last tensor while Python shuts down.
+    time.sleep(0.1)
 
 
 def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:

@@ -113,8 +113,11 @@ def offloads_activations(model: nn.Module) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Looks through autocast's wrappers, which name what they wrap."""
-    return hasattr(module.forward, "_torchdynamo_orig_callable") or bool(module._compiled_call_impl)
+    """Looks through autocast's wrappers, which copy the attributes of what they wrap."""
+    forward = module.forward
+    exempt = getattr(forward, "_torchdynamo_disable", False)
+    in_place = hasattr(forward, "_torchdynamo_orig_callable") and not exempt
+    return in_place or module._compiled_call_impl is not None
 
 
 def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
@@ -122,3 +125,21 @@ def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
     for module in FullyShardedDataParallel.fsdp_modules(model):
         if module._handle:
             module._handle.to_cpu = nullcontext  # type: ignore[method-assign,assignment]
+
+
+def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
+    """Under NO_SHARD, FSDP1 leaves plain views in a frozen unit, and then takes them as its own."""
+    handles: list[Any] = [each._handle for each in FullyShardedDataParallel.fsdp_modules(model)]
+    frozen = [
+        handle
+        for handle in handles
+        if handle and not handle.flat_param.requires_grad and not handle.uses_sharded_strategy
+    ]
+
+    def restore(*_: Any) -> None:
+        for handle in frozen:
+            if handle._use_orig_params:
+                handle._use_sharded_views()
+
+    model.register_forward_pre_hook(restore)
+    model.register_state_dict_pre_hook(restore)

@@ -137,7 +137,7 @@ class Agent(SimpleElasticAgent):
     def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
         if not restartable:
             self._remaining_restarts = 0
-        return RunResult(state)
+        return RunResult(state, return_values=dict.fromkeys(self._ranks))
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
         self._shutdown()

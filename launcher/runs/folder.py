@@ -14,6 +14,7 @@ from launcher.diagnostics import LauncherError
 from launcher.runs.files import read_versioned, write_atomically, write_json
 
 FORMAT_VERSION = 1
+_LONGEST_TWO_LINES = 4096
 _OUR_FOLDERS = ("logs", "checkpoints", "model", ".model.partial", "trackers")
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 
@@ -60,6 +61,15 @@ class RunFolder:
         if not self.metrics_path.exists():
             return []
         return [json.loads(line) for line in self.metrics_path.read_bytes().split(b"\n")[:-1]]
+
+    def latest_metrics(self) -> dict[str, Any]:
+        """The last complete line, without reading the others."""
+        if not self.metrics_path.exists():
+            return {}
+        with self.metrics_path.open("rb") as file:
+            file.seek(max(self.metrics_path.stat().st_size - _LONGEST_TWO_LINES, 0))
+            lines = file.read().split(b"\n")[:-1]
+        return json.loads(lines[-1]) if lines else {}
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics_path.open("a", encoding="utf-8") as file:

@@ -74,7 +74,7 @@ def prepare_job(
     held_out = recipe.eval_data and find_data(recipe.eval_data, recipe.dataset_config_name, "eval")
     source = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
     tokenizer = load_tokenizer(recipe)
-    max_length = _max_length(recipe, source)
+    max_length = choose_max_length(recipe, source)
     model = _rehearse(source, placement, recipe)
     vocabulary = len(model.get_input_embeddings().weight)
     if len(tokenizer) > vocabulary and recipe.tokenizer:
@@ -118,7 +118,7 @@ def _rehearse(source: ModelSource, placement: Placement, recipe: Recipe) -> Any:
     return model
 
 
-def _max_length(recipe: Recipe, source: ModelSource) -> int:
+def choose_max_length(recipe: Recipe, source: ModelSource) -> int:
     limit = source.max_positions
     if recipe.max_length and limit and recipe.max_length > limit:
         message = f"max_length: {recipe.max_length} is past the model's {limit} positions"

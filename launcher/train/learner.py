@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Strategy
@@ -29,7 +30,9 @@ class Learner:
     aliases: dict[str, str]  # the second name of each tied weight, and its first
 
     def __post_init__(self) -> None:
-        self.optimizer = build_optimizer(self.model, self.recipe)
+        # FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag.
+        fused = self.recipe.tuned and not isinstance(self.accelerator.scaler, ShardedGradScaler)
+        self.optimizer = build_optimizer(self.model, self.recipe, fused=fused)
         self.scaler = self.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
     def batches(self, corpus: Corpus, rows: np.ndarray) -> list[Batch]:
@@ -41,8 +44,8 @@ class Learner:
             for share in shares[self.accelerator.process_index]
         ]
 
-    def step(self, batches: list[Batch], labels: int, rate: float) -> tuple[Any, Any]:
-        """This rank's summed loss and the global gradient norm, as tensors: nothing here waits.
+    def accumulate(self, batches: list[Batch], labels: int) -> Any:
+        """Add up the gradients, and return this rank's summed loss.
 
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
@@ -53,6 +56,11 @@ class Learner:
                 objective, loss = self.tuning.loss(self.model, batch.to(self.accelerator.device))
                 self.scaler.scale(objective * weight).backward()
             losses.append(loss)
+        return sum(losses)
+
+    def step(self, batches: list[Batch], labels: int, rate: float) -> tuple[Any, Any]:
+        """This rank's summed loss and the global gradient norm, as tensors: nothing here waits."""
+        loss = self.accumulate(batches, labels)
         self.scaler.unscale_(self.optimizer)
         limit = self.recipe.max_grad_norm or math.inf
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), limit)
@@ -61,20 +69,21 @@ class Learner:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return sum(losses), norm
+        return loss, norm
 
     @contextmanager
     def _accumulating(self, *, is_last: bool) -> Iterator[None]:
         """Skip the traffic that a further pass makes needless, if that costs no sharded memory."""
         settings = self.accelerator.settings
         strategy = settings.effective_strategy
+        # FSDP1 drops offloaded gradient shards between passes, and torch.compile trips on shards.
+        needs_whole_gradients = settings.fsdp_offload_params or settings.dynamo_backend != "no"
         if self.accelerator.is_fsdp2:
             self.model.set_reshard_after_backward(is_last or strategy.reshards)
             if settings.mesh.replicas > 1:
                 self.model.set_requires_all_reduce(is_last)
             yield
-        # With offload, FSDP1 accumulates rightly only inside no_sync.
-        elif not is_last and (strategy is Strategy.NO_SHARD or settings.fsdp_offload_params):
+        elif not is_last and (strategy is Strategy.NO_SHARD or needs_whole_gradients):
             with self.accelerator.no_sync(self.model):
                 yield
         else:

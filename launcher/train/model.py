@@ -6,6 +6,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from launcher.config.recipe import Recipe
+from launcher.config.settings import Settings
+from launcher.train.source import ModelSource
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.train.job import Job
 from launcher.train.learner import Learner
@@ -16,9 +19,7 @@ from launcher.train.tuning import tune
 
 def load_learner(job: Job, accelerator: ShardingAccelerator) -> Learner:
     recipe, settings = job.recipe, accelerator.settings
-    stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
-    dtype = job.source.stored_dtype if stays_frozen else torch.float32
-    base, stored = _base_model(job, accelerator, dtype)
+    base, stored = _base_model(job, accelerator, loading_dtype(job.source, recipe, settings))
     model = base
     if recipe.lora_rank:
         model = add_adapter(base, recipe)
@@ -28,6 +29,12 @@ def load_learner(job: Job, accelerator: ShardingAccelerator) -> Learner:
     aliases = tied_names(model)
     prepared = accelerator.prepare(model) if stored is None else _read(model, stored, accelerator)
     return Learner(accelerator, prepared, tuning, recipe, aliases)
+
+
+def loading_dtype(source: ModelSource, recipe: Recipe, settings: Settings) -> torch.dtype:
+    """Frozen weights need no fp32 master copy."""
+    stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
+    return source.stored_dtype if stays_frozen else torch.float32
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:

@@ -9,7 +9,7 @@ from launcher.config.recipe import Recipe
 from launcher.fsdp.units import class_names
 
 
-def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def build_optimizer(model: nn.Module, recipe: Recipe, *, fused: bool) -> torch.optim.Optimizer:
     # By name and class, since under FSDP1 every parameter looks flat.
     spared = {
         id(parameter)
@@ -30,7 +30,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         lr=recipe.learning_rate,
         betas=(recipe.adam_beta1, recipe.adam_beta2),
         eps=recipe.adam_epsilon,
-        fused=recipe.tuned,
+        fused=fused,
     )
 
 

@@ -1,5 +1,6 @@
 """One rank's part in a run, from an empty process to the saved model."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.diagnostics import spelled
+from launcher.diagnostics import RunError, spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.banner import banner
 from launcher.fsdp.ranks import check_ranks_agree, is_first_rank, join_ranks
@@ -25,7 +26,7 @@ from launcher.train.loop import across_ranks, last_step, train_steps
 from launcher.train.model import load_learner
 from launcher.train.reporting import Reporter, evaluation_metrics, output_to_log
 from launcher.train.saving import Saver
-from launcher.train.state import load_training_state, trained_weights
+from launcher.train.state import gathered, load_training_state, trained_weights
 
 
 def run_job(job: Job) -> int:
@@ -94,6 +95,13 @@ class _Run:
 
     def train(self, start: Position) -> int:
         """Returns the signal that stopped it, or 0."""
+        try:
+            return self._train(start)
+        except RunError:  # all ranks raise it together, so a save under way can still finish
+            self.saver.wait()
+            raise
+
+    def _train(self, start: Position) -> int:
         recipe, last, signal = self.job.recipe, last_step(self.job, start), 0
         self._record(last_step=last)
         if recipe.eval_on_start and start.step == 0:
@@ -113,7 +121,7 @@ class _Run:
                 signal = int(max(signals)) if number < last else 0
                 at_end = number == last and recipe.save_at_end
                 if signal or any(overdue) or at_end or _every(recipe.save_steps, number):
-                    self.saver.save(step.position)
+                    self._save(step.position)
                 self.interruptions.beat()
                 if trace:
                     trace.step()
@@ -125,6 +133,11 @@ class _Run:
             self._record(status="stopped")
             self.reporter.say(f"stopped after step {number}, with a checkpoint; --resume continues")
         return signal
+
+    def _save(self, position: Position) -> None:
+        began = time.perf_counter()
+        self.saver.save(position)
+        self._record(last_save={"step": position.step, "pause_seconds": time.perf_counter() - began})
 
     def _evaluate(self) -> dict[str, float]:
         assert self.job.eval_corpus
@@ -152,7 +165,7 @@ def _every(period: int, step: int) -> bool:
 
 def _finish(job: Job, folder: RunFolder, learner: Learner) -> None:
     learner.optimizer.state.clear()  # room for the gathered weights
-    weights = trained_weights(learner, gathered=True)
+    weights = gathered(trained_weights(learner), job.save_dtype)
     if is_first_rank():
         save_result(job, learner, weights, folder.model)
         folder.update_record(status="succeeded")

@@ -22,7 +22,7 @@ from launcher.train.data.steps import Position
 from launcher.train.export import DESCRIPTION, describe_model
 from launcher.train.job import Job
 from launcher.train.learner import Learner
-from launcher.train.state import TENSORS, training_state
+from launcher.train.state import TENSORS, gathered, training_state
 
 
 class Saver:
@@ -41,11 +41,10 @@ class Saver:
 
     def save(self, position: Position) -> None:
         self.wait()
-        state = training_state(self._learner, gathered=not self._sharded)
+        state = training_state(self._learner)
         progress = {"position": asdict(position), "loss_scale": self._learner.scaler.state_dict()}
         checkpoint = Checkpoint.at(self._folder, position.step)
-        if self._sharded:
-            state = tree_map_only(torch.Tensor, _copy_to_cpu, state)
+        state = tree_map_only(torch.Tensor, _copy_to_cpu, state) if self._sharded else gathered(state)
         self._writing = self._thread.submit(self._write, checkpoint, state, progress)
         if not self._sharded:
             self.wait()

@@ -3,48 +3,50 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
 )
 
+from launcher.fsdp.ranks import is_first_rank
 from launcher.train.learner import Learner
 
 TENSORS = "state"  # the folder inside a checkpoint
 
 
-def trained_weights(learner: Learner, *, gathered: bool) -> dict[str, Any]:
-    """Without frozen weights, and with a tied weight once. Gathered, they are on rank 0's CPU."""
-    if learner.recipe.lora_rank:
-        return _adapter(learner, gathered)
-    options = StateDictOptions(full_state_dict=gathered, cpu_offload=gathered)
-    weights = get_model_state_dict(learner.model, options=options)
-    return {name: value for name, value in weights.items() if name not in learner.aliases}
-
-
-def _adapter(learner: Learner, gathered: bool) -> dict[str, Any]:
-    """Picked out while still sharded, so that the frozen model is never gathered."""
-    weights = get_model_state_dict(learner.model)
-    adapter = {name: value for name, value in weights.items() if ".lora_" in name}
-    if not gathered:
-        return adapter
+def trained_weights(learner: Learner) -> dict[str, Any]:
+    """Still sharded, without an adapter's frozen model, and with a tied weight once."""
     return {
-        name: getattr(value, "full_tensor", value.clone)().cpu() for name, value in adapter.items()
+        name: value
+        for name, value in get_model_state_dict(learner.model).items()
+        if name not in learner.aliases and (".lora_" in name or not learner.recipe.lora_rank)
     }
 
 
-def training_state(learner: Learner, *, gathered: bool) -> dict[str, Any]:
+def training_state(learner: Learner) -> dict[str, Any]:
     """AdamW's hyperparameters are left out: those given at a resume are the ones that count."""
-    options = StateDictOptions(full_state_dict=gathered, cpu_offload=gathered)
-    optimizer = get_optimizer_state_dict(learner.model, learner.optimizer, options=options)
-    return {
-        "model": trained_weights(learner, gathered=gathered),
-        "optimizer": optimizer.get("state", {}),
-    }
+    optimizer = get_optimizer_state_dict(learner.model, learner.optimizer)
+    return {"model": trained_weights(learner), "optimizer": optimizer["state"]}
+
+
+def gathered(state: dict[str, Any], dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Whole on rank 0's CPU, and empty elsewhere. The others hold one tensor at a time."""
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor | None:
+        whole = tensor
+        if isinstance(tensor, DTensor):  # an offloaded shard must first return to its device
+            whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        wanted = dtype if dtype and whole.is_floating_point() else whole.dtype
+        return whole.to("cpu", wanted, copy=True) if is_first_rank() else None
+
+    whole_state = tree_map_only(torch.Tensor, gather, state)
+    return whole_state if is_first_rank() else {}
 
 
 def load_training_state(learner: Learner, checkpoint: Path) -> None:

@@ -1,0 +1,1 @@
+"""Which profile fits and which is fastest: estimated before a job, or measured in a few steps."""

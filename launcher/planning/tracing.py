@@ -1,0 +1,152 @@
+"""The trainer's own step, on fake tensors and a fake process group, under torch's memory tracker."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from transformers.initialization import no_init_weights
+
+from launcher.config.devices import Device
+from launcher.config.recipe import Recipe
+from launcher.config.settings import Settings
+from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.placement import Placement
+from launcher.fsdp.units import repeated_blocks
+from launcher.train.data.batches import collate
+from launcher.train.learner import Learner
+from launcher.train.lora import add_adapter
+from launcher.train.model import loading_dtype
+from launcher.train.source import ModelSource
+from launcher.train.tuning import tune
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Bytes of tensors on one rank, above its sharded weights and optimizer state."""
+
+    before_head: float
+    in_head: float  # the peak of the head and the loss
+    early_peak: float  # up to the backward pass of the first block, with most activations alive
+    late_peak: float  # from there on, with most gradients alive
+
+    def extended(self, deeper: "Trace", blocks: int) -> "Trace":
+        """Every block adds the same, so two shallow traces give any depth."""
+        pairs = zip(vars(self).values(), vars(deeper).values(), strict=True)
+        return Trace(*(first + blocks * (second - first) for first, second in pairs))
+
+
+@contextmanager
+def fake_ranks(count: int) -> Iterator[None]:
+    """This process as rank 0 of `count`, with collectives that do nothing."""
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    with patch.dict(os.environ, variables | {"LOCAL_WORLD_SIZE": str(count)}):
+        dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def with_depth(source: ModelSource, blocks: int) -> ModelSource:
+    config = deepcopy(source.config)
+    text = config.get_text_config()
+    text.num_hidden_layers = blocks
+    if vars(text).get("layer_types"):
+        text.layer_types = text.layer_types[:blocks]
+    return replace(source, config=config)
+
+
+def trace_step(
+    source: ModelSource, settings: Settings, recipe: Recipe, length: int, device: Device
+) -> Trace:
+    """The fake tensors lie on the CPU. `device` is the one whose chunk sizes count."""
+    settings = replace(
+        settings,
+        fsdp_cpu_ram_efficient_loading=False,
+        fsdp_sync_module_states=False,
+        fsdp_offload_params=False,
+        dynamo_backend="no",
+        enable_cpu_affinity=False,
+    )
+    accelerator = _Unverified(Placement(settings, "cpu"))
+    row = (np.zeros(length, dtype=np.int64), np.arange(length) > 0)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with no_init_weights():
+            base = source.random_model(loading_dtype(source, recipe, settings))
+        base.tie_weights()
+        if device == "cuda":
+            _drop_attention_dropout(base)
+        model = add_adapter(base, recipe) if recipe.lora_rank else base
+        tuning = tune(base, recipe, settings, length, device)
+        watch = _Watch(base)
+        learner = Learner(accelerator, accelerator.prepare(model.train()), tuning, recipe, {})
+        passes = min(recipe.gradient_accumulation_steps, 2)
+        with watch:
+            learner.accumulate([collate([row] * recipe.batch_size, packed=True) for _ in range(passes)], 1)
+    return Trace(watch.before_head, *(watch.peaks[phase] for phase in ("head", "early", "late")))
+
+
+def _drop_attention_dropout(model: nn.Module) -> None:
+    """With it the CPU stores whole attention matrices, which a GPU's kernel does not."""
+    for module in model.modules():
+        if hasattr(module, "attn_dropout"):
+            module.attn_dropout = nn.Dropout(0.0)
+        if hasattr(module, "attention_dropout"):
+            module.attention_dropout = 0.0  # type: ignore[assignment]
+
+
+class _Unverified(ShardingAccelerator):
+    def _verify(self, model: nn.Module) -> None:
+        """Fake ranks cannot answer."""
+
+
+class _Watch(MemTracker):
+    """Counts what is allocated from here on, and keeps the peak of each phase of the step."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign,assignment]
+        self.peaks = dict.fromkeys(("head", "early", "late"), 0)
+        self.before_head, self._phase = 0, "early"
+        self._model, self._resting = model, 0
+        first, head = repeated_blocks(model)[0], model.get_output_embeddings()
+        head.register_forward_pre_hook(self._enter_head)
+        head.register_forward_hook(lambda *_: self._enter("early"))
+        first.register_forward_hook(self._after_first_block)
+
+    def __enter__(self) -> "_Watch":
+        self.track_external(*(parameter.detach() for parameter in self._model.parameters()))
+        self._resting = self._bytes()
+        super().__enter__()
+        return self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.peaks[self._phase] = max(self.peaks[self._phase], self._bytes())
+        return result
+
+    def _bytes(self) -> int:
+        return sum(each["Total"] for each in self._curr_mem_snap.values()) - self._resting
+
+    def _enter(self, phase: str) -> None:
+        self._phase = phase
+
+    def _enter_head(self, *_: Any) -> None:
+        self.before_head, self._phase = self._bytes(), "head"
+
+    def _after_first_block(self, _: Any, __: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: self._enter("late"))

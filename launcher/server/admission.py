@@ -1,0 +1,138 @@
+"""From a request's body to a command line, through the one resolver and the server's limits."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.config.devices import check_gpus
+from launcher.config.layers import Layer, canonical
+from launcher.config.profile import read_profile, shipped_profiles
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task, check_trainable, resolve_recipe
+from launcher.config.resolve import Request, resolve_leniently
+from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
+from launcher.diagnostics import (
+    Diagnostic,
+    LauncherError,
+    Origin,
+    Source,
+    did_you_mean,
+    error,
+    has_errors,
+    spelled,
+)
+
+_DATA, _PROFILE = "training_data_dir", "profile"
+_OPTIONS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Admitted:
+    settings: Settings
+    recipe: Recipe
+    diagnostics: list[Diagnostic]
+    words: list[str]  # for `launcher train`
+
+
+@dataclass(frozen=True)
+class Admission:
+    root: Path
+    default_model: str | None
+    max_processes: int
+    gpus: int
+
+    def admit(self, task: Task, body: Mapping[str, Any], *, complete: bool = True) -> Admitted:
+        """Unless it must be `complete`, a request may leave out the data and the model."""
+        found: list[Diagnostic] = []
+        sent: dict[str, Any] = {}
+        for name, value in body.items():
+            try:
+                key, value = self._field(name, value)
+                if value is not None and sent.setdefault(key, value) != value:
+                    raise LauncherError.of("conflict", f"{key} is given twice, under two names")
+            except LauncherError as refusal:
+                found += refusal.diagnostics
+        if self.default_model:
+            sent.setdefault("model", self.default_model)
+        if complete and body.get(_DATA) is None:
+            found.append(error("missing-key", f"{_DATA} is missing"))
+
+        recipe = resolve_recipe(task, [_layer(sent | {"data": sent.get(_DATA, "")}, RECIPE_BY_ANY_NAME)])
+        settings = self._settings(sent, found)
+        found += [*settings.diagnostics, *check_trainable(settings, recipe)]
+        for each in recipe.diagnostics:  # what is missing has been said, or may be
+            names_model = complete and "model" in each.message and "model" not in body
+            found += [each] if each.code != "missing-key" or names_model else []
+        if not has_errors(found):
+            found += self._check_limits(settings)
+        if has_errors(found):
+            raise LauncherError(*found)
+        words = [f"--{key}={spelled(value)}" for key, value in sent.items() if key != _DATA]
+        return Admitted(settings, recipe, found, [*words, "--safetensors_only", sent.get(_DATA, "")])
+
+    def _field(self, name: str, value: Any) -> tuple[str, Any]:
+        key = canonical(name)
+        if key not in (_DATA, _PROFILE):
+            if key not in _OPTIONS:
+                allowed = [_DATA, _PROFILE, *(each for each in _OPTIONS if _OPTIONS[each].remote)]
+                hint = did_you_mean(key, allowed)
+                raise LauncherError.of("unknown-key", f"{name} is not a field", hint=hint)
+            if not _OPTIONS[key].remote:
+                raise LauncherError.of("not-allowed", f"a request cannot set {name}")
+            key = _OPTIONS[key].name
+        if value is None or (value == "" and key != _DATA):
+            return key, None
+        if not spelled(value).isprintable():
+            raise LauncherError.of("bad-value", f"{name} holds a character that cannot be printed")
+        if key not in (_DATA, _PROFILE, "eval_data", "model", "tokenizer"):
+            return key, value
+        if not (isinstance(value, str) and value):
+            raise LauncherError.of("bad-value", f"{name} must be a path or a name")
+        is_local = os.path.lexists(self.root / value)
+        if key == _PROFILE and canonical(value) in shipped_profiles():
+            return key, str(shipped_profiles()[canonical(value)])
+        if key in ("model", "tokenizer") and not is_local and _HUB_NAME.fullmatch(value):
+            return key, value
+        return key, str(self._inside_root(name, value))
+
+    def _inside_root(self, name: str, value: str) -> Path:
+        """With everything in it, since a link in a folder could lead out."""
+        path = Path(os.path.realpath(self.root / value))
+        pending, seen = [path], set()
+        while pending:
+            real = Path(os.path.realpath(pending.pop()))
+            if not real.is_relative_to(self.root):
+                raise LauncherError.of("outside-root", f"{name}: {value} leads outside the root")
+            if real not in seen and os.path.isdir(real):  # noqa: PTH112  (Path's raises on long names)
+                seen.add(real)
+                pending += real.iterdir()
+        if not os.path.lexists(path):
+            raise LauncherError.of("no-path", f"{name}: there is no {value} in the root")
+        return path
+
+    def _settings(self, sent: Mapping[str, Any], found: list[Diagnostic]) -> Settings:
+        base = []
+        try:
+            base = [read_profile(sent[_PROFILE])] if _PROFILE in sent else []
+        except LauncherError as refusal:
+            found += refusal.diagnostics
+        return resolve_leniently(Request(base, typed=[_layer(sent, KEYS_BY_ANY_NAME)], gpus=self.gpus))
+
+    def _check_limits(self, settings: Settings) -> list[Diagnostic]:
+        if settings.num_machines > 1:
+            message = "a job runs on this machine alone, and the profile has several"
+            return [error("not-allowed", message, settings.origin("num_machines"))]
+        if settings.num_processes > self.max_processes:
+            message = f"num_processes: {settings.num_processes} is past the limit of {self.max_processes}"
+            return [error("too-many-processes", message, settings.origin("num_processes"))]
+        return check_gpus(settings, self.gpus)
+
+
+def _layer(sent: Mapping[str, Any], known: Mapping[str, Any]) -> Layer:
+    layer = Layer(Source.COMMAND_LINE, known)
+    for key in sent.keys() & known.keys():
+        layer.read(key, sent[key], Origin(Source.COMMAND_LINE, f"--{key}"))
+    return layer

@@ -1,0 +1,169 @@
+"""The routes."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from itertools import takewhile
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI, Query, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from launcher.config.check import check_file
+from launcher.config.profile import shipped_profiles
+from launcher.config.recipe import Task
+from launcher.diagnostics import LauncherError, error
+from launcher.server import models
+from launcher.server.admission import Admission
+from launcher.server.guard import Guard, refusal
+from launcher.server.jobs import Job, JobStore, NoSuchJob, QueueFull, WrongState
+from launcher.server.models import JobRequest
+from launcher.server.worker import Worker
+
+PAGE_ROWS, PAGE_BYTES = 10_000, 2**20
+
+Offset = Annotated[int, Query(ge=0, le=2**53, description="The last answer's next_offset.")]
+Body: Any = JobRequest
+
+_STATUS_OF = {NoSuchJob: 404, WrongState: 409, QueueFull: 429}
+_REFUSALS = {
+    400: "The body cannot be read.",
+    401: "The bearer token is missing or wrong.",
+    404: "There is no such job.",
+    409: "The job is not in a state for this.",
+    413: "The body is too large.",
+    422: "The request is refused, with the command line's diagnostics.",
+    429: "The queue is full.",
+}
+
+
+def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
+    @asynccontextmanager
+    async def working(_: FastAPI) -> AsyncIterator[None]:
+        worker = Worker(store, admission)
+        worker.start()
+        yield
+        worker.stop()
+
+    app = FastAPI(title="fsdp-launcher", version=version("fsdp-launcher"), lifespan=working, redoc_url=None)
+    app.add_middleware(Guard, token=token)
+    for kind in (LauncherError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    for router in (_requests(store, admission), _jobs(store)):
+        app.include_router(
+            router,
+            prefix="/api/v1",
+            dependencies=[Security(HTTPBearer())],  # for the description; `Guard` does the check
+            responses=_refusals(401, 413, 422),
+        )
+    return app
+
+
+def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": models.Refusal, "description": _REFUSALS[status]} for status in statuses}
+
+
+def _refuse(_: Request, raised: Exception) -> Response:
+    if isinstance(raised, LauncherError):
+        return refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
+    if isinstance(raised, HTTPException):
+        return refusal(raised.status_code, [error("http", str(raised.detail))], raised.headers)
+    assert isinstance(raised, RequestValidationError)
+    hint = "a body is one JSON object, sent with Content-Type: application/json"
+    causes = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in raised.errors())
+    return refusal(422, [error("bad-request", cause, hint=hint) for cause in causes])
+
+
+def _requests(store: JobStore, admission: Admission) -> APIRouter:
+    router = APIRouter()
+
+    def submit(task: Task, body: Any) -> dict[str, Any]:
+        sent = body.model_dump(exclude_unset=True)
+        admitted = admission.admit(task, sent)
+        job = store.add(task, sent, admitted.settings.to_json())
+        findings = [found.to_json() for found in admitted.diagnostics]
+        return {"job_id": job.job_id, "status": job.status, "diagnostics": findings}
+
+    queues: dict[str, Any] = {"status_code": 202, "responses": _refusals(400, 429)}
+
+    @router.post("/train/start", response_model=models.Accepted, **queues)
+    def start_fine_tuning(body: Body) -> Any:
+        return submit("train", body)
+
+    @router.post("/train/pretrain", response_model=models.Accepted, **queues)
+    def start_pretraining(body: Body) -> Any:
+        return submit("pretrain", body)
+
+    @router.post("/explain", response_model=models.Explanation, responses=_refusals(400))
+    def explain(body: Body) -> Any:
+        """What a request would resolve to. Nothing is queued."""
+        admitted = admission.admit("train", body.model_dump(exclude_unset=True), complete=False)
+        return {
+            "settings": admitted.settings.to_json(),
+            "recipe": admitted.recipe.to_json(),
+            "diagnostics": [found.to_json() for found in admitted.diagnostics],
+        }
+
+    @router.get("/profiles", response_model=models.ProfileList)
+    def list_profiles() -> Any:
+        profiles = []
+        for name, path in shipped_profiles().items():
+            comments = takewhile(lambda line: line[:1] == "#", path.read_text("utf-8").splitlines()[1:])
+            description = " ".join(line.removeprefix("# ") for line in comments)
+            if settings := check_file(path)[0]:
+                profiles.append({"name": name, "description": description, **settings.values()})
+        return {"profiles": profiles}
+
+    return router
+
+
+def _jobs(store: JobStore) -> APIRouter:
+    router = APIRouter(prefix="/jobs", responses=_refusals(404))
+
+    def view(job: Job) -> dict[str, Any]:
+        folder = store.run_folder(job)
+        record, latest = folder.record() or {}, folder.latest_metrics()
+        return vars(job) | {
+            "progress": {"step": 0, "loss": None, "last_step": record.get("last_step")} | latest,
+            "observed": record.get("observed"),
+            "settings": record.get("settings", job.settings),
+            "output_dir": str(folder.path.relative_to(store.folder.parent)),
+        }
+
+    @router.get("", response_model=models.JobList)
+    def list_jobs() -> Any:
+        return {"jobs": [view(job) for job in store.all()]}
+
+    @router.get("/{job_id}", response_model=models.JobView)
+    def get_job(job_id: str) -> Any:
+        return view(store.get(job_id))
+
+    @router.get("/{job_id}/metrics", response_model=models.Metrics)
+    def get_metrics(job_id: str, offset: Offset = 0) -> Any:
+        """The rows of metrics.jsonl after the first `offset`."""
+        rows = store.run_folder(store.get(job_id)).metrics()[offset : offset + PAGE_ROWS]
+        return {"metrics": rows, "next_offset": offset + len(rows)}
+
+    @router.get("/{job_id}/logs", response_model=models.Log)
+    def get_logs(job_id: str, offset: Offset = 0) -> Any:
+        """The launcher's output after its first `offset` bytes."""
+        log, text = store.log(store.get(job_id)), b""
+        if log.exists() and offset < log.stat().st_size:
+            with log.open("rb") as file:
+                file.seek(offset)
+                text = file.read(PAGE_BYTES) + file.readline()
+        return {"text": text.decode(errors="replace"), "next_offset": offset + len(text)}
+
+    @router.post("/{job_id}/cancel", status_code=202, response_model=models.JobView, responses=_refusals(409))
+    def cancel_job(job_id: str) -> Any:
+        """A running job stays `running` until it has saved a checkpoint."""
+        return view(store.cancel(job_id))
+
+    @router.post("/{job_id}/resume", status_code=202, response_model=models.JobView, responses=_refusals(409, 429))
+    def resume_job(job_id: str) -> Any:
+        """Queue a cancelled or failed job again. It continues from its newest checkpoint."""
+        return view(store.resume(job_id))
+
+    return router

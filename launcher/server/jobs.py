@@ -1,0 +1,113 @@
+"""Jobs on disk: `jobs/ID/job.json`, the launcher's output, and an ordinary run folder."""
+
+import threading
+import uuid
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.config.recipe import Task
+from launcher.diagnostics import LauncherError
+from launcher.runs.files import read_versioned, sync_folder, write_json
+from launcher.runs.folder import RunFolder
+from launcher.server.models import Status
+
+FORMAT_VERSION = 1
+
+
+class NoSuchJob(LauncherError):
+    pass
+
+
+class WrongState(LauncherError):
+    pass
+
+
+class QueueFull(LauncherError):
+    pass
+
+
+@dataclass(frozen=True)
+class Job:
+    job_id: str
+    task: Task
+    request: dict[str, Any]
+    settings: dict[str, Any]  # as resolved on arrival
+    turn: int  # the queue's order
+    status: Status = "queued"
+    failure: str | None = None
+    cancelling: bool = False
+
+
+class JobStore:
+    """A change is on disk before anyone hears of it."""
+
+    def __init__(self, root: Path, max_queued: int) -> None:
+        self.folder, self._max_queued = root / "jobs", max_queued
+        self.folder.mkdir(exist_ok=True)
+        self.changed = threading.Condition()
+        self._jobs: dict[str, Job] = {}
+        for path in self.folder.glob("*/job.json"):
+            try:
+                fields = read_versioned(path, FORMAT_VERSION)
+                del fields["format_version"]
+                self._jobs[path.parent.name] = Job(**fields)
+            except (ValueError, TypeError) as damage:
+                hint = "move that job's folder out of the root"
+                raise LauncherError.of("bad-job", f"cannot read {path}: {damage}", hint=hint) from None
+
+    def run_folder(self, job: Job) -> RunFolder:
+        return RunFolder(self.folder / job.job_id / "run")
+
+    def log(self, job: Job) -> Path:
+        return self.folder / job.job_id / "output.log"
+
+    def all(self) -> list[Job]:
+        with self.changed:
+            return sorted(self._jobs.values(), key=lambda job: job.turn)
+
+    def get(self, job_id: str) -> Job:
+        if job_id not in self._jobs:
+            raise NoSuchJob.of("no-job", f"there is no job {job_id}")
+        return self._jobs[job_id]
+
+    def add(self, task: Task, request: dict[str, Any], settings: dict[str, Any]) -> Job:
+        with self.changed:
+            job = Job(uuid.uuid4().hex[:12], task, request, settings, self._next_turn())
+            (self.folder / job.job_id).mkdir()
+            sync_folder(self.folder)
+            return self._write(job)
+
+    def cancel(self, job_id: str) -> Job:
+        with self.changed:
+            job = self.get(job_id)
+            if job.status == "running":
+                return self.update(job_id, cancelling=True)
+            if job.status not in ("queued", "cancelled"):
+                raise WrongState.of("wrong-state", f"job {job_id} has already {job.status}")
+            return self.update(job_id, status="cancelled")
+
+    def resume(self, job_id: str) -> Job:
+        with self.changed:
+            if (status := self.get(job_id).status) not in ("cancelled", "failed"):
+                message = f"job {job_id} is {status}; only a cancelled or failed one resumes"
+                raise WrongState.of("wrong-state", message)
+            return self.update(job_id, status="queued", failure=None, turn=self._next_turn())
+
+    def update(self, job_id: str, **changes: Any) -> Job:
+        with self.changed:
+            return self._write(replace(self._jobs[job_id], **changes))
+
+    def _next_turn(self) -> int:
+        if sum(job.status == "queued" for job in self._jobs.values()) >= self._max_queued:
+            message = f"the queue is full: {self._max_queued} jobs are waiting"
+            raise QueueFull.of("queue-full", message, hint="try again later")
+        return max((job.turn for job in self._jobs.values()), default=0) + 1
+
+    def _write(self, job: Job) -> Job:
+        folder = self.folder / job.job_id
+        write_json(folder / "job.json", {"format_version": FORMAT_VERSION, **asdict(job)})
+        sync_folder(folder)
+        self._jobs[job.job_id] = job
+        self.changed.notify_all()
+        return job

@@ -1,0 +1,124 @@
+"""Running the jobs one at a time, in order."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from launcher import terminal
+from launcher.config.environment import steers_accelerate
+from launcher.diagnostics import LauncherError
+from launcher.server.admission import Admission
+from launcher.server.jobs import Job, JobStore
+
+TOKEN_VARIABLE = "LAUNCHER_TOKEN"
+
+
+class Worker:
+    def __init__(self, store: JobStore, admission: Admission) -> None:
+        self._store, self._admission = store, admission
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """The running job saves, and keeps its place at the head of the queue."""
+        with self._store.changed:
+            self._stopping = True
+            self._store.changed.notify_all()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while not self._stopping:
+            try:
+                if job := self._next():
+                    self._attend(job)
+            except OSError as failure:  # a full disk must not end the queue for good
+                terminal.err.print(f"cannot record a job's state, trying again: {failure}")
+                time.sleep(5)
+
+    def _next(self) -> Job | None:
+        """A job that is marked as running was left by a server that died."""
+        with self._store.changed:
+            for status in ("running", "queued"):
+                if job := next((each for each in self._store.all() if each.status == status), None):
+                    self._store.update(job.job_id, status="running")
+                    return job
+            if not self._stopping:
+                self._store.changed.wait()
+            return None
+
+    def _attend(self, job: Job) -> None:
+        is_ours, failure = job.status == "queued", None
+        try:
+            if process := self._start(job) if is_ours else self._find_launcher(job):
+                self._wait(job, process)
+            record = self._store.run_folder(job).record() or {}
+        except LauncherError as refusal:
+            record, failure = {}, str(refusal)
+        with self._store.changed:
+            if record.get("status") == "succeeded":
+                status = "succeeded"
+            elif self._store.get(job.job_id).cancelling:
+                status = "cancelled"
+            elif not failure and (self._stopping or not (is_ours or record.get("failure"))):
+                status = "queued"
+            else:
+                status, failure = "failed", failure or record.get("failure") or self._last_words(job)
+            self._store.update(job.job_id, status=status, failure=failure, cancelling=False)
+
+    def _start(self, job: Job) -> psutil.Popen:
+        # Admitted again, since files and links may have changed while the job waited.
+        words = self._admission.admit(job.task, job.request).words
+        folder = self._store.run_folder(job)
+        if folder.record():
+            folder.update_record(failure=None)  # that of an earlier start
+        # -P: a file in the root must not be taken for a module.
+        command = [sys.executable, "-P", "-m", "launcher", job.task, self._marker(job), "--resume"]
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not (steers_accelerate(name) or name == TOKEN_VARIABLE or name.startswith("SLURM_"))
+        }
+        with self._store.log(job).open("ab") as log:
+            return psutil.Popen(
+                [*command, *words],
+                cwd=self._admission.root,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _marker(self, job: Job) -> str:
+        return f"--output_dir={self._store.run_folder(job).path}"
+
+    def _find_launcher(self, job: Job) -> psutil.Process | None:
+        """By its command line, which its forked ranks share. A recorded pid could be missing."""
+        processes = psutil.process_iter(["cmdline", "ppid"])
+        matches = {p.pid: p for p in processes if self._marker(job) in (p.info["cmdline"] or ())}
+        return next((p for p in matches.values() if p.info["ppid"] not in matches), None)
+
+    def _wait(self, job: Job, process: psutil.Process) -> None:
+        asked = False
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                if not asked and (self._stopping or self._store.get(job.job_id).cancelling):
+                    process.terminate()
+                    asked = True
+                time.sleep(0.1)
+        if isinstance(process, psutil.Popen):
+            process.wait()
+
+    def _last_words(self, job: Job) -> str:
+        log = self._store.log(job)
+        tail = log.read_bytes()[-4000:].decode(errors="replace") if log.exists() else ""
+        _, marker, cause = tail.rpartition("error[")
+        return f"{marker}{cause}".strip() if marker else f"the launcher was ended: {tail[-300:].strip()}"

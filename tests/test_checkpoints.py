@@ -1,0 +1,162 @@
+"""Checkpoints: exact resumes, other shapes, and damage."""
+
+import errno
+import json
+import shutil
+from unittest.mock import patch
+
+import pytest
+import tiny
+import torch
+from processes import launcher, metrics, record
+from pytest import approx
+from safetensors.torch import load_file
+from training import _train, attempt, sharding, train
+
+from launcher.runs.folder import RunFolder
+
+STEPS = {"max_steps": 6, "save_steps": 2, "save_total_limit": 0}  # an epoch is 3 steps
+
+
+def cut_back(run, target, step):
+    """A copy of `run` as if it had died before its next checkpoint after `step`."""
+    shutil.copytree(run, target, ignore=shutil.ignore_patterns("model"))
+    for checkpoint in (target / "checkpoints").iterdir():
+        if int(checkpoint.name[5:]) > step:
+            shutil.rmtree(checkpoint)
+    return target
+
+
+def weights(run):
+    return load_file(next((run / "model").glob("*.safetensors")))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"fsdp_version": v, "fsdp_state_dict_type": kind} for v in (1, 2) for kind in (1, 3)),
+        {"fsdp_version": 1, "lora_rank": 2, "lora_dropout": 0.1},
+        {"fsdp_version": 2, "lora_rank": 2, "lora_dropout": 0.1, "fsdp_activation_checkpointing": True},
+        {"fsdp_version": 1, "fsdp_use_orig_params": False},
+        {"mixed_precision": "fp16", "fsdp_offload_params": True},
+        {},
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_the_unbroken_one(groups, dropout_model, pairs, tmp_path, options):
+    options = {"model": dropout_model} | STEPS | options
+    unbroken = train(groups(2), pairs, tmp_path / "whole", **options)
+    resumed = cut_back(tmp_path / "whole", tmp_path / "resumed", 2)
+    marked = metrics(resumed, "step_seconds")[:2]
+    assert train(groups(2), pairs, resumed, resume=True, **options) == unbroken
+    assert metrics(resumed, "step") == [1, 2, 3, 4, 5, 6] and metrics(resumed, "step_seconds")[:2] == marked
+    torch.testing.assert_close(weights(resumed), weights(tmp_path / "whole"), rtol=0, atol=0)
+    if "fsdp_state_dict_type" in options:
+        files = list((resumed / "checkpoints/step-6/state").glob("*.distcp"))
+        assert len(files) == (2 if options["fsdp_state_dict_type"] == 3 else 1)
+
+
+@pytest.fixture(scope="module")
+def saved(groups, model, pairs, tmp_path_factory):
+    run = tmp_path_factory.mktemp("saved")
+    train(groups(2), pairs, run, model=model, fsdp_sharding_strategy="FULL_SHARD", **STEPS)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (1, {"use_fsdp": False}),
+        (4, sharding("HYBRID_SHARD", 1)),
+        (4, sharding("SHARD_GRAD_OP", 1) | {"fsdp_state_dict_type": 1}),
+        (4, sharding("NO_SHARD", 1)),
+        (4, sharding("HYBRID_SHARD_ZERO2", 2)),
+    ],
+    ids=str,
+)
+def test_resuming_in_another_shape_and_back(groups, pairs, saved, tmp_path, ranks, options):
+    expected = approx(metrics(saved, "loss"), abs=1e-5)
+    run = cut_back(saved, tmp_path / "other", 2)
+    assert train(groups(ranks), pairs, run, resume=True, batch_size=8 // ranks, **options) == expected
+    assert metrics(run, "tokens") == metrics(saved, "tokens")
+    back = cut_back(run, tmp_path / "back", 4)
+    assert train(groups(2), pairs, back, resume=True, batch_size=4, **sharding("FULL_SHARD", 2)) == expected
+
+
+def _shorten(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def _flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("spoil", [_shorten, _flip, lambda path: path.unlink()])
+@pytest.mark.parametrize("name", ["state/__1_0.distcp", "manifest.json"])
+def test_a_damaged_checkpoint_is_passed_over(groups, pairs, saved, tmp_path, name, spoil):
+    run = cut_back(saved, tmp_path / "run", 4)
+    spoil(run / "checkpoints/step-4" / name)
+    assert train(groups(2), pairs, run, resume=True) == metrics(saved, "loss")
+    assert (run / "checkpoints/damaged-step-4").exists()
+
+
+def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
+    run, ranks = cut_back(saved, tmp_path / "run", 2), groups(2)
+    other_data = tiny.write_pairs(tmp_path / "other.jsonl", 22)
+    assert "other data" in str(attempt(ranks, other_data, run, resume=True))
+    assert "another model" in str(attempt(ranks, pairs, run, resume=True, model=tiny.save(tmp_path / "model")))
+    manifest = run / "checkpoints/step-2/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    assert "format version 99" in str(attempt(ranks, pairs, run, resume=True))
+    manifest.unlink()
+    assert "no checkpoint" in str(attempt(ranks, pairs, run, resume=True))
+    assert metrics(run) == metrics(saved)
+
+
+def test_values_given_now_win_and_the_rest_are_kept(pairs, saved, tmp_path):
+    run = cut_back(saved, tmp_path / "run", 4)
+    moved = shutil.copy(pairs, tmp_path / "moved.jsonl")
+    output = launcher("train", moved, "--output_dir", run, "--resume", "--learning_rate", 3e-4).ok().output
+    assert "learning_rate: 0.003 -> 0.0003" in output
+    assert metrics(run, "learning_rate")[4:] == approx([rate / 10 for rate in metrics(saved, "learning_rate")[4:]])
+    assert record(run)["observed"]["fsdp_sharding_strategy"] == "FULL_SHARD"
+
+
+def test_resume_starts_afresh_prunes_and_can_be_repeated(groups, model, pairs, tmp_path):
+    options = {"model": model, "use_fsdp": True, "resume": True, "save_minutes": 1e-9, "save_total_limit": 2}
+    losses = train(groups(2), pairs, tmp_path, **options)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-2", "step-3"]
+    assert train(groups(2), pairs, tmp_path, **options) == losses
+
+
+def test_two_runs_cannot_write_to_one_folder(groups, model, pairs, tmp_path):
+    with RunFolder(tmp_path).locked():
+        assert "another run is writing" in str(attempt(groups(2), pairs, tmp_path, model=model))
+
+
+def _with_a_full_disk(data, options):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    failing = patch("torch.distributed.checkpoint.filesystem._write_item", side_effect=full)
+    if torch.distributed.get_rank() == 1:
+        failing.start()
+    try:
+        return str(_train(data, options, "train"))
+    finally:
+        patch.stopall()
+
+
+def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(groups, pairs, saved, tmp_path):
+    run = cut_back(saved, tmp_path / "run", 2)
+    for message in groups(2).run(_with_a_full_disk, pairs, {"output_dir": run, "resume": True, "save_total_limit": 1}):
+        assert "No space left" in message
+    groups(2).close()  # a failed run ends its processes
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
+    assert train(groups(2), pairs, run, resume=True) == metrics(saved, "loss")
+
+
+def test_export_gives_the_runs_own_model(saved, tmp_path):
+    launcher("export", saved / "checkpoints/step-6", tmp_path / "model").ok()
+    torch.testing.assert_close(weights(tmp_path), weights(saved), rtol=0, atol=0)
+    assert {path.name for path in (tmp_path / "model").iterdir()} == {p.name for p in (saved / "model").iterdir()}

@@ -1,0 +1,110 @@
+"""`plan` against the memory of live ranks; `compare` and `plot`."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from processes import Ranks, launcher, metrics
+from pytest import approx
+from torch.distributed._tools.mem_tracker import MemTracker
+from training import STRATEGIES, job_of, learner_of, sharding
+
+from launcher.cli import compare, main
+from launcher.planning.estimate import Planner
+from launcher.planning.tracing import fake_ranks
+from launcher.train.meters import peak_flops
+
+SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 7, "vocab_size": 2048}
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def planned_model(request, tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("planned"), request.param, **SIZES)
+
+
+@pytest.fixture(scope="module")
+def planner():
+    """A process of its own, since planning starts a fake process group."""
+    ranks = Ranks(1, "cpu")
+    yield ranks
+    ranks.close()
+
+
+def _planned(data, options):
+    with fake_ranks(4):
+        job = job_of(data, options)
+        return Planner(job.source, job.recipe, job.max_length, "cpu").estimate(job.placement.settings).peak
+
+
+def _measured(data, options):
+    """The peak of all tensors in a second step, optimizer included."""
+    job, learner = learner_of(data, options)
+    batches = learner.batches(job.corpus, np.arange(job.order.global_batch))
+    tracker = MemTracker()
+    tracker._mod_tracker.register_user_hooks = lambda *_: None
+    tracker.track_external(*(parameter.detach() for parameter in learner.model.parameters()))
+    with tracker:
+        for _ in range(2):
+            learner.step(batches, 100, rate=0.0)
+    share = learner.accelerator.verdicts[-1].observed.parameter_share
+    return share * job.placement.settings.mesh.shards, tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+
+
+CASES = [sharding(strategy, 2) | {"fsdp_activation_checkpointing": on} for strategy in STRATEGIES for on in (False, True)]
+CASES += [sharding("FULL_SHARD", 1), sharding("NO_SHARD", 1), {"use_fsdp": True, "lora_rank": 8, "gradient_accumulation_steps": 2}]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(groups, planner, planned_model, text, case, record_property):
+    if groups(4).device != "cpu":
+        pytest.skip("fake tensors are compared with CPU ranks")
+    options = {"model": planned_model, "device": "cpu", "batch_size": 2, "max_length": 96} | case
+    (planned,) = planner.run(_planned, text, options)
+    sharded, measured = groups(4).run(_measured, text, options)[0]
+    record_property("ratio", planned / measured)
+    assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
+
+
+def test_a_70b_model_on_512_ranks(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    tiny.config(**sizes, **heads, tie_word_embeddings=False, max_position_embeddings=8192).save_pretrained(tmp_path)
+    job = ["--model", tmp_path, "--num_processes", 512, "--num_machines", 64, "--batch_size", 1, "--max_length", 4096]
+    profiles = ["--profiles", "no_shard", "hybrid_shard", "full_shard", "recompute", "low_memory"]
+    plan = json.loads(launcher("plan", *job, *profiles, "--gpu_memory", "80GB", "--json").ok().output)
+    rows = plan["profiles"]
+    assert plan["parameters"] == 70_553_706_496
+    assert rows["hybrid_shard"]["mesh"] == [64, 8]
+    assert rows["full_shard"]["memory_bytes"]["optimizer"] == 8 * plan["parameters"] // 512
+    assert rows["full_shard"]["sent_bytes"] == approx(3 * 2 * plan["parameters"], rel=0.02)
+    assert [name for name, row in rows.items() if row["fits"]] == ["recompute", "low_memory"]
+    assert shlex.split(plan["command"])[:5] == ["launcher", "train", "DATA", "--profile", "recompute"]
+
+
+def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, monkeypatch, capsys):
+    def run(command, **_):
+        starved = "--profile=no_shard" in command
+        done = launcher(*command[3:], before=_starve if starved else None)
+        return type("Done", (), {"returncode": done.status, "stderr": done.output})
+
+    monkeypatch.setattr(compare.subprocess, "run", run)
+    words = [pairs, "--model", model, "--output_dir", tmp_path, "--max_steps", 2, "--mixed_precision", "no", "--device", "cpu"]
+    assert main(["compare", *map(str, words), "--profiles", "full_shard", "no_shard", "fsdp1"]) == 0
+    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines()}
+    assert rows["no_shard"][1:] == ["out", "of", "memory"] and float(rows["fsdp1"][-2]) < 1e-5
+    assert len(metrics(tmp_path / "fsdp1")) == 2
+    assert main(["plot", str(tmp_path / "fsdp1"), "-o", str(tmp_path / "one.png")]) == 0
+    assert all((tmp_path / name).read_bytes()[1:4] == b"PNG" for name in ("one.png", "compare.png"))
+
+
+def _starve():
+    from launcher.train.learner import Learner
+
+    Learner.step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_known_gpus():
+    assert [peak_flops(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "GTX 1080")] == [989e12, 756e12, None]
