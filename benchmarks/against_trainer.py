@@ -1,4 +1,4 @@
-"""The built-in trainer against transformers' Trainer on FSDP2, alternating. See docs/benchmarks.md."""
+"""The built-in trainer against transformers' Trainer on FSDP2. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -56,19 +56,31 @@ def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
     pairs = args.pairs or materials.python_paragraphs(scratch / "pairs.jsonl")
     common = {"model": model, "mixed_precision": "bf16" if GPUS else "no", "max_steps": args.steps}
     common |= {"dynamo_backend": "inductor"} if args.compile else {}
-    blocks = common | {"data": text, "max_length": 2048 if GPUS else 512, "batch_size": 4 if GPUS else 2}
+    blocks = common | {
+        "data": text,
+        "max_length": 2048 if GPUS else 512,
+        "batch_size": 4 if GPUS else 2,
+    }
     columns = {"prompt_column": "question", "completion_column": "answer"}
-    small = {"data": materials.python_topics(scratch / "small.txt"), "max_length": 16, "batch_size": 1}
+    small = {
+        "data": materials.python_topics(scratch / "small.txt"),
+        "max_length": 16,
+        "batch_size": 1,
+    }
     tiny = {"model": materials.random_llama("tiny", scratch / "tiny"), "max_steps": 1}
     return {
-        "pairs": Workload(blocks | columns | {"data": pairs, "batch_size": 32 if GPUS else 4}, {"tokens/s": speed}),
+        "pairs": Workload(
+            blocks | columns | {"data": pairs, "batch_size": 32 if GPUS else 4}, {"tokens/s": speed}
+        ),
         "blocks": Workload(blocks, {"tokens/s": speed}),
         "memory": Workload(
             blocks | {"max_steps": 2},
             {"peak MiB a rank": memory},
             {"MALLOC_MMAP_THRESHOLD_": "1048576"},  # or glibc's free lists hide what is in use
         ),
-        "start": Workload(common | small | tiny, {"s to step 1": lambda run: run.seconds_to_first_step}),
+        "start": Workload(
+            common | small | tiny, {"s to step 1": lambda run: run.seconds_to_first_step}
+        ),
         "checkpoint": Workload(
             common | small | {"max_steps": 2, "save_steps": 2},
             {"s standing still": lambda run: run.record["last_save"]["pause_seconds"]},
@@ -84,12 +96,19 @@ def run_once(side: str, workload: Workload, scratch: Path) -> Run:
         command = ["launcher", "train", *words, "--profile=full_shard", f"--num_processes={RANKS}"]
         command += ["--save_at_end=false", f"--cache_dir={out / 'cache'}"]  # both sides tokenize
     else:
-        command = ["torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={RANKS}"]
+        command = [
+            "torch.distributed.run",
+            "--standalone",
+            "--local_addr=127.0.0.1",
+            f"--nproc_per_node={RANKS}",
+        ]
         command += [str(Path(__file__).with_name("trainer_side.py")), *words]
     folder, log, began = RunFolder(out / "run"), out / "output.log", time.perf_counter()
     variables = os.environ | workload.variables | {"OMP_NUM_THREADS": str(_threads())}
     with log.open("w") as file:
-        process = subprocess.Popen([sys.executable, "-m", *command], env=variables, stdout=file, stderr=file)
+        process = subprocess.Popen(
+            [sys.executable, "-m", *command], env=variables, stdout=file, stderr=file
+        )
     while process.poll() is None and not folder.latest_metrics():
         time.sleep(0.02)
     first_step = time.perf_counter() - began
@@ -142,7 +161,14 @@ def main() -> None:
                 ours, theirs = ([measure(run) for run in side] for side in runs.values())
                 ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
                 spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-                rows.append((name, unit, *(f"{median(each):,.2f}" for each in (ours, theirs, ratios)), spread))
+                rows.append(
+                    (
+                        name,
+                        unit,
+                        *(f"{median(each):,.2f}" for each in (ours, theirs, ratios)),
+                        spread,
+                    )
+                )
                 print(*rows[-1], sep="  ", file=sys.stderr)
             remarks.append(_remark(name, runs["ours"][0], runs["Trainer"][0]))
     print_table(("work", "measure", "ours", "Trainer", "ratio", "spread"), rows)
@@ -151,9 +177,12 @@ def main() -> None:
 
 
 def _remark(name: str, ours: Run, theirs: Run) -> str:
-    remark = f"{name}: first loss {ours.metrics[0]['loss']:.4f}, Trainer's {theirs.metrics[0]['loss']:.4f}"
+    losses = [run.metrics[0]["loss"] for run in (ours, theirs)]
+    remark = f"{name}: first loss {losses[0]:.4f}, Trainer's {losses[1]:.4f}"
     step = fmean(row["step_seconds"] for row in ours.metrics)
-    remark += f"; verification is {ours.record['verification_seconds'] / (20 * step):.3%} of 20 steps"
+    remark += (
+        f"; verification is {ours.record['verification_seconds'] / (20 * step):.3%} of 20 steps"
+    )
     if name == "blocks":
         flops = 6 * ours.record["observed"]["parameters"] * speed(ours)
         remark += f"; 6 x parameters x tokens/s is {flops / 1e9:,.0f} GFLOP/s"

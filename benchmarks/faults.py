@@ -6,7 +6,6 @@ unbroken run's, and the next trial starts a new one.
 
 import argparse
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,7 +23,14 @@ STEPS = 60
 
 
 def start(scratch: Path, run: RunFolder) -> psutil.Popen:
-    words = [scratch / "text.txt", "--model", scratch / "model", "--output_dir", run.path, "--resume"]
+    words = [
+        scratch / "text.txt",
+        "--model",
+        scratch / "model",
+        "--output_dir",
+        run.path,
+        "--resume",
+    ]
     words += ["--use_fsdp", "--num_processes", 2, "--max_length", 64, "--max_steps", STEPS]
     words += ["--save_steps", 2, "--learning_rate", 1e-3, "--save_dtype", "fp32"]
     with (scratch / "output.log").open("a") as log:
@@ -32,7 +38,9 @@ def start(scratch: Path, run: RunFolder) -> psutil.Popen:
         return psutil.Popen(command, stdout=log, stderr=log)
 
 
-def kill_at_random(process: psutil.Popen, run: RunFolder, rng: random.Random, tally: Counter[str]) -> None:
+def kill_at_random(
+    process: psutil.Popen, run: RunFolder, rng: random.Random, tally: Counter[str]
+) -> None:
     """Once the ranks exist: while they load, or a random time into training."""
     while len(process.children()) < 2:
         time.sleep(0.01)
@@ -59,7 +67,9 @@ def damage_newest(run: RunFolder, rng: random.Random, tally: Counter[str]) -> No
     """Only while an older sound one exists: with none, a resume rightly refuses."""
     checkpoints = list_checkpoints(run.checkpoints)
     if any(older.damage() is None for older in checkpoints[1:]) and rng.random() < 0.5:
-        victim = rng.choice(sorted(path for path in checkpoints[0].path.rglob("*") if path.is_file()))
+        victim = rng.choice(
+            sorted(path for path in checkpoints[0].path.rglob("*") if path.is_file())
+        )
         if rng.random() < 0.5:
             victim.write_bytes(victim.read_bytes()[: victim.stat().st_size // 2])
             tally["files cut short"] += 1

@@ -22,11 +22,17 @@ LLAMAS = {
 
 def random_llama(size: str, folder: Path, **changes: float) -> Path:
     backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator(topics.values(), 2048, show_progress=False, special_tokens=["<eos>"])
-    PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>").save_pretrained(folder)
+    backend.train_from_iterator(
+        topics.values(), 2048, show_progress=False, special_tokens=["<eos>"]
+    )
+    PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>").save_pretrained(
+        folder
+    )
     options = {"tie_word_embeddings": True, "max_position_embeddings": 4096, **changes}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **LLAMAS[size], **options))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama", **LLAMAS[size], **options)
+    )
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 

@@ -1,6 +1,6 @@
 """A hand-written loop on the Python API, with a model that is not from transformers.
 
-    accelerate launch --config_file accelerate_configs/shard_grad_op.yaml examples/accelerate_loop.py
+accelerate launch --config_file accelerate_configs/shard_grad_op.yaml examples/accelerate_loop.py
 """
 
 import torch
@@ -39,7 +39,9 @@ def main() -> None:
         losses.append(loss.item())
 
     observed = launcher.verify(model, accelerator.settings)
-    accelerator.print(f"{observed.fsdp_sharding_strategy}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    accelerator.print(
+        f"{observed.fsdp_sharding_strategy}: loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+    )
     accelerator.end_training()
 
 

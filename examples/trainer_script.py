@@ -34,7 +34,13 @@ def main() -> None:
     blocks = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
     rows = [{"input_ids": block, "labels": block} for block in blocks]
 
-    trainer = Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer, data_collator=default_data_collator)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        processing_class=tokenizer,
+        data_collator=default_data_collator,
+    )
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
     trainer.save_model()
 

@@ -108,7 +108,9 @@ def accelerate_launch(*words, **options):
 
 def torchrun(ranks, *words, **options):
     address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
-    return python("-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *words, **options)
+    return python(
+        "-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *words, **options
+    )
 
 
 def _serve_cases(variables, pipe):
@@ -152,7 +154,11 @@ class Ranks:
 
     def _start(self):
         size = str(self.size)
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "OMP_NUM_THREADS": "1",
+        }
         shared |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         members = []
         for rank in map(str, range(self.size)):

@@ -29,7 +29,9 @@ def checked(text, name="profile.yaml"):
 
 
 def fsdp_profile(*lines, top="num_processes: 4"):
-    return f"distributed_type: FSDP\n{top}\nfsdp_config:\n" + "".join(f"  {each}\n" for each in lines)
+    return f"distributed_type: FSDP\n{top}\nfsdp_config:\n" + "".join(
+        f"  {each}\n" for each in lines
+    )
 
 
 def mesh_section(replicas, shards):
@@ -39,4 +41,6 @@ def mesh_section(replicas, shards):
 
 def said(found, severity):
     diagnostics = getattr(found, "diagnostics", found)
-    return "\n".join(f"{d.code}: {d.message} ({d.hint})" for d in diagnostics if d.severity == severity)
+    return "\n".join(
+        f"{d.code}: {d.message} ({d.hint})" for d in diagnostics if d.severity == severity
+    )

@@ -10,13 +10,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from launcher.config.settings import Mesh
 from launcher.config.stock import stock_differences
 
-POLICIES = {"transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "size_based_auto_wrap_policy": "SIZE_BASED_WRAP"}
+POLICIES = {
+    "transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+    "size_based_auto_wrap_policy": "SIZE_BASED_WRAP",
+}
 
 
 def stock_settings(path, ranks):
     """Under our names. Raises where accelerate fails."""
     PartialState()  # its logger needs one
-    args, *_ = _validate_launch_command(launch_command_parser().parse_args([f"--config_file={path}", "x.py"]))
+    args, *_ = _validate_launch_command(
+        launch_command_parser().parse_args([f"--config_file={path}", "x.py"])
+    )
     with patch("accelerate.utils.launch.is_port_in_use", return_value=False):
         variables = prepare_multi_gpu_env(args)
     found = {
@@ -25,7 +30,9 @@ def stock_settings(path, ranks):
         "enable_cpu_affinity": args.enable_cpu_affinity,
         "fsdp_sharding_strategy": "NO_SHARD",
     }
-    pretend_gpu = patch("accelerate.utils.dataclasses.get_torch_accelerator_backend", return_value=("cuda", None))
+    pretend_gpu = patch(
+        "accelerate.utils.dataclasses.get_torch_accelerator_backend", return_value=("cuda", None)
+    )
     with patch.dict("os.environ", variables), pretend_gpu:
         dynamo = TorchDynamoPlugin()
         found["dynamo_backend"] = dynamo.backend.value.lower()

@@ -36,7 +36,12 @@ def weights(run):
     [
         *({"fsdp_version": v, "fsdp_state_dict_type": kind} for v in (1, 2) for kind in (1, 3)),
         {"fsdp_version": 1, "lora_rank": 2, "lora_dropout": 0.1},
-        {"fsdp_version": 2, "lora_rank": 2, "lora_dropout": 0.1, "fsdp_activation_checkpointing": True},
+        {
+            "fsdp_version": 2,
+            "lora_rank": 2,
+            "lora_dropout": 0.1,
+            "fsdp_activation_checkpointing": True,
+        },
         {"fsdp_version": 1, "fsdp_use_orig_params": False},
         {"mixed_precision": "fp16", "fsdp_offload_params": True},
         {},
@@ -49,7 +54,10 @@ def test_a_resumed_run_equals_the_unbroken_one(groups, dropout_model, pairs, tmp
     resumed = cut_back(tmp_path / "whole", tmp_path / "resumed", 2)
     marked = metrics(resumed, "step_seconds")[:2]
     assert train(groups(2), pairs, resumed, resume=True, **options) == unbroken
-    assert metrics(resumed, "step") == [1, 2, 3, 4, 5, 6] and metrics(resumed, "step_seconds")[:2] == marked
+    assert (
+        metrics(resumed, "step") == [1, 2, 3, 4, 5, 6]
+        and metrics(resumed, "step_seconds")[:2] == marked
+    )
     torch.testing.assert_close(weights(resumed), weights(tmp_path / "whole"), rtol=0, atol=0)
     if "fsdp_state_dict_type" in options:
         files = list((resumed / "checkpoints/step-6/state").glob("*.distcp"))
@@ -77,10 +85,15 @@ def saved(groups, model, pairs, tmp_path_factory):
 def test_resuming_in_another_shape_and_back(groups, pairs, saved, tmp_path, ranks, options):
     expected = approx(metrics(saved, "loss"), abs=1e-5)
     run = cut_back(saved, tmp_path / "other", 2)
-    assert train(groups(ranks), pairs, run, resume=True, batch_size=8 // ranks, **options) == expected
+    assert (
+        train(groups(ranks), pairs, run, resume=True, batch_size=8 // ranks, **options) == expected
+    )
     assert metrics(run, "tokens") == metrics(saved, "tokens")
     back = cut_back(run, tmp_path / "back", 4)
-    assert train(groups(2), pairs, back, resume=True, batch_size=4, **sharding("FULL_SHARD", 2)) == expected
+    assert (
+        train(groups(2), pairs, back, resume=True, batch_size=4, **sharding("FULL_SHARD", 2))
+        == expected
+    )
 
 
 def _shorten(path):
@@ -106,7 +119,9 @@ def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
     run, ranks = cut_back(saved, tmp_path / "run", 2), groups(2)
     other_data = tiny.write_pairs(tmp_path / "other.jsonl", 22)
     assert "other data" in str(attempt(ranks, other_data, run, resume=True))
-    assert "another model" in str(attempt(ranks, pairs, run, resume=True, model=tiny.save(tmp_path / "model")))
+    assert "another model" in str(
+        attempt(ranks, pairs, run, resume=True, model=tiny.save(tmp_path / "model"))
+    )
     manifest = run / "checkpoints/step-2/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "format version 99" in str(attempt(ranks, pairs, run, resume=True))
@@ -118,16 +133,31 @@ def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
 def test_values_given_now_win_and_the_rest_are_kept(pairs, saved, tmp_path):
     run = cut_back(saved, tmp_path / "run", 4)
     moved = shutil.copy(pairs, tmp_path / "moved.jsonl")
-    output = launcher("train", moved, "--output_dir", run, "--resume", "--learning_rate", 3e-4).ok().output
+    output = (
+        launcher("train", moved, "--output_dir", run, "--resume", "--learning_rate", 3e-4)
+        .ok()
+        .output
+    )
     assert "learning_rate: 0.003 -> 0.0003" in output
-    assert metrics(run, "learning_rate")[4:] == approx([rate / 10 for rate in metrics(saved, "learning_rate")[4:]])
+    assert metrics(run, "learning_rate")[4:] == approx(
+        [rate / 10 for rate in metrics(saved, "learning_rate")[4:]]
+    )
     assert record(run)["observed"]["fsdp_sharding_strategy"] == "FULL_SHARD"
 
 
 def test_resume_starts_afresh_prunes_and_can_be_repeated(groups, model, pairs, tmp_path):
-    options = {"model": model, "use_fsdp": True, "resume": True, "save_minutes": 1e-9, "save_total_limit": 2}
+    options = {
+        "model": model,
+        "use_fsdp": True,
+        "resume": True,
+        "save_minutes": 1e-9,
+        "save_total_limit": 2,
+    }
     losses = train(groups(2), pairs, tmp_path, **options)
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-2", "step-3"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "step-2",
+        "step-3",
+    ]
     assert train(groups(2), pairs, tmp_path, **options) == losses
 
 
@@ -147,9 +177,13 @@ def _with_a_full_disk(data, options):
         patch.stopall()
 
 
-def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(groups, pairs, saved, tmp_path):
+def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
+    groups, pairs, saved, tmp_path
+):
     run = cut_back(saved, tmp_path / "run", 2)
-    for message in groups(2).run(_with_a_full_disk, pairs, {"output_dir": run, "resume": True, "save_total_limit": 1}):
+    for message in groups(2).run(
+        _with_a_full_disk, pairs, {"output_dir": run, "resume": True, "save_total_limit": 1}
+    ):
         assert "No space left" in message
     groups(2).close()  # a failed run ends its processes
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
@@ -159,4 +193,6 @@ def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(groups, p
 def test_export_gives_the_runs_own_model(saved, tmp_path):
     launcher("export", saved / "checkpoints/step-6", tmp_path / "model").ok()
     torch.testing.assert_close(weights(tmp_path), weights(saved), rtol=0, atol=0)
-    assert {path.name for path in (tmp_path / "model").iterdir()} == {p.name for p in (saved / "model").iterdir()}
+    assert {path.name for path in (tmp_path / "model").iterdir()} == {
+        p.name for p in (saved / "model").iterdir()
+    }

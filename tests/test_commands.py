@@ -42,17 +42,42 @@ def test_explain_prints_json_when_it_refuses(capsys, words):
 
 def test_bad_input_gets_all_its_errors_at_once(capsys, profile, tmp_path):
     path = profile("fsdp_offload_param: true", "fsdp_version: 3")
-    words = ["--profile", path, "--batch_size", "two", "--epoch", "1", "--output_dir", tmp_path / "out"]
+    words = [
+        "--profile",
+        path,
+        "--batch_size",
+        "two",
+        "--epoch",
+        "1",
+        "--output_dir",
+        tmp_path / "out",
+    ]
     status, _, err = run(capsys, "train", "data.txt", *words)
     assert status == 2 and not (tmp_path / "out").exists()
-    for expected in [f"{path}:4", "4 |   fsdp_offload_param: true", f"{path}:5", "batch_size", "--epochs", "--model"]:
+    for expected in [
+        f"{path}:4",
+        "4 |   fsdp_offload_param: true",
+        f"{path}:5",
+        "batch_size",
+        "--epochs",
+        "--model",
+    ]:
         assert expected in err
 
 
 def test_the_trainer_refuses_what_it_cannot_do(capsys):
     words = ["train", "data.txt", "--model", "m", "--use_fsdp"]
     assert "tp_size" in run(capsys, *words, "--parallelism_config_tp_size", 2)[2]
-    flat = ["--fsdp_version", 1, "--fsdp_use_orig_params", "false", "--lora_rank", 4, "--weight_decay", 0.1]
+    flat = [
+        "--fsdp_version",
+        1,
+        "--fsdp_use_orig_params",
+        "false",
+        "--lora_rank",
+        4,
+        "--weight_decay",
+        0.1,
+    ]
     assert run(capsys, *words, *flat)[2].count("--fsdp_use_orig_params true") == 2
 
 
@@ -90,7 +115,10 @@ def test_no_torch_above_the_line():
 
 
 def test_generated_files_are_current():
-    assert json.loads((ROOT / "accelerate_configs/profile.schema.json").read_text()) == profile_schema()
+    assert (
+        json.loads((ROOT / "accelerate_configs/profile.schema.json").read_text())
+        == profile_schema()
+    )
     assert (ROOT / "docs/reference.md").read_text() == reference_page(), "run `make docs`"
 
 
@@ -107,7 +135,9 @@ def test_the_schema_takes_shipped_profiles_and_underlines_typos(path):
 def test_the_wheel_carries_the_profiles(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT).ok()
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    program = "import launcher; print(launcher.resolve('shard_grad_op').origin('fsdp_version').name)"
+    program = (
+        "import launcher; print(launcher.resolve('shard_grad_op').origin('fsdp_version').name)"
+    )
     assert str(tmp_path / "site") in python("-c", program, cwd=tmp_path / "site").ok().output
 
 
@@ -115,16 +145,26 @@ def test_make_passes_only_what_the_user_gives():
     def words(*variables):
         make = ["make", "-n", "-o", ".venv/installed", "train", *variables]
         environment = {"PATH": os.environ["PATH"]}
-        printed = subprocess.run(make, cwd=ROOT, env=environment, capture_output=True, text=True).stdout
+        printed = subprocess.run(
+            make, cwd=ROOT, env=environment, capture_output=True, text=True
+        ).stdout
         return shlex.split(printed[printed.index(".venv/bin/launcher") :].replace("\\\n", ""))
 
-    assert not [word for word in words("PROFILE=offload") if word.startswith(("--fsdp", "--num_", "--mixed"))]
-    assert {"it's $HOME; x.txt", "my profile.yaml", "3"} <= {*words("DATA=it's $HOME; x.txt", "PROFILE=my profile.yaml", "NPROC=3")}
+    assert not [
+        word
+        for word in words("PROFILE=offload")
+        if word.startswith(("--fsdp", "--num_", "--mixed"))
+    ]
+    assert {"it's $HOME; x.txt", "my profile.yaml", "3"} <= {
+        *words("DATA=it's $HOME; x.txt", "PROFILE=my profile.yaml", "NPROC=3")
+    }
 
 
 def test_the_batch_script_keeps_text_as_text(capsys, tmp_path):
     data = "it's $(touch x) {0}; data.txt"
-    status, script, _ = run(capsys, "slurm", "--nodes", 2, "--time", "1:00:00", "train", data, "--model", "m")
+    status, script, _ = run(
+        capsys, "slurm", "--nodes", 2, "--time", "1:00:00", "train", data, "--model", "m"
+    )
     line = next(line for line in script.splitlines() if line.startswith("srun"))
     assert status == 0 and {data, "--resume"} <= set(shlex.split(line))
     assert all(f"#SBATCH --{each}" in script for each in ["nodes=2", "signal=B:USR1@", "requeue"])

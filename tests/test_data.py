@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tracemalloc
+from itertools import pairwise
 
 import datasets
 import numpy as np
@@ -22,7 +23,13 @@ from launcher.train.data.steps import DataOrder, Position, spread
 
 ROWS = [{"prompt": "2, 2?", "completion": ' "4"\nи всё'}, {"prompt": "NA", "completion": "007"}]
 MARKED = ['2, 2?[ "4"\nи всё<eos>]', "NA[007<eos>]"]
-CHAT = [("system", "Be brief."), ("user", "a"), ("assistant", "a"), ("user", "And?"), ("assistant", "No.")]
+CHAT = [
+    ("system", "Be brief."),
+    ("user", "a"),
+    ("assistant", "a"),
+    ("user", "And?"),
+    ("assistant", "No."),
+]
 
 
 def jsonl(rows):
@@ -40,9 +47,14 @@ def load(tmp_path):
     def corpus_of(name, content=None, max_length=200, template=tiny.TEMPLATE, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        said = [(key, value, key) for key, value in (options | {"cache_dir": tmp_path / ".cache"}).items()]
+        said = [
+            (key, value, key)
+            for key, value in (options | {"cache_dir": tmp_path / ".cache"}).items()
+        ]
         recipe = resolve_recipe("train", [Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, said)])
-        return load_corpus(find_data(str(tmp_path / name)), recipe, tiny.tokenizer(template), max_length, 261)
+        return load_corpus(
+            find_data(str(tmp_path / name)), recipe, tiny.tokenizer(template), max_length, 261
+        )
 
     return corpus_of
 
@@ -52,7 +64,10 @@ def marked(corpus):
     tokenizer, rows = tiny.tokenizer(), []
     for ids, trained in corpus.read(range(len(corpus))):
         edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(ids)]
-        spans = [(tokenizer.decode(ids[a:b].tolist()), trained[a]) for a, b in zip(edges, edges[1:], strict=False)]
+        spans = [
+            (tokenizer.decode(ids[a:b].tolist()), trained[a])
+            for a, b in pairwise(edges)
+        ]
         rows.append("".join(f"[{text}]" if is_trained else text for text, is_trained in spans))
     return rows
 
@@ -70,11 +85,20 @@ def marked(corpus):
 )
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("a.jsonl", jsonl(ROWS)), ("a.json", jsonl(ROWS)), ("a.json", json.dumps(ROWS, indent=1)), ("a.CSV", as_csv(ROWS))],
+    [
+        ("a.jsonl", jsonl(ROWS)),
+        ("a.json", jsonl(ROWS)),
+        ("a.json", json.dumps(ROWS, indent=1)),
+        ("a.CSV", as_csv(ROWS)),
+    ],
     ids=["jsonl", "json-lines", "json", "csv"],
 )
 def test_files_as_people_save_them(load, name, text, save):
-    assert marked(load(name, save(text))) == marked(load(f"{name}.gz", gzip.compress(save(text)))) == MARKED
+    assert (
+        marked(load(name, save(text)))
+        == marked(load(f"{name}.gz", gzip.compress(save(text))))
+        == MARKED
+    )
 
 
 def test_parquet_saved_folders_folders_and_globs(load, tmp_path):
@@ -91,14 +115,18 @@ def test_parquet_saved_folders_folders_and_globs(load, tmp_path):
 
 
 def test_a_hub_name_goes_to_datasets_with_its_config(monkeypatch):
-    splits = datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), test=datasets.Dataset.from_list(ROWS[:1]))
+    splits = datasets.DatasetDict(
+        train=datasets.Dataset.from_list(ROWS), test=datasets.Dataset.from_list(ROWS[:1])
+    )
     monkeypatch.setattr(datasets, "load_dataset", lambda *key: {("org/name", "main"): splits}[key])
     assert [row.columns for row in find_data("org/name", "main").rows()] == ROWS
     assert [row.columns for row in find_data("org/name", "main", "eval").rows()] == ROWS[:1]
 
 
 def test_text_is_cut_into_full_blocks_with_an_end_token_between_documents(load):
-    documents = load("a.jsonl", jsonl([{"text": "abc"}, {"text": " "}, {"text": None}, {"text": "defghi"}]), 5)
+    documents = load(
+        "a.jsonl", jsonl([{"text": "abc"}, {"text": " "}, {"text": None}, {"text": "defghi"}]), 5
+    )
     assert (marked(documents), documents.unlabelled) == (["a[bc<eos>d]", "e[fghi]"], 2)
     assert marked(load("a.txt", "\ufeffab\r\n\r\ncd\r\n", 3)) == ["a[b\n]", "c[d<eos>]"]
 
@@ -109,14 +137,20 @@ def test_text_is_cut_into_full_blocks_with_an_end_token_between_documents(load):
         ({"instruction": "Add.", "input": "2 2", "output": 4}, {}, "Add.\n\n2 2\n\n[4<eos>]"),
         ({"instruction": "Hi.", "input": "", "output": "Yo"}, {}, "Hi.\n\n[Yo<eos>]"),
         ({"Q": "a", "A": "b"}, {"prompt_column": "q", "completion_column": "A"}, "a[b<eos>]"),
-        ({"input_ids": [1, 2, 1, 0], "labels": [-100, -100, 1, 0]}, {}, "<start><end>[<start><eos>]"),
+        (
+            {"input_ids": [1, 2, 1, 0], "labels": [-100, -100, 1, 0]},
+            {},
+            "<start><end>[<start><eos>]",
+        ),
     ],
 )
 def test_row_shapes(load, row, options, expected):
     assert marked(load("a.jsonl", jsonl([row]), **options)) == [expected]
 
 
-REASONING = tiny.TEMPLATE.replace("{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}")
+REASONING = tiny.TEMPLATE.replace(
+    "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
+)
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, REASONING], ids=["plain", "rewrites-history"])
@@ -129,13 +163,18 @@ def test_only_the_assistants_turns_and_their_end_tokens_carry_loss(load, templat
         f"<start>user\nAnd?<end>\n<start>assistant\n[{'(hm)' * (template == REASONING)}No.<end>]\n"
     )
     assert marked(load("a.jsonl", jsonl([{"messages": messages}]), template=template)) == [expected]
-    assert marked(load("b.jsonl", jsonl([{"conversations": shared}]), template=template)) == [expected]
+    assert marked(load("b.jsonl", jsonl([{"conversations": shared}]), template=template)) == [
+        expected
+    ]
     with pytest.raises(LauncherError, match="--chat_template"):
         load("a.jsonl", template=None)
 
 
 def test_cut_and_unlabelled_rows_are_counted(load):
-    rows = [{"prompt": "a" * length, "completion": completion} for length, completion in [(2, "b"), (6, "bbbb"), (9, "b"), (2, "")]]
+    rows = [
+        {"prompt": "a" * length, "completion": completion}
+        for length, completion in [(2, "b"), (6, "bbbb"), (9, "b"), (2, "")]
+    ]
     corpus = load("a.jsonl", jsonl(rows), 8)
     assert (len(corpus), corpus.cut, corpus.unlabelled) == (2, 2, 2)
 
@@ -181,14 +220,25 @@ def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypa
     assert peaks[1] < 1.3 * peaks[0]
 
 
-@given(st.lists(st.integers(2, 99), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 4), st.booleans())
+@given(
+    st.lists(st.integers(2, 99), min_size=1, max_size=40),
+    st.integers(1, 4),
+    st.integers(1, 4),
+    st.booleans(),
+)
 def test_spreading_keeps_every_row_once(lengths, ranks, batch_size, by_tokens):
-    shares = spread(np.arange(len(lengths)), np.array(lengths), ranks, batch_size, by_tokens=by_tokens)
+    shares = spread(
+        np.arange(len(lengths)), np.array(lengths), ranks, batch_size, by_tokens=by_tokens
+    )
     batches = [batch for share in shares for batch in share]
     assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
     assert len({len(share) for share in shares}) == 1
     loads = [sum(lengths[row] for row in batch) for batch in batches]
-    assert max(loads) - min(loads) <= max(lengths) if by_tokens else max(map(len, batches)) <= batch_size
+    assert (
+        max(loads) - min(loads) <= max(lengths)
+        if by_tokens
+        else max(map(len, batches)) <= batch_size
+    )
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 3))
@@ -196,7 +246,9 @@ def test_epochs_cover_every_row_and_any_position_continues_them(rows, global_bat
     order = DataOrder(rows, global_batch, seed=1)
     last = order.last_step(epochs, Position())
     steps = [step for step, _ in zip(order.steps_from(Position()), range(last + 1), strict=False)]
-    assert sorted(np.concatenate([chosen for chosen, _ in steps[:last]])) == sorted(list(range(rows)) * epochs)
-    for (_, position), (following, _) in zip(steps, steps[1:], strict=False):
+    assert sorted(np.concatenate([chosen for chosen, _ in steps[:last]])) == sorted(
+        list(range(rows)) * epochs
+    )
+    for (_, position), (following, _) in pairwise(steps):
         assert next(order.steps_from(position))[0].tolist() == following.tolist()
         assert order.last_step(epochs, position) == last

@@ -9,7 +9,18 @@ import time
 import psutil
 import pytest
 import torch
-from processes import ROOT, Command, accelerate_launch, free_port, launcher, metrics, python, record, torchrun, until
+from processes import (
+    ROOT,
+    Command,
+    accelerate_launch,
+    free_port,
+    launcher,
+    metrics,
+    python,
+    record,
+    torchrun,
+    until,
+)
 from pytest import approx
 from training import plain_training
 
@@ -22,7 +33,18 @@ PROFILES = ROOT / "accelerate_configs"
 
 @pytest.fixture
 def job(model, pairs, tmp_path):
-    return ["train", pairs, "--model", model, "--output_dir", tmp_path / "run", "--lr", 3e-3, "--device", "cpu"]
+    return [
+        "train",
+        pairs,
+        "--model",
+        model,
+        "--output_dir",
+        tmp_path / "run",
+        "--lr",
+        3e-3,
+        "--device",
+        "cpu",
+    ]
 
 
 def assert_ran(run, strategy, version, share):
@@ -35,7 +57,12 @@ def assert_ran(run, strategy, version, share):
 def test_every_shipped_profile_runs_and_the_loss_falls(job, tmp_path, name):
     output = launcher(*job, "--profile", name, "--epochs", 2, "--batch-size", 2).ok().output
     strategy = record(tmp_path / "run")["settings"]["fsdp_sharding_strategy"]["value"]
-    assert_ran(tmp_path / "run", strategy, 1 if name in ("fsdp1", "no_shard") else 2, 1 if name == "no_shard" else 0.5)
+    assert_ran(
+        tmp_path / "run",
+        strategy,
+        1 if name in ("fsdp1", "no_shard") else 2,
+        1 if name == "no_shard" else 0.5,
+    )
     losses = metrics(tmp_path / "run", "loss")
     assert losses[-1] < losses[0] - 0.3 and record(tmp_path / "run")["status"] == "succeeded"
     assert "verified" in output and len(output.splitlines()) < 20, output
@@ -46,17 +73,32 @@ def test_accelerate_launch_with_typed_flags_and_a_stale_shell(job, model, pairs,
     flags = ["--fsdp_sharding_strategy", "FULL_SHARD", "--fsdp_version", 1, "--num_processes", 2]
     flags += ["--mixed_precision", "no", "--gradient_accumulation_steps", 2]
     done = accelerate_launch(
-        *("--config_file", PROFILES / "shard_grad_op.yaml", *flags, "-m", "launcher", *job, "--batch_size", 2),
+        *(
+            "--config_file",
+            PROFILES / "shard_grad_op.yaml",
+            *flags,
+            "-m",
+            "launcher",
+            *job,
+            "--batch_size",
+            2,
+        ),
         env={"FSDP_OFFLOAD_PARAMS": "true"},
     ).ok()
     assert_ran(tmp_path / "run", "FULL_SHARD", 1, 0.5)
-    assert done.output.count("FSDP_OFFLOAD_PARAMS=true is set aside") == done.output.count("verified") == 1
+    assert (
+        done.output.count("FSDP_OFFLOAD_PARAMS=true is set aside")
+        == done.output.count("verified")
+        == 1
+    )
     expected = plain_training(model, pairs, 8, metrics(tmp_path / "run", "learning_rate"))[0]
     assert metrics(tmp_path / "run", "loss") == approx(expected, abs=1e-5)
 
 
 def test_torchrun_with_a_hybrid(job, tmp_path):
-    torchrun(4, "-m", "launcher", *job, "--profile", "hybrid_shard", "--fsdp-sharding-strategy", 5).ok()
+    torchrun(
+        4, "-m", "launcher", *job, "--profile", "hybrid_shard", "--fsdp-sharding-strategy", 5
+    ).ok()
     assert_ran(tmp_path / "run", "HYBRID_SHARD_ZERO2", 2, 0.5)
     assert record(tmp_path / "run")["observed"]["mesh"] == [2, 2]
 
@@ -78,7 +120,17 @@ def test_the_example_recipes(model, text, tmp_path, name):
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     chats.write_text(f"{json.dumps({'messages': turns})}\n" * 9)
     command = ["pretrain" if name == "pretrain" else "train", chats if "chat" in name else text]
-    flags = ["--model", model, "--output_dir", tmp_path / "run", "--max_steps", 2, "--use_fsdp", "--device", "cpu"]
+    flags = [
+        "--model",
+        model,
+        "--output_dir",
+        tmp_path / "run",
+        "--max_steps",
+        2,
+        "--use_fsdp",
+        "--device",
+        "cpu",
+    ]
     output = launcher(*command, "--recipe", ROOT / f"examples/{name}.yaml", *flags).ok().output
     recipe = record(tmp_path / "run")["recipe"]
     assert (recipe["batch_size"]["source"], recipe["model"]["source"]) == ("recipe", "command line")
@@ -88,7 +140,9 @@ def test_the_example_recipes(model, text, tmp_path, name):
 def test_a_real_fsdp1_profile(corpus, job, tmp_path):
     path = corpus / "accelerate/foundation-model-stack__fms-acceleration__accelerate_f70d74.yaml"
     for flags, strategy in [([], "FULL_SHARD"), (["--fsdp_sharding_strategy", 2], "SHARD_GRAD_OP")]:
-        launcher(*job, "--profile", path, "--num_processes", 2, "--overwrite_output_dir", *flags).ok()
+        launcher(
+            *job, "--profile", path, "--num_processes", 2, "--overwrite_output_dir", *flags
+        ).ok()
         assert_ran(tmp_path / "run", strategy, 1, 0.5)
         assert record(tmp_path / "run")["observed"]["fsdp_backward_prefetch"] == "BACKWARD_PRE"
 
@@ -143,12 +197,25 @@ def _ignore_the_settings():
     import launcher.fsdp.accelerator as module
 
     build = module.build_plugin
-    module.build_plugin = lambda placement: (plugin := build(placement), setattr(plugin, "reshard_after_forward", True))[0]
+    module.build_plugin = lambda placement: (
+        plugin := build(placement),
+        setattr(plugin, "reshard_after_forward", True),
+    )[0]
 
 
 @pytest.fixture(scope="module")
 def unbroken(dropout_model, pairs, tmp_path_factory):
-    words = ["train", pairs, "--model", dropout_model, "--use_fsdp", "--max_steps", 6, "--device", "cpu"]
+    words = [
+        "train",
+        pairs,
+        "--model",
+        dropout_model,
+        "--use_fsdp",
+        "--max_steps",
+        6,
+        "--device",
+        "cpu",
+    ]
     out = tmp_path_factory.mktemp("unbroken")
     launcher(*words, "--output_dir", out).ok()
     assert_ran(out, "FULL_SHARD", 2, 0.5)
@@ -184,18 +251,24 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, numb
     ids=["raises", "killed", "out-of-memory", "hangs"],
 )
 def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, words):
-    command = Command(*unbroken[0], "--output_dir", tmp_path, "--hang_timeout", 5, before=Fault(action))
+    command = Command(
+        *unbroken[0], "--output_dir", tmp_path, "--hang_timeout", 5, before=Fault(action)
+    )
     until(lambda: len(metrics(tmp_path)) == 2)
     done = command.wait(seconds=10)
     ending = "\n".join(done.output.splitlines()[-3:])
-    assert done.status == 1 and words in ending and str(tmp_path / "logs/rank-1.log") in ending, done.output
+    assert done.status == 1 and words in ending and str(tmp_path / "logs/rank-1.log") in ending, (
+        done.output
+    )
     assert done.output.count("error[") == 1 and "Traceback" not in done.output
     assert record(tmp_path)["status"] == "failed" and "rank 1" in record(tmp_path)["failure"]
 
 
 def test_a_model_that_differs_gives_status_3(job):
     done = launcher(*job, "--profile", "shard_grad_op", before=_ignore_the_settings)
-    assert done.status == 3 and done.output.count("error[not-what-runs]: fsdp_sharding_strategy") == 1
+    assert (
+        done.status == 3 and done.output.count("error[not-what-runs]: fsdp_sharding_strategy") == 1
+    )
 
 
 def test_max_restarts_resumes(unbroken, tmp_path):
@@ -205,7 +278,9 @@ def test_max_restarts_resumes(unbroken, tmp_path):
     assert metrics(tmp_path, "loss") == losses
 
 
-@pytest.mark.parametrize("numbers", [[signal.SIGKILL], [signal.SIGINT] * 2], ids=["SIGKILL", "Ctrl-C-twice"])
+@pytest.mark.parametrize(
+    "numbers", [[signal.SIGKILL], [signal.SIGINT] * 2], ids=["SIGKILL", "Ctrl-C-twice"]
+)
 def test_no_rank_outlives_the_launcher(unbroken, tmp_path, numbers):
     command = Command(*unbroken[0], "--output_dir", tmp_path, before=Fault(_hang))
     until(lambda: len(metrics(tmp_path)) == 2)
@@ -214,13 +289,34 @@ def test_no_rank_outlives_the_launcher(unbroken, tmp_path, numbers):
         os.kill(command.process.pid, number)
         time.sleep(0.2)
     assert len(ranks) == 2 and command.wait(seconds=3).status in (-9, 130)
-    until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks), seconds=3)
+    until(
+        lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks),
+        seconds=3,
+    )
 
 
 def machines(job, *each_ones_flags, backend="static"):
-    shared = ["--profile", "hybrid_shard", "--mixed_precision", "no", "--batch_size", 2, "--num_machines", 2]
-    shared += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--rdzv_backend", backend]
-    return [command.wait() for command in [Command(*job, *shared, *flags) for flags in each_ones_flags]]
+    shared = [
+        "--profile",
+        "hybrid_shard",
+        "--mixed_precision",
+        "no",
+        "--batch_size",
+        2,
+        "--num_machines",
+        2,
+    ]
+    shared += [
+        "--main_process_ip",
+        "127.0.0.1",
+        "--main_process_port",
+        free_port(),
+        "--rdzv_backend",
+        backend,
+    ]
+    return [
+        command.wait() for command in [Command(*job, *shared, *flags) for flags in each_ones_flags]
+    ]
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
@@ -235,7 +331,10 @@ def test_two_machines_match_one_process(job, model, pairs, tmp_path, backend):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([[], ["--machine_rank", 1, "--fsdp_offload_params", "true"]], "fsdp_offload_params is false on rank 0"),
+        (
+            [[], ["--machine_rank", 1, "--fsdp_offload_params", "true"]],
+            "fsdp_offload_params is false on rank 0",
+        ),
         ([[], []], "two machines have machine_rank 0"),
         ([["--join_timeout", 1]], "machine 1 did not arrive"),
         ([["--join_timeout", 1, "--machine_rank", 1]], "machine 0 did not answer"),

@@ -17,7 +17,13 @@ from launcher.planning.estimate import Planner
 from launcher.planning.tracing import fake_ranks
 from launcher.train.meters import peak_flops
 
-SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 7, "vocab_size": 2048}
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "head_dim": 32,
+    "num_hidden_layers": 7,
+    "vocab_size": 2048,
+}
 
 
 @pytest.fixture(scope="module", params=["llama", "gpt2"])
@@ -36,7 +42,11 @@ def planner():
 def _planned(data, options):
     with fake_ranks(4):
         job = job_of(data, options)
-        return Planner(job.source, job.recipe, job.max_length, "cpu").estimate(job.placement.settings).peak
+        return (
+            Planner(job.source, job.recipe, job.max_length, "cpu")
+            .estimate(job.placement.settings)
+            .peak
+        )
 
 
 def _measured(data, options):
@@ -50,15 +60,27 @@ def _measured(data, options):
         for _ in range(2):
             learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
-    return share * job.placement.settings.mesh.shards, tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    return share * job.placement.settings.mesh.shards, tracker.get_tracker_snapshot("peak")[
+        torch.device("cpu")
+    ]["Total"]
 
 
-CASES = [sharding(strategy, 2) | {"fsdp_activation_checkpointing": on} for strategy in STRATEGIES for on in (False, True)]
-CASES += [sharding("FULL_SHARD", 1), sharding("NO_SHARD", 1), {"use_fsdp": True, "lora_rank": 8, "gradient_accumulation_steps": 2}]
+CASES = [
+    sharding(strategy, 2) | {"fsdp_activation_checkpointing": on}
+    for strategy in STRATEGIES
+    for on in (False, True)
+]
+CASES += [
+    sharding("FULL_SHARD", 1),
+    sharding("NO_SHARD", 1),
+    {"use_fsdp": True, "lora_rank": 8, "gradient_accumulation_steps": 2},
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
-def test_the_plan_is_within_a_tenth_of_the_measured_peak(groups, planner, planned_model, text, case, record_property):
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(
+    groups, planner, planned_model, text, case, record_property
+):
     if groups(4).device != "cpu":
         pytest.skip("fake tensors are compared with CPU ranks")
     options = {"model": planned_model, "device": "cpu", "batch_size": 2, "max_length": 96} | case
@@ -69,19 +91,45 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(groups, planner, planne
 
 
 def test_a_70b_model_on_512_ranks(tmp_path):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    sizes = {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "vocab_size": 128256,
+    }
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-    tiny.config(**sizes, **heads, tie_word_embeddings=False, max_position_embeddings=8192).save_pretrained(tmp_path)
-    job = ["--model", tmp_path, "--num_processes", 512, "--num_machines", 64, "--batch_size", 1, "--max_length", 4096]
+    tiny.config(
+        **sizes, **heads, tie_word_embeddings=False, max_position_embeddings=8192
+    ).save_pretrained(tmp_path)
+    job = [
+        "--model",
+        tmp_path,
+        "--num_processes",
+        512,
+        "--num_machines",
+        64,
+        "--batch_size",
+        1,
+        "--max_length",
+        4096,
+    ]
     profiles = ["--profiles", "no_shard", "hybrid_shard", "full_shard", "recompute", "low_memory"]
-    plan = json.loads(launcher("plan", *job, *profiles, "--gpu_memory", "80GB", "--json").ok().output)
+    plan = json.loads(
+        launcher("plan", *job, *profiles, "--gpu_memory", "80GB", "--json").ok().output
+    )
     rows = plan["profiles"]
     assert plan["parameters"] == 70_553_706_496
     assert rows["hybrid_shard"]["mesh"] == [64, 8]
     assert rows["full_shard"]["memory_bytes"]["optimizer"] == 8 * plan["parameters"] // 512
     assert rows["full_shard"]["sent_bytes"] == approx(3 * 2 * plan["parameters"], rel=0.02)
     assert [name for name, row in rows.items() if row["fits"]] == ["recompute", "low_memory"]
-    assert shlex.split(plan["command"])[:5] == ["launcher", "train", "DATA", "--profile", "recompute"]
+    assert shlex.split(plan["command"])[:5] == [
+        "launcher",
+        "train",
+        "DATA",
+        "--profile",
+        "recompute",
+    ]
 
 
 def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, monkeypatch, capsys):
@@ -91,7 +139,19 @@ def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, mo
         return type("Done", (), {"returncode": done.status, "stderr": done.output})
 
     monkeypatch.setattr(compare.subprocess, "run", run)
-    words = [pairs, "--model", model, "--output_dir", tmp_path, "--max_steps", 2, "--mixed_precision", "no", "--device", "cpu"]
+    words = [
+        pairs,
+        "--model",
+        model,
+        "--output_dir",
+        tmp_path,
+        "--max_steps",
+        2,
+        "--mixed_precision",
+        "no",
+        "--device",
+        "cpu",
+    ]
     assert main(["compare", *map(str, words), "--profiles", "full_shard", "no_shard", "fsdp1"]) == 0
     rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines()}
     assert rows["no_shard"][1:] == ["out", "of", "memory"] and float(rows["fsdp1"][-2]) < 1e-5
@@ -107,4 +167,6 @@ def _starve():
 
 
 def test_known_gpus():
-    assert [peak_flops(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "GTX 1080")] == [989e12, 756e12, None]
+    assert [
+        peak_flops(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "GTX 1080")
+    ] == [989e12, 756e12, None]

@@ -29,7 +29,11 @@ from launcher.config.settings import KEYS
         ("fsdp_version: null", "fsdp_version", 1),
         ("fsdp_min_num_params: 1e8", "fsdp_auto_wrap_policy", "SIZE_BASED_WRAP"),
         ("fsdp_min_num_params: 1_000", "fsdp_min_num_params", 1000),
-        ("fsdp_transformer_layer_cls_to_wrap: A, B", "fsdp_transformer_layer_cls_to_wrap", ("A", "B")),
+        (
+            "fsdp_transformer_layer_cls_to_wrap: A, B",
+            "fsdp_transformer_layer_cls_to_wrap",
+            ("A", "B"),
+        ),
         ("transformer_layer_cls_to_wrap: [A, B]", "fsdp_transformer_layer_cls_to_wrap", ("A", "B")),
     ],
 )
@@ -58,7 +62,9 @@ def test_top_level_spellings(top, key, value):
 
 @pytest.mark.parametrize("kind", ["MULTI_GPU", "multi_cpu", "NO", "'NO'"])
 def test_other_types_run_unsharded(kind):
-    resolved, diagnostics = checked(f"distributed_type: {kind}\nfsdp_config:\n  fsdp_sharding_strategy: 1")
+    resolved, diagnostics = checked(
+        f"distributed_type: {kind}\nfsdp_config:\n  fsdp_sharding_strategy: 1"
+    )
     assert resolved.fsdp_sharding_strategy == "NO_SHARD"
     assert "fsdp_config has no effect" in said(diagnostics, "warning")
 
@@ -70,14 +76,30 @@ def test_other_types_run_unsharded(kind):
         (fsdp_profile("fsdp_sharding_strategy: FULLSHARD"), "did you mean FULL_SHARD", [4]),
         (fsdp_profile("fsdp_version: 1", "fsdp_version: 2"), "duplicate key", [5, 4]),
         (fsdp_profile("fsdp_offload_params: true", "offload_params: false"), "disagree", [5, 4]),
-        (fsdp_profile("fsdp_sharding_strategy: 2", "fsdp_reshard_after_forward: true"), "disagree", [5, 4]),
+        (
+            fsdp_profile("fsdp_sharding_strategy: 2", "fsdp_reshard_after_forward: true"),
+            "disagree",
+            [5, 4],
+        ),
         (fsdp_profile("fsdp_transformer_layer_cls_to_wrap: “Block”"), "curly quotes", [4]),
         ("My FSDP config\n" + fsdp_profile(), "stray line", [1]),
         (fsdp_profile() + "\tfsdp_version: 2", "tab", [4]),
-        (fsdp_profile(top=f"num_processes: 8\n{mesh_section(2, 2)}"), "does not multiply", [4, 5, 2]),
+        (
+            fsdp_profile(top=f"num_processes: 8\n{mesh_section(2, 2)}"),
+            "does not multiply",
+            [4, 5, 2],
+        ),
         (fsdp_profile(top="num_processes: 4\nnum_machines: 3"), "does not divide", [2, 3]),
-        (fsdp_profile("fsdp_sharding_strategy: 4", "fsdp_shard_group_size: 3"), "does not divide", [5, 2]),
-        (fsdp_profile("fsdp_min_num_params: 0", "fsdp_auto_wrap_policy: SIZE_BASED_WRAP"), "min_num", [4, 5]),
+        (
+            fsdp_profile("fsdp_sharding_strategy: 4", "fsdp_shard_group_size: 3"),
+            "does not divide",
+            [5, 2],
+        ),
+        (
+            fsdp_profile("fsdp_min_num_params: 0", "fsdp_auto_wrap_policy: SIZE_BASED_WRAP"),
+            "min_num",
+            [4, 5],
+        ),
         (fsdp_profile("fsdp_activation_checkpointing: true"), "NO_WRAP", [4]),
         (fsdp_profile("fsdp_state_dict_type: 2"), "LOCAL_STATE_DICT", [4]),
         (fsdp_profile(top="fsdp_version: 2"), "indent it under fsdp_config", [2]),
@@ -107,7 +129,8 @@ def test_warnings(lines, words):
 
 
 BOMB = "a: &a [x, x, x, x]\n" + "".join(
-    f"{new}: &{new} [*{old}, *{old}, *{old}, *{old}]\n" for old, new in zip("abcdefghijklm", "bcdefghijklmn", strict=True)
+    f"{new}: &{new} [*{old}, *{old}, *{old}, *{old}]\n"
+    for old, new in zip("abcdefghijklm", "bcdefghijklmn", strict=True)
 )
 
 
@@ -133,14 +156,23 @@ def test_a_trainer_config_is_recognised():
     text = '{"_note": "x", "fsdp": "shard_grad_op", "fsdp_config": {"cpu_offload": "True"}}'
     resolved, diagnostics = checked(text, "fsdp.json")
     assert "Trainer" in said(diagnostics, "note")
-    assert (resolved.fsdp_sharding_strategy, resolved.fsdp_offload_params) == ("SHARD_GRAD_OP", True)
+    assert (resolved.fsdp_sharding_strategy, resolved.fsdp_offload_params) == (
+        "SHARD_GRAD_OP",
+        True,
+    )
     assert "XLA" in said(checked('{"xla": true, "min_num_params": 5}')[1], "error")
 
 
-VALUES = st.sampled_from("1 2 4 0 -1 1e400 true no null auto FSDP NO_SHARD [a] {a:1} *a &a !!x 2020-13-45 '' = ( ٢".split())
-LINES = st.builds("{}{}: {}".format, st.sampled_from(["", "  "]), st.sampled_from([*KEYS, "fsdp", "<<"]), VALUES)
+VALUES = st.sampled_from(
+    ["1", "2", "4", "0", "-1", "1e400", "true", "no", "null", "auto", "FSDP", "NO_SHARD", "[a]", "{a:1}", "*a", "&a", "!!x", "2020-13-45", "''", "=", "(", "٢"]
+)
+LINES = st.builds(
+    "{}{}: {}".format, st.sampled_from(["", "  "]), st.sampled_from([*KEYS, "fsdp", "<<"]), VALUES
+)
 OWN_SECTION = st.builds(
-    "{0.name}: {1}".format, st.sampled_from([key for key in KEYS.values() if key.section == "fsdp_config"]), VALUES
+    "{0.name}: {1}".format,
+    st.sampled_from([key for key in KEYS.values() if key.section == "fsdp_config"]),
+    VALUES,
 )
 
 
@@ -170,7 +202,9 @@ def test_any_text_gives_settings_or_diagnostics(text):
     newline=st.sampled_from(["\n", "\r\n", " \n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
 )
-def test_a_profile_saved_another_way_means_the_same(tmp_path_factory, name, dump, newline, encoding):
+def test_a_profile_saved_another_way_means_the_same(
+    tmp_path_factory, name, dump, newline, encoding
+):
     path = tmp_path_factory.getbasetemp() / "resaved.yaml"
     text = dump(yaml.safe_load(shipped_profiles()[name].read_text()))
     path.write_bytes(text.replace("\n", newline).encode(encoding))

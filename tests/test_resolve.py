@@ -21,7 +21,10 @@ def spellings(strategy):
     group = {"fsdp_shard_group_size": 2} if strategy.is_hybrid else {}
     named = [{k: v} | group for k in keys for v in (strategy, strategy.lower(), NUMBERS[strategy])]
     replicas, shards = MESHES.get(strategy, (2, 2))
-    sizes = {"parallelism_config_dp_replicate_size": replicas, "parallelism_config_dp_shard_size": shards}
+    sizes = {
+        "parallelism_config_dp_replicate_size": replicas,
+        "parallelism_config_dp_shard_size": shards,
+    }
     return [*named, sizes | {"fsdp_reshard_after_forward": strategy.reshards}]
 
 
@@ -35,7 +38,9 @@ def test_the_override_wins_however_both_are_spelled(profile, in_file, typed, dat
     versions = draw(None, 1, 2), draw(None, 1, 2)
     file_keys = draw(*spellings(in_file)) | {"fsdp_version": versions[0] or "null"}
     file_keys |= {"fsdp_offload_params": True, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
-    file_keys |= {"fsdp_forward_prefetch_depth": 3} if versions[0] == 2 else {"fsdp_backward_prefetch": 2}
+    file_keys |= (
+        {"fsdp_forward_prefetch_depth": 3} if versions[0] == 2 else {"fsdp_backward_prefetch": 2}
+    )
     mesh = mesh_section(*MESHES.get(in_file, (2, 2))) if any("dp_" in k for k in file_keys) else ""
     path = profile(
         *(f"{key}: {value}" for key, value in file_keys.items() if key.startswith("fsdp")),
@@ -54,12 +59,19 @@ def test_the_override_wins_however_both_are_spelled(profile, in_file, typed, dat
     assert resolved.mesh == MESHES.get(typed, (2, 2))
     assert resolved.fsdp_version == (versions[1] or versions[0] or 1)
     assert resolved.fsdp_offload_params is False
-    assert [e.value for e in resolved.overrode("fsdp_sharding_strategy")] == [in_file] * (in_file != typed)
+    assert [e.value for e in resolved.overrode("fsdp_sharding_strategy")] == [in_file] * (
+        in_file != typed
+    )
 
 
 SHIPPED = {
-    **dict.fromkeys(["full_shard", "offload", "prefetch", "recompute", "low_memory", "fsdp1"], "FULL_SHARD"),
-    **{name: name.upper() for name in ["shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2"]},
+    **dict.fromkeys(
+        ["full_shard", "offload", "prefetch", "recompute", "low_memory", "fsdp1"], "FULL_SHARD"
+    ),
+    **{
+        name: name.upper()
+        for name in ["shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2"]
+    },
 }
 
 
@@ -95,12 +107,20 @@ def test_too_few_gpus_is_an_error_and_idle_ones_a_warning():
         ("", None, {"fsdp_sharding_strategy": "NO_SHARD", "use_fsdp": False}),
         ("--use-fsdp", None, {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_version": 2}),
         ("--fsdp_offload_params true", None, {"fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}),
-        ("--use_fsdp false", "hybrid_shard", {"fsdp_sharding_strategy": "NO_SHARD", "mesh": (4, 1)}),
+        (
+            "--use_fsdp false",
+            "hybrid_shard",
+            {"fsdp_sharding_strategy": "NO_SHARD", "mesh": (4, 1)},
+        ),
         ("--use-bf16 false", "full_shard", {"mixed_precision": "no"}),
         ("--use-bf16", None, {"mixed_precision": "bf16", "use_fsdp": False}),
         ("--use-bf16 --fsdp-mixed-precision FP16", None, {"mixed_precision": "fp16"}),
         ("--fsdp-mixed-precision none", "full_shard", {"mixed_precision": "no"}),
-        ("--fsdp_version 1", "prefetch", {"fsdp_forward_prefetch_depth": 1, "fsdp_forward_prefetch": True}),
+        (
+            "--fsdp_version 1",
+            "prefetch",
+            {"fsdp_forward_prefetch_depth": 1, "fsdp_forward_prefetch": True},
+        ),
         ("--fsdp_forward_prefetch false", "prefetch", {"fsdp_forward_prefetch_depth": 0}),
         ("--num_processes 2", "hybrid_shard", {"effective_strategy": "FULL_SHARD"}),
         ("--num_processes 3", "hybrid_shard_zero2", {"effective_strategy": "SHARD_GRAD_OP"}),
@@ -136,7 +156,10 @@ def test_refused_flags(flags, named):
 def test_the_environment_counts_only_without_a_profile():
     env = {"FSDP_SHARDING_STRATEGY": "SHARD_GRAD_OP", "ACCELERATE_MIXED_PRECISION": "fp16"}
     alone, beside = settings_of(env=env), settings_of("", "full_shard", env)
-    assert (alone.fsdp_sharding_strategy, alone.origin("mixed_precision").source) == ("SHARD_GRAD_OP", "environment")
+    assert (alone.fsdp_sharding_strategy, alone.origin("mixed_precision").source) == (
+        "SHARD_GRAD_OP",
+        "environment",
+    )
     assert (beside.fsdp_sharding_strategy, beside.mixed_precision) == ("FULL_SHARD", "bf16")
     assert all(name in said(beside, "warning") for name in env)
 
@@ -152,4 +175,8 @@ def test_slurm_gives_the_topology():
     env = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "4", "SLURM_STEP_NUM_TASKS": "4"}
     env |= {"SLURM_NODEID": "2", "SLURM_STEP_NODELIST": "gpu[03-05,09]"}
     resolved = settings_of("", "full_shard", env, gpus=8)
-    assert (resolved.num_processes, resolved.machine_rank, resolved.main_process_ip) == (32, 2, "gpu03")
+    assert (resolved.num_processes, resolved.machine_rank, resolved.main_process_ip) == (
+        32,
+        2,
+        "gpu03",
+    )

@@ -30,39 +30,76 @@ CASES = {
         {STRATEGY: strategy.upper(), "fsdp_version": version, "mesh": mesh}
         | {"plugin": strategy.upper() if version == 1 else strategy == "hybrid_shard"},
     )
-    for strategy, mesh in {"shard_grad_op": [1, 4], "no_shard": [4, 1], "hybrid_shard": [2, 2]}.items()
+    for strategy, mesh in {
+        "shard_grad_op": [1, 4],
+        "no_shard": [4, 1],
+        "hybrid_shard": [2, 2],
+    }.items()
     for version in (1, 2)
 } | {
-    "our-flag-wins": (f"{FULL} --{STRATEGY} FULL_SHARD", "train(arguments(fsdp='shard_grad_op'))", {STRATEGY: "FULL_SHARD"}),
+    "our-flag-wins": (
+        f"{FULL} --{STRATEGY} FULL_SHARD",
+        "train(arguments(fsdp='shard_grad_op'))",
+        {STRATEGY: "FULL_SHARD"},
+    ),
     "trainers-defaults-lose": (
         V1_ZERO2,
         "train(parsed('--fsdp true'))",
-        {STRATEGY: "SHARD_GRAD_OP", "fsdp_version": 1, "fsdp_backward_prefetch": "BACKWARD_PRE", "fsdp_limit_all_gathers": False},
+        {
+            STRATEGY: "SHARD_GRAD_OP",
+            "fsdp_version": 1,
+            "fsdp_backward_prefetch": "BACKWARD_PRE",
+            "fsdp_limit_all_gathers": False,
+        },
     ),
-    "version-flag": (f"{V1_ZERO2} --fsdp_version 2", "train(arguments())", {STRATEGY: "SHARD_GRAD_OP", "fsdp_version": 2}),
+    "version-flag": (
+        f"{V1_ZERO2} --fsdp_version 2",
+        "train(arguments())",
+        {STRATEGY: "SHARD_GRAD_OP", "fsdp_version": 2},
+    ),
     "fsdp2-names": (
         "--profile full_shard",
         "train(arguments(fsdp_config={'sharding_strategy': 2, 'offload_params': True, 'forward_prefetch': True}))",
         {STRATEGY: "SHARD_GRAD_OP", "fsdp_offload_params": True, "fsdp_forward_prefetch_depth": 1},
     ),
-    "false-wins": ("--profile offload", "train(arguments(fsdp_config={'cpu_offload': False}))", {"fsdp_offload_params": False}),
+    "false-wins": (
+        "--profile offload",
+        "train(arguments(fsdp_config={'cpu_offload': False}))",
+        {"fsdp_offload_params": False},
+    ),
     "own-subclass": (FSDP1, "train(arguments(OwnArguments))", {STRATEGY: "SHARD_GRAD_OP"}),
-    "script-precision": ("--profile full_shard", "train(parsed('--bf16'))", {"param_dtype": "bf16"}),
+    "script-precision": (
+        "--profile full_shard",
+        "train(parsed('--bf16'))",
+        {"param_dtype": "bf16"},
+    ),
     "no-fsdp": ("", "train(arguments())", {"fsdp_version": None, "mesh": [4, 1]}),
     "plain": ("--use_fsdp", "train(arguments())", {"checkpointed_modules": []}),
-    "recomputed": ("--profile recompute --mixed_precision no", "train(arguments(gradient_checkpointing=True))", {"twice": False}),
+    "recomputed": (
+        "--profile recompute --mixed_precision no",
+        "train(arguments(gradient_checkpointing=True))",
+        {"twice": False},
+    ),
     "plugin-survives": (
         "--profile full_shard",
         f"[Accelerator(fsdp_plugin={PLUGIN}(reshard_after_forward=False)), train(arguments())][1]",
         {STRATEGY: "SHARD_GRAD_OP"},
     ),
-    "earlier-accelerator": (FSDP1, "prepare([Accelerator(), arguments()][0])", {STRATEGY: "FULL_SHARD"}),
+    "earlier-accelerator": (
+        FSDP1,
+        "prepare([Accelerator(), arguments()][0])",
+        {STRATEGY: "FULL_SHARD"},
+    ),
     "second-plugin": (
         FSDP1,
         f"prepare([Accelerator(), Accelerator(fsdp_plugin={PLUGIN}(reshard_after_forward='SHARD_GRAD_OP'))][1])",
         {STRATEGY: "SHARD_GRAD_OP"},
     ),
-    "accumulation": (FSDP1, "prepare(Accelerator(gradient_accumulation_steps=3))", {"accumulation": 3}),
+    "accumulation": (
+        FSDP1,
+        "prepare(Accelerator(gradient_accumulation_steps=3))",
+        {"accumulation": 3},
+    ),
     "callable-policy": (
         "--profile recompute",
         f"prepare(Accelerator(fsdp_plugin={PLUGIN}(auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([torch.nn.Linear]))), plain_model())",
@@ -82,8 +119,16 @@ CASES = {
 REFUSED = {
     "typo": (FULL, "arguments(fsdp=True, fsdp_config={'cpu_ofload': True})", "fsdp_cpu_ofload"),
     "xla": (FULL, "arguments(fsdp=True, fsdp_config={'xla': True})", "xla"),
-    "no-blocks": ("--profile recompute", "prepare(Accelerator(), plain_model())", "declares no block classes"),
-    "python-only": (FULL, f"Accelerator(fsdp_plugin={PLUGIN}(param_init_fn=print))", "param_init_fn"),
+    "no-blocks": (
+        "--profile recompute",
+        "prepare(Accelerator(), plain_model())",
+        "declares no block classes",
+    ),
+    "python-only": (
+        FULL,
+        f"Accelerator(fsdp_plugin={PLUGIN}(param_init_fn=print))",
+        "param_init_fn",
+    ),
     "changed-later": (
         FULL,
         "prepare([a := Accelerator(), setattr(a.state.fsdp_plugin, 'reshard_after_forward', False)][0])",
@@ -97,10 +142,14 @@ def cases(request, dropout_model, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 4:
         pytest.skip("needs 4 GPUs")
     out = tmp_path_factory.mktemp("cases")
-    (out / "cases.json").write_text(json.dumps({name: case[:2] for name, case in (CASES | REFUSED).items()}))
+    (out / "cases.json").write_text(
+        json.dumps({name: case[:2] for name, case in (CASES | REFUSED).items()})
+    )
     flags = ["--num_processes", 4, "--device", request.param]
     stale = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "7"}
-    done = launcher("run", *flags, SCRIPTS / "cases.py", out / "cases.json", dropout_model, out, env=stale).ok()
+    done = launcher(
+        "run", *flags, SCRIPTS / "cases.py", out / "cases.json", dropout_model, out, env=stale
+    ).ok()
     return json.loads((out / "results.json").read_text()), out, done.output
 
 
@@ -111,7 +160,12 @@ def test_what_the_script_and_the_settings_say_is_what_runs(cases, name):
     assert result["parameter_share"] == approx(1 / result["mesh"][1], abs=0.02)
     assert {key: result[key] for key in expected} == expected
     if "train(" in CASES[name][1]:
-        assert AutoModelForCausalLM.from_pretrained(cases[1] / name, output_loading_info=True)[1]["missing_keys"] == set()
+        assert (
+            AutoModelForCausalLM.from_pretrained(cases[1] / name, output_loading_info=True)[1][
+                "missing_keys"
+            ]
+            == set()
+        )
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -130,7 +184,9 @@ def test_origins_the_banner_and_checkpointing(cases):
 
 
 def test_trl_with_lora_trains_saves_and_resumes(model, tmp_path):
-    launcher("run", "--use_fsdp", "--device", "cpu", SCRIPTS / "sft_lora.py", model, tmp_path, 1, 2).ok()
+    launcher(
+        "run", "--use_fsdp", "--device", "cpu", SCRIPTS / "sft_lora.py", model, tmp_path, 1, 2
+    ).ok()
     for version in (1, 2):
         folders = [tmp_path / f"{name}-{version}" for name in ("whole", "resumed")]
         whole, resumed = (json.loads((folder / "result.json").read_text()) for folder in folders)
@@ -144,18 +200,30 @@ def test_trl_with_lora_trains_saves_and_resumes(model, tmp_path):
 
 def test_a_script_sees_its_own_world_and_its_status_comes_back(tmp_path):
     (tmp_path / "sibling.py").write_text("")
-    (tmp_path / "script.py").write_text("import sys, sibling\nprint(__name__, sys.argv[1:])\nsys.exit(int(sys.argv[1]))")
-    done = launcher("run", "--num_processes", 1, "--use_fsdp", tmp_path / "script.py", 7, "--profile", "x")
+    (tmp_path / "script.py").write_text(
+        "import sys, sibling\nprint(__name__, sys.argv[1:])\nsys.exit(int(sys.argv[1]))"
+    )
+    done = launcher(
+        "run", "--num_processes", 1, "--use_fsdp", tmp_path / "script.py", 7, "--profile", "x"
+    )
     assert done.status == 7 and "__main__ ['7', '--profile', 'x']" in done.output
     done = python("-m", "launcher", "run", "--num_processes", 1, "-m", "script", 0, cwd=tmp_path)
     assert done.status == 3 and "without preparing a model" in done.output
 
 
 def test_the_trainer_example_under_accelerate_launch(model, text, tmp_path):
-    script = [ROOT / "examples/trainer_script.py", "--model_name_or_path", model, "--train_file", text]
+    script = [
+        ROOT / "examples/trainer_script.py",
+        "--model_name_or_path",
+        model,
+        "--train_file",
+        text,
+    ]
     script += ["--output_dir", tmp_path, "--max_steps", 2, "--fsdp", "shard_grad_op auto_wrap"]
     outer = ["--config_file", PROFILES / "full_shard.yaml", "--num_processes", 2]
-    output = accelerate_launch(*outer, "-m", "launcher", "run", "--device", "cpu", *script).ok().output
+    output = (
+        accelerate_launch(*outer, "-m", "launcher", "run", "--device", "cpu", *script).ok().output
+    )
     assert "FSDP2 SHARD_GRAD_OP on 2 CPU ranks: verified" in output and "50% of" in output
     assert (tmp_path / "model.safetensors").exists()
 
@@ -199,7 +267,9 @@ def test_resolve_raises_with_every_cause():
 
 
 def under_accelerate_launch(flags, profile="hybrid_shard", **variables):
-    outer = read_launch([f"--config_file={profile}.yaml", *flags.split(), "x.py"], PROFILES, variables)
+    outer = read_launch(
+        [f"--config_file={profile}.yaml", *flags.split(), "x.py"], PROFILES, variables
+    )
     return resolve_leniently(Request(**vars(gather_request(None, outer=outer)) | {"gpus": 0}))
 
 

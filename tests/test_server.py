@@ -24,12 +24,24 @@ class Server:
         self.start()
 
     def start(self):
-        command = [sys.executable, "-m", "launcher", "serve", "--root", self.root, "--port", "0", *self.flags]
+        command = [
+            sys.executable,
+            "-m",
+            "launcher",
+            "serve",
+            "--root",
+            self.root,
+            "--port",
+            "0",
+            *self.flags,
+        ]
         variables = os.environ | {"LAUNCHER_TOKEN": TOKEN}
         self.process = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
         self.url = self.process.stdout.readline().split()[-1].removesuffix("/docs")
         headers = {"Authorization": f"Bearer {TOKEN}"}
-        self.api = httpx.Client(base_url=f"{self.url}/api/v1", headers=headers, timeout=60, trust_env=False)
+        self.api = httpx.Client(
+            base_url=f"{self.url}/api/v1", headers=headers, timeout=60, trust_env=False
+        )
 
     def kill(self, *, jobs_too):
         self.launched += self.process.children()
@@ -47,7 +59,9 @@ class Server:
         return self.api.get(f"/jobs/{job_id}").json()
 
     def ended(self, job_id):
-        return until(lambda: (job := self.job(job_id))["status"] not in ("queued", "running") and job)
+        return until(
+            lambda: (job := self.job(job_id))["status"] not in ("queued", "running") and job
+        )
 
     def passes_step(self, job_id, step):
         until(lambda: self.job(job_id)["progress"]["step"] > step)
@@ -77,8 +91,12 @@ def assert_ran(job, strategy):
 
 def test_jobs_run_what_was_asked(serve):
     server = serve()
-    override = server.submit(SMALL | {"profile": "full_shard", "fsdp_sharding_strategy": "SHARD_GRAD_OP", "max_steps": 3})
-    named = server.submit(SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None}, "pretrain")
+    override = server.submit(
+        SMALL | {"profile": "full_shard", "fsdp_sharding_strategy": "SHARD_GRAD_OP", "max_steps": 3}
+    )
+    named = server.submit(
+        SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None}, "pretrain"
+    )
     broken = server.submit(SMALL | {"batch_size": 9999})
     as_it_stands = server.submit(
         {"training_data_dir": "data/training", "epochs": 10, "use_fsdp": True}
@@ -95,7 +113,12 @@ def test_jobs_run_what_was_asked(serve):
     assert ([row["step"] for row in page["metrics"]], page["next_offset"]) == ([2, 3], 3)
     log = server.api.get(f"/jobs/{override}/logs").json()
     assert "verified" in log["text"]
-    assert server.api.get(f"/jobs/{override}/logs", params={"offset": log["next_offset"]}).json()["text"] == ""
+    assert (
+        server.api.get(f"/jobs/{override}/logs", params={"offset": log["next_offset"]}).json()[
+            "text"
+        ]
+        == ""
+    )
     assert server.api.post(f"/jobs/{override}/resume").status_code == 409
 
 
@@ -106,7 +129,10 @@ def test_cancel_resume_and_a_killed_server_lose_nothing(serve):
     server.passes_step(first, 2)
     server.api.post(f"/jobs/{first}/cancel")
     stopped = server.ended(first)
-    assert stopped["status"] == "cancelled" and (run / f"checkpoints/step-{stopped['progress']['step']}").exists()
+    assert (
+        stopped["status"] == "cancelled"
+        and (run / f"checkpoints/step-{stopped['progress']['step']}").exists()
+    )
 
     server.api.post(f"/jobs/{first}/resume")
     second = server.submit(SMALL | {"max_steps": 1})
@@ -120,7 +146,10 @@ def test_cancel_resume_and_a_killed_server_lose_nothing(serve):
     assert_ran(server.ended(first), "FULL_SHARD")
     assert server.ended(second)["status"] == "succeeded"
     assert metrics(run, "step") == list(range(1, steps + 1))
-    starts = [server.api.get(f"/jobs/{job}/logs").json()["text"].count("verified") for job in (first, second)]
+    starts = [
+        server.api.get(f"/jobs/{job}/logs").json()["text"].count("verified")
+        for job in (first, second)
+    ]
     assert starts == [3, 1]
 
 
@@ -130,8 +159,14 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
     (server.root / "linked").mkdir()
     (server.root / "linked/inner.txt").symlink_to(tmp_path / "secret.txt")
     refused = [
-        *(({"training_data_dir": path}, "outside the root") for path in ["../secret.txt", str(tmp_path), "linked"]),
-        *(({key: "../secret.txt"}, "outside the root") for key in ["profile", "eval_data", "model_name_or_path"]),
+        *(
+            ({"training_data_dir": path}, "outside the root")
+            for path in ["../secret.txt", str(tmp_path), "linked"]
+        ),
+        *(
+            ({key: "../secret.txt"}, "outside the root")
+            for key in ["profile", "eval_data", "model_name_or_path"]
+        ),
         ({"model": str(model)}, "outside the root"),
         ({"training_data_dir": "data/*"}, "there is no"),
         ({"fsdp_sharding_stratgy": 2}, "did you mean fsdp_sharding_strategy"),
@@ -139,14 +174,25 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
         ({"epochs": "many"}, "takes a number"),
         ({"num_processes": 9}, "limit of 8"),
         ({"text_column": "a\0"}, "cannot be printed"),
-        *(({key: "1"}, "cannot set") for key in ["output_dir", "trust_remote_code", "main_process_ip", "chat-template"]),
+        *(
+            ({key: "1"}, "cannot set")
+            for key in ["output_dir", "trust_remote_code", "main_process_ip", "chat-template"]
+        ),
     ]
     for fields, words in refused:
         answer = server.api.post("/train/start", json=SMALL | fields)
         assert (answer.status_code, words in answer.text) == (422, True), answer.text
     for header in ["", "Bearer wrong", f"Basic {TOKEN}"]:
-        assert server.api.post("/train/start", json=SMALL, headers={"Authorization": header}).status_code == 401
-    assert server.api.post("/train/start", json=SMALL | {"text_column": "x" * 10**5}).status_code == 413
+        assert (
+            server.api.post(
+                "/train/start", json=SMALL, headers={"Authorization": header}
+            ).status_code
+            == 401
+        )
+    assert (
+        server.api.post("/train/start", json=SMALL | {"text_column": "x" * 10**5}).status_code
+        == 413
+    )
     assert server.api.post("/train/start", content=iter([b" " * 40_000] * 2)).status_code == 413
     assert server.api.get("/jobs").json() == {"jobs": []}
 
@@ -157,24 +203,56 @@ def test_explain_counts_only_what_was_sent(serve):
     def value(key, **body):
         return api.post("/explain", json=body).json()["settings"][key]["value"]
 
-    assert value("use_fsdp") is False and value("fsdp_sharding_strategy", use_fsdp=True) == "FULL_SHARD"
+    assert (
+        value("use_fsdp") is False
+        and value("fsdp_sharding_strategy", use_fsdp=True) == "FULL_SHARD"
+    )
     assert value("mixed_precision", fsdp_mixed_precision=None, use_bf16=True) == "bf16"
     for listed in api.get("/profiles").json()["profiles"]:
-        assert value("fsdp_sharding_strategy", profile=listed["name"]) == listed["fsdp_sharding_strategy"]
+        assert (
+            value("fsdp_sharding_strategy", profile=listed["name"])
+            == listed["fsdp_sharding_strategy"]
+        )
 
 
 def test_fifty_at_once_and_the_description_matches_the_answers(serve, tmp_path):
     server = serve("--max_queued", "20")
     running = server.submit(ENDLESS)
-    until(lambda: server.job(running)["status"] == "running" and server.process.children())[0].suspend()
+    until(lambda: server.job(running)["status"] == "running" and server.process.children())[
+        0
+    ].suspend()
     with ThreadPoolExecutor(50) as pool:
-        answers = list(pool.map(lambda seed: server.api.post("/train/start", json=SMALL | {"seed": seed}), range(50)))
+        answers = list(
+            pool.map(
+                lambda seed: server.api.post("/train/start", json=SMALL | {"seed": seed}), range(50)
+            )
+        )
     assert sorted(answer.status_code for answer in answers) == [202] * 20 + [429] * 30
     accepted = [answer.json()["job_id"] for answer in answers if answer.is_success]
-    assert sorted(job["job_id"] for job in server.api.get("/jobs").json()["jobs"]) == sorted([running, *accepted])
+    assert sorted(job["job_id"] for job in server.api.get("/jobs").json()["jobs"]) == sorted(
+        [running, *accepted]
+    )
 
     server.api.post(f"/jobs/{accepted[0]}/cancel")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
-    words = ["run", f"{server.url}/openapi.json", "--checks", checks, "--header", f"Authorization: Bearer {TOKEN}"]
-    words += ["--phases", "examples,fuzzing,stateful", "--max-examples", 10, "--seed", 0, "--suppress-health-check", "all"]
-    python("-c", "from schemathesis.cli import schemathesis; schemathesis()", *words, cwd=tmp_path).ok()
+    words = [
+        "run",
+        f"{server.url}/openapi.json",
+        "--checks",
+        checks,
+        "--header",
+        f"Authorization: Bearer {TOKEN}",
+    ]
+    words += [
+        "--phases",
+        "examples,fuzzing,stateful",
+        "--max-examples",
+        10,
+        "--seed",
+        0,
+        "--suppress-health-check",
+        "all",
+    ]
+    python(
+        "-c", "from schemathesis.cli import schemathesis; schemathesis()", *words, cwd=tmp_path
+    ).ok()

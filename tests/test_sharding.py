@@ -9,7 +9,16 @@ from processes import metrics, record
 from pytest import approx
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
-from training import STRATEGIES, Collectives, attempt, job_of, learner_of, plain_training, sharding, train
+from training import (
+    STRATEGIES,
+    Collectives,
+    attempt,
+    job_of,
+    learner_of,
+    plain_training,
+    sharding,
+    train,
+)
 
 import launcher
 from launcher.diagnostics import VerificationError
@@ -29,17 +38,23 @@ def assert_matches_one_process(out, model, pairs, global_batch, **options):
 
 @versions
 @strategies
-def test_an_override_runs_and_matches_one_process(groups, model, pairs, tmp_path, strategy, version):
-    other = "shard_grad_op" if strategy == "FULL_SHARD" else "fsdp1" if version == 2 else "full_shard"
+def test_an_override_runs_and_matches_one_process(
+    groups, model, pairs, tmp_path, strategy, version
+):
+    other = (
+        "shard_grad_op" if strategy == "FULL_SHARD" else "fsdp1" if version == 2 else "full_shard"
+    )
     train(
         *(groups(4), pairs, tmp_path),
         **sharding(strategy, version),
-        **{"model": model, "profile": other, "mixed_precision": "no", "weight_decay": 0.1},
-        **{"batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 4},
+        model=model, profile=other, mixed_precision="no", weight_decay=0.1,
+        batch_size=1, gradient_accumulation_steps=2, max_steps=4,
     )
     observed = record(tmp_path)["observed"]
     assert (observed["fsdp_sharding_strategy"], observed["fsdp_version"]) == (strategy, version)
-    assert observed["mesh"] == ([2, 2] if "HYBRID" in strategy else [4, 1] if "NO" in strategy else [1, 4])
+    assert observed["mesh"] == (
+        [2, 2] if "HYBRID" in strategy else [4, 1] if "NO" in strategy else [1, 4]
+    )
     assert_matches_one_process(tmp_path, model, pairs, 8, weight_decay=0.1)
 
 
@@ -70,7 +85,9 @@ def test_other_settings_keep_the_numbers(groups, model, pairs, tmp_path, version
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_keeps_fp32_masters(groups, model, pairs, tmp_path, precision, options):
     ranks = groups(2)
-    losses = train(ranks, pairs, tmp_path, model=model, mixed_precision=precision, max_steps=3, **options)
+    losses = train(
+        ranks, pairs, tmp_path, model=model, mixed_precision=precision, max_steps=3, **options
+    )
     observed = record(tmp_path)["observed"]
     assert observed["master_dtype"] == "fp32"
     assert not options or observed["param_dtype"] == observed["reduce_dtype"] == precision
@@ -85,13 +102,20 @@ def _overflowing_step(data, options):
     before = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
     learner.step(learner.batches(job.corpus, np.arange(8)), 100, rate=0.1)
     after = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
-    return learner.scaler.get_scale(), all(torch.equal(before[name], after[name]) for name in before)
+    return learner.scaler.get_scale(), all(
+        torch.equal(before[name], after[name]) for name in before
+    )
 
 
 @versions
 def test_fp16_overflow_skips_the_step_on_every_rank(groups, model, pairs, version):
     ranks = groups(2)
-    options = {"model": model, "fsdp_version": version, "mixed_precision": "fp16", "device": ranks.device}
+    options = {
+        "model": model,
+        "fsdp_version": version,
+        "mixed_precision": "fp16",
+        "device": ranks.device,
+    }
     assert ranks.run(_overflowing_step, pairs, options) == [(2.0**39, True)] * 2
 
 
@@ -102,7 +126,9 @@ def _collectives(data, options, passes=1):
     with Collectives() as seen:
         learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
-    return share, tuple(seen.order.count(kind) for kind in ("allgather", "reduce_scatter", "allreduce"))
+    return share, tuple(
+        seen.order.count(kind) for kind in ("allgather", "reduce_scatter", "allreduce")
+    )
 
 
 # Four blocks, and one unit with the tied embedding that is gathered once.
@@ -160,15 +186,21 @@ def test_prefetch_depth_is_how_far_gathers_run_ahead(groups, model, pairs, forwa
 
 
 @versions
-def test_checkpointing_leaves_gradients_unchanged_with_dropout(groups, dropout_model, pairs, tmp_path, version):
+def test_checkpointing_leaves_gradients_unchanged_with_dropout(
+    groups, dropout_model, pairs, tmp_path, version
+):
     runs = {"plain": {}, "recomputed": {"fsdp_activation_checkpointing": True}}
     if version == 2:
         runs["offloaded"] = runs["recomputed"] | {"fsdp_activation_checkpointing_offload": True}
     for name, options in runs.items():
-        train(groups(2), pairs, tmp_path / name, model=dropout_model, fsdp_version=version, **options)
+        train(
+            groups(2), pairs, tmp_path / name, model=dropout_model, fsdp_version=version, **options
+        )
         assert len(record(tmp_path / name)["observed"]["checkpointed_modules"]) == 4 * bool(options)
         for key in ("loss", "grad_norm"):
-            assert metrics(tmp_path / name, key) == approx(metrics(tmp_path / "plain", key), rel=1e-6)
+            assert metrics(tmp_path / name, key) == approx(
+                metrics(tmp_path / "plain", key), rel=1e-6
+            )
 
 
 def _verify_against(data, prepared_with, verified_with):
@@ -228,7 +260,9 @@ def test_one_wrong_block_on_one_rank_stops_every_rank(groups, model, pairs):
 @pytest.mark.parametrize(
     "options", [{"fsdp_transformer_layer_cls_to_wrap": "BertLayer"}, {"fsdp_min_num_params": 10**9}]
 )
-def test_a_policy_that_matches_nothing_lists_the_real_blocks(groups, model, pairs, tmp_path, options):
+def test_a_policy_that_matches_nothing_lists_the_real_blocks(
+    groups, model, pairs, tmp_path, options
+):
     refusal = attempt(groups(2), pairs, tmp_path, model=model, **options)
     assert refusal.exit_status == 2 and "LlamaDecoderLayer" in str(refusal)
 
@@ -249,7 +283,11 @@ def _from_spoiled_weights(data, options):
     loss = model(ids.to(accelerator.device), labels=ids.to(accelerator.device)).loss.item()
     share = accelerator.verdicts[-1].observed.parameter_share
     rotary = model.model.rotary_emb.inv_freq.cpu()
-    return share, loss - reference(ids, labels=ids).loss.item(), torch.equal(rotary, reference.model.rotary_emb.inv_freq)
+    return (
+        share,
+        loss - reference(ids, labels=ids).loss.item(),
+        torch.equal(rotary, reference.model.rotary_emb.inv_freq),
+    )
 
 
 @versions

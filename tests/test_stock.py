@@ -15,22 +15,43 @@ from launcher.diagnostics import LauncherError, Source
 
 V2, BLOCKS = "fsdp_version: 2", "fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP"
 CASES = {
-    fsdp_profile("fsdp_reshard_after_forward: SHARD_GRAD_OP"): {"fsdp_sharding_strategy": "FULL_SHARD"},
-    fsdp_profile(V2, "fsdp_sharding_strategy: SHARD_GRAD_OP"): {"fsdp_sharding_strategy": "FULL_SHARD"},
-    fsdp_profile(V2, "fsdp_sharding_strategy: 4", "fsdp_shard_group_size: 2"): {"fsdp_sharding_strategy": "FULL_SHARD"},
-    fsdp_profile("fsdp_sharding_strategy: 5", "fsdp_shard_group_size: 2"): {"fsdp_shard_group_size": 4},
+    fsdp_profile("fsdp_reshard_after_forward: SHARD_GRAD_OP"): {
+        "fsdp_sharding_strategy": "FULL_SHARD"
+    },
+    fsdp_profile(V2, "fsdp_sharding_strategy: SHARD_GRAD_OP"): {
+        "fsdp_sharding_strategy": "FULL_SHARD"
+    },
+    fsdp_profile(V2, "fsdp_sharding_strategy: 4", "fsdp_shard_group_size: 2"): {
+        "fsdp_sharding_strategy": "FULL_SHARD"
+    },
+    fsdp_profile("fsdp_sharding_strategy: 5", "fsdp_shard_group_size: 2"): {
+        "fsdp_shard_group_size": 4
+    },
     fsdp_profile("fsdp_sharding_strategy: 4", top="num_processes: 16\nnum_machines: 2"): {},
     fsdp_profile("fsdp_sharding_strategy: 3  # plain", BLOCKS): {},
-    fsdp_profile("fsdp_backward_prefetch_policy: BACKWARD_POST"): {"fsdp_backward_prefetch": "NO_PREFETCH"},
+    fsdp_profile("fsdp_backward_prefetch_policy: BACKWARD_POST"): {
+        "fsdp_backward_prefetch": "NO_PREFETCH"
+    },
     fsdp_profile("fsdp_limit_all_gathers: false"): {"fsdp_limit_all_gathers": True},
     fsdp_profile(V2, "fsdp_forward_prefetch: true"): {"fsdp_forward_prefetch": False},
     fsdp_profile("fsdp_cpu_offload: true"): {"fsdp_offload_params": False},
-    fsdp_profile("fsdp: shard_grad_op auto_wrap"): {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_auto_wrap_policy": "NO_WRAP"},
+    fsdp_profile("fsdp: shard_grad_op auto_wrap"): {
+        "fsdp_sharding_strategy": "FULL_SHARD",
+        "fsdp_auto_wrap_policy": "NO_WRAP",
+    },
     fsdp_profile("fsdp_transformer_layer_cls_to_wrap: A"): {"fsdp_auto_wrap_policy": "NO_WRAP"},
-    fsdp_profile(BLOCKS, "fsdp_transformer_layer_cls_to_wrap: A, B"): {"fsdp_transformer_layer_cls_to_wrap": None},
-    fsdp_profile(BLOCKS, "transformer_layer_cls_to_wrap:", "- A", "- B"): {"fsdp_transformer_layer_cls_to_wrap": None},
-    fsdp_profile("fsdp_auto_wrap_policy: SIZE_BASED_WRAP", "fsdp_min_num_params: 1e8"): {"fsdp_min_num_params": None},
-    fsdp_profile(V2, "fsdp_reshard_after_forward: SHARD_GRAD_OP"): {"fsdp_reshard_after_forward": None},
+    fsdp_profile(BLOCKS, "fsdp_transformer_layer_cls_to_wrap: A, B"): {
+        "fsdp_transformer_layer_cls_to_wrap": None
+    },
+    fsdp_profile(BLOCKS, "transformer_layer_cls_to_wrap:", "- A", "- B"): {
+        "fsdp_transformer_layer_cls_to_wrap": None
+    },
+    fsdp_profile("fsdp_auto_wrap_policy: SIZE_BASED_WRAP", "fsdp_min_num_params: 1e8"): {
+        "fsdp_min_num_params": None
+    },
+    fsdp_profile(V2, "fsdp_reshard_after_forward: SHARD_GRAD_OP"): {
+        "fsdp_reshard_after_forward": None
+    },
     fsdp_profile("fsdp_offload_params:"): {"fsdp_offload_params": None},
     fsdp_profile("fsdp_sync_module_states: false"): {"fsdp_sync_module_states": None},
     fsdp_profile("fsdp_mixed_precision: bf16"): {"mixed_precision": "no"},
@@ -40,7 +61,9 @@ CASES = {
     fsdp_profile(top="fp16: true"): {"num_processes": None},
     fsdp_profile(top="num_processes: 4\nrdzv_backend: c10d"): {"rdzv_backend": "static"},
     fsdp_profile(top="num_processes: 4\nenable_cpu_affinity: true"): {"enable_cpu_affinity": False},
-    fsdp_profile(top="num_processes: 4\ndynamo_backend: EAGER"): {"dynamo_use_regional_compilation": False},
+    fsdp_profile(top="num_processes: 4\ndynamo_backend: EAGER"): {
+        "dynamo_use_regional_compilation": False
+    },
     "distributed_type: FSDP # flow\nnum_processes: 2\nfsdp_config: {sharding_strategy: 2}\n": {},
 }
 
@@ -65,13 +88,17 @@ def assert_migrates(path, folder):
         assert getattr(after, key) == getattr(before, key), key
     assert after.fsdp_backward_prefetch == before.fsdp_backward_prefetch.replace("POST", "PRE")
     assert migrate(document)[0] == text
-    comments = [line[line.index("#") :].strip() for line in path.read_text().splitlines() if "#" in line]
+    comments = [
+        line[line.index("#") :].strip() for line in path.read_text().splitlines() if "#" in line
+    ]
     assert all(comment in text for comment in comments)
 
     stock = stock_settings(target, after.num_processes)
     assert stock["fsdp_sharding_strategy"] == before.effective_strategy
     only_ours = ("prefetch", "rdzv_backend", "enable_cpu_affinity")
-    assert all(any(word in key for word in only_ours) for key in assert_claims_hold(document, after))
+    assert all(
+        any(word in key for word in only_ours) for key in assert_claims_hold(document, after)
+    )
 
 
 @pytest.mark.parametrize(("text", "expected"), CASES.items(), ids=range(len(CASES)))
@@ -85,13 +112,20 @@ def test_each_kind_of_difference(tmp_path, text, expected):
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_shipped_profiles_mean_the_same_in_plain_accelerate(name, tmp_path):
     path, settings = shipped_profiles()[name], settings_of(profile=name)
-    assert stock_settings(path, settings.num_processes)["fsdp_sharding_strategy"] == settings.fsdp_sharding_strategy
+    assert (
+        stock_settings(path, settings.num_processes)["fsdp_sharding_strategy"]
+        == settings.fsdp_sharding_strategy
+    )
     assert bool(assert_claims_hold(document_of(path), settings)) == (name == "prefetch")
     assert_migrates(path, tmp_path)
 
 
 def test_migration_says_what_does_not_carry_over(tmp_path):
-    lines = ["fsdp_use_orig_params: false", "fsdp_backward_prefetch: BACKWARD_POST", "fsdp_forward_prefetch: true"]
+    lines = [
+        "fsdp_use_orig_params: false",
+        "fsdp_backward_prefetch: BACKWARD_POST",
+        "fsdp_forward_prefetch: true",
+    ]
     _, diagnostics = migrate(document_of(tmp_path / "old.yaml", fsdp_profile(*lines)))
     assert all(line.partition(":")[0] in said(diagnostics, "warning") for line in lines)
 
@@ -118,4 +152,8 @@ def test_real_trainer_configs(corpus):
     for path in Path(corpus, "trainer").iterdir():
         settings, diagnostics = check_file(path)
         assert "Trainer" in said(diagnostics, "note")
-        assert settings or "XLA" in said(diagnostics, "error") or "sync_module" in said(diagnostics, "error")
+        assert (
+            settings
+            or "XLA" in said(diagnostics, "error")
+            or "sync_module" in said(diagnostics, "error")
+        )

@@ -10,7 +10,16 @@ from processes import launcher, metrics, record
 from pytest import approx
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training import STRATEGIES, attempt, encode_pairs, learner_of, plain_training, sharding, summed_loss, train
+from training import (
+    STRATEGIES,
+    attempt,
+    encode_pairs,
+    learner_of,
+    plain_training,
+    sharding,
+    summed_loss,
+    train,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.train.stored_weights import StoredWeights
@@ -25,7 +34,9 @@ def load(folder):
 def mean_loss(model, folder, pairs):
     rows = list(encode_pairs(folder, pairs))
     with torch.no_grad():
-        return (sum(summed_loss(model, *row) for row in rows) / sum((row[1] >= 0).sum() for row in rows)).item()
+        return (
+            sum(summed_loss(model, *row) for row in rows) / sum((row[1] >= 0).sum() for row in rows)
+        ).item()
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -34,8 +45,21 @@ def test_the_split_of_the_batch_does_not_matter(groups, model, tmp_path, rows, t
     pairs, runs = tiny.write_pairs(tmp_path / "pairs.jsonl", rows), []
     for ranks, batch, passes in [(1, 8, 1), (2, 2, 2), (4, 1, 2)]:
         sizes = {"batch_size": batch, "gradient_accumulation_steps": passes, "epochs": 2}
-        train(groups(ranks), pairs, tmp_path / str(ranks), model=model, use_fsdp=True, tuned=tuned, **sizes)
-        runs.append({key: metrics(tmp_path / str(ranks), key) for key in ("loss", "learning_rate", "tokens")})
+        train(
+            groups(ranks),
+            pairs,
+            tmp_path / str(ranks),
+            model=model,
+            use_fsdp=True,
+            tuned=tuned,
+            **sizes,
+        )
+        runs.append(
+            {
+                key: metrics(tmp_path / str(ranks), key)
+                for key in ("loss", "learning_rate", "tokens")
+            }
+        )
     assert len(runs[0]["loss"]) == 6
     assert runs == [runs[0] | {"loss": approx(runs[0]["loss"], abs=1e-5)}] * 3
 
@@ -44,20 +68,30 @@ def test_the_split_of_the_batch_does_not_matter(groups, model, tmp_path, rows, t
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "opt", "gemma", "gemma2", "mixtral"])
 def test_model_families_train_and_export(groups, pairs, tmp_path, family, version):
     folder, out = tiny.save(tmp_path / "model", family, num_hidden_layers=2), tmp_path / "run"
-    losses = train(groups(2), pairs, out, model=folder, fsdp_version=version, max_steps=2, learning_rate=1e-4)
+    losses = train(
+        groups(2), pairs, out, model=folder, fsdp_version=version, max_steps=2, learning_rate=1e-4
+    )
     expected, _, reference = plain_training(folder, pairs, 8, metrics(out, "learning_rate"))
     exported = load(out / "model")
     assert losses == approx(expected, abs=1e-5)
     torch.testing.assert_close(exported(IDS).logits, reference(IDS).logits, atol=1e-4, rtol=0)
     assert exported.get_input_embeddings().weight is exported.get_output_embeddings().weight
-    assert load_file(out / "model/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
-    assert json.loads((out / "model/config.json").read_text()) == json.loads((folder / "config.json").read_text())
+    assert (
+        load_file(out / "model/model.safetensors").keys()
+        == load_file(folder / "model.safetensors").keys()
+    )
+    assert json.loads((out / "model/config.json").read_text()) == json.loads(
+        (folder / "config.json").read_text()
+    )
     assert AutoTokenizer.from_pretrained(out / "model").chat_template == tiny.TEMPLATE
 
 
 def _parameters_read(data, options):
     sizes, read = [], StoredWeights.read
-    StoredWeights.read = lambda *arguments: (sizes.append((rows := read(*arguments)).numel()), rows)[1]
+    StoredWeights.read = lambda *arguments: (
+        sizes.append((rows := read(*arguments)).numel()),
+        rows,
+    )[1]
     try:
         job, _ = learner_of(data, options)
     finally:
@@ -67,16 +101,26 @@ def _parameters_read(data, options):
 
 def test_each_rank_reads_only_its_own_shard(groups, model, pairs):
     ranks = groups(4)
-    shares = ranks.run(_parameters_read, pairs, {"model": model, "use_fsdp": True, "device": ranks.device})
+    shares = ranks.run(
+        _parameters_read, pairs, {"model": model, "use_fsdp": True, "device": ranks.device}
+    )
     assert shares == approx([0.25] * 4, abs=0.01) and sum(shares) == approx(1)
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_lora_under_every_strategy(groups, model, pairs, tmp_path, strategy, version):
-    options = {"model": model, "lora_rank": 4, "max_steps": 3, "eval_data": pairs, "learning_rate": 0.01}
+    options = {
+        "model": model,
+        "lora_rank": 4,
+        "max_steps": 3,
+        "eval_data": pairs,
+        "learning_rate": 0.01,
+    }
     alone = train(groups(1), pairs, tmp_path / "alone", batch_size=8, **options)
-    losses = train(groups(4), pairs, tmp_path / "run", batch_size=2, **sharding(strategy, version), **options)
+    losses = train(
+        groups(4), pairs, tmp_path / "run", batch_size=2, **sharding(strategy, version), **options
+    )
     assert losses == approx(alone, abs=1e-5)
     (eval_loss,) = metrics(tmp_path / "run", "eval_loss")
     adapted = PeftModel.from_pretrained(load(model), tmp_path / "run/model")
@@ -90,27 +134,44 @@ def _dtypes(data, options):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_frozen_weights_keep_their_dtype_and_stay_out_of_checkpoints(groups, pairs, tmp_path, version):
+def test_frozen_weights_keep_their_dtype_and_stay_out_of_checkpoints(
+    groups, pairs, tmp_path, version
+):
     ranks, folder = groups(2), tiny.save(tmp_path / "model", dtype=torch.bfloat16)
     options = {"model": folder, "lora_rank": 2, "mixed_precision": "bf16", "fsdp_version": version}
     options["fsdp_activation_checkpointing"] = True
     found = ranks.run(_dtypes, pairs, options | {"device": ranks.device})[0]
     assert found == {(False, torch.bfloat16), (True, torch.float32)}
     train(ranks, pairs, tmp_path / "run", max_steps=2, save_at_end=True, **options)
-    reader = torch.distributed.checkpoint.FileSystemReader(tmp_path / "run/checkpoints/step-2/state")
+    reader = torch.distributed.checkpoint.FileSystemReader(
+        tmp_path / "run/checkpoints/step-2/state"
+    )
     assert all(".lora_" in key for key in reader.read_metadata().state_dict_metadata)
 
 
 def test_export_and_merge(groups, model, pairs, tmp_path):
     run = tmp_path / "run"
-    train(groups(2), pairs, run, model=model, use_fsdp=True, lora_rank=4, save_at_end=True, learning_rate=0.01)
+    train(
+        groups(2),
+        pairs,
+        run,
+        model=model,
+        use_fsdp=True,
+        lora_rank=4,
+        save_at_end=True,
+        learning_rate=0.01,
+    )
     expected = PeftModel.from_pretrained(load(model), run / "model")(IDS).logits
     assert not torch.allclose(expected, load(model)(IDS).logits, atol=1e-3)
     launcher("export", run / "checkpoints/step-3", tmp_path / "adapter").ok()
-    assert torch.equal(PeftModel.from_pretrained(load(model), tmp_path / "adapter")(IDS).logits, expected)
+    assert torch.equal(
+        PeftModel.from_pretrained(load(model), tmp_path / "adapter")(IDS).logits, expected
+    )
     for index, source in enumerate([run, run / "model"]):
         launcher("export", source, tmp_path / str(index), "--merge").ok()
-        torch.testing.assert_close(load(tmp_path / str(index))(IDS).logits, expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            load(tmp_path / str(index))(IDS).logits, expected, atol=1e-5, rtol=0
+        )
     assert launcher("export", run, tmp_path / "0").status == 2
 
 
@@ -118,26 +179,61 @@ def test_pretrained_weights_depend_on_the_seed_alone(groups, model, text, tmp_pa
     runs = [(1, {}), (2, {"fsdp_version": 1}), (4, sharding("HYBRID_SHARD", 2)), (1, {"seed": 7})]
     embeddings = []
     for index, (ranks, options) in enumerate(runs):
-        source = {"model": model / "config.json", "tokenizer": model, "task": "pretrain", "max_length": 32}
-        train(groups(ranks), text, tmp_path / str(index), max_steps=1, learning_rate=0, **source, **options)
-        embeddings.append(torch.cat([p.flatten() for p in load(tmp_path / f"{index}/model").parameters()]))
+        source = {
+            "model": model / "config.json",
+            "tokenizer": model,
+            "task": "pretrain",
+            "max_length": 32,
+        }
+        train(
+            groups(ranks),
+            text,
+            tmp_path / str(index),
+            max_steps=1,
+            learning_rate=0,
+            **source,
+            **options,
+        )
+        embeddings.append(
+            torch.cat([p.flatten() for p in load(tmp_path / f"{index}/model").parameters()])
+        )
     assert [torch.equal(each, embeddings[0]) for each in embeddings] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("rows", [1, 11])
 def test_evaluation_counts_every_row_once(groups, model, pairs, tmp_path, rows):
     held_out, out = tiny.write_pairs(tmp_path / "held.jsonl", rows), tmp_path / "run"
-    options = {"eval_data": held_out, "eval_steps": 2, "eval_on_start": True, "fsdp_sharding_strategy": 2}
+    options = {
+        "eval_data": held_out,
+        "eval_steps": 2,
+        "eval_on_start": True,
+        "fsdp_sharding_strategy": 2,
+    }
     losses = train(groups(4), pairs, out, model=model, batch_size=2, **options)
     assert [row["step"] for row in metrics(out) if "eval_loss" in row] == [2, 3]
-    assert record(out)["eval_on_start"]["eval_loss"] == approx(mean_loss(load(model), model, held_out), abs=1e-5)
-    assert metrics(out, "eval_loss")[-1] == approx(mean_loss(load(out / "model"), model, held_out), abs=1e-5)
-    assert losses == approx(plain_training(model, pairs, 8, metrics(out, "learning_rate"))[0], abs=1e-5)
+    assert record(out)["eval_on_start"]["eval_loss"] == approx(
+        mean_loss(load(model), model, held_out), abs=1e-5
+    )
+    assert metrics(out, "eval_loss")[-1] == approx(
+        mean_loss(load(out / "model"), model, held_out), abs=1e-5
+    )
+    assert losses == approx(
+        plain_training(model, pairs, 8, metrics(out, "learning_rate"))[0], abs=1e-5
+    )
 
 
 def test_tensorboard_trace_and_the_saved_dtype(groups, pairs, tmp_path):
     folder, out = tiny.save(tmp_path / "model", dtype=torch.bfloat16), tmp_path / "run"
-    losses = train(groups(2), pairs, out, model=folder, use_fsdp=True, epochs=2, report_to="tensorboard", trace=True)
+    losses = train(
+        groups(2),
+        pairs,
+        out,
+        model=folder,
+        use_fsdp=True,
+        epochs=2,
+        report_to="tensorboard",
+        trace=True,
+    )
     events = EventAccumulator(str(out / "trackers/fsdp-launcher")).Reload()
     assert [event.value for event in events.Scalars("loss")] == approx(losses)
     assert "FSDP::all_gather" in (out / "trace.json").read_text()
@@ -155,12 +251,29 @@ def test_tensorboard_trace_and_the_saved_dtype(groups, pairs, tmp_path):
     ],
 )
 def test_schedules(groups, model, pairs, tmp_path, schedule, factors):
-    train(groups(1), pairs, tmp_path, model=model, lr_scheduler_type=schedule, warmup_steps=2, max_steps=5)
+    train(
+        groups(1),
+        pairs,
+        tmp_path,
+        model=model,
+        lr_scheduler_type=schedule,
+        warmup_steps=2,
+        max_steps=5,
+    )
     assert metrics(tmp_path, "learning_rate") == approx([3e-3 * factor for factor in factors])
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(groups, model, pairs, tmp_path):
-    failure = attempt(groups(2), pairs, tmp_path, model=model, use_fsdp=True, learning_rate=1e30, save_steps=1, epochs=3)
+    failure = attempt(
+        groups(2),
+        pairs,
+        tmp_path,
+        model=model,
+        use_fsdp=True,
+        learning_rate=1e30,
+        save_steps=1,
+        epochs=3,
+    )
     assert failure.exit_status == 1 and "not finite" in str(failure)
     assert record(tmp_path)["status"] == "failed"
     assert (tmp_path / "checkpoints/step-1").exists() and not (tmp_path / "model").exists()
@@ -171,7 +284,10 @@ def test_another_run_is_never_overwritten_unasked(groups, model, pairs, tmp_path
     first = train(groups(1), pairs, tmp_path, model=model)
     assert "holds another run" in str(attempt(groups(1), pairs, tmp_path, model=model))
     assert metrics(tmp_path, "loss") == first
-    assert len(train(groups(1), pairs, tmp_path, model=model, max_steps=1, overwrite_output_dir=True)) == 1
+    assert (
+        len(train(groups(1), pairs, tmp_path, model=model, max_steps=1, overwrite_output_dir=True))
+        == 1
+    )
     assert (tmp_path / "notes.txt").exists()
 
 

@@ -17,7 +17,10 @@ RECIPE = resolve_recipe("train", [])
 
 def rows_of(*lengths):
     rng = np.random.default_rng(0)
-    return [(rng.integers(3, 250, length), np.arange(length) >= max(length // 3, 1)) for length in lengths]
+    return [
+        (rng.integers(3, 250, length), np.arange(length) >= max(length // 3, 1))
+        for length in lengths
+    ]
 
 
 def loss_and_gradients(model, rows, *, tuned):
@@ -33,7 +36,9 @@ def test_tuned_equals_plain(family, lengths, monkeypatch):
     monkeypatch.setattr("launcher.train.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
     options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
     _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
-    tuning, *tuned = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=True)
+    tuning, *tuned = loss_and_gradients(
+        tiny.model(family, **options), rows_of(*lengths), tuned=True
+    )
     assert tuning.packed and tuning.chunked
     torch.testing.assert_close(tuned, plain, rtol=1e-4, atol=1e-5)
 

@@ -22,8 +22,15 @@ def test_we_have_every_key_that_accelerate_has():
     flags = {action.dest for action in launch_command_parser()._actions}
     assert {name for name in flags if name.startswith(tuple(SECTION_PREFIXES.values()))} <= KNOWN
     assert {field.name for field in fields(ClusterConfig)} <= KNOWN
-    plugin = {f"fsdp_{f.name.removeprefix('fsdp_')}" for f in fields(FullyShardedDataParallelPlugin)}
-    only_in_python = {"mixed_precision_policy", "param_init_fn", "state_dict_config", "optim_state_dict_config"}
+    plugin = {
+        f"fsdp_{f.name.removeprefix('fsdp_')}" for f in fields(FullyShardedDataParallelPlugin)
+    }
+    only_in_python = {
+        "mixed_precision_policy",
+        "param_init_fn",
+        "state_dict_config",
+        "optim_state_dict_config",
+    }
     assert plugin - KNOWN == {f"fsdp_{name}" for name in only_in_python}
 
 
@@ -37,9 +44,16 @@ def test_the_places_that_we_patch_are_still_used():
 
 
 def test_the_plugin_leaves_nothing_to_the_environment(monkeypatch):
-    settings = launcher.resolve("fsdp1", fsdp_sharding_strategy="shard_grad_op", mixed_precision="fp16")
+    settings = launcher.resolve(
+        "fsdp1", fsdp_sharding_strategy="shard_grad_op", mixed_precision="fp16"
+    )
     clean = launcher.fsdp_plugin(settings)
-    for name in ("OFFLOAD_PARAMS", "ACTIVATION_CHECKPOINTING", "IGNORED_MODULES", "TRANSFORMER_CLS_TO_WRAP"):
+    for name in (
+        "OFFLOAD_PARAMS",
+        "ACTIVATION_CHECKPOINTING",
+        "IGNORED_MODULES",
+        "TRANSFORMER_CLS_TO_WRAP",
+    ):
         monkeypatch.setenv(f"FSDP_{name}", "true")
     assert launcher.fsdp_plugin(settings) == clean
     assert clean.sharding_strategy.name == clean.reshard_after_forward.name == "SHARD_GRAD_OP"

@@ -26,7 +26,11 @@ def flags(**options):
 
 def sharding(strategy, version):
     group = 2 if "HYBRID" in strategy else None
-    return {"fsdp_sharding_strategy": strategy, "fsdp_version": version, "fsdp_shard_group_size": group}
+    return {
+        "fsdp_sharding_strategy": strategy,
+        "fsdp_version": version,
+        "fsdp_shard_group_size": group,
+    }
 
 
 def job_of(data, options, task="train"):

@@ -19,7 +19,9 @@ _DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "fal
 
 
 def main(words: list[str]) -> int:
-    parser = Parser("compare", "DATA --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]")
+    parser = Parser(
+        "compare", "DATA --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
+    )
     parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
     parser.add_argument("data", metavar="DATA", help="as for train")
     parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
@@ -35,7 +37,8 @@ def main(words: list[str]) -> int:
         ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
         args.said.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
 
-    folder, runs, rows = Path(args.said["output_dir"][0]), {}, []
+    folder, runs = Path(args.said["output_dir"][0]), {}
+    rows: list[tuple[str, ...]] = []
     for index, profile in enumerate(args.profiles):
         name = Path(profile).stem
         name += f"-{index + 1}" * any(name == row[0] for row in rows)

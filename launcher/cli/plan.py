@@ -93,7 +93,12 @@ def _row(estimate: "Estimate", gpu_memory: int) -> dict[str, Any]:
 
 
 def _command(args: Arguments, profile: str) -> str:
-    flags = [word for key, (value, _) in args.said.items() if key != "data" for word in (f"--{key}", value)]
+    flags = [
+        word
+        for key, (value, _) in args.said.items()
+        if key != "data"
+        for word in (f"--{key}", value)
+    ]
     return shlex.join(["launcher", "train", "DATA", "--profile", profile, *flags])
 
 
@@ -103,15 +108,22 @@ def _show(plan: dict[str, Any]) -> None:
     rows = [
         (
             name,
-            *(f"{count / 2**30:.1f}" for count in (*row["memory_bytes"].values(), row["peak_bytes"])),
+            *(
+                f"{count / 2**30:.1f}"
+                for count in (*row["memory_bytes"].values(), row["peak_bytes"])
+            ),
             f"{row['sent_bytes'] / 2**30:.1f}",
             "yes" if row["fits"] else "no",
         )
         for name, row in plan["profiles"].items()
     ]
     terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
-    terminal.out.print(f"The parts do not all coincide. A peak fits in 90% of {size(plan['gpu_memory_bytes'])}.\n")
+    terminal.out.print(
+        f"The parts do not all coincide. A peak fits in 90% of {size(plan['gpu_memory_bytes'])}.\n"
+    )
     if plan["recommended"]:
         terminal.out.print(f"Recommended: {plan['recommended']}\n  {plan['command']}")
     else:
-        terminal.out.print("Nothing fits. Lower --batch_size or --max_length, add ranks, or use --lora_rank.")
+        terminal.out.print(
+            "Nothing fits. Lower --batch_size or --max_length, add ranks, or use --lora_rank."
+        )

@@ -59,7 +59,7 @@ def reference_page() -> str:
         "a flag, with `-` or `_`. [Settings and precedence](settings.md) says how they combine.",
     ]
     titles = {TOP: "Top level of a profile", **{name: f"`{name}`" for name in SECTION_PREFIXES}}
-    for section, title in {**titles, None: "Flags only"}.items():
+    for section, title in [*titles.items(), (None, "Flags only")]:
         parts += [f"## {title}", _table(each for each in KEYS.values() if each.section == section)]
     parts += ["## Training options", "As flags, or in a `--recipe` file.", _table(RECIPE.values())]
     return "\n\n".join(parts) + "\n"

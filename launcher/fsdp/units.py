@@ -168,4 +168,4 @@ def compile_blocks(model: nn.Module, dynamo: Any) -> None:
     if options.get("backend") != "inductor":
         options.pop("mode", None)
     for block in blocks or [model]:
-        block.forward = torch.compile(block.forward, **options)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward, **options)

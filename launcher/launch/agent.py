@@ -34,6 +34,8 @@ _SECONDS_FOR_LAST_WORDS = 1.0
 
 
 class Agent(SimpleElasticAgent):
+    _store: Any  # set by the rendezvous
+
     def __init__(self, spec: WorkerSpec, work: Work, context: Any, reports: Path) -> None:
         super().__init__(spec, exit_barrier_timeout=60)
         self._work, self._context, self._reports = work, context, reports

@@ -50,7 +50,7 @@ class Planner:
         return self._counts[0]
 
     def estimate(self, settings: Settings) -> Estimate:
-        (total, trained, blocks), shards = self._counts, settings.mesh.shards
+        (total, trained, _), shards = self._counts, settings.mesh.shards
         frozen_size = loading_dtype(self._source, self._recipe, settings).itemsize
         state = {
             "parameters": (4 * trained + frozen_size * (total - trained)) // shards,
@@ -70,7 +70,9 @@ class Planner:
             "activations": int(max(trace.before_head - held_at_head - accumulated, 0)),
             "loss": int(trace.in_head - trace.before_head),
         }
-        return Estimate(settings, memory, int(resting + max(early, late)), offloaded, *self._sent(settings))
+        return Estimate(
+            settings, memory, int(resting + max(early, late)), offloaded, *self._sent(settings)
+        )
 
     def _trace(self, settings: Settings) -> Trace:
         key = replace(
@@ -81,7 +83,9 @@ class Planner:
         )
         if key not in self._traces:
             depth = len(self._counts[2])
-            ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)
+            ahead = max(
+                settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1
+            )
             shallow = ahead + 2  # deep enough for a block with neighbours on both sides
             if depth <= shallow + 1:
                 self._traces[key] = self._trace_at(depth, settings)
@@ -97,7 +101,9 @@ class Planner:
     def _gathered(self, settings: Settings) -> int:
         total, _, blocks = self._counts
         if settings.effective_strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
-            at_once = 1 + max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth)
+            at_once = 1 + max(
+                settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth
+            )
             total += min(at_once, len(blocks)) * max(blocks) - sum(blocks)
         is_a_view = settings.mesh.shards == 1 and settings.mixed_precision == "no"
         return 0 if is_a_view or not settings.use_fsdp else total * _size(settings.mixed_precision)
@@ -138,4 +144,6 @@ def recommend(estimates: Mapping[str, Estimate], gpu_memory: int) -> str | None:
             estimate.peak,
         )
 
-    return min((name for name in estimates if estimates[name].fits(gpu_memory)), key=cost, default=None)
+    return min(
+        (name for name in estimates if estimates[name].fits(gpu_memory)), key=cost, default=None
+    )

@@ -20,7 +20,9 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
     for axes, (key, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
         for rows in runs.values():
             marker = "." if len(rows) == 1 else None
-            axes.plot([row["step"] for row in rows], [row[key] / unit for row in rows], marker=marker)
+            axes.plot(
+                [row["step"] for row in rows], [row[key] / unit for row in rows], marker=marker
+            )
         axes.set(title=title, xlabel="step", ylim=(None if key == "loss" else 0, None))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""The trainer's own step, on fake tensors and a fake process group, under torch's memory tracker."""
+"""The trainer's own step, on fake tensors and fake ranks, under torch's memory tracker."""
 
 import os
 from collections.abc import Iterator
@@ -9,13 +9,11 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
-
 from transformers.initialization import no_init_weights
 
 from launcher.config.devices import Device
@@ -94,7 +92,9 @@ def trace_step(
         learner = Learner(accelerator, accelerator.prepare(model.train()), tuning, recipe, {})
         passes = min(recipe.gradient_accumulation_steps, 2)
         with watch:
-            learner.accumulate([collate([row] * recipe.batch_size, packed=True) for _ in range(passes)], 1)
+            learner.accumulate(
+                [collate([row] * recipe.batch_size, packed=True) for _ in range(passes)], 1
+            )
     return Trace(watch.before_head, *(watch.peaks[phase] for phase in ("head", "early", "late")))
 
 
@@ -117,7 +117,7 @@ class _Watch(MemTracker):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign,assignment]
+        self._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
         self.peaks = dict.fromkeys(("head", "early", "late"), 0)
         self.before_head, self._phase = 0, "early"
         self._model, self._resting = model, 0

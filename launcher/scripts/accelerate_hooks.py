@@ -2,13 +2,17 @@
 
 import inspect
 from typing import Any
+from unittest.mock import patch
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import fsdp_utils
+from torch.distributed.fsdp import FullyShardedDataParallel
 from wrapt import wrap_function_wrapper
 
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.plugin import build_plugin, is_building_a_plugin
 from launcher.fsdp.ranks import check_ranks_agree, join_ranks
+from launcher.fsdp.units import plain_name
 from launcher.scripts.plugin_reading import (
     objects_for,
     read_accelerator_arguments,
@@ -60,13 +64,26 @@ def install(session: Session, accelerate: Any) -> None:
             session.tell(placement.asked.diagnostics)
             objects = {}
             if placement.settings.use_fsdp:
-                objects = objects_for(placement.asked, build_plugin(placement), session.plugin_objects)
+                objects = objects_for(
+                    placement.asked, build_plugin(placement), session.plugin_objects
+                )
             super().__init__(placement, objects, **arguments)
             if not session.accelerators:
                 check_ranks_agree(placement.asked)
             session.accelerators.append(self)
 
     wrap_function_wrapper(FullyShardedDataParallelPlugin, "__init__", make_plugin)
+    wrap_function_wrapper(fsdp_utils, "_set_model_state_dict", _load_with_plain_names)
     wrap_function_wrapper(PartialState, "__init__", make_state)
     ScriptAccelerator.__signature__ = _ACCELERATOR_SIGNATURE
     accelerate.Accelerator = accelerate.accelerator.Accelerator = ScriptAccelerator
+
+
+def _load_with_plain_names(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """peft misreads FSDP1's parameter names, and resumes with an untrained adapter."""
+    model = args[0]
+    if not isinstance(model, FullyShardedDataParallel):
+        return original(*args, **kwargs)
+    named = [(plain_name(name), parameter) for name, parameter in model.named_parameters()]
+    with patch.object(model, "named_parameters", lambda *_, **__: iter(named)):
+        return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A script's plugin and `Accelerator` arguments as a layer, and the objects that no key can hold."""
+"""A script's plugin and `Accelerator` arguments as a layer, and the objects that no key holds."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
@@ -63,7 +63,10 @@ def _read_dtypes(layer: Layer, policy: Any, origin: Origin) -> dict[str, Any]:
         values = ((field, getattr(policy, field.name)) for field in fields(policy))
         policy = {field.name: value for field, value in values if value != field.default}
     said = dict(policy) if isinstance(policy, Mapping) else {"param_dtype": policy}
-    for name, key in {"param_dtype": "mixed_precision", "reduce_dtype": "fsdp_reduce_dtype"}.items():
+    for name, key in {
+        "param_dtype": "mixed_precision",
+        "reduce_dtype": "fsdp_reduce_dtype",
+    }.items():
         if dtype := said.pop(name, None):
             layer.read(key, str(dtype).removeprefix("torch."), origin)
     return said
@@ -82,7 +85,7 @@ def objects_for(settings: Settings, plugin: Any, objects: Mapping[str, Any]) -> 
     if lacking:
         raise LauncherError.of(
             "cannot-work",
-            f"FSDP{settings.fsdp_version} has no {', '.join(sorted(lacking))}, which the script sets",
+            f"FSDP{settings.fsdp_version} has no {', '.join(sorted(lacking))}",
             settings.origin("fsdp_version"),
             hint=f"remove it, or pass --fsdp_version {3 - settings.fsdp_version}",
         )
@@ -104,7 +107,9 @@ def read_accelerator_arguments(layer: Layer, arguments: dict[str, Any]) -> None:
     for name in ("deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin"):
         if arguments.pop(name, None) is not None:
             hint = "remove it, or start the script without `launcher run`"
-            layer.refuse("unsupported", f"{name} is not supported", _origin("Accelerator", name), hint=hint)
+            layer.refuse(
+                "unsupported", f"{name} is not supported", _origin("Accelerator", name), hint=hint
+            )
 
 
 def read_parallelism(layer: Layer, parallelism: Any) -> None:

@@ -37,7 +37,7 @@ _untyped: set[str] = set()  # while HfArgumentParser runs: fields that it fills 
 
 def hook_arguments(session: Session, module: Any) -> None:
     def note_arguments(cls: type, *_: Any, **kwargs: Any) -> Any:
-        arguments = object.__new__(cls)
+        arguments: Any = object.__new__(cls)
         passed = {name: kwargs[name] for name in _FIELDS if name in kwargs and name not in _untyped}
         _passed[id(arguments)] = _own_defaults(cls) | passed
         return arguments
@@ -45,7 +45,9 @@ def hook_arguments(session: Session, module: Any) -> None:
     def apply_settings(original: Any, arguments: Any, *_: Any) -> None:
         said = _passed.pop(id(arguments), {})
         # No library sets these, so they count even when a subclass sets them on the way here.
-        said |= {name: value for name in ("fsdp", "fsdp_config") if (value := getattr(arguments, name))}
+        said |= {
+            name: value for name in ("fsdp", "fsdp_config") if (value := getattr(arguments, name))
+        }
         session.hear("trainer", _layer(session, said))
         placement = session.placement()
         settings = placement.settings
@@ -72,7 +74,9 @@ def _own_defaults(cls: type) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     for each in reversed(cls.__mro__[:-1]):
         file = Path(getattr(inspect.getmodule(each), "__file__", None) or "")
-        is_library = file.is_relative_to(libraries) or each.__module__.startswith(("transformers.", "trl."))
+        is_library = file.is_relative_to(libraries) or each.__module__.startswith(
+            ("transformers.", "trl.")
+        )
         if not is_library:
             defaults |= {name: vars(each)[name] for name in _FIELDS if name in vars(each)}
     return defaults
@@ -163,7 +167,9 @@ def hook_trainer(session: Session, module: Any) -> None:
         if id(trainer.args) in _read:
             said, left = _read[id(trainer.args)]
             now = {name: getattr(trainer.args, name) for name in _FIELDS}
-            session.hear("trainer", _layer(session, said | {k: v for k, v in now.items() if v != left[k]}))
+            session.hear(
+                "trainer", _layer(session, said | {k: v for k, v in now.items() if v != left[k]})
+            )
         settings = session.placement().settings
         if settings.use_fsdp and settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(trainer.args)
@@ -183,7 +189,9 @@ def hook_trainer(session: Session, module: Any) -> None:
     def always_write_weights(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
         """Trainer writes none under SHARDED_STATE_DICT. Its checkpoints hold the shards."""
         plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-        is_checkpoint = inspect.signature(original).bind(*args, **kwargs).arguments.get("_internal_call")
+        is_checkpoint = (
+            inspect.signature(original).bind(*args, **kwargs).arguments.get("_internal_call")
+        )
         if plugin is None or is_checkpoint:
             original(*args, **kwargs)
             return

@@ -60,7 +60,9 @@ class Admission:
         if complete and body.get(_DATA) is None:
             found.append(error("missing-key", f"{_DATA} is missing"))
 
-        recipe = resolve_recipe(task, [_layer(sent | {"data": sent.get(_DATA, "")}, RECIPE_BY_ANY_NAME)])
+        recipe = resolve_recipe(
+            task, [_layer(sent | {"data": sent.get(_DATA, "")}, RECIPE_BY_ANY_NAME)]
+        )
         settings = self._settings(sent, found)
         found += [*settings.diagnostics, *check_trainable(settings, recipe)]
         for each in recipe.diagnostics:  # what is missing has been said, or may be
@@ -71,7 +73,9 @@ class Admission:
         if has_errors(found):
             raise LauncherError(*found)
         words = [f"--{key}={spelled(value)}" for key, value in sent.items() if key != _DATA]
-        return Admitted(settings, recipe, found, [*words, "--safetensors_only", sent.get(_DATA, "")])
+        return Admitted(
+            settings, recipe, found, [*words, "--safetensors_only", sent.get(_DATA, "")]
+        )
 
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
         key = canonical(name)
@@ -119,14 +123,18 @@ class Admission:
             base = [read_profile(sent[_PROFILE])] if _PROFILE in sent else []
         except LauncherError as refusal:
             found += refusal.diagnostics
-        return resolve_leniently(Request(base, typed=[_layer(sent, KEYS_BY_ANY_NAME)], gpus=self.gpus))
+        return resolve_leniently(
+            Request(base, typed=[_layer(sent, KEYS_BY_ANY_NAME)], gpus=self.gpus)
+        )
 
     def _check_limits(self, settings: Settings) -> list[Diagnostic]:
         if settings.num_machines > 1:
             message = "a job runs on this machine alone, and the profile has several"
             return [error("not-allowed", message, settings.origin("num_machines"))]
         if settings.num_processes > self.max_processes:
-            message = f"num_processes: {settings.num_processes} is past the limit of {self.max_processes}"
+            message = (
+                f"num_processes: {settings.num_processes} is past the limit of {self.max_processes}"
+            )
             return [error("too-many-processes", message, settings.origin("num_processes"))]
         return check_gpus(settings, self.gpus)
 

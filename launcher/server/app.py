@@ -47,7 +47,9 @@ def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
         yield
         worker.stop()
 
-    app = FastAPI(title="fsdp-launcher", version=version("fsdp-launcher"), lifespan=working, redoc_url=None)
+    app = FastAPI(
+        title="fsdp-launcher", version=version("fsdp-launcher"), lifespan=working, redoc_url=None
+    )
     app.add_middleware(Guard, token=token)
     for kind in (LauncherError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
@@ -62,7 +64,9 @@ def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
 
 
 def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": models.Refusal, "description": _REFUSALS[status]} for status in statuses}
+    return {
+        status: {"model": models.Refusal, "description": _REFUSALS[status]} for status in statuses
+    }
 
 
 def _refuse(_: Request, raised: Exception) -> Response:
@@ -110,7 +114,9 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
     def list_profiles() -> Any:
         profiles = []
         for name, path in shipped_profiles().items():
-            comments = takewhile(lambda line: line[:1] == "#", path.read_text("utf-8").splitlines()[1:])
+            comments = takewhile(
+                lambda line: line[:1] == "#", path.read_text("utf-8").splitlines()[1:]
+            )
             description = " ".join(line.removeprefix("# ") for line in comments)
             if settings := check_file(path)[0]:
                 profiles.append({"name": name, "description": description, **settings.values()})
@@ -156,12 +162,19 @@ def _jobs(store: JobStore) -> APIRouter:
                 text = file.read(PAGE_BYTES) + file.readline()
         return {"text": text.decode(errors="replace"), "next_offset": offset + len(text)}
 
-    @router.post("/{job_id}/cancel", status_code=202, response_model=models.JobView, responses=_refusals(409))
+    @router.post(
+        "/{job_id}/cancel", status_code=202, response_model=models.JobView, responses=_refusals(409)
+    )
     def cancel_job(job_id: str) -> Any:
         """A running job stays `running` until it has saved a checkpoint."""
         return view(store.cancel(job_id))
 
-    @router.post("/{job_id}/resume", status_code=202, response_model=models.JobView, responses=_refusals(409, 429))
+    @router.post(
+        "/{job_id}/resume",
+        status_code=202,
+        response_model=models.JobView,
+        responses=_refusals(409, 429),
+    )
     def resume_job(job_id: str) -> Any:
         """Queue a cancelled or failed job again. It continues from its newest checkpoint."""
         return view(store.resume(job_id))

@@ -54,7 +54,9 @@ class JobStore:
                 self._jobs[path.parent.name] = Job(**fields)
             except (ValueError, TypeError) as damage:
                 hint = "move that job's folder out of the root"
-                raise LauncherError.of("bad-job", f"cannot read {path}: {damage}", hint=hint) from None
+                raise LauncherError.of(
+                    "bad-job", f"cannot read {path}: {damage}", hint=hint
+                ) from None
 
     def run_folder(self, job: Job) -> RunFolder:
         return RunFolder(self.folder / job.job_id / "run")

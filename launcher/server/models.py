@@ -15,13 +15,16 @@ _OWN_FIELDS = {
     "profile": "A shipped profile's name, or a file inside the server's root.",
 }
 _FIELD_SCHEMAS = {
-    **{name: {"description": text, "type": ["string", "null"]} for name, text in _OWN_FIELDS.items()},
+    **{
+        name: {"description": text, "type": ["string", "null"]}
+        for name, text in _OWN_FIELDS.items()
+    },
     **{name: value_schema(option) for name, option in (KEYS | RECIPE).items() if option.remote},
 }
 _FIELDS: dict[str, Any] = {
     name: (Annotated[Any, WithJsonSchema(schema)], None) for name, schema in _FIELD_SCHEMAS.items()
 }
-_EXAMPLE = {"training_data_dir": "data/training", "profile": "shard_grad_op", "epochs": 1}
+_EXAMPLE: dict[str, Any] = {"training_data_dir": "data/training", "profile": "shard_grad_op", "epochs": 1}
 
 # It only describes the fields. The resolver judges them, so that a client gets the command line's
 # diagnostics, and a field that was not sent has no value at all.

@@ -70,7 +70,10 @@ class Worker:
             elif not failure and (self._stopping or not (is_ours or record.get("failure"))):
                 status = "queued"
             else:
-                status, failure = "failed", failure or record.get("failure") or self._last_words(job)
+                status, failure = (
+                    "failed",
+                    failure or record.get("failure") or self._last_words(job),
+                )
             self._store.update(job.job_id, status=status, failure=failure, cancelling=False)
 
     def _start(self, job: Job) -> psutil.Popen:
@@ -121,4 +124,8 @@ class Worker:
         log = self._store.log(job)
         tail = log.read_bytes()[-4000:].decode(errors="replace") if log.exists() else ""
         _, marker, cause = tail.rpartition("error[")
-        return f"{marker}{cause}".strip() if marker else f"the launcher was ended: {tail[-300:].strip()}"
+        return (
+            f"{marker}{cause}".strip()
+            if marker
+            else f"the launcher was ended: {tail[-300:].strip()}"
+        )

@@ -38,7 +38,7 @@ class ChunkedLoss:
         self._head = head
         self._rows = max(_CHUNK_ELEMENTS[device_type] // head.out_features, 1)
         self._batch: Batch | None = None
-        head.forward = self._head_forward  # type: ignore[method-assign,assignment]
+        head.forward = self._head_forward  # type: ignore[method-assign]
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         self._batch = batch
@@ -94,7 +94,7 @@ class _HeadAndLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.gradients
         del ctx.gradients
         if weight_grad is not None:

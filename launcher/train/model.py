@@ -8,11 +8,11 @@ from torch import nn
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
-from launcher.train.source import ModelSource
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.train.job import Job
 from launcher.train.learner import Learner
 from launcher.train.lora import add_adapter, initialize_adapter
+from launcher.train.source import ModelSource
 from launcher.train.stored_weights import StoredWeights
 from launcher.train.tuning import tune
 

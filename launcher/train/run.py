@@ -137,7 +137,9 @@ class _Run:
     def _save(self, position: Position) -> None:
         began = time.perf_counter()
         self.saver.save(position)
-        self._record(last_save={"step": position.step, "pause_seconds": time.perf_counter() - began})
+        self._record(
+            last_save={"step": position.step, "pause_seconds": time.perf_counter() - began}
+        )
 
     def _evaluate(self) -> dict[str, float]:
         assert self.job.eval_corpus

@@ -44,7 +44,9 @@ class Saver:
         state = training_state(self._learner)
         progress = {"position": asdict(position), "loss_scale": self._learner.scaler.state_dict()}
         checkpoint = Checkpoint.at(self._folder, position.step)
-        state = tree_map_only(torch.Tensor, _copy_to_cpu, state) if self._sharded else gathered(state)
+        state = (
+            tree_map_only(torch.Tensor, _copy_to_cpu, state) if self._sharded else gathered(state)
+        )
         self._writing = self._thread.submit(self._write, checkpoint, state, progress)
         if not self._sharded:
             self.wait()
@@ -87,7 +89,7 @@ def _copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.to("cpu", copy=True)
     local = tensor.to_local().to("cpu", copy=True)
-    return DTensor(local, tensor._spec, requires_grad=False)  # type: ignore[call-arg,arg-type]
+    return DTensor(local, tensor._spec, requires_grad=False)
 
 
 @contextmanager

@@ -64,7 +64,10 @@ class ModelSource:
             if index := self._fetch(f"{name}.index.json"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 with _explained(f"the weights of {self.name}"):
-                    if any(Path(each).name != each or Path(each).suffix != Path(name).suffix for each in shards):
+                    if any(
+                        Path(each).name != each or Path(each).suffix != Path(name).suffix
+                        for each in shards
+                    ):
                         raise ValueError("its index names a file of another kind or folder")
                     return [Path(cached_file(self.name, shard)) for shard in shards]
         wanted = "safetensors weights" if safetensors_only else "weights"
@@ -94,7 +97,9 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if "/" in str(config._attn_implementation) and not trust_remote_code:
         message = f"the config of {name} asks for attention code from the Hub"
-        raise LauncherError.of("no-model", message, hint="read that code, then pass --trust_remote_code")
+        raise LauncherError.of(
+            "no-model", message, hint="read that code, then pass --trust_remote_code"
+        )
     if getattr(config, "quantization_config", None):
         raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
     return ModelSource(name, config, trust_remote_code)

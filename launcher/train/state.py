@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from launcher.fsdp.ranks import is_first_rank
 from launcher.train.learner import Learner
@@ -39,9 +39,9 @@ def gathered(state: dict[str, Any], dtype: torch.dtype | None = None) -> dict[st
     """Whole on rank 0's CPU, and empty elsewhere. The others hold one tensor at a time."""
 
     def gather(tensor: torch.Tensor) -> torch.Tensor | None:
-        whole = tensor
+        whole: Any = tensor
         if isinstance(tensor, DTensor):  # an offloaded shard must first return to its device
-            whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
+            whole = whole.to(tensor.device_mesh.device_type).full_tensor()
         wanted = dtype if dtype and whole.is_floating_point() else whole.dtype
         return whole.to("cpu", wanted, copy=True) if is_first_rank() else None
 

@@ -16,7 +16,22 @@ from launcher.train.loss import ChunkedLoss, PlainLoss
 # Their tokens meet only in attention, and their logits are the head's output as it is.
 # `tests/test_tuning.py` compares each with the plain path.
 TUNED_FAMILIES = frozenset(
-    ["gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"]
+    [
+        "gemma",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "opt",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+    ]
 )
 
 

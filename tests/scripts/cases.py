@@ -19,7 +19,10 @@ from launcher.launch.request import gather_request
 from launcher.scripts import session
 
 cases_file, model_folder, out = sys.argv[1:]
-ROWS = [{"input_ids": [(i * j) % 250 for j in range(16)], "labels": [(i * j) % 250 for j in range(16)]} for i in range(32)]
+ROWS = [
+    {"input_ids": [(i * j) % 250 for j in range(16)], "labels": [(i * j) % 250 for j in range(16)]}
+    for i in range(32)
+]
 
 
 @dataclass
@@ -32,7 +35,13 @@ def model():
 
 
 def arguments(cls=TrainingArguments, **options):
-    return cls(output_dir=f"{out}/{name}", max_steps=2, per_device_train_batch_size=2, logging_steps=1, **options)
+    return cls(
+        output_dir=f"{out}/{name}",
+        max_steps=2,
+        per_device_train_batch_size=2,
+        logging_steps=1,
+        **options,
+    )
 
 
 def parsed(flags):
@@ -45,7 +54,10 @@ def train(args):
     trainer.train()
     trainer.save_model()
     norms = [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row]
-    return describe(trainer.accelerator) | {"norms": norms, "twice": trainer.model.is_gradient_checkpointing}
+    return describe(trainer.accelerator) | {
+        "norms": norms,
+        "twice": trainer.model.is_gradient_checkpointing,
+    }
 
 
 def prepare(accelerator, net=None):
@@ -59,10 +71,17 @@ def plain_model():
 
 
 def describe(accelerator):
-    plugin, observed = getattr(accelerator.state, "fsdp_plugin", None), accelerator.verdicts[-1].observed
-    strategy = plugin and (plugin.sharding_strategy.name if plugin.fsdp_version == 1 else plugin.reshard_after_forward)
+    plugin, observed = (
+        getattr(accelerator.state, "fsdp_plugin", None),
+        accelerator.verdicts[-1].observed,
+    )
+    strategy = plugin and (
+        plugin.sharding_strategy.name if plugin.fsdp_version == 1 else plugin.reshard_after_forward
+    )
     facts = {"plugin": strategy, "accumulation": accelerator.gradient_accumulation_steps}
-    facts["buffer_dtype"] = str(getattr(plugin and plugin.mixed_precision_policy, "buffer_dtype", None))
+    facts["buffer_dtype"] = str(
+        getattr(plugin and plugin.mixed_precision_policy, "buffer_dtype", None)
+    )
     facts["cp_size"] = getattr(accelerator.parallelism_config, "cp_size", None)
     return observed.to_json() | facts | {"settings": accelerator.placement.asked.to_json()}
 
@@ -70,7 +89,9 @@ def describe(accelerator):
 DEVICE, results = session.current.placement().device, {}
 for name, (flags, code) in json.loads(Path(cases_file).read_text()).items():
     args = parse([*shlex.split(flags), "--device", DEVICE, "x.py"])
-    session.current.request = replace(gather_request(args.profile, [args.settings_layer()]), gpus=session.current.request.gpus)
+    session.current.request = replace(
+        gather_request(args.profile, [args.settings_layer()]), gpus=session.current.request.gpus
+    )
     session.current.said.clear()
     session.current.plugin_objects = {}
     try:

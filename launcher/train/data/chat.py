@@ -15,7 +15,10 @@ Span = tuple[int, int]
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool", "developer")},
-    "human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool",
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
 }
 
 
@@ -89,4 +92,6 @@ def _message(row: Row, turn: Any) -> dict[str, Any]:
 def _shared_length(prefix: str, text: str) -> int:
     if text.startswith(prefix):
         return len(prefix)
-    return next((i for i, (a, b) in enumerate(zip(prefix, text, strict=False)) if a != b), len(text))
+    return next(
+        (i for i, (a, b) in enumerate(zip(prefix, text, strict=False)) if a != b), len(text)
+    )

@@ -38,7 +38,7 @@ class Tokens:
 Sample = Passage | Exchange | Tokens
 
 # The first shape whose columns a source's first row has.
-_SHAPES = (
+_SHAPES: tuple[tuple[str, ...], ...] = (
     ("input_ids",),
     ("messages",),
     ("conversations",),
