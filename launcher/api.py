@@ -42,13 +42,19 @@ def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:
 def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
     """The plugin for `settings`, with every field explicit.
 
-    A plugin cannot hold a mesh or a prefetch depth, or shard on CPU ranks. `accelerator` can.
+    What a plugin cannot hold is refused by name, and only `accelerator` shards on CPU ranks.
     """
     from launcher.fsdp.placement import count_gpus, place
-    from launcher.fsdp.plugin import build_plugin
+    from launcher.fsdp.plugin import build_plugin, refuse_what_a_plugin_cannot_hold
 
     if not settings.use_fsdp:
         raise LauncherError.of("no-fsdp", "these settings have FSDP off", hint="pass use_fsdp=True")
+    if session := _session():  # its accelerators apply everything
+        said = {key: entries[-1] for key, entries in settings.history.items()}
+        mine = {key: entry for key, entry in said.items() if entry.origin.source is Source.SCRIPT}
+        session.hear("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
+    else:
+        refuse_what_a_plugin_cannot_hold(settings)
     return build_plugin(place(settings, count_gpus()))
 
 
@@ -62,15 +68,14 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     from launcher.fsdp.accelerator import ShardingAccelerator
     from launcher.fsdp.hardware import place_request, with_this_machines_gpus
     from launcher.fsdp.ranks import check_ranks_agree
-    from launcher.scripts import session
 
     theirs = inspect.signature(Accelerator).parameters.keys() - KEYS_BY_ANY_NAME.keys()
     theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
     arguments = {name: overrides.pop(name) for name in theirs & overrides.keys()}
     request = _request(profile, overrides)
-    if session.current:
-        session.current.request = replace(session.current.request, base=request.base)
-        session.current.hear("api", request.script[-1])
+    if session := _session():
+        session.request = replace(session.request, base=request.base)
+        session.hear("api", request.script[-1])
         return Accelerator(**arguments)
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
     if speaks_for_all():
@@ -94,8 +99,7 @@ def verify(model: nn.Module, settings: Settings) -> Observation:
 def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:
     said = ((canonical(key), value, f"{key}=...") for key, value in overrides.items())
     layer = Layer.of(Source.SCRIPT, KEYS_BY_ANY_NAME, said)
-    session = getattr(sys.modules.get("launcher.scripts.session"), "current", None)
-    if session is None:
+    if (session := _session()) is None:
         return gather_request(profile, outer=find_accelerate_launch()).with_script(layer)
     request = session.request
     if profile and not any(each.source is Source.PROFILE for each in request.base):
@@ -104,3 +108,8 @@ def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolutio
         message = f"the script's profile {profile} is set aside: `launcher run` was given one"
         layer.diagnostics.append(note("set-aside", message))
     return request.with_script(layer)
+
+
+def _session() -> Any:
+    """That of `launcher run`, if we are in one. Importing its module would import torch."""
+    return getattr(sys.modules.get("launcher.scripts.session"), "current", None)

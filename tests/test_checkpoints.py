@@ -1,9 +1,8 @@
 """Checkpoints: exact resumes, other shapes, and damage."""
 
-import errno
 import json
+import resource
 import shutil
-from unittest.mock import patch
 
 import pytest
 import tiny
@@ -167,14 +166,14 @@ def test_two_runs_cannot_write_to_one_folder(groups, model, pairs, tmp_path):
 
 
 def _with_a_full_disk(data, options):
-    full = OSError(errno.ENOSPC, "No space left on device")
-    failing = patch("torch.distributed.checkpoint.filesystem._write_item", side_effect=full)
+    """Rank 1's writes really fail, past a size that logs stay under."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if torch.distributed.get_rank() == 1:
-        failing.start()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         return str(_train(data, options, "train"))
     finally:
-        patch.stopall()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
@@ -184,7 +183,7 @@ def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
     for message in groups(2).run(
         _with_a_full_disk, pairs, {"output_dir": run, "resume": True, "save_total_limit": 1}
     ):
-        assert "No space left" in message
+        assert "File too large" in message
     groups(2).close()  # a failed run ends its processes
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
     assert train(groups(2), pairs, run, resume=True) == metrics(saved, "loss")
@@ -196,3 +195,18 @@ def test_export_gives_the_runs_own_model(saved, tmp_path):
     assert {path.name for path in (tmp_path / "model").iterdir()} == {
         p.name for p in (saved / "model").iterdir()
     }
+
+
+def test_other_adapter_targets_are_refused(groups, model, pairs, tmp_path):
+    train(
+        groups(1),
+        pairs,
+        tmp_path,
+        model=model,
+        lora_rank=2,
+        lora_target_modules="k_proj",
+        save_at_end=True,
+    )
+    assert "trained layers" in str(
+        attempt(groups(1), pairs, tmp_path, resume=True, lora_target_modules="v_proj")
+    )

@@ -64,10 +64,7 @@ def marked(corpus):
     tokenizer, rows = tiny.tokenizer(), []
     for ids, trained in corpus.read(range(len(corpus))):
         edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(ids)]
-        spans = [
-            (tokenizer.decode(ids[a:b].tolist()), trained[a])
-            for a, b in pairwise(edges)
-        ]
+        spans = [(tokenizer.decode(ids[a:b].tolist()), trained[a]) for a, b in pairwise(edges)]
         rows.append("".join(f"[{text}]" if is_trained else text for text, is_trained in spans))
     return rows
 

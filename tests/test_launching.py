@@ -335,11 +335,12 @@ def test_two_machines_match_one_process(job, model, pairs, tmp_path, backend):
             [[], ["--machine_rank", 1, "--fsdp_offload_params", "true"]],
             "fsdp_offload_params is false on rank 0",
         ),
+        ([[], ["--machine_rank", 1, "--eval_data", "absent.txt"]], "no data at absent.txt"),
         ([[], []], "two machines have machine_rank 0"),
         ([["--join_timeout", 1]], "machine 1 did not arrive"),
         ([["--join_timeout", 1, "--machine_rank", 1]], "machine 0 did not answer"),
     ],
-    ids=["another-profile", "one-rank-twice", "missing-1", "missing-0"],
+    ids=["another-profile", "one-lacks-data", "one-rank-twice", "missing-1", "missing-0"],
 )
 def test_a_wrong_cluster_gives_its_cause(job, flags, words):
     for done in machines(job, *flags):

@@ -164,7 +164,30 @@ def test_a_trainer_config_is_recognised():
 
 
 VALUES = st.sampled_from(
-    ["1", "2", "4", "0", "-1", "1e400", "true", "no", "null", "auto", "FSDP", "NO_SHARD", "[a]", "{a:1}", "*a", "&a", "!!x", "2020-13-45", "''", "=", "(", "٢"]
+    [
+        "1",
+        "2",
+        "4",
+        "0",
+        "-1",
+        "1e400",
+        "true",
+        "no",
+        "null",
+        "auto",
+        "FSDP",
+        "NO_SHARD",
+        "[a]",
+        "{a:1}",
+        "*a",
+        "&a",
+        "!!x",
+        "2020-13-45",
+        "''",
+        "=",
+        "(",
+        "٢",
+    ]
 )
 LINES = st.builds(
     "{}{}: {}".format, st.sampled_from(["", "  "]), st.sampled_from([*KEYS, "fsdp", "<<"]), VALUES

@@ -127,6 +127,12 @@ def test_too_few_gpus_is_an_error_and_idle_ones_a_warning():
         ("--num_processes 8 --fsdp_shard_group_size 4", "hybrid_shard", {"mesh": (2, 4)}),
         ("--fsdp_sharding_strategy 5", "hybrid_shard", {"mesh": (2, 2)}),
         ("--fsdp_auto_wrap_policy no_wrap", "recompute", {"fsdp_activation_checkpointing": False}),
+        (
+            "--num_processes 8 --parallelism_config_dp_replicate_size 4",
+            "hybrid_shard_zero2",
+            {"effective_strategy": "HYBRID_SHARD_ZERO2"},
+        ),
+        ("--parallelism_config_dp_shard_size 2", "no_shard", {"effective_strategy": "FULL_SHARD"}),
         ("--num_processes 2 --num_processes 6", None, {"num_processes": 6}),
     ],
 )
@@ -146,6 +152,7 @@ def test_flags(flags, profile_name, expected):
         ("--fsdp_version 1 --fsdp_forward_prefetch_depth 2", "fsdp_version: 2"),
         ("--fsdp_sharding_stratgy 2", "--fsdp_sharding_strategy"),
         ("--fsdp_sharding_strategy 4 --fsdp_shard_group_size 3", "fsdp_shard_group_size"),
+        ("--mixed_precision ''", "is empty"),
         ("--num_processes 0", "num_processes"),
     ],
 )

@@ -95,6 +95,19 @@ CASES = {
         f"prepare([Accelerator(), Accelerator(fsdp_plugin={PLUGIN}(reshard_after_forward='SHARD_GRAD_OP'))][1])",
         {STRATEGY: "SHARD_GRAD_OP"},
     ),
+    "our-own-plugin": (
+        FULL,
+        "prepare(Accelerator(fsdp_plugin=launcher.fsdp_plugin(launcher.resolve(fsdp_sharding_strategy=2))))",
+        {STRATEGY: "SHARD_GRAD_OP"},
+    ),
+    **{
+        f"frozen-tower-{version}": (
+            f"--fsdp_version {version} --fsdp_ignored_modules model.layers.0",
+            "prepare(Accelerator(), with_a_frozen_block())",
+            {"parameters": 39_360 - 7_744},
+        )
+        for version in (1, 2)
+    },
     "accumulation": (
         FSDP1,
         "prepare(Accelerator(gradient_accumulation_steps=3))",

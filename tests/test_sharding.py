@@ -47,8 +47,13 @@ def test_an_override_runs_and_matches_one_process(
     train(
         *(groups(4), pairs, tmp_path),
         **sharding(strategy, version),
-        model=model, profile=other, mixed_precision="no", weight_decay=0.1,
-        batch_size=1, gradient_accumulation_steps=2, max_steps=4,
+        model=model,
+        profile=other,
+        mixed_precision="no",
+        weight_decay=0.1,
+        batch_size=1,
+        gradient_accumulation_steps=2,
+        max_steps=4,
     )
     observed = record(tmp_path)["observed"]
     assert (observed["fsdp_sharding_strategy"], observed["fsdp_version"]) == (strategy, version)

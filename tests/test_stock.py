@@ -157,3 +157,19 @@ def test_real_trainer_configs(corpus):
             or "XLA" in said(diagnostics, "error")
             or "sync_module" in said(diagnostics, "error")
         )
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 4)])
+def test_migration_keeps_the_mesh_of_an_open_count(tmp_path, sizes):
+    text = fsdp_profile(
+        V2, "fsdp_reshard_after_forward: true", top=f"num_processes: auto\n{mesh_section(*sizes)}"
+    )
+    assert migrate(document_of(tmp_path / "open.yaml", text)) == (text, [])
+
+
+@pytest.mark.parametrize("top", ["mixed_precision: !tag bf16", "FSDP_CONFIG:\n  fsdp_version: 1"])
+def test_migration_refuses_rather_than_write_a_broken_file(tmp_path, top):
+    with pytest.raises(LauncherError):
+        migrate(
+            document_of(tmp_path / "odd.yaml", fsdp_profile("fsdp_offload_params: true", top=top))
+        )

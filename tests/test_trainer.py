@@ -280,7 +280,8 @@ def test_a_loss_that_is_not_finite_stops_the_run(groups, model, pairs, tmp_path)
 
 
 def test_another_run_is_never_overwritten_unasked(groups, model, pairs, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/notes.txt").write_text("mine")
     first = train(groups(1), pairs, tmp_path, model=model)
     assert "holds another run" in str(attempt(groups(1), pairs, tmp_path, model=model))
     assert metrics(tmp_path, "loss") == first
@@ -288,7 +289,18 @@ def test_another_run_is_never_overwritten_unasked(groups, model, pairs, tmp_path
         len(train(groups(1), pairs, tmp_path, model=model, max_steps=1, overwrite_output_dir=True))
         == 1
     )
-    assert (tmp_path / "notes.txt").exists()
+    own_model = attempt(
+        groups(1), pairs, tmp_path, model=tmp_path / "model", overwrite_output_dir=True
+    )
+    assert "would replace it" in str(own_model)
+    assert (tmp_path / "logs/notes.txt").exists() and (tmp_path / "model").exists()
+
+
+def test_evaluation_data_in_the_training_folder_is_held_out(groups, model, tmp_path):
+    for name, rows in {"train": 8, "valid": 5}.items():
+        tiny.write_pairs(tmp_path / f"{name}.jsonl", rows)
+    options = {"model": model, "eval_data": tmp_path / "valid.jsonl", "batch_size": 1}
+    assert len(train(groups(1), tmp_path, tmp_path / ".run", **options)) == 8
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import fields
 
+import pytest
 import torch
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.commands.config.config_args import ClusterConfig
@@ -58,3 +59,9 @@ def test_the_plugin_leaves_nothing_to_the_environment(monkeypatch):
     assert launcher.fsdp_plugin(settings) == clean
     assert clean.sharding_strategy.name == clean.reshard_after_forward.name == "SHARD_GRAD_OP"
     assert clean.mixed_precision_policy.param_dtype is torch.float16
+
+
+@pytest.mark.parametrize("name", ["recompute", "prefetch", "hybrid_shard"])
+def test_a_bare_plugin_refuses_what_accelerate_would_lose(name):
+    with pytest.raises(launcher.LauncherError, match=r"launcher\.accelerator"):
+        launcher.fsdp_plugin(launcher.resolve(name))

@@ -29,15 +29,18 @@ def main(words: list[str]) -> int:
     parser.add_recipe()
     args = parser.read(words)
     import_extra("matplotlib", extra="plot")
-    args.said = {key: (value, f"--{key}") for key, value in _DEFAULTS.items()} | args.said
-    args.said["data"] = (args.data, "DATA")
+    args.said["data"], args.profile = (args.data, "DATA"), args.profiles[0]
+    _, recipe = read_job(args, "train")
+    for key, value in _DEFAULTS.items():
+        if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
+            args.said[key] = (value, f"--{key}")
     for profile in args.profiles:  # all are checked before any runs
         args.profile = profile
-        request, _ = read_job(args, "train")
+        request, recipe = read_job(args, "train")
         ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
         args.said.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
 
-    folder, runs = Path(args.said["output_dir"][0]), {}
+    folder, runs = Path(recipe.output_dir), {}
     rows: list[tuple[str, ...]] = []
     for index, profile in enumerate(args.profiles):
         name = Path(profile).stem
@@ -63,6 +66,9 @@ def _train(args: Arguments, profile: str, run: RunFolder) -> str | None:
     words = [f"--{key}={value}" for key, value in flags.items()]
     command = [sys.executable, "-m", "launcher", "train", *words, "--", args.data]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
+    for line in done.stderr.splitlines():
+        if line.strip().startswith(("adapted:", "warning[")):
+            terminal.err.print(f"  {line.strip()}")
     cause = done.stderr[done.stderr.find("error[") :].strip()
     if done.returncode == 2:
         raise LauncherError.of("refused", f"{profile} cannot run:\n{cause}")

@@ -26,7 +26,7 @@ def main(words: list[str]) -> int:
     if target := path if args.in_place else args.output:
         _write(target.resolve(), text, may_replace=args.in_place)
     else:
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(text.encode())
     terminal.report(diagnostics)
     return 0
 

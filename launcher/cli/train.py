@@ -1,3 +1,6 @@
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.cli.parser import Arguments, Parser
@@ -24,7 +27,8 @@ def main(words: list[str], task: Task = "train") -> int:
     adopt_slurm_task()
     request, recipe = read_job(args, task)
     # torch is imported only now, so that bad input is refused at once.
-    from launcher.launch.training import dry_run, train
+    with _without_garbage_collection():
+        from launcher.launch.training import dry_run, train
 
     if not args.dry_run:
         return train(task, request, recipe)
@@ -55,7 +59,7 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
         args.recipe_layer(),
     ]
     recipe, saved = resolve_recipe(task, layers), None
-    if recipe.resume and (record := RunFolder(Path(recipe.output_dir).expanduser()).record()):
+    if recipe.resume and (record := RunFolder(Path(recipe.output_dir)).record()):
         recipe, saved = (
             resolve_recipe(task, [saved_recipe(record), *layers]),
             saved_settings(record),
@@ -69,3 +73,14 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return request, recipe
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Imports make millions of objects and no garbage. Frozen, forked ranks keep sharing them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from importlib.util import find_spec
 from typing import Literal
 
 from launcher.config.settings import Settings
@@ -34,10 +35,16 @@ def check_gpus(settings: Settings, gpus: int) -> list[Diagnostic]:
     if gpus == 0:
         message = "device: cuda was asked for, and no GPU is visible"
         return [error("no-gpu", message, settings.origin("device"), hint="pass --device cpu")]
+    if settings.enable_cpu_affinity and not find_spec("pynvml"):
+        message = "enable_cpu_affinity needs nvidia-ml-py to find each GPU's cores"
+        hint = "install it, or pass --enable_cpu_affinity false"
+        return [error("missing-extra", message, settings.origin("enable_cpu_affinity"), hint=hint)]
     usable, ranks = min(len(settings.gpu_ids) or gpus, gpus), settings.ranks_per_machine
     message = f"this machine is to run {counted(ranks, 'rank')}, and has {counted(usable, 'GPU')}"
     fix = f"pass --num_processes {usable * settings.num_machines}"
     origin = settings.origin("num_processes")
+    if usable == 1 and "SLURM_GPUS_PER_TASK" in os.environ and "RANK" in os.environ:
+        return []  # each rank sees its own GPU alone
     if usable < ranks:
         return [error("too-few-gpus", message, origin, hint=f"{fix}, or --device cpu to rehearse")]
     if usable > ranks:

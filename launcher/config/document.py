@@ -69,6 +69,14 @@ def parse_document(text: str, name: str, source: Source) -> Document:
     return _Reader(text.expandtabs(1) if text.lstrip()[:1] == "{" else text, name, source).read()
 
 
+def load_as_accelerate_does(document: Document) -> dict[str, Any] | None:
+    """With YAML 1.1's guesses, or None if that fails. PyYAML's constructors raise many kinds."""
+    try:
+        return yaml.safe_load(document.text)
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError):
+        return None
+
+
 class _Reader:
     def __init__(self, text: str, name: str, source: Source) -> None:
         self.text, self.name, self.source = text, name, source

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from launcher.config.document import Document, Item, parse_document
-from launcher.diagnostics import Source
+from launcher.config.document import Document, Item, load_as_accelerate_does, parse_document
+from launcher.diagnostics import LauncherError, Source
 
 
 class Editor:
@@ -18,7 +18,10 @@ class Editor:
     def __init__(self, document: Document) -> None:
         self._is_json = document.is_json
         self._newline = "\r\n" if "\r\n" in document.text else "\n"
-        self._text = document.text.replace("\r\n", "\n").rstrip("\n") + "\n"
+        self._text = "\n".join(document.text.splitlines()).rstrip("\n") + "\n"
+        if load_as_accelerate_does(document) is None:
+            message = f"{document.top.name} has a YAML tag or a date that accelerate cannot load"
+            raise LauncherError.of("cannot-migrate", message, hint="write values as plain text")
         if _needs_flattening(document):
             self._text = _flattened(document)
 

@@ -4,6 +4,8 @@ With two keys for one fact, a default on one can beat the user's value on the ot
 leaves here with one answer for each fact that it speaks of, under every key that shows the fact.
 """
 
+from collections.abc import Iterable, Iterator
+
 from launcher.config.layers import Layer
 from launcher.config.options import Entry
 from launcher.config.settings import (
@@ -22,10 +24,17 @@ from launcher.config.trainer import AUTO_WRAP
 from launcher.diagnostics import Source
 
 
-def fold(layer: Layer) -> Layer:
+def fold_all(layers: Iterable[Layer]) -> Iterator[Layer]:
+    below = Strategy.FULL_SHARD
+    for layer in layers:
+        yield (folded := _fold(layer, below))
+        below = folded.get(STRATEGY) or below
+
+
+def _fold(layer: Layer, below: Strategy) -> Layer:
     layer = layer.copy()
     _fold_mesh(layer)
-    _fold_strategy(layer)
+    _fold_strategy(layer, below)
     _fold_fsdp_switch(layer)
     _fold_precision(layer)
     _fold_device(layer)
@@ -47,7 +56,8 @@ def _fold_mesh(layer: Layer) -> None:
         layer.conflict(f"the shard size ({GROUP_SIZE}, {SHARD_SIZE})", group, shards)
 
 
-def _fold_strategy(layer: Layer) -> None:
+def _fold_strategy(layer: Layer, below: Strategy) -> None:
+    """Mesh sizes say nothing of resharding, so there the strategy `below` beats the default."""
     entries = layer.entries
     reshard = entries.pop(RESHARD, None)
     if reshard and isinstance(reshard.value, Strategy):
@@ -61,7 +71,7 @@ def _fold_strategy(layer: Layer) -> None:
         shards = layer.get(SHARD_SIZE) or layer.get(GROUP_SIZE)
         if shards == 1 or (shards is None and layer.source is Source.PROFILE):
             strategy = Strategy.NO_SHARD
-        elif reshard is None or reshard.value:
+        elif reshard.value if reshard else below.reshards or below is Strategy.NO_SHARD:
             strategy = Strategy.HYBRID_SHARD
         else:
             strategy = Strategy.HYBRID_SHARD_ZERO2
@@ -69,6 +79,8 @@ def _fold_strategy(layer: Layer) -> None:
     elif reshard:
         strategy = Strategy.FULL_SHARD if reshard.value else Strategy.SHARD_GRAD_OP
         layer.say(STRATEGY, strategy, reshard.origin)
+    elif below is Strategy.NO_SHARD and (layer.get(SHARD_SIZE) or 1) > 1:
+        layer.say(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
 
 
 def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:

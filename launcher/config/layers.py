@@ -53,6 +53,8 @@ class Layer:
         if option is None:
             hint = did_you_mean(name, (each.name for each in self.known.values()))
             self.refuse("unknown-key", f"{name} is not a setting", origin, hint=hint)
+        elif raw == "" and self.source is Source.COMMAND_LINE:
+            self.refuse("bad-value", f"{name} is empty", origin, hint="is a shell variable unset?")
         elif raw is not None and raw != "":
             try:
                 self.say(option.name, option.parse(raw), origin)

@@ -44,8 +44,13 @@ def _model_parallel_ranks(merge: Merge) -> int:
 
 
 def _ranks_per_machine(merge: Merge, gpus: int | None) -> int:
-    if gpus is None:  # any count that suits the mesh will do
-        return prod(merge[key] or 1 for key in _MESH_KEYS) * _model_parallel_ranks(merge) * 2
+    if gpus is None:  # the smallest count that suits the mesh
+        strategy: Strategy = merge[STRATEGY]
+        shards = merge[GROUP_SIZE] or (merge[SHARD_SIZE] if merge.given(SHARD_SIZE) else None)
+        replicas = merge[REPLICATE_SIZE] if merge.given(REPLICATE_SIZE) else None
+        replicas = replicas or (2 if strategy.is_hybrid or strategy is Strategy.NO_SHARD else 1)
+        ranks = replicas * (shards or (1 if strategy is Strategy.NO_SHARD else 2))
+        return max(ranks * _model_parallel_ranks(merge) // merge["num_machines"], 1)
     if gpus == 0 or merge["device"] == "cpu":
         return CPU_RANKS
     return len(merge["gpu_ids"]) or gpus
@@ -124,6 +129,10 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
             merge.defaults[key] = size
         elif merge[key] == size:
             continue
+        elif not merge["use_fsdp"] and merge.level(key) == merge.level("use_fsdp"):
+            message = f"{key} has no effect without FSDP"
+            merge.report(warning("no-effect", message, merge.origin(key), hint="remove it"))
+            merge.force(key, size, merge.origin("use_fsdp"))
         elif _for_old_strategy(merge, key) or not merge["use_fsdp"]:
             causes[key] = STRATEGY
         elif key == GROUP_SIZE and not hybrid:

@@ -25,7 +25,15 @@ from launcher.config.settings import (
     Settings,
     Strategy,
 )
-from launcher.diagnostics import Diagnostic, Source, note, spelled, warning
+from launcher.diagnostics import (
+    Diagnostic,
+    LauncherError,
+    Source,
+    has_errors,
+    note,
+    spelled,
+    warning,
+)
 
 _FSDP1_ONLY = {
     "fsdp_use_orig_params": "FSDP2 always keeps the original parameters",
@@ -43,6 +51,8 @@ def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
 
     count_is_open = layer.get("num_processes") in (None, "auto")
     values = {key: getattr(settings, key) for key in layer.entries if key in SETTINGS}
+    if count_is_open:  # the resolved sizes are those of a made-up count
+        values |= {key: layer.get(key) for key in (REPLICATE_SIZE, SHARD_SIZE) if key in values}
     values |= {"num_processes": layer.get("num_processes") or "auto"}
     values |= {"gpu_ids": spelled(settings.gpu_ids) or "all"} if "gpu_ids" in values else {}
     values |= _implied(settings) | _for_fsdp2(settings)
@@ -59,6 +69,10 @@ def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
 
     text = editor.result()
     _, remaining = check_document(parse_document(text, document.top.name, Source.PROFILE))
+    if has_errors(remaining):
+        causes = "; ".join(found.message for found in remaining if found.severity == "error")
+        message = f"the migrated file would be refused: {causes}"
+        raise LauncherError.of("cannot-migrate", message, document.top, hint="mend that first")
     differs = [
         warning(found.code, found.message, hint=found.hint)  # its lines are not in the old file
         for found in remaining
@@ -122,7 +136,8 @@ def _strategy(settings: Settings, *, count_is_open: bool) -> dict[str, Any]:
             values |= {"distributed_type": "MULTI_GPU", REPLICATE_SIZE: None, SHARD_SIZE: None}
         return values
     values = {STRATEGY: strategy if strategy.is_hybrid else None, RESHARD: strategy.reshards}
-    if strategy.is_hybrid and not count_is_open and mesh.replicas > 1 and mesh.shards > 1:
+    is_known = not count_is_open or settings.given(REPLICATE_SIZE)
+    if strategy.is_hybrid and is_known and mesh.replicas > 1 and mesh.shards > 1:
         values |= {
             STRATEGY: None,
             GROUP_SIZE: None,

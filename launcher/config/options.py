@@ -1,6 +1,7 @@
 """Declaring an option once. Its parser, flag, schema entry and line in the docs follow."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
@@ -34,6 +35,7 @@ class Option:
     variable: str | None = None
     spellings: Mapping[str, Any] = field(default_factory=dict)  # in lower case
     refused: Mapping[str, str] = field(default_factory=dict)  # a value in lower case: the way out
+    is_path: bool = False
     remote: bool = True  # whether a request over HTTP may set it
 
     @cached_property
@@ -73,7 +75,9 @@ class Option:
             return self.spellings[text.lower()]
         if self.choices:
             return self._choose(text)
-        if self.is_list:
+        if self.kind is str and text.startswith("~") and self.is_path:
+            raw = os.path.expanduser(text)
+        elif self.is_list:
             raw = tuple(filter(None, (part.strip() for part in text.split(","))))
         elif self.kind in (int, float):
             raw = _number(text, whole=self.kind is int)

@@ -1,5 +1,6 @@
 """An accelerate config file as a layer."""
 
+import os
 from pathlib import Path
 
 from launcher.config.document import Document, Item, read_document
@@ -55,10 +56,10 @@ def shipped_profiles() -> dict[str, Path]:
 def find_profile(name: str | Path) -> Path:
     shipped = shipped_profiles()
     short_name = canonical(str(name)).removesuffix(".yaml")
-    path = Path(name).expanduser()
-    if short_name in shipped and not path.is_file():
+    path = Path(os.path.expanduser(name))
+    if short_name in shipped and not os.path.isfile(path):
         return shipped[short_name]
-    if not path.exists():
+    if not os.path.exists(path):
         hint = did_you_mean(short_name, shipped) or f"the shipped ones are {', '.join(shipped)}"
         raise LauncherError.of("no-profile", f"{name} is not a file or a profile's name", hint=hint)
     return path

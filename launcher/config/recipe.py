@@ -25,9 +25,13 @@ class Recipe(Options):
         None,
         "A model's name on the Hub, or its folder. For pretrain, also a config.json.",
         aliases=("model_name_or_path",),
+        is_path=True,
     )
     tokenizer: str | None = option(
-        None, "A name or a folder. By default the model's.", aliases=("tokenizer_name",)
+        None,
+        "A name or a folder. By default the model's.",
+        aliases=("tokenizer_name",),
+        is_path=True,
     )
     trust_remote_code: bool = option(False, "Run code that comes with the model.", remote=False)
     safetensors_only: bool = option(False, "Refuse weights stored as pickles.", remote=False)
@@ -37,14 +41,20 @@ class Recipe(Options):
     tuned: bool = option(True, "Pack rows and chunk the loss where the model allows it.")
 
     data: str = option(
-        None, "A file, folder, glob, folder saved by datasets, or Hub name.", remote=False
+        None,
+        "A file, folder, glob, folder saved by datasets, or Hub name.",
+        is_path=True,
+        remote=False,
     )
     dataset_config_name: str | None = option(None, "The configuration of a Hub dataset.")
     text_column: str | None = option(None, "The column of plain text.")
     prompt_column: str | None = option(None, "The column of prompts, which carry no loss.")
     completion_column: str | None = option(None, "The column of completions.")
     chat_template: str | None = option(
-        None, "A Jinja file that replaces the tokenizer's chat template.", remote=False
+        None,
+        "A Jinja file that replaces the tokenizer's chat template.",
+        is_path=True,
+        remote=False,
     )
     max_length: Annotated[int, Field(ge=2, le=2**24)] | None = option(
         None,
@@ -53,7 +63,10 @@ class Recipe(Options):
         aliases=("max_seq_length", "block_size"),
     )
     cache_dir: str | None = option(
-        None, "Where tokenized data is kept. By default in datasets' cache.", remote=False
+        None,
+        "Where tokenized data is kept. By default in datasets' cache.",
+        is_path=True,
+        remote=False,
     )
 
     epochs: Annotated[float, Field(gt=0, le=1e6)] = option(
@@ -94,12 +107,14 @@ class Recipe(Options):
         (), "Names such as q_proj,v_proj. By default every linear layer but the head."
     )
 
-    eval_data: str | None = option(None, "Data to evaluate on, in any form that DATA takes.")
+    eval_data: str | None = option(
+        None, "Data to evaluate on, in any form that DATA takes.", is_path=True
+    )
     eval_fraction: Fraction = option(0.0, "Hold out this share of the rows to evaluate on.")
     eval_steps: NonNegativeInt = option(0, "Evaluate every N steps, as well as at the end.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
 
-    output_dir: str = option("runs/default", "The run folder.", remote=False)
+    output_dir: str = option("runs/default", "The run folder.", is_path=True, remote=False)
     overwrite_output_dir: bool = option(False, "Replace the run in that folder.", remote=False)
     resume: bool = option(
         False,
@@ -156,6 +171,7 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
         merge.refuse("conflict", message, "resume", "overwrite_output_dir", hint="pass one")
     _check_rivals(merge, "eval_data", "eval_fraction")
     _check_rivals(merge, "text_column", "prompt_column")
+    _check_rivals(merge, "text_column", "completion_column")
     _check_dependents(merge)
     return merge.freeze(Recipe)
 

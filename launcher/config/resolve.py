@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from launcher.config.folding import fold
+from launcher.config.folding import fold_all
 from launcher.config.layers import Layer, Merge
 from launcher.config.mesh import arrange_ranks
 from launcher.config.rules import apply_rules
@@ -44,7 +44,7 @@ def resolve_leniently(request: Request) -> Settings:
     """Settings whose diagnostics may hold errors. Such settings are only good for showing."""
     # Running ranks lie under the typed flags only to let a flag that agrees keep its origin.
     said = [*request.base, *request.script, request.running, *request.typed]
-    merge = Merge(SETTINGS, map(fold, said))
+    merge = Merge(SETTINGS, fold_all(said))
     _hold_to_running_ranks(merge, request.running)
     _complete_defaults(merge)
     arrange_ranks(merge, request.gpus)

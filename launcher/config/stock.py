@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
-from launcher.config.document import Document
+from launcher.config.document import Document, load_as_accelerate_does
 from launcher.config.profile import FOREIGN_KEYS, full_name
 from launcher.config.settings import (
     FSDP,
@@ -74,14 +72,7 @@ def stock_warnings(document: Document, settings: Settings) -> list[Diagnostic]:
 
 
 def stock_differences(document: Document, settings: Settings) -> list[Difference]:
-    try:
-        top = yaml.safe_load(document.text)
-    except (
-        yaml.YAMLError,
-        ValueError,
-        KeyError,
-        AttributeError,
-    ):  # PyYAML's constructors raise all
+    if (top := load_as_accelerate_does(document)) is None:
         return [Difference("a YAML tag or date", None, "write every value as plain text")]
     differences = list(_top_level(top, settings))
     if settings.use_fsdp:

@@ -13,9 +13,8 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from launcher import terminal
 from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp import accelerate_internals, fsdp2, units, weights
+from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, units, weights
 from launcher.fsdp.banner import banner
-from launcher.fsdp.fsdp1 import wrap_with_fsdp1
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.plugin import (
     build_dynamo_plugin,
@@ -58,6 +57,8 @@ class ShardingAccelerator(Accelerator):
         if self.is_fsdp2:
             self.state.parallelism_config = build_parallelism(self.settings)
             self.state.device_mesh = fsdp2.build_mesh(self.parallelism_config, placement.device)
+        elif plugin:
+            self._fsdp1_mesh = fsdp1.build_mesh(self.settings.mesh, placement.device)
         if self.settings.mixed_precision == "fp16" and placement.device == "cpu":
             self._scale_losses_on_cpu()
 
@@ -94,8 +95,8 @@ class ShardingAccelerator(Accelerator):
             if self.settings.use_fsdp and not isinstance(model, FullyShardedDataParallel):
                 plugin = self.state.fsdp_plugin
                 ignored = plugin.ignored_modules or []
-                model = wrap_with_fsdp1(
-                    model, plugin, chosen, ignored, self.settings.mesh, self.device, self._read_rows
+                model = fsdp1.wrap_with_fsdp1(
+                    model, plugin, chosen, ignored, self._fsdp1_mesh, self.device, self._read_rows
                 )
             model = super().prepare_model(model, device_placement)
         self._verify(model)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
@@ -14,18 +14,26 @@ from launcher.fsdp.units import plain_name
 from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
 
 
+def build_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
+    """FSDP1 takes two dimensions for its hybrid strategies only."""
+    if min(mesh) > 1:
+        return init_device_mesh(device_type, mesh, mesh_dim_names=("dp_replicate", "dp_shard"))
+    return init_device_mesh(device_type, (max(mesh),), mesh_dim_names=("dp_shard",))
+
+
 def wrap_with_fsdp1(
     model: nn.Module,
     plugin: Any,
     units: list[nn.Module],
     ignored: list[nn.Module],
-    mesh: Mesh,
+    mesh: DeviceMesh,
     device: torch.device,
     read: ReadRows | None,
 ) -> nn.Module:
     on_cpu = device.type == "cpu"
-    if on_cpu and plugin.sync_module_states:  # torch syncs only on GPUs
-        broadcast_from_first_rank(list(model.parameters()))
+    if plugin.sync_module_states:  # torch syncs only on GPUs, and only what it manages
+        unsynced = [model] if on_cpu else ignored
+        broadcast_from_first_rank([each for module in unsynced for each in module.parameters()])
     names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
 
     def fill_empty_parameters(module: nn.Module) -> None:
@@ -39,14 +47,9 @@ def wrap_with_fsdp1(
 
     apart = _trainable_leaves(model) if _must_keep_frozen_apart(model, plugin) else []
     chosen = {*units, *apart}
-    hybrid = min(mesh) > 1
     wrapped = FullyShardedDataParallel(
         model,
-        device_mesh=init_device_mesh(
-            device.type,
-            mesh if hybrid else (mesh.replicas * mesh.shards,),
-            mesh_dim_names=("dp_replicate", "dp_shard") if hybrid else ("dp_shard",),
-        ),
+        device_mesh=mesh,
         device_id=device,
         auto_wrap_policy=CustomPolicy(lambda module: module in chosen),
         ignored_modules=[module.to(device) for module in ignored] or None,

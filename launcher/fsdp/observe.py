@@ -37,6 +37,7 @@ class Observation:
     fsdp_backward_prefetch_depth: int = 0
     fsdp_use_orig_params: bool = True
     fsdp_limit_all_gathers: bool = True
+    ignored_modules: tuple[str, ...] = ()  # frozen, and left whole on every rank
     checkpointed_modules: tuple[str, ...] = ()
     checkpoints_replay_dropout: bool = True
     fsdp_activation_checkpointing_offload: bool = False
@@ -84,6 +85,7 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
         ),
         "mesh": min(unit.mesh for unit in units),
         "units": {unit.name: unit.parameters for unit in units},
+        "ignored_modules": torch_internals.ignored_modules(model),
         "parameters": parameters,
         "parameter_share": sum(unit.held for unit in units) / parameters,
         "master_dtype": _dtypes(dtype for unit in units for dtype in unit.trained_dtypes),

@@ -12,7 +12,8 @@ from accelerate.utils import TorchContextParallelConfig, TorchDynamoPlugin
 from torch.distributed import fsdp
 
 from launcher.config.environment import export, take_variables
-from launcher.config.settings import Settings, Strategy
+from launcher.config.settings import STRATEGY, Settings, Strategy
+from launcher.diagnostics import LauncherError
 from launcher.fsdp.placement import DTYPES, Placement
 
 TORCH_STRATEGIES = dict(zip(Strategy, fsdp.ShardingStrategy, strict=True))
@@ -80,6 +81,23 @@ def _dtypes(settings: Settings) -> dict[str, Any]:
         "param_dtype": compute,
         "reduce_dtype": DTYPES.get(settings.fsdp_reduce_dtype or "", compute),
     }
+
+
+def refuse_what_a_plugin_cannot_hold(settings: Settings) -> None:
+    """For a plugin that goes to a plain `Accelerator`."""
+    mesh = settings.mesh
+    lost = {STRATEGY: min(mesh) > 1 and mesh.shards != settings.ranks_per_machine}
+    if settings.fsdp_version == 2:
+        lost = {
+            STRATEGY: mesh.replicas > 1,
+            "fsdp_forward_prefetch_depth": settings.fsdp_forward_prefetch_depth != 0,
+            "fsdp_backward_prefetch_depth": settings.fsdp_backward_prefetch_depth != 1,
+            "fsdp_activation_checkpointing": settings.fsdp_activation_checkpointing,
+        }
+    if keys := [key for key, is_lost in lost.items() if is_lost]:
+        message = f"a plain Accelerator would not apply {', '.join(keys)} rightly from a plugin"
+        hint = "use launcher.accelerator(), or start the script with `launcher run`"
+        raise LauncherError.of("cannot-work", message, *map(settings.origin, keys), hint=hint)
 
 
 def build_parallelism(settings: Settings) -> ParallelismConfig:

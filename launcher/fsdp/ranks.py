@@ -14,6 +14,7 @@ from launcher.config.devices import Device
 from launcher.config.options import Options
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError, error, spelled
+from launcher.fsdp.torch_internals import set_timeout
 
 T = TypeVar("T")
 
@@ -23,6 +24,8 @@ _LOCAL_KEYS = {"machine_rank", "main_process_ip", "gpu_ids", "cache_dir", "enabl
 
 def join_ranks(settings: Settings, device: Device) -> None:
     """Set up this rank from torchrun's variables, or as the only one."""
+    timeout = timedelta(seconds=settings.hang_timeout)
+    set_timeout(timeout)
     if dist.is_initialized():
         return
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
@@ -33,10 +36,6 @@ def join_ranks(settings: Settings, device: Device) -> None:
     atexit.register(_leave)
     # Offload, checkpoints and our own bookkeeping all send CPU tensors.
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
-    timeout = timedelta(seconds=settings.hang_timeout)
-    # Groups that a device mesh makes later take their timeout from here.
-    dist.distributed_c10d.default_pg_timeout = timeout
-    dist.distributed_c10d.default_pg_nccl_timeout = timeout
     if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:

@@ -1,8 +1,9 @@
-"""FSDP's private state. `tests/test_upstream.py` watches it."""
+"""The private state of FSDP and of process groups. `tests/test_upstream.py` watches it."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import ShardingStrategy as Fsdp1Strategy
+from torch.distributed.tensor import DTensor
 
 from launcher.config.settings import Mesh
 from launcher.fsdp.units import plain_name
@@ -99,6 +101,17 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
     )
 
 
+def ignored_modules(model: nn.Module) -> tuple[str, ...]:
+    def is_ignored(module: nn.Module) -> bool:
+        if isinstance(model, FullyShardedDataParallel):
+            return module in model._ignored_modules
+        parameters = list(module.parameters())
+        whole = not any(each.requires_grad or isinstance(each, DTensor) for each in parameters)
+        return bool(parameters) and whole
+
+    return tuple(plain_name(name) for name, module in model.named_modules() if is_ignored(module))
+
+
 def checkpointed_modules(model: nn.Module) -> dict[str, bool]:
     """Their names, and whether each replays its random numbers."""
     return {
@@ -143,3 +156,11 @@ def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
 
     model.register_forward_pre_hook(restore)
     model.register_state_dict_pre_hook(restore)
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """For the groups that a device mesh makes later, and for a default group that exists."""
+    c10d = dist.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
+    if dist.is_initialized() and dist.get_backend() != "fake":
+        c10d._set_pg_timeout(timeout)

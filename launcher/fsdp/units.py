@@ -50,14 +50,15 @@ def _has_children(module: nn.Module) -> bool:
 
 
 def ignored_modules(model: nn.Module, ignored: str | Iterable[nn.Module] | None) -> list[nn.Module]:
-    if not isinstance(ignored, str):
-        return list(ignored or ())
-    found = [m for name, m in model.named_modules() if re.fullmatch(ignored, plain_name(name))]
-    if not found:
+    if isinstance(ignored, str):
+        found = [m for name, m in model.named_modules() if re.fullmatch(ignored, plain_name(name))]
+    else:
+        found = list(ignored or ())
+    if ignored and not found:
         message = f"fsdp_ignored_modules: {ignored} matches the name of no module"
         raise LauncherError.of("nothing-ignored", message, hint="it must match a whole name")
     if any(parameter.requires_grad for module in found for parameter in module.parameters()):
-        message = f"fsdp_ignored_modules: {ignored} matches trainable parameters"
+        message = "fsdp_ignored_modules names a module with trainable parameters"
         hint = "nothing would reduce their gradients, and the ranks would drift apart; freeze them"
         raise LauncherError.of("cannot-work", message, hint=hint)
     return found

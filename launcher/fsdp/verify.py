@@ -124,8 +124,8 @@ def _wrapping(
     if policy == "TRANSFORMER_BASED_WRAP":
         wanted = set(settings.fsdp_transformer_layer_cls_to_wrap or declared_blocks(model))
         named = {name for name, module in modules.items() if name and class_names(module) & wanted}
-        # A unit whose parameters all lie in inner units holds none itself.
-        absent = named - set(observed.units)
+        # A block whose parameters all lie in inner units holds none itself.
+        absent = named - set(observed.units) - set(observed.ignored_modules)
         missed = [name for name in absent if not any(b.startswith(f"{name}.") for b in blocks)]
         key = WRAP_CLASSES if settings.given(WRAP_CLASSES) else WRAP_POLICY
         yield key, "the number of blocks left unwrapped", 0, len(missed) + (not named)

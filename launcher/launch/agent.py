@@ -90,7 +90,9 @@ class Agent(SimpleElasticAgent):
                 terminal.report([error("killed", message, hint="raise --grace_period")])
             return self._ended(WorkerState.FAILED, restartable=False)
         codes = [process.exitcode for process in self._ranks.values()]
-        stops = {128 + number for number in STOP_SIGNALS} | {-self.signal}
+        stops = {128 + number for number in STOP_SIGNALS}
+        if -self.signal in codes and self.signal:  # still starting, so there is nothing to save
+            return self._ended(WorkerState.FAILED, restartable=False)
         if any(code and code not in stops for code in codes) or self._elsewhere():
             return self._fail()
         if None in codes:
@@ -108,7 +110,7 @@ class Agent(SimpleElasticAgent):
         if failure.timed_out and (silent := list(self._alive())):
             failure = failures.hang(silent, self._work.settings, self._work.log_of(silent[0]))
         with suppress(DistError):
-            self._store.set(self._key("failure"), str(failure))
+            self._store.set(self._key("failure"), f"{failure.status} {failure}")
         self.failure = failure
         restarts = failure.status not in (2, 3) and not self.signal and self._remaining_restarts > 0
         if restarts:
@@ -131,10 +133,10 @@ class Agent(SimpleElasticAgent):
         try:
             if not self._store.check([self._key("failure")]):
                 return None
-            cause = self._store.get(self._key("failure")).decode()
+            status, _, cause = self._store.get(self._key("failure")).decode().partition(" ")
         except DistError:
             return Failure(1, (error("machine-lost", "machine 0 went away"),))
-        return Failure(1, (error("rank-failed", cause),), time=1)
+        return Failure(int(status), (error("rank-failed", cause),), time=1)
 
     def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
         if not restartable:

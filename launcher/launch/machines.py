@@ -1,10 +1,10 @@
 """A roll call of the machines, before anything slow, so that a wrong cluster fails fast."""
 
-import ipaddress
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -27,7 +27,30 @@ class MeetingPoint:
 
     @property
     def is_loopback(self) -> bool:
-        return ipaddress.ip_address(socket.gethostbyname(self.host)).is_loopback
+        """As typed: Debian resolves a machine's own name to a loopback address too."""
+        return self.host == "localhost" or self.host.startswith("127.")
+
+    @contextmanager
+    def preparing(self, settings: Settings) -> Iterator[None]:
+        """Leaves when all machines have prepared, or with the cause of one that could not."""
+        try:
+            yield
+        except Exception as failure:
+            with suppress(DistError):
+                self.store.set("prepare/refusal", f"on {socket.gethostname()}: {failure}")
+                time.sleep(0.5 if self.is_host and settings.num_machines > 1 else 0)
+            raise
+        deadline = time.monotonic() + settings.hang_timeout
+        try:
+            self.store.add("prepare/ready", 1)
+            while self.store.add("prepare/ready", 0) < settings.num_machines:
+                if self.store.check(["prepare/refusal"]):
+                    raise RunError.of("machine-lost", self.store.get("prepare/refusal").decode())
+                if time.monotonic() > deadline:
+                    raise RunError.of("machine-lost", "another machine is still not ready")
+                time.sleep(0.1)
+        except DistError:
+            raise RunError.of("machine-lost", "machine 0 went away") from None
 
 
 def meet(settings: Settings) -> MeetingPoint:

@@ -37,6 +37,10 @@ def gather_request(
     saved: Layer | None = None,
 ) -> Request:
     """`saved` stands in for the profile and the shell when a resumed run names no profile."""
+    if profile == "":
+        raise LauncherError.of(
+            "no-profile", "--profile is empty", hint="is a shell variable unset?"
+        )
     variables = users_variables()
     if outer:
         profile, variables, typed = profile or outer.profile, outer.variables, [outer.flags, *typed]

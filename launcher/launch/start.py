@@ -41,13 +41,11 @@ def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
         except (DistError, RendezvousError) as lost:
             message = f"a machine left before the ranks could start: {str(lost).splitlines()[0]}"
             raise RunError.of("machine-lost", message, hint="its own output says why") from None
-    if agent.signal and (
-        agent.failure is None or agent.failure.diagnostics[0].code != "save-failed"
-    ):
-        return Outcome(128 + agent.signal)
     if agent.failure:
         tell(agent.failure)
         return Outcome(agent.failure.status, agent.failure)
+    if agent.signal:
+        return Outcome(128 + agent.signal)
     return Outcome(int(result.is_failed()))
 
 

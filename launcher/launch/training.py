@@ -28,7 +28,7 @@ from launcher.train.run import run_job
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:
     placement = place_request(with_this_machines_gpus(request))
-    settings, folder = placement.asked, RunFolder(Path(recipe.output_dir).expanduser())
+    settings, folder = placement.asked, RunFolder(Path(recipe.output_dir))
     if ranks_are_running():
         main = partial(_prepare_and_run, task, placement, recipe)
         return run_as_anothers_rank(Work(main, settings, placement.device, folder.log))
@@ -37,7 +37,8 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
     if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
         check_folder_is_free(folder, recipe)
     torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
-    main = partial(_run, _prepare(task, placement, recipe))
+    with point.preparing(settings):
+        main = partial(_run, _prepare(task, placement, recipe))
     outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
     if point.is_host:
         _close_record(folder, outcome)

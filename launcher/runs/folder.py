@@ -15,7 +15,7 @@ from launcher.runs.files import read_versioned, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 4096
-_OUR_FOLDERS = ("logs", "checkpoints", "model", ".model.partial", "trackers")
+_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher")
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 
 
@@ -90,6 +90,8 @@ class RunFolder:
         for name in _OUR_FOLDERS:
             if (self.path / name).exists() and self.record_path.exists():
                 shutil.rmtree(self.path / name)
+        for log in self.path.glob("logs/rank-*.log"):
+            log.unlink()
         for name in _OUR_FILES:
             (self.path / name).unlink(missing_ok=True)
 

@@ -1,6 +1,7 @@
 """Under `launcher run`, accelerate's classes answer to the settings."""
 
 import inspect
+from dataclasses import fields
 from typing import Any
 from unittest.mock import patch
 
@@ -25,22 +26,15 @@ _ACCELERATOR_SIGNATURE = inspect.signature(Accelerator)
 
 
 def install(session: Session, accelerate: Any) -> None:
-    plugins: dict[int, tuple[Any, dict[str, Any], dict[str, Any]]] = {}
-
     def make_plugin(original: Any, plugin: Any, args: Any, kwargs: Any) -> None:
         """Notes what was passed, and fills the plugin with what wins, instead of with defaults."""
         if is_building_a_plugin():
             original(*args, **kwargs)
-            return
-        said = inspect.signature(original).bind(*args, **kwargs).arguments
-        read_plugin(layer := script_layer(), said)
-        vars(plugin).update(vars(build_plugin(session.placement(layer))))
-        plugins[id(plugin)] = plugin, said, dict(vars(plugin))
-
-    def arguments_of(plugin: Any) -> dict[str, Any]:
-        _, said, as_made = plugins[id(plugin)]
-        changed = {key: value for key, value in vars(plugin).items() if value != as_made.get(key)}
-        return said | changed
+        else:
+            said = inspect.signature(original).bind(*args, **kwargs).arguments
+            read_plugin(layer := script_layer(), said)
+            vars(plugin).update(vars(build_plugin(session.placement(layer))))
+            plugin.as_constructed = said, _fields_of(plugin)
 
     def make_state(original: Any, state: Any, args: Any, kwargs: Any) -> None:
         """A script's own `PartialState()` would believe that each CPU rank is alone."""
@@ -56,7 +50,7 @@ def install(session: Session, accelerate: Any) -> None:
             arguments = _ACCELERATOR_SIGNATURE.bind(*args, **kwargs).arguments
             layer = script_layer()
             if plugin := arguments.pop("fsdp_plugin", None):
-                session.plugin_objects = read_plugin(layer, arguments_of(plugin))
+                session.plugin_objects = read_plugin(layer, _arguments_of(plugin))
             read_accelerator_arguments(layer, arguments)
             if layer.entries or layer.diagnostics:
                 session.hear("accelerator", layer)
@@ -87,3 +81,13 @@ def _load_with_plain_names(original: Any, _: Any, args: Any, kwargs: Any) -> Any
     named = [(plain_name(name), parameter) for name, parameter in model.named_parameters()]
     with patch.object(model, "named_parameters", lambda *_, **__: iter(named)):
         return original(*args, **kwargs)
+
+
+def _fields_of(plugin: Any) -> dict[str, Any]:
+    return {field.name: getattr(plugin, field.name) for field in fields(plugin)}
+
+
+def _arguments_of(plugin: Any) -> dict[str, Any]:
+    """What the script passed or has set since. A plugin from our API has been heard already."""
+    said, as_made = getattr(plugin, "as_constructed", ({}, _fields_of(plugin)))
+    return said | {key: value for key, value in _fields_of(plugin).items() if value != as_made[key]}

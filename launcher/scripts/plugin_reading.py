@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from typing import Any
 
+from accelerate.utils import InitProcessGroupKwargs
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
@@ -97,6 +98,10 @@ def read_accelerator_arguments(layer: Layer, arguments: dict[str, Any]) -> None:
     for name in ("mixed_precision", "dynamo_backend", "cpu"):
         value = arguments.pop(name, None)
         layer.read(name, getattr(value, "value", value) or None, _origin("Accelerator", name))
+    for handler in arguments.get("kwargs_handlers") or ():
+        if isinstance(handler, InitProcessGroupKwargs) and handler.timeout:
+            origin = _origin("InitProcessGroupKwargs", "timeout")
+            layer.read("hang_timeout", handler.timeout.total_seconds(), origin)
     if dynamo := arguments.pop("dynamo_plugin", None):
         prefixes = {"backend": "dynamo_", "mode": "dynamo_"}
         for name, value in dynamo.to_kwargs().items():

@@ -25,7 +25,7 @@ from launcher.scripts.session import Session
 
 _FIELDS = (
     *("fsdp", "fsdp_config", "bf16", "fp16", "use_cpu", "deepspeed", "parallelism_config"),
-    *("torch_compile", "torch_compile_backend", "torch_compile_mode"),
+    *("torch_compile", "torch_compile_backend", "torch_compile_mode", "ddp_timeout"),
 )
 _UNTYPED = object()
 
@@ -110,6 +110,7 @@ def _layer(session: Session, said: Mapping[str, Any]) -> Layer:
     for name in ("bf16", "fp16"):
         if said.get(name) is False and precision_below == name:  # it says nothing of the other
             layer.imply("mixed_precision", "no", origin(name))
+    layer.read("hang_timeout", said.get("ddp_timeout"), origin("ddp_timeout"))
     layer.read("use_cpu", said.get("use_cpu"), origin("use_cpu"))
     layer.read("dynamo_backend", said.get("torch_compile_backend"), origin("torch_compile_backend"))
     layer.read("dynamo_mode", said.get("torch_compile_mode"), origin("torch_compile_mode"))

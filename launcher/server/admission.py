@@ -61,12 +61,12 @@ class Admission:
             found.append(error("missing-key", f"{_DATA} is missing"))
 
         recipe = resolve_recipe(
-            task, [_layer(sent | {"data": sent.get(_DATA, "")}, RECIPE_BY_ANY_NAME)]
+            task, [_layer(sent | {"data": sent.get(_DATA, "?")}, RECIPE_BY_ANY_NAME)]
         )
         settings = self._settings(sent, found)
         found += [*settings.diagnostics, *check_trainable(settings, recipe)]
         for each in recipe.diagnostics:  # what is missing has been said, or may be
-            names_model = complete and "model" in each.message and "model" not in body
+            names_model = complete and "model" in each.message and not has_errors(found)
             found += [each] if each.code != "missing-key" or names_model else []
         if not has_errors(found):
             found += self._check_limits(settings)
@@ -110,7 +110,7 @@ class Admission:
             real = Path(os.path.realpath(pending.pop()))
             if not real.is_relative_to(self.root):
                 raise LauncherError.of("outside-root", f"{name}: {value} leads outside the root")
-            if real not in seen and os.path.isdir(real):  # noqa: PTH112  (Path's raises on long names)
+            if real not in seen and os.path.isdir(real):
                 seen.add(real)
                 pending += real.iterdir()
         if not os.path.lexists(path):

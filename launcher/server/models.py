@@ -24,7 +24,11 @@ _FIELD_SCHEMAS = {
 _FIELDS: dict[str, Any] = {
     name: (Annotated[Any, WithJsonSchema(schema)], None) for name, schema in _FIELD_SCHEMAS.items()
 }
-_EXAMPLE: dict[str, Any] = {"training_data_dir": "data/training", "profile": "shard_grad_op", "epochs": 1}
+_EXAMPLE: dict[str, Any] = {
+    "training_data_dir": "data/training",
+    "profile": "shard_grad_op",
+    "epochs": 1,
+}
 
 # It only describes the fields. The resolver judges them, so that a client gets the command line's
 # diagnostics, and a field that was not sent has no value at all.

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from launcher.diagnostics import LauncherError, VerificationError
@@ -24,7 +25,7 @@ _LIBRARIES = ("fsdp-launcher", "torch", "accelerate", "transformers", "datasets"
 def claim_folder(job: Job, folder: RunFolder) -> Iterator[Checkpoint | None]:
     """Call on every rank. Yields the checkpoint to start from."""
     recipe = job.recipe
-    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0:
+    if from_first_rank(_is_a_restart(folder)):
         recipe = replace(recipe, resume=True, overwrite_output_dir=False)
     with ExitStack() as stack:
         _on_first_rank(lambda: stack.enter_context(folder.locked()))
@@ -38,6 +39,18 @@ def claim_folder(job: Job, folder: RunFolder) -> Iterator[Checkpoint | None]:
             if is_first_rank():
                 _record_failure(folder, failure)
             raise
+
+
+def _launch_id() -> str:
+    """The same for every restart of one launcher's ranks."""
+    launcher = psutil.Process(os.getppid())
+    return f"{launcher.pid}@{launcher.create_time():.0f}"
+
+
+def _is_a_restart(folder: RunFolder) -> bool:
+    """Of this very run: torchrun also restarts ranks that have refused another run's folder."""
+    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
+    return restarted and (folder.record() or {}).get("launch_id") == _launch_id()
 
 
 def _on_first_rank(action: Callable[[], Any]) -> None:
@@ -74,6 +87,7 @@ def _open_record(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, res
         status="running",
         failure=None,
         task=job.task,
+        launch_id=_launch_id(),
         settings=job.placement.asked.to_json(),
         adapted=[asdict(each) for each in job.placement.adapted],
         device=job.placement.device,

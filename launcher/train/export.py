@@ -76,10 +76,11 @@ def _find_input(path: Path, merge: bool) -> Path:
     run = RunFolder(path)
     if merge and (path / _ADAPTER_CONFIG).exists():
         return path
+    is_finished = (run.record() or {}).get("status") == "succeeded"
+    if merge and is_finished and (run.model / _ADAPTER_CONFIG).exists():
+        return run.model
     if checkpoints := list_checkpoints(run.checkpoints):
         path = checkpoints[0].path
-    elif merge and (run.model / _ADAPTER_CONFIG).exists():
-        return run.model
     elif not ((path / MANIFEST).exists() or (path / TENSORS).exists()):
         hint = "name a run folder, or a checkpoints/step-N in one"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {path}", hint=hint)

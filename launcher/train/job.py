@@ -1,5 +1,6 @@
 """Everything that can be found out, and go wrong, before a rank starts."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,9 @@ class Job:
     weight_files: list[Path]
     parameters: int
     trained_parameters: int
+    trained_layers: list[str]
     generation_config: Any
+    data_files: tuple[Path, ...]
 
     @property
     def order(self) -> DataOrder:
@@ -58,7 +61,7 @@ class Job:
             "model config": {key: config[key] for key in sorted(config) if key in _SHAPE_KEYS},
             "task": self.task,
             "lora_rank": self.recipe.lora_rank,
-            "trained parameters": self.trained_parameters,
+            "set of trained layers": self.trained_layers,
             "data": self.corpus.digest,
         }
 
@@ -72,6 +75,11 @@ def prepare_job(
     _check_trackers(recipe)
     data = find_data(recipe.data, recipe.dataset_config_name)
     held_out = recipe.eval_data and find_data(recipe.eval_data, recipe.dataset_config_name, "eval")
+    if held_out and held_out.files and set(held_out.files) < set(data.files):
+        data = data.without(held_out.files)
+    if recipe.dataset_config_name and data.files and (not held_out or held_out.files):
+        message = "dataset_config_name is for a dataset on the Hub, and the data is local"
+        raise LauncherError.of("cannot-work", message, recipe.origin("dataset_config_name"))
     source = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
     tokenizer = load_tokenizer(recipe)
     max_length = choose_max_length(recipe, source)
@@ -98,18 +106,21 @@ def prepare_job(
         *(task, placement, recipe, source, tokenizer, max_length, corpus, eval_corpus, files),
         parameters=sum(each.numel() for each in parameters),
         trained_parameters=sum(each.numel() for each in parameters if each.requires_grad),
+        trained_layers=sorted(
+            {
+                re.sub(r"\.\d+\.", ".N.", name)
+                for name, each in model.named_parameters()
+                if each.requires_grad
+            }
+        ),
+        data_files=data.files,
         generation_config=source.generation_config(),
     )
 
 
 def _rehearse(source: ModelSource, placement: Placement, recipe: Recipe) -> Any:
     """An empty model, on which the adapter and the wrap policy are tried."""
-    try:
-        model = source.empty_model(attn_implementation=recipe.attn_implementation)
-    except (ValueError, ImportError) as failure:
-        cause = str(failure).partition("\n")[0]
-        message = f"cannot build {source.name} as a causal language model: {cause}"
-        raise LauncherError.of("no-model", message) from None
+    model = source.empty_model(attn_implementation=recipe.attn_implementation)
     if recipe.lora_rank:
         model = add_adapter(model, recipe)
     if placement.settings.use_fsdp:
@@ -150,6 +161,10 @@ def remarks(job: Job) -> Iterator[Diagnostic]:
     if job.task == "pretrain" and job.source.has_weights():
         message = f"pretrain starts from random weights: those of {job.source.name} are not used"
         yield warning("weights-unused", message, hint="`launcher train` continues from them")
+    for path in job.data_files if len(job.data_files) > 1 else ():
+        if re.match(r"(test|val|valid|validation|eval|dev)\b", path.name.lower().replace("_", "-")):
+            hint = "give it as --eval_data to hold it out"
+            yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
     named = {job.recipe.data: job.corpus}
     if job.recipe.eval_data and job.eval_corpus:
         named[job.recipe.eval_data] = job.eval_corpus

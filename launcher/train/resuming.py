@@ -1,5 +1,7 @@
 """Deciding where a run starts, and refusing to start where something would be lost."""
 
+from pathlib import Path
+
 import torch.distributed as dist
 
 from launcher import terminal
@@ -65,9 +67,14 @@ def report_resume(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) ->
 
 
 def check_folder_is_free(folder: RunFolder, recipe: Recipe) -> None:
+    for key in ("model", "tokenizer", "data", "eval_data"):
+        path = Path(getattr(recipe, key) or ".").resolve()
+        if any(path.is_relative_to(each.resolve()) for each in (folder.model, folder.checkpoints)):
+            message = f"the {key} lies in {folder.path}, where this run would replace it"
+            raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     if recipe.overwrite_output_dir and folder.record():
         return
-    if folder.record() is None and folder.holds_results() and not recipe.resume:
+    if folder.record() is None and folder.holds_results():
         message = f"{folder.path} holds a model, checkpoints or metrics that we did not write"
         raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     if recipe.resume and folder.model.exists() and not list_checkpoints(folder.checkpoints):

@@ -31,7 +31,7 @@ from launcher.train.state import gathered, load_training_state, trained_weights
 
 def run_job(job: Job) -> int:
     """Returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
-    settings, folder = job.placement.settings, RunFolder(Path(job.recipe.output_dir).expanduser())
+    settings, folder = job.placement.settings, RunFolder(Path(job.recipe.output_dir))
     join_ranks(settings, job.placement.device)
     check_ranks_agree(job.placement.asked, job.recipe)
     with (

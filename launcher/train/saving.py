@@ -64,7 +64,7 @@ class Saver:
     def _write(self, checkpoint: Checkpoint, state: Any, progress: dict[str, Any]) -> None:
         partial, job = checkpoint.partial, self._job
         with _naming_the_cause(checkpoint):
-            writer = dcp.FileSystemWriter(partial / TENSORS, per_thread_copy_ahead=0)
+            writer = _Writer(partial / TENSORS, per_thread_copy_ahead=0)
             if self._sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_first_rank():
@@ -82,6 +82,16 @@ class Saver:
                 for old in list_checkpoints(self._folder)[job.recipe.save_total_limit or 10**9 :]:
                     old.remove()
             dist.barrier(self._group)
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as failure:  # torch.save buries a failed write under its own check
+            raise (
+                failure.__context__ if isinstance(failure.__context__, OSError) else failure
+            ) from None
 
 
 def _copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:

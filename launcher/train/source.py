@@ -1,6 +1,7 @@
 """Where a model comes from: its config, its tokenizer and its weight files."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -40,7 +41,10 @@ class ModelSource:
 
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
-        with init_empty_weights(include_buffers=False):
+        with (
+            _explained(f"{self.name} as a causal model"),
+            init_empty_weights(include_buffers=False),
+        ):
             model = self.random_model(dtype, **options)
         model.tie_weights()
         return model
@@ -89,9 +93,8 @@ class ModelSource:
 
 
 def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
-    if (path := Path(name).expanduser()).exists():
-        name = str(path)
-    elif name.startswith((".", "/", "~")) or name.endswith(".json"):
+    is_path = name.startswith((".", "/", "~")) or name.endswith(".json")
+    if is_path and not os.path.exists(name):
         raise LauncherError.of("no-model", f"there is no model at {name}")
     with _explained(f"the model {name}"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -106,7 +109,7 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
 
 
 def load_tokenizer(recipe: Recipe) -> Any:
-    name = str(Path(recipe.tokenizer or recipe.model).expanduser())
+    name = recipe.tokenizer or recipe.model
     with _explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
         if Path(name).is_file():
             raise ValueError("a config file comes with none")

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
+from launcher.fsdp.units import repeated_blocks
 from launcher.train.attention import PACKED_ATTENTION, register_packed_attention
 from launcher.train.data.batches import Batch
 from launcher.train.loss import ChunkedLoss, PlainLoss
@@ -67,7 +70,18 @@ def tune(
     )
     if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:  # both break the graph
         packed, chunked = False, chunked and settings.dynamo_use_regional_compilation
+    if fits and settings.dynamo_backend == "no" and not settings.fsdp_activation_checkpointing:
+        _recompute_norms(model)
     if packed:
         register_packed_attention()
         config._attn_implementation = PACKED_ATTENTION
     return Tuning(packed, chunked, ChunkedLoss(head, device_type) if chunked else PlainLoss(config))
+
+
+def _recompute_norms(model: nn.Module) -> None:
+    """An RMS norm stores up to three copies of its input, and costs almost nothing to redo."""
+    for block in repeated_blocks(model):
+        for module in block.modules():
+            if type(module).__name__.endswith("RMSNorm"):
+                options: Any = {"use_reentrant": False, "preserve_rng_state": False}
+                module.forward = partial(checkpoint, module.forward, **options)

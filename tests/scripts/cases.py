@@ -13,6 +13,7 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismC
 from torch.distributed import fsdp  # noqa: F401
 from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
 
+import launcher  # noqa: F401
 from launcher.cli.run import parse
 from launcher.diagnostics import LauncherError
 from launcher.launch.request import gather_request
@@ -64,6 +65,12 @@ def prepare(accelerator, net=None):
     net = net or model()
     accelerator.prepare(net)
     return describe(accelerator)
+
+
+def with_a_frozen_block():
+    net = model()
+    net.model.layers[0].requires_grad_(False)
+    return net
 
 
 def plain_model():

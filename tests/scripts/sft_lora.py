@@ -17,8 +17,12 @@ rows = Dataset.from_dict(
 def run(folder, version, resume=None):
     config = SFTConfig(
         folder,
-        max_steps=4, save_steps=2, logging_steps=1, learning_rate=0.01,
-        per_device_train_batch_size=2, fsdp_config={"version": int(version)},
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        learning_rate=0.01,
+        per_device_train_batch_size=2,
+        fsdp_config={"version": int(version)},
     )
     trainer = SFTTrainer(
         model, config, train_dataset=rows, peft_config=LoraConfig(r=4, task_type="CAUSAL_LM")

@@ -8,7 +8,6 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -76,14 +75,19 @@ def load_corpus(
             yield _stored(tokens, max_length)
         yield _stored(Tokens([], []), max_length)  # datasets cannot store no rows
 
-    columns = [recipe.text_column, recipe.prompt_column, recipe.completion_column]
+    columns = [
+        recipe.chat_template,
+        recipe.text_column,
+        recipe.prompt_column,
+        recipe.completion_column,
+    ]
     inputs = [_CACHE_VERSION, source.version(), source.split, columns, max_length, vocabulary]
     inputs += [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token]
     try:
         dataset = datasets.Dataset.from_generator(
             generate,
             features=_FEATURES,
-            cache_dir=recipe.cache_dir and str(Path(recipe.cache_dir).expanduser()),
+            cache_dir=recipe.cache_dir,
             fingerprint=hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32],
             writer_batch_size=max(2**18 // max_length, 1),
         )

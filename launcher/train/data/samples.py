@@ -60,7 +60,10 @@ class SampleReader:
             if row.source != source:
                 source, shape = row.source, self._shape(row, columns)
             _require(row, columns, shape)
-            yield self._sample(row, columns, shape)
+            sample = self._sample(row, columns, shape)
+            if self._recipe.chat_template and not getattr(sample, "is_templated", False):
+                raise row.refusal("--chat_template has no effect: this row is not a chat")
+            yield sample
 
     def _shape(self, row: Row, columns: dict[str, Any]) -> tuple[str, ...]:
         recipe = self._recipe

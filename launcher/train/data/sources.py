@@ -11,7 +11,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -50,6 +50,9 @@ class DataSource:
     config: str | None = None
     split: str = "train"
 
+    def without(self, files: tuple[Path, ...]) -> "DataSource":
+        return replace(self, files=tuple(each for each in self.files if each not in files))
+
     def version(self) -> list[Any]:
         """Changes whenever the rows may have."""
         if not self.files:
@@ -86,7 +89,7 @@ class DataSource:
 
 
 def find_data(name: str, config: str | None = None, split: str = "train") -> DataSource:
-    path = Path(name).expanduser()
+    path = Path(name)
     if _is_saved_dataset(path):
         saved = tuple(sorted(path.rglob("data-*.arrow")))
         return DataSource(str(path), saved, split=split)
@@ -96,7 +99,7 @@ def find_data(name: str, config: str | None = None, split: str = "train") -> Dat
         files = [path]
     else:
         files = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = [each for each in files if not each.is_dir()]
+    files = [each.absolute() for each in files if not each.is_dir()]
     formats = ", ".join(f".{each}" for each in _READERS)
     for unknown in (each for each in files if _format(each) not in _READERS):
         message = f"{unknown} is not in a format that we read"
