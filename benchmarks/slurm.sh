@@ -6,7 +6,19 @@ set -euo pipefail
 work=$(mktemp -d)
 chmod 755 "$work"
 daemons=()
-trap 'scancel --user root 2>/dev/null; kill "${daemons[@]}" 2>/dev/null; wait; rm -rf "$work"' EXIT
+stop() {
+    set +e
+    scancel --user root 2> /dev/null
+    # A step whose controller has gone would wait for it for ever.
+    for _ in $(seq 60); do
+        [ -n "$(squeue --noheader 2> /dev/null)" ] || break
+        sleep 1
+    done
+    kill "${daemons[@]}" 2> /dev/null
+    wait
+    rm -rf "$work"
+}
+trap stop EXIT
 export SLURM_CONF=$work/slurm.conf
 host=$(hostname -s)
 

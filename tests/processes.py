@@ -18,6 +18,7 @@ from launcher.cli import main
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 240
+_CASES_PER_GROUP = 8  # each case leaves process groups behind, whose threads keep polling
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -132,10 +133,13 @@ class Ranks:
 
     def __init__(self, size, device):
         self.size, self.device = size, device
-        self._members = []
+        self._members, self._cases = [], 0
 
     def run(self, function, *arguments):
         """The function's result on each rank."""
+        self._cases += 1
+        if self._cases % _CASES_PER_GROUP == 0:
+            self.close()
         self._members = self._members or self._start()
         pipes = [pipe for _, pipe in self._members]
         results = {}

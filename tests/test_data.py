@@ -188,6 +188,7 @@ def test_cut_and_unlabelled_rows_are_counted(load):
         ("a.json", '[\n{"text": "a"},\n{"text": ["b"]}\n]', 3, "must be text"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', 4, "3 cells"),
         ("a.csv", 'text\n"never closed\nb\n', 2, "broken"),
+        ("a.csv", "prompt;completion\na;b\n", 1, "separated by ';'"),
         ("a.txt", "a\ncafé".encode("latin-1"), 2, "UTF-8"),
     ],
 )

@@ -21,7 +21,7 @@ SIZES = {
     "hidden_size": 128,
     "intermediate_size": 384,
     "head_dim": 32,
-    "num_hidden_layers": 7,
+    "num_hidden_layers": 6,
     "vocab_size": 2048,
 }
 

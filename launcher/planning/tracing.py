@@ -80,7 +80,9 @@ def trace_step(
     )
     accelerator = _Unverified(Placement(settings, "cpu"))
     row = (np.zeros(length, dtype=np.int64), np.arange(length) > 0)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Modules of fake tensors cannot be moved, and here none needs to be.
+    staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
+    with FakeTensorMode(allow_non_fake_inputs=True), staying:
         with no_init_weights():
             base = source.random_model(loading_dtype(source, recipe, settings))
         base.tie_weights()

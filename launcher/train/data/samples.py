@@ -76,7 +76,8 @@ class SampleReader:
             return shape
         raise row.refusal(
             f"there is no column to train on; the columns are {', '.join(row.columns)}",
-            "pass --text_column, or --prompt_column and --completion_column",
+            "pass --text_column, or --prompt_column and --completion_column; "
+            "a table's first row must be its header",
         )
 
     def _sample(self, row: Row, columns: dict[str, Any], shape: tuple[str, ...]) -> Sample:

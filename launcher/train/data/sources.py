@@ -207,6 +207,9 @@ def _read_table(path: Path, delimiter: str) -> Iterator[Row]:
         for cells in reader:
             if any(map(str.strip, cells)) and not header:
                 header = cells
+                if len(cells) == 1 and (other := re.search("[;\t]", cells[0])):
+                    problem = f"the cells are separated by {other[0]!r}, not by {delimiter!r}"
+                    raise _refusal(path, line, problem, "use commas in .csv, and tabs in .tsv")
                 if len({cell.strip().lower() for cell in cells if cell}) < sum(map(bool, cells)):
                     raise _refusal(path, line, "the header names a column twice")
             elif any(cells[len(header) :]) and header:
