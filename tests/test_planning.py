@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -50,19 +51,19 @@ def _planned(data, options):
 
 
 def _measured(data, options):
-    """The peak of all tensors in a second step, optimizer included."""
+    """The peak of all of rank 0's tensors in its second step, optimizer included."""
     job, learner = learner_of(data, options)
     batches = learner.batches(job.corpus, np.arange(job.order.global_batch))
+    learner.step(batches, 100, rate=0.0)
     tracker = MemTracker()
-    tracker._mod_tracker.register_user_hooks = lambda *_: None
-    tracker.track_external(*(parameter.detach() for parameter in learner.model.parameters()))
-    with tracker:
-        for _ in range(2):
-            learner.step(batches, 100, rate=0.0)
+    tracker._mod_tracker.register_user_hooks = lambda *_: None  # they allow one pass only
+    weights = (parameter.detach() for parameter in learner.model.parameters())
+    tracker.track_external(*weights, learner.optimizer)
+    with tracker if learner.accelerator.is_main_process else nullcontext():
+        learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
-    return share * job.placement.settings.mesh.shards, tracker.get_tracker_snapshot("peak")[
-        torch.device("cpu")
-    ]["Total"]
+    peak = sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values())
+    return share * job.placement.settings.mesh.shards, peak
 
 
 CASES = [
