@@ -121,6 +121,7 @@ def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
     assert "another model" in str(
         attempt(ranks, pairs, run, resume=True, model=tiny.save(tmp_path / "model"))
     )
+    assert "already at step 2" in str(attempt(ranks, pairs, run, resume=True, max_steps=1))
     manifest = run / "checkpoints/step-2/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "format version 99" in str(attempt(ranks, pairs, run, resume=True))

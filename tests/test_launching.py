@@ -109,7 +109,7 @@ def test_under_another_launcher_a_refusal_is_printed_once(job):
 
 
 def test_a_fresh_interpreter_and_a_dry_run(job, tmp_path):
-    output = python("-m", "launcher", *job, "--use-fsdp", "--dry_run").ok().output
+    output = python("-m", "launcher", *job, "--profile", "full_shard", "--dry_run").ok().output
     assert "<eos>]]" in output and "3 steps of 8 rows" in output and "FULL_SHARD" in output
     assert not (tmp_path / "run").exists()
 

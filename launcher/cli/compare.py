@@ -70,6 +70,9 @@ def _train(args: Arguments, profile: str, run: RunFolder) -> str | None:
         if line.strip().startswith(("adapted:", "warning[")):
             terminal.err.print(f"  {line.strip()}")
     cause = done.stderr[done.stderr.find("error[") :].strip()
+    if "folder-taken" in cause:
+        hint = "choose another --output_dir, or pass --overwrite_output_dir"
+        raise LauncherError.of("folder-taken", f"{run.path} holds another run", hint=hint)
     if done.returncode == 2:
         raise LauncherError.of("refused", f"{profile} cannot run:\n{cause}")
     if "out-of-memory" in cause or "SIGKILL" in cause:

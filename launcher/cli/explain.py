@@ -45,7 +45,7 @@ def print_values(options: Options, *, only_given: bool = False) -> None:
         (
             key,
             spelled(value) or "unset",
-            options.origin(key).where,
+            options.where(key),
             ", ".join(f"{spelled(e.value)} ({e.origin.where})" for e in options.overrode(key)),
         )
         for key, value in options.values().items()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
+from rich.progress import track
 
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
@@ -33,6 +34,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = [*map(KEYS.__getitem__, _SETTINGS), *map(RECIPE.__getitem__, _RECIPE)]
     parser.add_options("the job", options)
+    parser.epilog = "The precision is each profile's own, unless --mixed_precision is given."
     args = parser.read(words)
     if "num_processes" not in args.said:
         parser.error("--num_processes is missing")
@@ -52,7 +54,14 @@ def main(words: list[str]) -> int:
     with quiet_libraries(), fake_ranks(next(iter(profiles.values())).num_processes):
         source = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
         planner = Planner(source, recipe, choose_max_length(recipe, source), "cuda")
-        estimates = {name: planner.estimate(settings) for name, settings in profiles.items()}
+        progress = track(
+            profiles.items(),
+            "tracing",
+            console=terminal.err,
+            transient=True,
+            disable=not terminal.err.is_terminal,
+        )
+        estimates = {name: planner.estimate(settings) for name, settings in progress}
     best = recommend(estimates, gpu_memory)
     plan = {
         "parameters": planner.parameters,
@@ -119,11 +128,14 @@ def _show(plan: dict[str, Any]) -> None:
     ]
     terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
     terminal.out.print(
-        f"The parts do not all coincide. A peak fits in 90% of {size(plan['gpu_memory_bytes'])}.\n"
+        f"Parts peak at different times. A profile fits if its peak is within 90% of {size(plan['gpu_memory_bytes'])}.\n"
     )
     if plan["recommended"]:
-        terminal.out.print(f"Recommended: {plan['recommended']}\n  {plan['command']}")
+        terminal.out.print(
+            f"Recommended: {plan['recommended']}. Of those that fit, it offloads, recomputes and "
+            f"sends the least.\n  {plan['command']}"
+        )
     else:
         terminal.out.print(
-            "Nothing fits. Lower --batch_size or --max_length, add ranks, or use --lora_rank."
+            "None of these fits. Lower --batch_size or --max_length, add ranks, or use --lora_rank."
         )

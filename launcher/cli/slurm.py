@@ -1,10 +1,12 @@
 import sys
 from pathlib import Path
 
+from launcher import terminal
 from launcher.cli import run, train
 from launcher.cli.parser import Parser
 from launcher.config.recipe import Task
 from launcher.config.resolve import resolve
+from launcher.diagnostics import warning
 from launcher.launch.request import gather_request
 from launcher.launch.slurm import batch_script
 
@@ -42,7 +44,10 @@ def main(words: list[str]) -> int:
     else:
         task: Task = "train" if command == "train" else "pretrain"
         rest = ["--resume", *rest]
-        request, _ = train.read_job(train.parse(rest, task), task)
+        request, recipe = train.read_job(train.parse(rest, task), task)
+        if not recipe.given("output_dir"):
+            message = f"this job will resume whatever run is in {recipe.output_dir}"
+            terminal.report([warning("default-folder", message, hint="pass --output_dir")])
     settings = resolve(request)
     directives = {"job_name": "launcher", "nodes": str(settings.num_machines)}
     directives |= {name: value for name in _DIRECTIVES if (value := getattr(args, name))}

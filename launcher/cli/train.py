@@ -34,7 +34,8 @@ def main(words: list[str], task: Task = "train") -> int:
         return train(task, request, recipe)
     from launcher.cli.explain import print_values
 
-    print_values(dry_run(task, request, recipe))
+    print_values(dry_run(task, request, recipe), only_given=True)
+    print_values(recipe, only_given=True)
     return 0
 
 
@@ -64,6 +65,11 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
             resolve_recipe(task, [saved_recipe(record), *layers]),
             saved_settings(record),
         )
+    elif recipe.resume and recipe.model is None:
+        message = (
+            f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
+        )
+        raise LauncherError.of("no-run", message, hint="check --output_dir")
     try:
         request = gather_request(args.profile, [args.settings_layer()], outer, saved)
     except LauncherError as refusal:

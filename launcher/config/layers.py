@@ -125,7 +125,7 @@ class Merge:
     def restate(self, key: str, value: Any) -> None:
         """Give a word such as `auto` its meaning."""
         origin = self.origin(key)
-        self._history[key][-1:] = [Entry(value, origin)]
+        self._history[key][-1:] = [Entry(value, origin, said_as=self[key])]
 
     def set_aside(self, key: str, value: Any, *, cause: str, hint: str | None = None) -> None:
         """Replace what an earlier layer said, because a later one changed `cause`."""

@@ -78,7 +78,7 @@ def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
         for found in remaining
         if found.code == "stock-differs"
     ]
-    return text, [*_losses(settings, values), *differs]
+    return text, [*_losses(settings, values, text), *differs]
 
 
 def _use_current_names(editor: Editor, strategy_key: str) -> None:
@@ -155,7 +155,7 @@ def _needs_fsdp(settings: Settings) -> bool:
     )
 
 
-def _losses(settings: Settings, values: dict[str, Any]) -> Iterator[Diagnostic]:
+def _losses(settings: Settings, values: dict[str, Any], text: str) -> Iterator[Diagnostic]:
     for key, reason in _FSDP1_ONLY.items():
         if settings.given(key):
             say = note if getattr(settings, key) else warning
@@ -171,6 +171,8 @@ def _losses(settings: Settings, values: dict[str, Any]) -> Iterator[Diagnostic]:
     elif settings.given(key) and key in values and values[key] is None:
         message = f"{key} is dropped: BACKWARD_PRE is FSDP2's default"
         yield note("dropped", message, settings.origin(key))
+    if settings.fsdp_version == 1 and "FSDP1" in text.upper():
+        yield note("comments", "comments are kept as they were, and some still speak of FSDP1")
     if values["distributed_type"] == "MULTI_GPU":
         message = "NO_SHARD becomes distributed_type: MULTI_GPU, which plain accelerate can run"
         hint = f"fsdp_config stays for when you turn FSDP on; {PARALLELISM} cannot say NO_SHARD"

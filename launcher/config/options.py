@@ -116,6 +116,7 @@ def option(default: Any, help: str, **details: Any) -> Any:
 class Entry:
     value: Any
     origin: Origin
+    said_as: str | None = None  # a word such as `auto`, which stands for the value
 
     def to_json(self) -> dict[str, Any]:
         value = list(self.value) if isinstance(self.value, tuple) else self.value
@@ -131,6 +132,10 @@ class Options:
 
     def origin(self, key: str) -> Origin:
         return self.history[key][-1].origin
+
+    def where(self, key: str) -> str:
+        entry = self.history[key][-1]
+        return f"{entry.said_as}, {entry.origin.where}" if entry.said_as else entry.origin.where
 
     def given(self, key: str) -> bool:
         return self.origin(key).source is not Source.DEFAULT

@@ -47,4 +47,4 @@ def _origins(settings: Settings) -> Iterator[str]:
                 f", overrode {spelled(entry.value)} from {entry.origin.where}"
                 for entry in settings.overrode(key)
             )
-            yield f"{key}: {spelled(value) or 'all'}  ({settings.origin(key).where}{overrode})"
+            yield f"{key}: {spelled(value) or 'all'}  ({settings.where(key)}{overrode})"

@@ -49,18 +49,18 @@ def dry_run(task: Task, request: Request, recipe: Recipe) -> Settings:
     """Needs no GPU, so the settings are not held to this machine's."""
     request = with_this_machines_gpus(request)
     placement = place(resolve(request), request.gpus or 0)
-    show_rows(_prepare(task, placement, recipe, with_weights=False))
+    show_rows(_prepare(task, placement, recipe, for_training=False))
     return placement.asked
 
 
-def _prepare(task: Task, placement: Placement, recipe: Recipe, *, with_weights: bool = True) -> Job:
+def _prepare(task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True) -> Job:
     if speaks_for_all():
         terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
     with quiet_libraries(debug=placement.asked.debug, progress=speaks_for_all()):
-        job = prepare_job(task, placement, recipe, with_weights=with_weights)
+        job = prepare_job(task, placement, recipe, for_training=for_training)
     if speaks_for_all():
         terminal.report(remarks(job))
-        (terminal.err if with_weights else terminal.out).print(size_of_the_job(job))
+        (terminal.err if for_training else terminal.out).print(size_of_the_job(job))
     return job
 
 

@@ -70,7 +70,7 @@ _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "
 
 
 def prepare_job(
-    task: Task, placement: Placement, recipe: Recipe, *, with_weights: bool = True
+    task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
 ) -> Job:
     _check_trackers(recipe)
     data = find_data(recipe.data, recipe.dataset_config_name)
@@ -97,9 +97,9 @@ def prepare_job(
     elif recipe.eval_fraction and len(corpus):
         corpus, eval_corpus = corpus.split(recipe.eval_fraction)
     rows = placement.settings.num_processes * recipe.batch_size * recipe.gradient_accumulation_steps
-    _require_rows(corpus, rows, data.name, "one step", max_length)
+    _require_rows(corpus, rows if for_training else 1, data.name, "one step", max_length)
 
-    fetches = with_weights and task == "train"
+    fetches = for_training and task == "train"
     files = source.weight_files(safetensors_only=recipe.safetensors_only) if fetches else []
     parameters = list(model.parameters())
     return Job(
@@ -150,7 +150,7 @@ def _require_rows(corpus: Corpus, needed: int, name: str, purpose: str, max_leng
         return
     message = f"too little data for {purpose}: {name} gives {counted(len(corpus), 'row')} of up to "
     message += f"{max_length} tokens, and it takes {needed}"
-    hint = "add data, or lower --max_length, --batch_size or --gradient_accumulation_steps"
+    hint = "add data, hold out less, or lower the batch size (or, for plain text, --max_length)"
     if corpus.unlabelled:
         message += f"; {counted(corpus.unlabelled, 'row')} had no label"
         hint = "raise --max_length, so that prompts leave room" if corpus.cut else hint
@@ -161,6 +161,9 @@ def remarks(job: Job) -> Iterator[Diagnostic]:
     if job.task == "pretrain" and job.source.has_weights():
         message = f"pretrain starts from random weights: those of {job.source.name} are not used"
         yield warning("weights-unused", message, hint="`launcher train` continues from them")
+    if len(job.corpus) < job.order.global_batch:  # only a dry run gets this far
+        message = f"too little data for one step of {counted(job.order.global_batch, 'row')}"
+        yield warning("too-little-data", message)
     for path in job.data_files if len(job.data_files) > 1 else ():
         if re.match(r"(test|val|valid|validation|eval|dev)\b", path.name.lower().replace("_", "-")):
             hint = "give it as --eval_data to hold it out"

@@ -49,6 +49,10 @@ def _check_same_job(job: Job, checkpoint: Checkpoint) -> None:
         for key in now
         if saved[key] != now[key]
     ]
+    step, wanted = checkpoint.manifest()["position"]["step"], job.recipe.max_steps
+    if wanted and wanted < step:
+        message = f"max_steps is {wanted}, and the run is already at step {step}"
+        refusals.append(error("bad-value", message, hint="it counts from the run's start"))
     if refusals:
         raise LauncherError(*refusals)
 

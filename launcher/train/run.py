@@ -104,6 +104,8 @@ class _Run:
     def _train(self, start: Position) -> int:
         recipe, last, signal = self.job.recipe, last_step(self.job, start), 0
         self._record(last_step=last)
+        if start.step >= last:
+            self.reporter.say(f"no steps are left: the run is at step {start.step}")
         if recipe.eval_on_start and start.step == 0:
             self.reporter.evaluation(0, before := self._evaluate())
             self._record(eval_on_start=before)

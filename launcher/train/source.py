@@ -96,7 +96,7 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
     is_path = name.startswith((".", "/", "~")) or name.endswith(".json")
     if is_path and not os.path.exists(name):
         raise LauncherError.of("no-model", f"there is no model at {name}")
-    with _explained(f"the model {name}"):
+    with _explained(f"the model {name}", hint="check its name, and that you may read it"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if "/" in str(config._attn_implementation) and not trust_remote_code:
         message = f"the config of {name} asks for attention code from the Hub"

@@ -8,6 +8,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -18,7 +19,7 @@ from launcher.diagnostics import LauncherError
 from launcher.train.data.samples import Exchange, Passage, Sample, SampleReader, Tokens
 from launcher.train.data.sources import DataSource
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _BATCH_CHARACTERS = 2**20
 _FEATURES = datasets.Features(
     ids=datasets.List(datasets.Value("int32")),
@@ -71,9 +72,9 @@ def load_corpus(
 ) -> Corpus:
     def generate() -> Iterator[dict[str, Any]]:
         samples = SampleReader(recipe, tokenizer, vocabulary).read(source.rows())
-        for tokens in _Encoder(tokenizer, max_length).encode(samples):
+        rows = _Encoder(tokenizer, max_length).encode(samples)
+        for tokens in chain([next(rows, Tokens([], []))], rows):  # datasets cannot store no rows
             yield _stored(tokens, max_length)
-        yield _stored(Tokens([], []), max_length)  # datasets cannot store no rows
 
     columns = [
         recipe.chat_template,
@@ -98,7 +99,7 @@ def load_corpus(
             raise LauncherError.of("bad-cache", message, hint="pass another --cache_dir") from None
         raise cause from None
 
-    sizes = (dataset.data.column(name).to_numpy()[:-1] for name in list(_FEATURES)[2:])
+    sizes = (dataset.data.column(name).to_numpy() for name in list(_FEATURES)[2:])
     lengths, labels, cut, checksums = sizes
     corpus = Corpus(
         dataset.select_columns(["ids", "trained"]).with_format("numpy"),

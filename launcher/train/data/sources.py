@@ -109,7 +109,9 @@ def find_data(name: str, config: str | None = None, split: str = "train") -> Dat
     in_a_folder = bool(path.parent.name) and path.parent.exists()
     looks_local = path.exists() or in_a_folder or _format(path) in _READERS
     if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise LauncherError.of("no-data", f"no data at {name}", hint=f"we read {formats}")
+        raise LauncherError.of(
+            "no-data", f"no data at {name}", hint=f"check the path; we read {formats}"
+        )
     return DataSource(name, config=config, split=split)
 
 
