@@ -128,7 +128,8 @@ def _show(plan: dict[str, Any]) -> None:
     ]
     terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
     terminal.out.print(
-        f"Parts peak at different times. A profile fits if its peak is within 90% of {size(plan['gpu_memory_bytes'])}.\n"
+        "Parts peak at different times. "
+        f"A profile fits if its peak is within 90% of {size(plan['gpu_memory_bytes'])}.\n"
     )
     if plan["recommended"]:
         terminal.out.print(
