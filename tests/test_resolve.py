@@ -178,6 +178,12 @@ def test_running_ranks_beat_the_profile_and_refuse_a_flag():
     assert "ranks-disagree" in said(settings_of("--num_processes 4", "full_shard", env), "error")
 
 
+def test_flags_for_a_launcher_that_is_not_ours_are_named():
+    env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_MAX_RESTARTS": "0"}
+    assert "max_restarts" in said(settings_of("--max_restarts 3", env=env), "error")
+    assert "grace_period" in said(settings_of("--grace_period 90", env=env), "warning")
+
+
 def test_slurm_gives_the_topology():
     env = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "4", "SLURM_STEP_NUM_TASKS": "4"}
     env |= {"SLURM_NODEID": "2", "SLURM_STEP_NODELIST": "gpu[03-05,09]"}

@@ -16,7 +16,7 @@ from launcher.config.settings import (
     Strategy,
 )
 from launcher.config.trainer import AUTO_WRAP
-from launcher.diagnostics import LauncherError, Source, has_errors, spelled
+from launcher.diagnostics import LauncherError, Source, has_errors, spelled, warning
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ def resolve_leniently(request: Request) -> Settings:
     said = [*request.base, *request.script, request.running, *request.typed]
     merge = Merge(SETTINGS, fold_all(said))
     _hold_to_running_ranks(merge, request.running)
+    if request.running.get("num_processes"):
+        _warn_of_launcher_keys(merge)
     _complete_defaults(merge)
     arrange_ranks(merge, request.gpus)
     apply_rules(merge)
@@ -64,6 +66,17 @@ def _hold_to_running_ranks(merge: Merge, running: Layer) -> None:
                 key,
                 hint="leave the flag out, or change how the ranks are started",
             )
+
+
+def _warn_of_launcher_keys(merge: Merge) -> None:
+    """These are for the process that starts the ranks, and that was not ours."""
+    keys = [key for key in ("grace_period", "join_timeout") if merge.given(key)]
+    if merge["rdzv_backend"] != "static" and merge.origin("rdzv_backend").source is Source.PROFILE:
+        keys.append("rdzv_backend")
+    for key in keys:
+        message = f"{key} has no effect: another launcher has started the ranks"
+        hint = "give that launcher its own flag, or start the job with `launcher`"
+        merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
 
 
 def _complete_defaults(merge: Merge) -> None:

@@ -12,6 +12,7 @@ from launcher.terminal import counted
 
 # The headline shows these already.
 _IMPLIED = {"use_fsdp", "distributed_type", "main_process_ip", "main_process_port", "machine_rank"}
+_GO_WITHOUT_SAYING = (("num_machines", 1), ("max_restarts", 0))
 
 
 def banner(placement: Placement, verdict: Verdict) -> Text:
@@ -41,7 +42,7 @@ def _origins(settings: Settings) -> Iterator[str]:
         switch = key.removesuffix("_depth")
         twin = key != switch and settings.origin(key) == settings.origin(switch) and value < 2
         idle = key.startswith("fsdp_") and key != STRATEGY and not settings.use_fsdp
-        idle |= key == "num_machines" and value == 1 and not settings.overrode(key)
+        idle |= (key, value) in _GO_WITHOUT_SAYING and not settings.overrode(key)
         if settings.given(key) and not (key in _IMPLIED or twin or idle):
             overrode = "".join(
                 f", overrode {spelled(entry.value)} from {entry.origin.where}"

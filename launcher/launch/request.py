@@ -19,6 +19,7 @@ _TORCHRUN_FACTS = {
     "machine_rank": "GROUP_RANK",
     "main_process_ip": "MASTER_ADDR",
     "main_process_port": "MASTER_PORT",
+    "max_restarts": "TORCHELASTIC_MAX_RESTARTS",
 }
 
 

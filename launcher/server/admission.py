@@ -57,17 +57,17 @@ class Admission:
                 found += refusal.diagnostics
         if self.default_model:
             sent.setdefault("model", self.default_model)
-        if complete and body.get(_DATA) is None:
-            found.append(error("missing-key", f"{_DATA} is missing"))
+        if complete and not found:
+            found += [
+                error("missing-key", f"{key} is missing") for key in {_DATA, "model"} - {*sent}
+            ]
 
         recipe = resolve_recipe(
-            task, [_layer(sent | {"data": sent.get(_DATA, "?")}, RECIPE_BY_ANY_NAME)]
+            task, [_layer(sent | {"data": sent.get(_DATA)}, RECIPE_BY_ANY_NAME)]
         )
         settings = self._settings(sent, found)
         found += [*settings.diagnostics, *check_trainable(settings, recipe)]
-        for each in recipe.diagnostics:  # what is missing has been said, or may be
-            names_model = complete and "model" in each.message and not has_errors(found)
-            found += [each] if each.code != "missing-key" or names_model else []
+        found += [each for each in recipe.diagnostics if each.code != "missing-key"]  # told above
         if not has_errors(found):
             found += self._check_limits(settings)
         if has_errors(found):
