@@ -33,10 +33,11 @@ def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
             ignored_modules=settings.fsdp_ignored_modules,
             state_dict_type=settings.fsdp_state_dict_type,
             activation_checkpointing=settings.fsdp_activation_checkpointing,
+            activation_checkpointing_offload=settings.fsdp_activation_checkpointing_offload,
             cpu_ram_efficient_loading=False,
             **for_version(placement),
         )
-    # Set afterwards: the constructor refuses the first two on CPU, and 1.15 lacks the third.
+    # Set afterwards: the constructor refuses rank-0 loading and syncing on CPU.
     plugin.cpu_ram_efficient_loading = settings.fsdp_cpu_ram_efficient_loading
     if settings.fsdp_version == 1:
         plugin.sync_module_states = settings.fsdp_sync_module_states
@@ -44,7 +45,6 @@ def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
     if settings.fsdp_version == 1 and placement.device == "cpu":
         # Else FSDP1 skips the copy, and AdamW's two moments are saved from one reused buffer.
         plugin.optim_state_dict_config.offload_to_cpu = False
-    plugin.activation_checkpointing_offload = settings.fsdp_activation_checkpointing_offload
     return plugin
 
 
