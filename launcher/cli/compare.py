@@ -12,8 +12,8 @@ from launcher.config.devices import count_gpus_without_torch
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
-from launcher.planning.pictures import draw
 from launcher.runs.folder import RunFolder
+from launcher.runs.plots import draw
 
 _DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "false"}
 

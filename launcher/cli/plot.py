@@ -3,8 +3,8 @@ from pathlib import Path
 from launcher import terminal
 from launcher.cli.parser import Parser
 from launcher.diagnostics import LauncherError
-from launcher.planning.pictures import draw
 from launcher.runs.folder import RunFolder
+from launcher.runs.plots import draw
 
 
 def main(words: list[str]) -> int:

@@ -8,7 +8,7 @@ from launcher.config.profile import find_profile, profile_layer
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.stock import stock_warnings
-from launcher.config.trainer import is_trainer_config, read_fsdp_config
+from launcher.config.trainer_arguments import is_trainer_config, read_fsdp_config
 from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors, note
 
 

@@ -20,7 +20,7 @@ from launcher.config.settings import (
     WRAP_THRESHOLD,
     Strategy,
 )
-from launcher.config.trainer import AUTO_WRAP
+from launcher.config.trainer_arguments import AUTO_WRAP
 from launcher.diagnostics import Source
 
 

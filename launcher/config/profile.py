@@ -7,7 +7,7 @@ from launcher.config.document import Document, Item, read_document
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
 from launcher.config.settings import FSDP, KEYS, KEYS_BY_ANY_NAME, SECTION_PREFIXES, TOP
-from launcher.config.trainer import is_trainer_config, read_fsdp_string
+from launcher.config.trainer_arguments import is_trainer_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled, warning
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -15,7 +15,7 @@ from launcher.config.settings import (
     Settings,
     Strategy,
 )
-from launcher.config.trainer import AUTO_WRAP
+from launcher.config.trainer_arguments import AUTO_WRAP
 from launcher.diagnostics import LauncherError, Source, has_errors, spelled, warning
 
 

@@ -16,7 +16,7 @@ from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
 from launcher.config.resolve import resolve_leniently
 from launcher.config.settings import Settings
-from launcher.config.trainer import read_fsdp_config, read_fsdp_string
+from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import Origin, Source
 from launcher.fsdp.accelerate_internals import restore_state, snapshot_state
 from launcher.fsdp.plugin import export_variables
