@@ -53,7 +53,12 @@ def load(tmp_path):
         ]
         recipe = resolve_recipe("train", [Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, said)])
         return load_corpus(
-            find_data(str(tmp_path / name)), recipe, tiny.tokenizer(template), max_length, 261
+            find_data(str(tmp_path / name)),
+            recipe,
+            tiny.tokenizer(template),
+            max_length,
+            261,
+            recipe.cache_dir,
         )
 
     return corpus_of

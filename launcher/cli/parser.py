@@ -26,6 +26,9 @@ class Arguments(argparse.Namespace):
     unknown: list[Diagnostic]
     rest: list[str]
 
+    def typed(self) -> dict[str, str]:
+        return {key: value for key, (value, _) in self.said.items()}
+
     def settings_layer(self) -> Layer:
         layer = self._layer(KEYS_BY_ANY_NAME)
         layer.diagnostics += self.unknown

@@ -8,6 +8,7 @@ from rich.progress import track
 
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
+from launcher.config.options import as_flags
 from launcher.config.profile import shipped_profiles
 from launcher.config.recipe import RECIPE, resolve_recipe
 from launcher.config.resolve import resolve
@@ -36,10 +37,10 @@ def main(words: list[str]) -> int:
     parser.add_options("the job", options)
     parser.epilog = "The precision is each profile's own, unless --mixed_precision is given."
     args = parser.read(words)
-    if "num_processes" not in args.said:
-        parser.error("--num_processes is missing")
+    for key in ("model", "num_processes"):
+        if key not in args.said:
+            parser.error(f"--{key} is missing")
     gpu_memory = _bytes(args.gpu_memory)
-    args.said["data"] = ("DATA", "DATA")
     recipe = resolve_recipe("train", [args.recipe_layer()])
     if has_errors(recipe.diagnostics):
         raise LauncherError(*recipe.diagnostics)
@@ -102,13 +103,7 @@ def _row(estimate: "Estimate", gpu_memory: int) -> dict[str, Any]:
 
 
 def _command(args: Arguments, profile: str) -> str:
-    flags = [
-        word
-        for key, (value, _) in args.said.items()
-        if key != "data"
-        for word in (f"--{key}", value)
-    ]
-    return shlex.join(["launcher", "train", "DATA", "--profile", profile, *flags])
+    return shlex.join(["launcher", "train", "DATA", "--profile", profile, *as_flags(args.typed())])
 
 
 def _show(plan: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from launcher.config.recipe import (
     RECIPE_BY_ANY_NAME,
     Recipe,
     Task,
+    check_complete,
     check_trainable,
     read_recipe,
     resolve_recipe,
@@ -70,12 +71,13 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
             f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
         )
         raise LauncherError.of("no-run", message, hint="check --output_dir")
+    found = [*recipe.diagnostics, *check_complete(recipe)]
     try:
         request = gather_request(args.profile, [args.settings_layer()], outer, saved)
     except LauncherError as refusal:
-        raise LauncherError(*refusal.diagnostics, *recipe.diagnostics) from None
+        raise LauncherError(*refusal.diagnostics, *found) from None
     settings = resolve_leniently(request)
-    diagnostics = [*settings.diagnostics, *recipe.diagnostics, *check_trainable(settings, recipe)]
+    diagnostics = [*settings.diagnostics, *found, *check_trainable(settings, recipe)]
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return request, recipe

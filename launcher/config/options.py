@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
@@ -15,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spelled
 
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -35,8 +37,11 @@ class Option:
     variable: str | None = None
     spellings: Mapping[str, Any] = field(default_factory=dict)  # in lower case
     refused: Mapping[str, str] = field(default_factory=dict)  # a value in lower case: the way out
-    is_path: bool = False
     remote: bool = True  # whether a request over HTTP may set it
+    # Each default below is the safe side, so an option that forgets to speak loses nothing.
+    means: Literal["input", "input or Hub name", "output", "words"] = "input"  # what its text names
+    per_start: bool = False  # a resumed run does not inherit it
+    per_machine: bool = False  # the machines of one job may differ in it
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
@@ -45,10 +50,7 @@ class Option:
     @cached_property
     def kind(self) -> Any:
         """The annotation without its constraints and its None."""
-        kind = self.annotation
-        while get_origin(kind) in (Annotated, Union, UnionType):
-            kind = next(part for part in get_args(kind) if part is not NoneType)
-        return kind
+        return _bare(self.annotation)
 
     @cached_property
     def choices(self) -> tuple[Any, ...]:
@@ -59,6 +61,12 @@ class Option:
     @property
     def is_list(self) -> bool:
         return get_origin(self.kind) is tuple
+
+    @property
+    def is_path(self) -> bool:
+        """Free text is taken for a path, unless it is declared to be words."""
+        kind = _bare(get_args(self.kind)[0]) if self.is_list else self.kind
+        return kind is str and self.means != "words"
 
     def parse(self, raw: object) -> Any:
         """The value that `raw` means, from YAML, a flag, a variable, JSON or Python."""
@@ -75,10 +83,10 @@ class Option:
             return self.spellings[text.lower()]
         if self.choices:
             return self._choose(text)
-        if self.kind is str and text.startswith("~") and self.is_path:
-            raw = os.path.expanduser(text)
-        elif self.is_list:
+        if self.is_list:
             raw = tuple(filter(None, (part.strip() for part in text.split(","))))
+        elif self.is_path and text.startswith("~"):
+            raw = os.path.expanduser(text)
         elif self.kind in (int, float):
             raw = _number(text, whole=self.kind is int)
         elif self.kind is bool:
@@ -95,6 +103,12 @@ class Option:
             if name.lower() == text.lower().replace("-", "_") or name == text.lower():
                 return choice
         raise BadValue(f"it takes {', '.join(names)}", did_you_mean(text, names))
+
+
+def _bare(kind: Any) -> Any:
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = next(part for part in get_args(kind) if part is not NoneType)
+    return kind
 
 
 def _number(text: str, *, whole: bool) -> float:
@@ -129,6 +143,10 @@ class Options:
 
     history: Mapping[str, tuple[Entry, ...]] = field(repr=False, compare=False)
     diagnostics: tuple[Diagnostic, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def declarations(self) -> dict[str, Option]:
+        return declared(type(self))
 
     def origin(self, key: str) -> Origin:
         return self.history[key][-1].origin
@@ -170,3 +188,8 @@ def declared(options: Any) -> dict[str, Option]:
 
 def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:
     return {name: each for each in options.values() for name in (each.name, *each.aliases)}
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """One word for each value, so that none can be taken for a flag or an operand."""
+    return [f"--{key}={spelled(value)}" for key, value in values.items()]

@@ -18,22 +18,46 @@ Task = Literal["train", "pretrain"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Options):
+class TokenOptions(Options):
+    """How rows become tokens. That code is given nothing else, and all of this keys its cache."""
+
+    text_column: str | None = option(None, "The column of plain text.", means="words")
+    prompt_column: str | None = option(
+        None, "The column of prompts, which carry no loss.", means="words"
+    )
+    completion_column: str | None = option(None, "The column of completions.", means="words")
+    chat_template: str | None = option(
+        None,
+        "A Jinja file that replaces the tokenizer's chat template.",
+        remote=False,
+    )
+    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = option(
+        None,
+        "Tokens in a block of text, and in a row at most. "
+        "By default 1024, or the model's limit if that is less.",
+        aliases=("max_seq_length", "block_size"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(TokenOptions):
     """What to train, on what, and for how long. Names follow transformers' Trainer."""
 
     model: str = option(
         None,
         "A model's name on the Hub, or its folder. For pretrain, also a config.json.",
         aliases=("model_name_or_path",),
-        is_path=True,
+        means="input or Hub name",
     )
     tokenizer: str | None = option(
         None,
         "A name or a folder. By default the model's.",
         aliases=("tokenizer_name",),
-        is_path=True,
+        means="input or Hub name",
     )
-    trust_remote_code: bool = option(False, "Run code that comes with the model.", remote=False)
+    trust_remote_code: bool = option(
+        False, "Run code that comes with the model.", remote=False, per_start=True
+    )
     safetensors_only: bool = option(False, "Refuse weights stored as pickles.", remote=False)
     attn_implementation: (
         Literal["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] | None
@@ -43,29 +67,16 @@ class Recipe(Options):
     data: str = option(
         None,
         "A file, folder, glob, folder saved by datasets, or Hub name.",
-        is_path=True,
         remote=False,
     )
-    dataset_config_name: str | None = option(None, "The configuration of a Hub dataset.")
-    text_column: str | None = option(None, "The column of plain text.")
-    prompt_column: str | None = option(None, "The column of prompts, which carry no loss.")
-    completion_column: str | None = option(None, "The column of completions.")
-    chat_template: str | None = option(
-        None,
-        "A Jinja file that replaces the tokenizer's chat template.",
-        is_path=True,
-        remote=False,
-    )
-    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = option(
-        None,
-        "Tokens in a block of text, and in a row at most. "
-        "By default 1024, or the model's limit if that is less.",
-        aliases=("max_seq_length", "block_size"),
+    dataset_config_name: str | None = option(
+        None, "The configuration of a Hub dataset.", means="words"
     )
     cache_dir: str | None = option(
         None,
         "Where tokenized data is kept. By default in datasets' cache.",
-        is_path=True,
+        means="output",
+        per_machine=True,
         remote=False,
     )
 
@@ -104,22 +115,27 @@ class Recipe(Options):
     lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.")
     lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.")
     lora_target_modules: tuple[str, ...] = option(
-        (), "Names such as q_proj,v_proj. By default every linear layer but the head."
+        (),
+        "Names such as q_proj,v_proj. By default every linear layer but the head.",
+        means="words",
     )
 
-    eval_data: str | None = option(
-        None, "Data to evaluate on, in any form that DATA takes.", is_path=True
-    )
+    eval_data: str | None = option(None, "Data to evaluate on, in any form that DATA takes.")
     eval_fraction: Fraction = option(0.0, "Hold out this share of the rows to evaluate on.")
     eval_steps: NonNegativeInt = option(0, "Evaluate every N steps, as well as at the end.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
 
-    output_dir: str = option("runs/default", "The run folder.", is_path=True, remote=False)
-    overwrite_output_dir: bool = option(False, "Replace the run in that folder.", remote=False)
+    output_dir: str = option(
+        "runs/default", "The run folder.", means="output", remote=False, per_start=True
+    )
+    overwrite_output_dir: bool = option(
+        False, "Replace the run in that folder.", remote=False, per_start=True
+    )
     resume: bool = option(
         False,
         "Continue from the newest sound checkpoint, or start if there has never been one.",
         remote=False,
+        per_start=True,
     )
     save_steps: NonNegativeInt = option(0, "Save a checkpoint every N steps.")
     save_minutes: NonNegativeFloat = option(30.0, "Save when the last checkpoint is this old.")
@@ -131,9 +147,23 @@ class Recipe(Options):
         spellings={"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"},
     )
     report_to: tuple[str, ...] = option(
-        (), "accelerate's trackers, such as tensorboard.", spellings={"none": ()}, remote=False
+        (),
+        "accelerate's trackers, such as tensorboard.",
+        spellings={"none": ()},
+        remote=False,
+        means="words",
     )
-    trace: bool = option(False, "Write a profiler trace of three early steps to trace.json.")
+    trace: bool = option(
+        False, "Write a profiler trace of three early steps to trace.json.", per_start=True
+    )
+
+    def inputs(self) -> dict[str, str]:
+        """The files and folders that the run may read, by option."""
+        return {
+            key: value
+            for key, each in self.declarations.items()
+            if each.is_path and each.means != "output" and (value := getattr(self, key))
+        }
 
 
 RECIPE = declared(Recipe)
@@ -160,9 +190,6 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
         merge.defaults["learning_rate"] = 6e-4 if task == "pretrain" else 2e-4
     if merge["max_steps"] and merge.level("epochs") > merge.level("max_steps"):
         merge.set_aside("max_steps", None, cause="epochs")
-    for key, hint in {"model": "pass --model", "data": "pass it as the first argument"}.items():
-        if merge[key] is None:
-            merge.refuse("missing-key", f"no {key} is given", hint=hint)
     if task == "pretrain" and merge["lora_rank"]:
         message = "lora_rank would freeze the random weights that pretrain starts from"
         merge.refuse("cannot-work", message, "lora_rank", hint="use `launcher train`")
@@ -205,6 +232,15 @@ def _check_dependents(merge: Merge) -> None:
         merge.force("warmup_steps", 0.0, DEFAULT)
 
 
+def check_complete(recipe: Recipe) -> list[Diagnostic]:
+    hints = {"model": "pass --model", "data": "pass it as the first argument"}
+    return [
+        error("missing-key", f"no {key} is given", hint=hint)
+        for key, hint in hints.items()
+        if not getattr(recipe, key)
+    ]
+
+
 def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
     """What the built-in trainer cannot do under these settings."""
     found = [
@@ -217,7 +253,7 @@ def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
         for key in MODEL_PARALLEL_SIZES
         if getattr(settings, key) > 1
     ]
-    if settings.use_fsdp and settings.fsdp_version == 1 and not settings.fsdp_use_orig_params:
+    if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
         wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
         found += [
             error(

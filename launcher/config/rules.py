@@ -16,6 +16,8 @@ from launcher.diagnostics import Source, note, spelled, warning
 _CHECKPOINTING = "fsdp_activation_checkpointing"
 _CHECKPOINT_OFFLOAD = "fsdp_activation_checkpointing_offload"
 _RAM_EFFICIENT, _SYNC = "fsdp_cpu_ram_efficient_loading", "fsdp_sync_module_states"
+# Checkpoints obey the state dict type with or without FSDP.
+_ONLY_WITH_FSDP = [k for k in SETTINGS if k.startswith("fsdp_") and k != "fsdp_state_dict_type"]
 
 
 def apply_rules(merge: Merge) -> None:
@@ -26,6 +28,7 @@ def apply_rules(merge: Merge) -> None:
             merge.refuse("needs-fsdp2", f"{key} needs FSDP2", key, hint="set fsdp_version: 2")
     if not merge["use_fsdp"]:
         _check_idle_fsdp_keys(merge)
+        _reset_idle_fsdp_keys(merge)
         return
     if merge["fsdp_version"] == 1:
         _check_fsdp1(merge)
@@ -101,12 +104,7 @@ def _check_wrapping(merge: Merge) -> None:
 
 
 def _check_idle_fsdp_keys(merge: Merge) -> None:
-    # Checkpoints obey the state dict type with or without FSDP.
-    idle = [
-        key
-        for key in SETTINGS
-        if key.startswith("fsdp_") and key != "fsdp_state_dict_type" and merge.level(key) >= 0
-    ]
+    idle = [key for key in _ONLY_WITH_FSDP if merge.level(key) >= 0]
     switch = merge.origin("use_fsdp")
     same_layer = [key for key in idle if merge.level(key) == merge.level("use_fsdp")]
     if switch.source is not Source.PROFILE:
@@ -120,6 +118,14 @@ def _check_idle_fsdp_keys(merge: Merge) -> None:
         message = f"fsdp_config has no effect under distributed_type: {merge['distributed_type']}"
         hint = "set distributed_type: FSDP to shard"
         merge.report(warning("no-effect", message, switch, hint=hint))
+
+
+def _reset_idle_fsdp_keys(merge: Merge) -> None:
+    """Then no reader need ask whether FSDP is on before it trusts an FSDP key."""
+    merge.defaults[_RAM_EFFICIENT] = False
+    for key in _ONLY_WITH_FSDP:
+        if key not in (STRATEGY, "fsdp_version"):  # NO_SHARD is settled, and no version means off
+            merge.force(key, merge.defaults[key], merge.origin("use_fsdp"))
 
 
 def _check_compilation(merge: Merge) -> None:

@@ -78,6 +78,7 @@ _PRECISIONS: dict[str, Any] = {
     "spellings": {"none": "no", "false": "no", "fp32": "no", "bfloat16": "bf16", "float16": "fp16"},
     "refused": {"fp8": "use bf16"},
 }
+_OF_THIS_MACHINE: dict[str, Any] = {"per_start": True, "per_machine": True}
 _NO_LOCAL_STATE = "use SHARDED_STATE_DICT, which also loads on another number of ranks"
 _OTHER_BACK_ENDS = "deepspeed megatron_lm xla tpu multi_xpu multi_npu multi_mlu multi_musa \
 multi_sdaa multi_hpu multi_neuron"
@@ -138,6 +139,7 @@ class Settings(Options):
         "The classes that become units. By default, the blocks that the model declares.",
         aliases=("fsdp_transformer_cls_names_to_wrap",),
         variable="FSDP_TRANSFORMER_CLS_TO_WRAP",
+        means="words",
     )
     fsdp_min_num_params: NonNegativeInt = _in(
         FSDP, 100_000_000, "The parameters that make a module a unit under SIZE_BASED_WRAP."
@@ -147,6 +149,7 @@ class Settings(Options):
         None,
         "A regular expression for the names of frozen modules that stay unsharded.",
         remote=False,
+        means="words",
     )
     fsdp_offload_params: bool = _in(
         FSDP,
@@ -249,14 +252,19 @@ class Settings(Options):
         "Ranks on all machines together. auto is one per GPU, or 2 a machine on CPUs.",
         spellings={"auto": "auto", "gpu": "auto", "-1": "auto"},
     )
-    num_machines: RankCount = _in(TOP, 1, "Machines in the job.", remote=False)
-    machine_rank: NonNegativeInt = _in(TOP, 0, "This machine's number, from 0.", remote=False)
-    main_process_ip: str | None = _in(TOP, None, "The address of machine 0.", remote=False)
+    num_machines: RankCount = _in(TOP, 1, "Machines in the job.", remote=False, per_start=True)
+    machine_rank: NonNegativeInt = _in(
+        TOP, 0, "This machine's number, from 0.", remote=False, **_OF_THIS_MACHINE
+    )
+    main_process_ip: str | None = _in(
+        TOP, None, "The address of machine 0.", remote=False, means="words", **_OF_THIS_MACHINE
+    )
     main_process_port: Annotated[int, Field(ge=0, le=65535)] | None = _in(
         TOP,
         None,
         "The rendezvous port. By default a free one, or 29500 on several machines.",
         remote=False,
+        per_start=True,
     )
     rdzv_backend: Literal["static", "c10d"] = _in(
         TOP, "static", "static uses machine_rank; c10d numbers the machines itself.", remote=False
@@ -265,13 +273,18 @@ class Settings(Options):
         TOP, True, "Either way, machines meet at main_process_ip directly.", remote=False
     )
     gpu_ids: tuple[NonNegativeInt, ...] = _in(
-        TOP, (), "The GPUs to use on each machine, or all.", spellings={"all": ()}
+        TOP,
+        (),
+        "The GPUs to use on each machine, or all.",
+        spellings={"all": ()},
+        **_OF_THIS_MACHINE,
     )
     enable_cpu_affinity: bool = _in(
         TOP,
         False,
         "Pin each rank to the cores next to its GPU, or to its share of the cores.",
         variable="ACCELERATE_CPU_AFFINITY",
+        per_machine=True,
     )
     debug: bool = _in(
         TOP,
@@ -298,6 +311,28 @@ class Settings(Options):
     join_timeout: Annotated[float, Field(gt=0, le=1e7)] = option(
         60.0, "Seconds to wait for all machines to arrive."
     )
+
+    @property
+    def is_fsdp1(self) -> bool:
+        return self.use_fsdp and self.fsdp_version == 1
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.use_fsdp and self.fsdp_version == 2
+
+    @property
+    def compute_dtype(self) -> str:
+        return "fp32" if self.mixed_precision == "no" else self.mixed_precision
+
+    @property
+    def reduce_dtype(self) -> str:
+        """Plain data parallel reduces the gradients of the fp32 master weights."""
+        return (self.fsdp_reduce_dtype or self.compute_dtype) if self.use_fsdp else "fp32"
+
+    @property
+    def data_ranks(self) -> int:
+        """Ranks that take rows of their own. Tensor and context parallel ranks share theirs."""
+        return self.parallelism_config_dp_replicate_size * self.parallelism_config_dp_shard_size
 
     @property
     def mesh(self) -> Mesh:

@@ -212,7 +212,7 @@ def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Differen
     if not fsdp1:
         unread |= {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
     if settings.fsdp_reduce_dtype:
-        unread["fsdp_reduce_dtype"] = settings.mixed_precision.replace("no", "fp32")
+        unread["fsdp_reduce_dtype"] = settings.compute_dtype
     for key, fixed in unread.items():
         if getattr(settings, key) == fixed:
             continue

@@ -63,9 +63,10 @@ class ShardingAccelerator(Accelerator):
             self._scale_losses_on_cpu()
 
     def _scale_losses_on_cpu(self) -> None:
-        is_fsdp1 = self.settings.use_fsdp and not self.is_fsdp2
         options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
-        self.scaler = (ShardedGradScaler if is_fsdp1 else torch.amp.GradScaler)("cpu", **options)
+        self.scaler = (ShardedGradScaler if self.settings.is_fsdp1 else torch.amp.GradScaler)(
+            "cpu", **options
+        )
         self.native_amp = True
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
@@ -115,7 +116,7 @@ class ShardingAccelerator(Accelerator):
 
     def _refuse_optimizer_of_flat_parameters(self, models: list[nn.Module], args: Any) -> None:
         settings = self.settings
-        is_flat = settings.use_fsdp and not self.is_fsdp2 and not settings.fsdp_use_orig_params
+        is_flat = settings.is_fsdp1 and not settings.fsdp_use_orig_params
         if is_flat and models and any(isinstance(each, torch.optim.Optimizer) for each in args):
             raise LauncherError.of(
                 "cannot-work",

@@ -55,14 +55,12 @@ def _cpu_adaptations(settings: Settings) -> tuple[Adaptation, ...]:
     if precision != "no" and from_profile and not _cpu_computes_in(precision):
         reason = f"the profile's {precision} runs as fp32: this CPU has no {precision} instructions"
         adapted.append(Adaptation("mixed_precision", "no", reason))
-    if not settings.use_fsdp:
-        return tuple(adapted)
-    if settings.fsdp_offload_params and settings.fsdp_version == 1:
+    if settings.fsdp_offload_params and settings.is_fsdp1:
         reason = "offload stays off: FSDP1 cannot offload without a GPU"
         adapted.append(Adaptation("fsdp_offload_params", False, reason))
     elif settings.fsdp_offload_params:
         adapted.append(Adaptation("fsdp_offload_params", True, "offload uses no pinned memory"))
-    if settings.fsdp_sync_module_states and settings.fsdp_version == 1:
+    if settings.fsdp_sync_module_states and settings.is_fsdp1:
         reason = "a broadcast of rank 0's weights and buffers stands in for sync_module_states"
         adapted.append(Adaptation("fsdp_sync_module_states", True, reason))
     return tuple(adapted)

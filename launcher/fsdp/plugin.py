@@ -144,12 +144,11 @@ def _without_accelerates_variables() -> Iterator[None]:
 def export_variables(placement: Placement) -> None:
     """Replace the inherited variables by the switches that upstream reads nowhere else."""
     settings = placement.settings
-    rank_0_loads = settings.use_fsdp and settings.fsdp_cpu_ram_efficient_loading
     switches = {
         "ACCELERATE_USE_CPU": placement.device == "cpu",
         "ACCELERATE_USE_FSDP": settings.use_fsdp,
         "ACCELERATE_DEBUG_MODE": settings.debug,
         "ACCELERATE_MIXED_PRECISION": settings.mixed_precision,
-        "FSDP_CPU_RAM_EFFICIENT_LOADING": rank_0_loads,
+        "FSDP_CPU_RAM_EFFICIENT_LOADING": settings.fsdp_cpu_ram_efficient_loading,
     }
     export({name: str(value).lower() for name, value in switches.items()})

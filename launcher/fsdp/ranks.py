@@ -18,9 +18,6 @@ from launcher.fsdp.torch_internals import set_timeout
 
 T = TypeVar("T")
 
-# These may differ between the machines of one job.
-_LOCAL_KEYS = {"machine_rank", "main_process_ip", "gpu_ids", "cache_dir", "enable_cpu_affinity"}
-
 
 def join_ranks(settings: Settings, device: Device) -> None:
     """Set up this rank from torchrun's variables, or as the only one."""
@@ -86,12 +83,17 @@ def from_first_rank(value: T) -> T:
 
 
 def check_ranks_agree(*resolved: Options) -> None:
-    mine = {key: value for options in resolved for key, value in options.values().items()}
+    mine = {
+        key: value
+        for options in resolved
+        for key, value in options.values().items()
+        if not options.declarations[key].per_machine
+    }
     first, *others = from_every_rank(mine)
     differing = {
         key: (rank, theirs[key])
         for rank, theirs in reversed(list(enumerate(others, start=1)))
-        for key in first.keys() & theirs.keys() - _LOCAL_KEYS
+        for key in first.keys() & theirs.keys()
         if theirs[key] != first[key]
     }
     if differing:

@@ -86,8 +86,7 @@ def _claims(
     if blocks or settings.fsdp_version == 1:  # FSDP2 never reshards a lone root
         yield STRATEGY, "the strategy", settings.effective_strategy, observed.fsdp_sharding_strategy
     yield from _wrapping(model, settings, observed, blocks, kept)
-    compute = settings.mixed_precision.replace("no", "fp32")
-    reduce = settings.fsdp_reduce_dtype or compute
+    compute, reduce = settings.compute_dtype, settings.reduce_dtype
     yield "mixed_precision", "the dtype of computation", compute, observed.param_dtype
     yield "fsdp_reduce_dtype", "the dtype of the reduction", reduce, observed.reduce_dtype
 

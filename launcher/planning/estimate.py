@@ -61,7 +61,7 @@ class Planner:
         accumulated = state["gradients"] * (self._recipe.gradient_accumulation_steps > 1)
         resting, offloaded = state["parameters"] + state["optimizer"], 0
         early, late = max(trace.early_peak, trace.in_head), trace.late_peak
-        if settings.use_fsdp and settings.fsdp_offload_params:
+        if settings.fsdp_offload_params:
             offloaded, resting, state = sum(state.values()), 0, dict.fromkeys(state, 0)
             early, late = early - accumulated, late - 4 * trained // shards
         held_at_head = gathered if not settings.effective_strategy.reshards else 0
@@ -106,26 +106,27 @@ class Planner:
             )
             total += min(at_once, len(blocks)) * max(blocks) - sum(blocks)
         is_a_view = settings.mesh.shards == 1 and settings.mixed_precision == "no"
-        return 0 if is_a_view or not settings.use_fsdp else total * _size(settings.mixed_precision)
+        return 0 if is_a_view or not settings.use_fsdp else total * _size(settings.compute_dtype)
 
     def _sent(self, settings: Settings) -> tuple[int, int]:
         """By ring algorithms: of a gather or a scatter among n, each rank sends (n - 1) / n."""
         (total, trained, blocks), (replicas, shards) = self._counts, settings.mesh
         passes = self._recipe.gradient_accumulation_steps
-        precision = settings.mixed_precision if settings.use_fsdp else "no"
         if settings.effective_strategy.reshards:
             gathered = passes * (total + sum(blocks))
         else:
             gathered = total * (1 if settings.fsdp_version == 2 else passes)
-        gradients = trained * _size(settings.fsdp_reduce_dtype or precision)
-        within = (gathered * _size(precision) + passes * gradients) * (shards - 1) // shards
+        gradients = trained * _size(settings.reduce_dtype)
+        within = (
+            (gathered * _size(settings.compute_dtype) + passes * gradients) * (shards - 1) // shards
+        )
         across = 2 * gradients // shards * (replicas - 1) // replicas
         crossing = across + within * (shards > settings.ranks_per_machine)
         return within + across, crossing * (settings.num_machines > 1)
 
 
-def _size(precision: str) -> int:
-    return DTYPES[precision.replace("no", "fp32")].itemsize
+def _size(dtype: str) -> int:
+    return DTYPES[dtype].itemsize
 
 
 def recommend(estimates: Mapping[str, Estimate], gpu_memory: int) -> str | None:

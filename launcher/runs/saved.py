@@ -10,9 +10,6 @@ from launcher.config.settings import GROUP_SIZE, SETTINGS
 from launcher.diagnostics import Origin, Source, spelled
 
 _WHERE = "the run's run.json"
-# These describe one start of a run, not the run.
-_PER_START = {"resume", "overwrite_output_dir", "output_dir", "trace", "trust_remote_code"}
-_PER_START |= {"num_machines", "machine_rank", "main_process_ip", "main_process_port", "gpu_ids"}
 
 
 def saved_recipe(record: Mapping[str, Any]) -> Layer:
@@ -38,12 +35,14 @@ def saved_settings(record: Mapping[str, Any]) -> Layer:
 def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
     layer = Layer(Source.RECIPE, options)
     for key, entry in said.items():
-        if key not in _PER_START and entry["value"] is not None:
+        if not options[key].per_start and entry["value"] is not None:
             layer.read(key, entry["value"], Origin(Source(entry["source"]), _WHERE, saved=True))
     return layer
 
 
 def changes_since(saved: Mapping[str, Any], now: Options) -> Iterator[str]:
     for key, entry in now.to_json().items():
-        if key in saved and key not in _PER_START and saved[key]["value"] != entry["value"]:
+        is_idle = key.startswith("fsdp_") and not getattr(now, "use_fsdp", True)
+        is_kept = key in saved and not (is_idle or now.declarations[key].per_start)
+        if is_kept and saved[key]["value"] != entry["value"]:
             yield f"{key}: {spelled(saved[key]['value'])} -> {spelled(entry['value'])}"

@@ -54,7 +54,7 @@ def hook_arguments(session: Session, module: Any) -> None:
         arguments.bf16, arguments.fp16 = (settings.mixed_precision == p for p in ("bf16", "fp16"))
         arguments.use_cpu = placement.device == "cpu"
         arguments.fsdp = arguments.fsdp_config = None
-        if settings.use_fsdp and settings.fsdp_activation_checkpointing:
+        if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(arguments)
         export_variables(placement)
         earlier = snapshot_state()
@@ -172,7 +172,7 @@ def hook_trainer(session: Session, module: Any) -> None:
                 "trainer", _layer(session, said | {k: v for k, v in now.items() if v != left[k]})
             )
         settings = session.placement().settings
-        if settings.use_fsdp and settings.fsdp_activation_checkpointing:
+        if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(trainer.args)
         arguments = original(*args, **kwargs)
         for name in ("mixed_precision", "fsdp_plugin", "dynamo_plugin"):

@@ -1,7 +1,6 @@
 """From a request's body to a command line, through the one resolver and the server's limits."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from launcher.config.devices import check_gpus
 from launcher.config.layers import Layer, canonical
+from launcher.config.options import HUB_NAME, as_flags
 from launcher.config.profile import read_profile, shipped_profiles
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task, check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
@@ -16,7 +16,6 @@ from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,
-    Origin,
     Source,
     did_you_mean,
     error,
@@ -26,7 +25,6 @@ from launcher.diagnostics import (
 
 _DATA, _PROFILE = "training_data_dir", "profile"
 _OPTIONS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -62,20 +60,16 @@ class Admission:
                 error("missing-key", f"{key} is missing") for key in {_DATA, "model"} - {*sent}
             ]
 
-        recipe = resolve_recipe(
-            task, [_layer(sent | {"data": sent.get(_DATA)}, RECIPE_BY_ANY_NAME)]
-        )
+        data = sent.pop(_DATA, None)
+        recipe = resolve_recipe(task, [_layer(sent | {"data": data}, RECIPE_BY_ANY_NAME)])
         settings = self._settings(sent, found)
-        found += [*settings.diagnostics, *check_trainable(settings, recipe)]
-        found += [each for each in recipe.diagnostics if each.code != "missing-key"]  # told above
+        found += [*settings.diagnostics, *check_trainable(settings, recipe), *recipe.diagnostics]
         if not has_errors(found):
             found += self._check_limits(settings)
         if has_errors(found):
             raise LauncherError(*found)
-        words = [f"--{key}={spelled(value)}" for key, value in sent.items() if key != _DATA]
-        return Admitted(
-            settings, recipe, found, [*words, "--safetensors_only", sent.get(_DATA, "")]
-        )
+        words = [*as_flags(sent | {"safetensors_only": True}), data or ""]
+        return Admitted(settings, recipe, found, words)
 
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
         key = canonical(name)
@@ -91,14 +85,16 @@ class Admission:
             return key, None
         if not spelled(value).isprintable():
             raise LauncherError.of("bad-value", f"{name} holds a character that cannot be printed")
-        if key not in (_DATA, _PROFILE, "eval_data", "model", "tokenizer"):
+        option = _OPTIONS.get(key)
+        if option and not option.is_path:
             return key, value
         if not (isinstance(value, str) and value):
             raise LauncherError.of("bad-value", f"{name} must be a path or a name")
         is_local = os.path.lexists(self.root / value)
         if key == _PROFILE and canonical(value) in shipped_profiles():
             return key, str(shipped_profiles()[canonical(value)])
-        if key in ("model", "tokenizer") and not is_local and _HUB_NAME.fullmatch(value):
+        may_be_on_the_hub = option and option.means == "input or Hub name"
+        if may_be_on_the_hub and not is_local and HUB_NAME.fullmatch(value):
             return key, value
         return key, str(self._inside_root(name, value))
 
@@ -140,7 +136,5 @@ class Admission:
 
 
 def _layer(sent: Mapping[str, Any], known: Mapping[str, Any]) -> Layer:
-    layer = Layer(Source.COMMAND_LINE, known)
-    for key in sent.keys() & known.keys():
-        layer.read(key, sent[key], Origin(Source.COMMAND_LINE, f"--{key}"))
-    return layer
+    said = ((key, value, f"--{key}") for key, value in sent.items() if key in known)
+    return Layer.of(Source.COMMAND_LINE, known, said)

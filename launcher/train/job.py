@@ -89,10 +89,12 @@ def prepare_job(
         message = f"the tokenizer has {len(tokenizer):,} tokens, and the model {vocabulary:,}"
         raise LauncherError.of("bad-value", message, hint="raise vocab_size in the config")
 
-    corpus = load_corpus(data, recipe, tokenizer, max_length, vocabulary)
+    corpus = load_corpus(data, recipe, tokenizer, max_length, vocabulary, recipe.cache_dir)
     eval_corpus = None
     if held_out:
-        eval_corpus = load_corpus(held_out, recipe, tokenizer, max_length, vocabulary)
+        eval_corpus = load_corpus(
+            held_out, recipe, tokenizer, max_length, vocabulary, recipe.cache_dir
+        )
         _require_rows(eval_corpus, 1, held_out.name, "evaluation", max_length)
     elif recipe.eval_fraction and len(corpus):
         corpus, eval_corpus = corpus.split(recipe.eval_fraction)

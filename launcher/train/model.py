@@ -55,7 +55,7 @@ def _base_model(
     """RAM-efficient loading reads shard by shard where it can, and else loads on rank 0 alone."""
     options = {"attn_implementation": job.recipe.attn_implementation}
     settings = accelerator.settings
-    if settings.use_fsdp and settings.fsdp_cpu_ram_efficient_loading:
+    if settings.fsdp_cpu_ram_efficient_loading:
         empty = job.source.empty_model(dtype, **options)
         is_safetensors = {path.suffix for path in job.weight_files} == {".safetensors"}
         if is_safetensors and not settings.fsdp_ignored_modules:

@@ -71,8 +71,8 @@ def report_resume(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) ->
 
 
 def check_folder_is_free(folder: RunFolder, recipe: Recipe) -> None:
-    for key in ("model", "tokenizer", "data", "eval_data"):
-        path = Path(getattr(recipe, key) or ".").resolve()
+    for key, name in recipe.inputs().items():
+        path = Path(name).resolve()
         if any(path.is_relative_to(each.resolve()) for each in (folder.model, folder.checkpoints)):
             message = f"the {key} lies in {folder.path}, where this run would replace it"
             raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")

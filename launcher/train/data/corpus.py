@@ -14,7 +14,8 @@ from typing import Any
 import datasets
 import numpy as np
 
-from launcher.config.recipe import Recipe
+from launcher.config.options import declared
+from launcher.config.recipe import TokenOptions
 from launcher.diagnostics import LauncherError
 from launcher.train.data.samples import Exchange, Passage, Sample, SampleReader, Tokens
 from launcher.train.data.sources import DataSource
@@ -68,27 +69,27 @@ class Corpus:
 
 
 def load_corpus(
-    source: DataSource, recipe: Recipe, tokenizer: Any, max_length: int, vocabulary: int
+    source: DataSource,
+    options: TokenOptions,
+    tokenizer: Any,
+    max_length: int,
+    vocabulary: int,
+    cache_dir: str | None,
 ) -> Corpus:
     def generate() -> Iterator[dict[str, Any]]:
-        samples = SampleReader(recipe, tokenizer, vocabulary).read(source.rows())
+        samples = SampleReader(options, tokenizer, vocabulary).read(source.rows())
         rows = _Encoder(tokenizer, max_length).encode(samples)
         for tokens in chain([next(rows, Tokens([], []))], rows):  # datasets cannot store no rows
             yield _stored(tokens, max_length)
 
-    columns = [
-        recipe.chat_template,
-        recipe.text_column,
-        recipe.prompt_column,
-        recipe.completion_column,
-    ]
-    inputs = [_CACHE_VERSION, source.version(), source.split, columns, max_length, vocabulary]
+    said = {key: getattr(options, key) for key in declared(TokenOptions)}
+    inputs = [_CACHE_VERSION, source.version(), source.split, said, max_length, vocabulary]
     inputs += [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token]
     try:
         dataset = datasets.Dataset.from_generator(
             generate,
             features=_FEATURES,
-            cache_dir=recipe.cache_dir,
+            cache_dir=cache_dir,
             fingerprint=hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32],
             writer_batch_size=max(2**18 // max_length, 1),
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.recipe import Recipe
+from launcher.config.options import TokenOptions
 from launcher.diagnostics import did_you_mean
 from launcher.train.data.chat import ChatRenderer, Span
 from launcher.train.data.sources import Row
@@ -49,8 +49,8 @@ _SHAPES: tuple[tuple[str, ...], ...] = (
 
 
 class SampleReader:
-    def __init__(self, recipe: Recipe, tokenizer: Any, vocabulary: int) -> None:
-        self._recipe, self._vocabulary = recipe, vocabulary
+    def __init__(self, options: TokenOptions, tokenizer: Any, vocabulary: int) -> None:
+        self._options, self._vocabulary = options, vocabulary
         self._chat = ChatRenderer(tokenizer)
 
     def read(self, rows: Iterator[Row]) -> Iterator[Sample]:
@@ -61,17 +61,17 @@ class SampleReader:
                 source, shape = row.source, self._shape(row, columns)
             _require(row, columns, shape)
             sample = self._sample(row, columns, shape)
-            if self._recipe.chat_template and not getattr(sample, "is_templated", False):
+            if self._options.chat_template and not getattr(sample, "is_templated", False):
                 raise row.refusal("--chat_template has no effect: this row is not a chat")
             yield sample
 
     def _shape(self, row: Row, columns: dict[str, Any]) -> tuple[str, ...]:
-        recipe = self._recipe
-        if recipe.prompt_column or recipe.completion_column:
-            names = (recipe.prompt_column or "prompt", recipe.completion_column or "completion")
+        options = self._options
+        if options.prompt_column or options.completion_column:
+            names = (options.prompt_column or "prompt", options.completion_column or "completion")
             return tuple(name.strip().lower() for name in names)
-        if recipe.text_column:
-            return (recipe.text_column.strip().lower(),)
+        if options.text_column:
+            return (options.text_column.strip().lower(),)
         if shape := next((each for each in _SHAPES if columns.keys() >= set(each)), None):
             return shape
         raise row.refusal(
@@ -83,7 +83,7 @@ class SampleReader:
     def _sample(self, row: Row, columns: dict[str, Any], shape: tuple[str, ...]) -> Sample:
         if len(shape) == 2:
             return self._exchange(row, columns, *shape)
-        if self._recipe.text_column or shape == ("text",):
+        if self._options.text_column or shape == ("text",):
             return Passage(_text(row, columns, shape[0]), ends_document=not row.continued)
         if shape == ("input_ids",):
             return self._tokens(row, columns)

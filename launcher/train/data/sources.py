@@ -19,6 +19,7 @@ from typing import Any
 
 import datasets
 
+from launcher.config.options import HUB_NAME
 from launcher.diagnostics import LauncherError, Origin, Source
 
 MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
@@ -108,7 +109,7 @@ def find_data(name: str, config: str | None = None, split: str = "train") -> Dat
         return DataSource(name, tuple(files))
     in_a_folder = bool(path.parent.name) and path.parent.exists()
     looks_local = path.exists() or in_a_folder or _format(path) in _READERS
-    if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if looks_local or not HUB_NAME.fullmatch(name):
         raise LauncherError.of(
             "no-data", f"no data at {name}", hint=f"check the path; we read {formats}"
         )
