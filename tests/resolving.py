@@ -7,6 +7,8 @@ from unittest.mock import patch
 from launcher.cli.parser import Parser
 from launcher.config.check import check_document
 from launcher.config.document import parse_document
+from launcher.config.layers import Layer
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, resolve_recipe
 from launcher.config.resolve import resolve_leniently
 from launcher.diagnostics import LauncherError, Source
 from launcher.launch.request import gather_request
@@ -19,6 +21,11 @@ def settings_of(flags="", profile=None, env=None, gpus=0):
     with patch.dict("os.environ", env or {}):
         request = gather_request(profile, [args.settings_layer()])
     return resolve_leniently(replace(request, gpus=gpus))
+
+
+def recipe_of(task="train", **options):
+    said = [(key, value, f"--{key}") for key, value in options.items()]
+    return resolve_recipe(task, [Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, said)])
 
 
 def checked(text, name="profile.yaml"):

@@ -13,10 +13,9 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from resolving import recipe_of
 
-from launcher.config.layers import Layer
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, resolve_recipe
-from launcher.diagnostics import LauncherError, Source
+from launcher.diagnostics import LauncherError
 from launcher.train.data.corpus import load_corpus
 from launcher.train.data.sources import find_data
 from launcher.train.data.steps import DataOrder, Position, spread
@@ -47,11 +46,7 @@ def load(tmp_path):
     def corpus_of(name, content=None, max_length=200, template=tiny.TEMPLATE, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        said = [
-            (key, value, key)
-            for key, value in (options | {"cache_dir": tmp_path / ".cache"}).items()
-        ]
-        recipe = resolve_recipe("train", [Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, said)])
+        recipe = recipe_of(**options, cache_dir=tmp_path / ".cache")
         return load_corpus(
             find_data(str(tmp_path / name)),
             recipe,

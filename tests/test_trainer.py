@@ -240,27 +240,9 @@ def test_tensorboard_trace_and_the_saved_dtype(groups, pairs, tmp_path):
     assert load(out / "model").dtype is torch.bfloat16
 
 
-@pytest.mark.parametrize(
-    ("schedule", "factors"),
-    [
-        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
-        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
-        ("constant", [1] * 5),
-        ("constant_with_warmup", [0.5, 1, 1, 1, 1]),
-        ("inverse_sqrt", [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5, 0.4**0.5]),
-    ],
-)
-def test_schedules(groups, model, pairs, tmp_path, schedule, factors):
-    train(
-        groups(1),
-        pairs,
-        tmp_path,
-        model=model,
-        lr_scheduler_type=schedule,
-        warmup_steps=2,
-        max_steps=5,
-    )
-    assert metrics(tmp_path, "learning_rate") == approx([3e-3 * factor for factor in factors])
+def test_the_schedule_reaches_the_steps(groups, model, pairs, tmp_path):
+    train(groups(1), pairs, tmp_path, model=model, warmup_steps=2, max_steps=5)
+    assert metrics(tmp_path, "learning_rate") == approx([1.5e-3, 3e-3, 3e-3, 2e-3, 1e-3])
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(groups, model, pairs, tmp_path):

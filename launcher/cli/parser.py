@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from launcher.cli import COMMANDS
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
-from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Source, did_you_mean, error, spelled
 
@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_recipe(self) -> None:
         self.add_argument("--recipe", metavar="FILE", help="training options in YAML; flags win")
-        self.add_options("training options", (o for o in RECIPE.values() if o.name != "data"))
+        self.add_options("training options", (o for o in RECIPE_KEYS.values() if o.name != "data"))
 
     def add_options(self, title: str, options: Iterable[Option]) -> None:
         group = self.add_argument_group(title)

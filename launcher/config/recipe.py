@@ -100,8 +100,8 @@ class Recipe(TokenOptions):
     lr_scheduler_type: Literal[
         "linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"
     ] = option("linear", "How the learning rate falls after the warm-up.")
-    warmup_steps: NonNegativeFloat = option(
-        0.03, "Steps of warm-up, or below 1 their share of the run.", aliases=("warmup_ratio",)
+    warmup_steps: NonNegativeFloat | Literal["all"] = option(
+        0.03, "Steps of warm-up, below 1 their share of the run, or all.", spellings={"all": "all"}
     )
     weight_decay: NonNegativeFloat = option(0.0, "AdamW's. Norms and biases are spared.")
     adam_beta1: Fraction = option(0.9, "AdamW's first beta.")
@@ -166,8 +166,18 @@ class Recipe(TokenOptions):
         }
 
 
+@dataclass(frozen=True)
+class RecipeShorthands:
+    """Other ways to say a training option. Each layer's are folded before the merge."""
+
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(
+        None, "warmup_steps as a share of the run, from 0 to 1."
+    )
+
+
 RECIPE = declared(Recipe)
-RECIPE_BY_ANY_NAME = by_any_name(RECIPE)
+RECIPE_KEYS = RECIPE | declared(RecipeShorthands)
+RECIPE_BY_ANY_NAME = by_any_name(RECIPE_KEYS)
 
 
 def read_recipe(path: Path) -> Layer:
@@ -185,7 +195,7 @@ def read_recipe(path: Path) -> Layer:
 
 def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     """The result's diagnostics may hold errors."""
-    merge = Merge(RECIPE, layers)
+    merge = Merge(RECIPE, map(_fold, layers))
     if task == "pretrain" or merge["lora_rank"]:
         merge.defaults["learning_rate"] = 6e-4 if task == "pretrain" else 2e-4
     if merge["max_steps"] and merge.level("epochs") > merge.level("max_steps"):
@@ -201,6 +211,13 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     _check_rivals(merge, "text_column", "completion_column")
     _check_dependents(merge)
     return merge.freeze(Recipe)
+
+
+def _fold(layer: Layer) -> Layer:
+    layer = layer.copy()
+    if ratio := layer.entries.pop("warmup_ratio", None):
+        layer.say("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
+    return layer
 
 
 def _check_rivals(merge: Merge, *keys: str) -> None:

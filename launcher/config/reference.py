@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.config.options import Option
 from launcher.config.profile import FOREIGN_KEYS
-from launcher.config.recipe import RECIPE
+from launcher.config.recipe import RECIPE_KEYS
 from launcher.config.settings import KEYS, PARALLELISM, SECTION_PREFIXES, TOP
 from launcher.diagnostics import spelled
 
@@ -61,7 +61,11 @@ def reference_page() -> str:
     titles = {TOP: "Top level of a profile", **{name: f"`{name}`" for name in SECTION_PREFIXES}}
     for section, title in [*titles.items(), (None, "Flags only")]:
         parts += [f"## {title}", _table(each for each in KEYS.values() if each.section == section)]
-    parts += ["## Training options", "As flags, or in a `--recipe` file.", _table(RECIPE.values())]
+    parts += [
+        "## Training options",
+        "As flags, or in a `--recipe` file.",
+        _table(RECIPE_KEYS.values()),
+    ]
     return "\n\n".join(parts) + "\n"
 
 

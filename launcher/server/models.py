@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model
 
-from launcher.config.recipe import RECIPE
+from launcher.config.recipe import RECIPE_KEYS
 from launcher.config.reference import value_schema
 from launcher.config.settings import KEYS
 
@@ -19,7 +19,9 @@ _FIELD_SCHEMAS = {
         name: {"description": text, "type": ["string", "null"]}
         for name, text in _OWN_FIELDS.items()
     },
-    **{name: value_schema(option) for name, option in (KEYS | RECIPE).items() if option.remote},
+    **{
+        name: value_schema(option) for name, option in (KEYS | RECIPE_KEYS).items() if option.remote
+    },
 }
 _FIELDS: dict[str, Any] = {
     name: (Annotated[Any, WithJsonSchema(schema)], None) for name, schema in _FIELD_SCHEMAS.items()

@@ -17,7 +17,7 @@ from launcher.train.data.steps import Position
 from launcher.train.job import Job
 from launcher.train.learner import Learner
 from launcher.train.meters import Utilisation, peak_memory
-from launcher.train.optimizer import learning_rate
+from launcher.train.schedule import learning_rate
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """AdamW and its schedule. The rate is a function of the step, so it has no state to lose."""
 
-import math
-
 import torch
 from torch import nn
 
@@ -32,18 +30,3 @@ def build_optimizer(model: nn.Module, recipe: Recipe, *, fused: bool) -> torch.o
         eps=recipe.adam_epsilon,
         fused=fused,
     )
-
-
-def learning_rate(recipe: Recipe, step: int, last_step: int) -> float:
-    """`step` counts from 1. No step is wasted on a rate of zero."""
-    share = recipe.warmup_steps
-    warmup = math.ceil(share * last_step) if share < 1 else int(share)
-    if step <= warmup:
-        return recipe.learning_rate * step / warmup
-    progress = (step - warmup - 1) / max(last_step - warmup, 1)
-    factors = {
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
-    }
-    return recipe.learning_rate * factors.get(recipe.lr_scheduler_type, 1.0)
