@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from resolving import recipe_of
 
+from launcher.data.corpus import load_corpus
+from launcher.data.sources import find_data
+from launcher.data.steps import DataOrder, Position, spread
 from launcher.diagnostics import LauncherError
-from launcher.train.data.corpus import load_corpus
-from launcher.train.data.sources import find_data
-from launcher.train.data.steps import DataOrder, Position, spread
 
 ROWS = [{"prompt": "2, 2?", "completion": ' "4"\nи всё'}, {"prompt": "NA", "completion": "007"}]
 MARKED = ['2, 2?[ "4"\nи всё<eos>]', "NA[007<eos>]"]
@@ -201,13 +201,13 @@ def test_a_broken_row_gives_its_file_and_line(load, name, content, line, words):
 def test_the_cache_is_used_until_the_file_changes(load, monkeypatch):
     first = load("a.jsonl", jsonl(ROWS))
     with monkeypatch.context() as patched:
-        patched.delattr("launcher.train.data.sources.DataSource.rows")
+        patched.delattr("launcher.data.sources.DataSource.rows")
         assert load("a.jsonl").digest == first.digest
     assert load("a.jsonl", jsonl(ROWS[::-1])).digest != first.digest
 
 
 def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.train.data.corpus._BATCH_CHARACTERS", 2**15)
+    monkeypatch.setattr("launcher.data.corpus._BATCH_CHARACTERS", 2**15)
     peaks = []
     for lines in (8_000, 80_000):
         tiny.write_text(tmp_path / f"{lines}.txt", lines)

@@ -24,9 +24,9 @@ from processes import (
 from pytest import approx
 from training import plain_training
 
+from launcher.checkpoint.store import Saver
 from launcher.config.profile import shipped_profiles
 from launcher.train.learner import Learner
-from launcher.train.saving import Saver
 
 PROFILES = ROOT / "accelerate_configs"
 

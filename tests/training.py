@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.cli.train import parse, read_job
+from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.train.data.steps import DataOrder, Position
-from launcher.train.job import prepare_job
-from launcher.train.model import load_learner
+from launcher.model.build import load_learner
+from launcher.train.preparation import prepare_job
 from launcher.train.run import run_job
 
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"]

@@ -19,8 +19,8 @@ def main(words: list[str]) -> int:
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     args = parser.read(words)
 
-    from launcher.train.export import export
-    from launcher.train.quiet import quiet_libraries
+    from launcher.model.export import export
+    from launcher.quiet import quiet_libraries
 
     with quiet_libraries():
         source = export(

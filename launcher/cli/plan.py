@@ -46,11 +46,11 @@ def main(words: list[str]) -> int:
         raise LauncherError(*recipe.diagnostics)
     profiles = {name: _settings(args, name) for name in args.profiles or shipped_profiles()}
 
+    from launcher.model.stored import find_model
     from launcher.planning.estimate import Planner, recommend
     from launcher.planning.tracing import fake_ranks
-    from launcher.train.job import choose_max_length
-    from launcher.train.quiet import quiet_libraries
-    from launcher.train.source import find_model
+    from launcher.quiet import quiet_libraries
+    from launcher.train.preparation import choose_max_length
 
     with quiet_libraries(), fake_ranks(next(iter(profiles.values())).num_processes):
         source = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
+from launcher.checkpoint.choosing import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
@@ -18,11 +19,10 @@ from launcher.launch.machines import meet
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
+from launcher.quiet import quiet_libraries
 from launcher.runs.folder import RunFolder
-from launcher.train.job import Job, prepare_job, remarks
+from launcher.train.preparation import Job, prepare_job, remarks
 from launcher.train.preview import show_rows, size_of_the_job
-from launcher.train.quiet import quiet_libraries
-from launcher.train.resuming import check_folder_is_free
 from launcher.train.run import run_job
 
 

@@ -10,10 +10,10 @@ from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
 from launcher.fsdp.placement import DTYPES
 from launcher.fsdp.units import repeated_blocks
+from launcher.model.adapter import add_adapter
+from launcher.model.build import loading_dtype
+from launcher.model.stored import StoredModel
 from launcher.planning.tracing import Trace, trace_step, with_depth
-from launcher.train.lora import add_adapter
-from launcher.train.model import loading_dtype
-from launcher.train.source import ModelSource
 
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's context, NCCL and fragmentation
 
@@ -32,7 +32,7 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, source: ModelSource, recipe: Recipe, length: int, device: Device) -> None:
+    def __init__(self, source: StoredModel, recipe: Recipe, length: int, device: Device) -> None:
         self._source, self._recipe, self._length, self._device = source, recipe, length, device
         self._traces: dict[Any, Trace] = {}
 

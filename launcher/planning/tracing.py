@@ -19,15 +19,15 @@ from transformers.initialization import no_init_weights
 from launcher.config.devices import Device
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
+from launcher.data.batches import collate
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.units import repeated_blocks
-from launcher.train.data.batches import collate
+from launcher.model.adapter import add_adapter
+from launcher.model.build import loading_dtype
+from launcher.model.fast_path import tune
+from launcher.model.stored import StoredModel
 from launcher.train.learner import Learner
-from launcher.train.lora import add_adapter
-from launcher.train.model import loading_dtype
-from launcher.train.source import ModelSource
-from launcher.train.tuning import tune
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def fake_ranks(count: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def with_depth(source: ModelSource, blocks: int) -> ModelSource:
+def with_depth(source: StoredModel, blocks: int) -> StoredModel:
     config = deepcopy(source.config)
     text = config.get_text_config()
     text.num_hidden_layers = blocks
@@ -67,7 +67,7 @@ def with_depth(source: ModelSource, blocks: int) -> ModelSource:
 
 
 def trace_step(
-    source: ModelSource, settings: Settings, recipe: Recipe, length: int, device: Device
+    source: StoredModel, settings: Settings, recipe: Recipe, length: int, device: Device
 ) -> Trace:
     """The fake tensors lie on the CPU. `device` is the one whose chunk sizes count."""
     settings = replace(

@@ -13,12 +13,12 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Strategy
+from launcher.data.batches import Batch, collate
+from launcher.data.corpus import Corpus
+from launcher.data.steps import spread
 from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.train.data.batches import Batch, collate
-from launcher.train.data.corpus import Corpus
-from launcher.train.data.steps import spread
+from launcher.model.fast_path import Tuning
 from launcher.train.optimizer import build_optimizer
-from launcher.train.tuning import Tuning
 
 
 @dataclass

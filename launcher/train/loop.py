@@ -11,12 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from launcher.data.batches import one_ahead
+from launcher.data.steps import Position
 from launcher.diagnostics import RunError
-from launcher.train.data.batches import one_ahead
-from launcher.train.data.steps import Position
-from launcher.train.job import Job
 from launcher.train.learner import Learner
 from launcher.train.meters import Utilisation, peak_memory
+from launcher.train.preparation import Job
 from launcher.train.schedule import learning_rate
 
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import torch
 
-from launcher.train.job import Job
+from launcher.train.preparation import Job
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
 _PEAK_TERAFLOPS = {

@@ -5,10 +5,10 @@ from itertools import groupby
 from rich.text import Text
 
 from launcher import terminal
+from launcher.data.steps import Position
 from launcher.terminal import counted
-from launcher.train.data.steps import Position
-from launcher.train.job import Job
 from launcher.train.loop import last_step
+from launcher.train.preparation import Job
 
 _ROWS = 3
 _CHARACTERS_OF_A_SPAN = 300

@@ -10,23 +10,23 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
+from launcher.checkpoint.claiming import claim_folder
+from launcher.checkpoint.parts import gathered, load_training_state, trained_weights
+from launcher.checkpoint.store import Saver
+from launcher.data.steps import Position
 from launcher.diagnostics import RunError, spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.banner import banner
 from launcher.fsdp.ranks import check_ranks_agree, is_first_rank, join_ranks
+from launcher.model.build import load_learner
+from launcher.model.export import save_result
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
-from launcher.train.claiming import claim_folder
-from launcher.train.data.steps import Position
-from launcher.train.export import save_result
 from launcher.train.interruptions import Interruptions
-from launcher.train.job import Job, check_state_fits
 from launcher.train.learner import Learner
 from launcher.train.loop import across_ranks, last_step, train_steps
-from launcher.train.model import load_learner
+from launcher.train.preparation import Job, check_state_fits
 from launcher.train.reporting import Reporter, evaluation_metrics, output_to_log
-from launcher.train.saving import Saver
-from launcher.train.state import gathered, load_training_state, trained_weights
 
 
 def run_job(job: Job) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.data.sources import Row
 from launcher.diagnostics import LauncherError
-from launcher.train.data.sources import Row
 
 Span = tuple[int, int]
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from launcher.config.options import declared
 from launcher.config.recipe import TokenOptions
+from launcher.data.samples import Exchange, Passage, Sample, SampleReader, Tokens
+from launcher.data.sources import DataSource
 from launcher.diagnostics import LauncherError
-from launcher.train.data.samples import Exchange, Passage, Sample, SampleReader, Tokens
-from launcher.train.data.sources import DataSource
 
 _CACHE_VERSION = 2
 _BATCH_CHARACTERS = 2**20

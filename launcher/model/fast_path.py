@@ -11,13 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
+from launcher.data.batches import Batch
 from launcher.fsdp.units import repeated_blocks
-from launcher.train.attention import PACKED_ATTENTION, register_packed_attention
-from launcher.train.data.batches import Batch
-from launcher.train.loss import ChunkedLoss, PlainLoss
+from launcher.model.attention import PACKED_ATTENTION, register_packed_attention
+from launcher.model.loss import ChunkedLoss, PlainLoss
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
-# `tests/test_tuning.py` compares each with the plain path.
+# `tests/test_fast_path.py` compares each with the plain path.
 TUNED_FAMILIES = frozenset(
     [
         "gemma",

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from launcher.train.attention import RowLengths
+from launcher.model.attention import RowLengths
 
 T = TypeVar("T")
 TokenRow = tuple[np.ndarray, np.ndarray]

@@ -15,14 +15,14 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from launcher.checkpoint.parts import TENSORS, gathered, training_state
+from launcher.data.steps import Position
 from launcher.diagnostics import RunError
 from launcher.fsdp.ranks import from_every_rank, is_first_rank
+from launcher.model.export import DESCRIPTION, describe_model
 from launcher.runs.checkpoints import Checkpoint, describe_files, list_checkpoints
-from launcher.train.data.steps import Position
-from launcher.train.export import DESCRIPTION, describe_model
-from launcher.train.job import Job
 from launcher.train.learner import Learner
-from launcher.train.state import TENSORS, gathered, training_state
+from launcher.train.preparation import Job
 
 
 class Saver:

@@ -21,7 +21,7 @@ _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
-class ModelSource:
+class StoredModel:
     name: str
     config: Any
     trust_remote_code: bool = False
@@ -92,7 +92,7 @@ class ModelSource:
         return Path(found) if found else None
 
 
-def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
+def find_model(name: str, *, trust_remote_code: bool = False) -> StoredModel:
     is_path = name.startswith((".", "/", "~")) or name.endswith(".json")
     if is_path and not os.path.exists(name):
         raise LauncherError.of("no-model", f"there is no model at {name}")
@@ -105,7 +105,7 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> ModelSource:
         )
     if getattr(config, "quantization_config", None):
         raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
-    return ModelSource(name, config, trust_remote_code)
+    return StoredModel(name, config, trust_remote_code)
 
 
 def load_tokenizer(recipe: Recipe) -> Any:

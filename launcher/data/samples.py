@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.options import TokenOptions
+from launcher.data.chat import ChatRenderer, Span
+from launcher.data.sources import Row
 from launcher.diagnostics import did_you_mean
-from launcher.train.data.chat import ChatRenderer, Span
-from launcher.train.data.sources import Row
 
 IGNORED_LABEL = -100
 

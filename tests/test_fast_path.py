@@ -9,8 +9,8 @@ import torch
 
 import launcher
 from launcher.config.recipe import resolve_recipe
-from launcher.train.data.batches import collate
-from launcher.train.tuning import TUNED_FAMILIES, tune
+from launcher.data.batches import collate
+from launcher.model.fast_path import TUNED_FAMILIES, tune
 
 RECIPE = resolve_recipe("train", [])
 
@@ -33,7 +33,7 @@ def loss_and_gradients(model, rows, *, tuned):
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (16, 16)], ids=["ragged", "even"])
 @pytest.mark.parametrize("family", sorted(TUNED_FAMILIES))
 def test_tuned_equals_plain(family, lengths, monkeypatch):
-    monkeypatch.setattr("launcher.train.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
+    monkeypatch.setattr("launcher.model.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
     options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
     _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
     tuning, *tuned = loss_and_gradients(

@@ -11,12 +11,16 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from launcher.checkpoint.choosing import (
+    check_folder_is_free,
+    newest_sound_checkpoint,
+    report_resume,
+)
 from launcher.diagnostics import LauncherError, VerificationError
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
 from launcher.runs.checkpoints import Checkpoint, remove_partial_checkpoints
 from launcher.runs.folder import RunFolder
-from launcher.train.job import Job
-from launcher.train.resuming import check_folder_is_free, newest_sound_checkpoint, report_resume
+from launcher.train.preparation import Job
 
 _LIBRARIES = ("fsdp-launcher", "torch", "accelerate", "transformers", "datasets")
 

@@ -12,15 +12,15 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
+from launcher.checkpoint.parts import TENSORS
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
 from launcher.fsdp.placement import DTYPES
+from launcher.model.stored import StoredModel, find_model
 from launcher.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from launcher.runs.folder import RunFolder
-from launcher.train.job import Job
 from launcher.train.learner import Learner
-from launcher.train.source import ModelSource, find_model
-from launcher.train.state import TENSORS
+from launcher.train.preparation import Job
 
 DESCRIPTION = "config"  # the folder inside a checkpoint
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -114,7 +114,7 @@ def _from_checkpoint(
 
 
 def _add_weights(
-    folder: Path, weights: dict[str, Any], dtype: torch.dtype, source: ModelSource | None
+    folder: Path, weights: dict[str, Any], dtype: torch.dtype, source: StoredModel | None
 ) -> None:
     for name, value in weights.items():
         weights[name] = value.to(_cast(value.dtype, dtype))

@@ -9,12 +9,12 @@ from torch import nn
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
 from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.train.job import Job
+from launcher.model.adapter import add_adapter, initialize_adapter
+from launcher.model.fast_path import tune
+from launcher.model.stored import StoredModel
+from launcher.model.stored_weights import StoredWeights
 from launcher.train.learner import Learner
-from launcher.train.lora import add_adapter, initialize_adapter
-from launcher.train.source import ModelSource
-from launcher.train.stored_weights import StoredWeights
-from launcher.train.tuning import tune
+from launcher.train.preparation import Job
 
 
 def load_learner(job: Job, accelerator: ShardingAccelerator) -> Learner:
@@ -31,7 +31,7 @@ def load_learner(job: Job, accelerator: ShardingAccelerator) -> Learner:
     return Learner(accelerator, prepared, tuning, recipe, aliases)
 
 
-def loading_dtype(source: ModelSource, recipe: Recipe, settings: Settings) -> torch.dtype:
+def loading_dtype(source: StoredModel, recipe: Recipe, settings: Settings) -> torch.dtype:
     """Frozen weights need no fp32 master copy."""
     stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
     return source.stored_dtype if stays_frozen else torch.float32

@@ -10,16 +10,16 @@ import torch
 from accelerate.tracking import get_available_trackers
 
 from launcher.config.recipe import Recipe, Task
+from launcher.data.corpus import Corpus, load_corpus
+from launcher.data.sources import find_data
+from launcher.data.steps import DataOrder
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.fsdp.placement import DTYPES, Placement
 from launcher.fsdp.plugin import build_plugin
 from launcher.fsdp.units import ignored_modules, select_units
+from launcher.model.adapter import add_adapter
+from launcher.model.stored import StoredModel, find_model, load_tokenizer
 from launcher.terminal import counted, size
-from launcher.train.data.corpus import Corpus, load_corpus
-from launcher.train.data.sources import find_data
-from launcher.train.data.steps import DataOrder
-from launcher.train.lora import add_adapter
-from launcher.train.source import ModelSource, find_model, load_tokenizer
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -29,7 +29,7 @@ class Job:
     task: Task
     placement: Placement
     recipe: Recipe
-    source: ModelSource
+    source: StoredModel
     tokenizer: Any
     max_length: int
     corpus: Corpus
@@ -120,7 +120,7 @@ def prepare_job(
     )
 
 
-def _rehearse(source: ModelSource, placement: Placement, recipe: Recipe) -> Any:
+def _rehearse(source: StoredModel, placement: Placement, recipe: Recipe) -> Any:
     """An empty model, on which the adapter and the wrap policy are tried."""
     model = source.empty_model(attn_implementation=recipe.attn_implementation)
     if recipe.lora_rank:
@@ -131,7 +131,7 @@ def _rehearse(source: ModelSource, placement: Placement, recipe: Recipe) -> Any:
     return model
 
 
-def choose_max_length(recipe: Recipe, source: ModelSource) -> int:
+def choose_max_length(recipe: Recipe, source: StoredModel) -> int:
     limit = source.max_positions
     if recipe.max_length and limit and recipe.max_length > limit:
         message = f"max_length: {recipe.max_length} is past the model's {limit} positions"

@@ -11,7 +11,7 @@ from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import changes_since
-from launcher.train.job import Job
+from launcher.train.preparation import Job
 
 _START_OVER = "choose another --output_dir, or pass --overwrite_output_dir to start over"
 

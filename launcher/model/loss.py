@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from launcher.train.data.batches import Batch
+from launcher.data.batches import Batch
 
 # Logits held at once. CPUs like a chunk that the allocator can reuse, GPUs a long product.
 _CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}

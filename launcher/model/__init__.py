@@ -1,0 +1,1 @@
+"""Finding a model, building it stage by stage, and writing it out."""
