@@ -17,6 +17,8 @@ from launcher.config.resolve import Request, resolve_leniently
 from launcher.launch.accelerate_launch import read_launch
 from launcher.launch.request import gather_request
 
+pytestmark = pytest.mark.ranks
+
 SCRIPTS, PROFILES = Path(__file__).parent / "scripts", ROOT / "accelerate_configs"
 STRATEGY, PLUGIN = "fsdp_sharding_strategy", "FullyShardedDataParallelPlugin"
 FULL, FSDP1 = "--profile full_shard --fsdp_shard_group_size 2", "--profile fsdp1"
@@ -104,7 +106,7 @@ CASES = {
         f"frozen-tower-{version}": (
             f"--fsdp_version {version} --fsdp_ignored_modules model.layers.0",
             "prepare(Accelerator(), with_a_frozen_block())",
-            {"parameters": 39_360 - 7_744},
+            {"parameters": 23_872 - 7_744},
         )
         for version in (1, 2)
     },
@@ -123,11 +125,6 @@ CASES = {
         f"prepare(Accelerator(fsdp_plugin={PLUGIN}(mixed_precision_policy=fsdp.MixedPrecision(torch.bfloat16, torch.float32, torch.float16))))",
         {"param_dtype": "bf16", "reduce_dtype": "fp32", "buffer_dtype": "torch.float16"},
     ),
-    "context-parallel": (
-        "--profile full_shard",
-        "prepare(Accelerator(parallelism_config=ParallelismConfig(cp_size=2, dp_shard_size=2)))",
-        {"cp_size": 2, "mesh": [1, 4]},
-    ),
 }
 REFUSED = {
     "typo": (FULL, "arguments(fsdp=True, fsdp_config={'cpu_ofload': True})", "fsdp_cpu_ofload"),
@@ -141,6 +138,11 @@ REFUSED = {
         FULL,
         f"Accelerator(fsdp_plugin={PLUGIN}(param_init_fn=print))",
         "param_init_fn",
+    ),
+    "rows-never-split": (
+        "--profile full_shard",
+        "forward(Accelerator(parallelism_config=ParallelismConfig(cp_size=2, dp_shard_size=2)))",
+        "parallelism_config_cp_size: the number of ranks that split a row should be 2",
     ),
     "changed-later": (
         FULL,
@@ -192,7 +194,7 @@ def test_origins_the_banner_and_checkpointing(cases):
     assert "ACCELERATE_GRADIENT_ACCUMULATION_STEPS=7 is set aside" in output
     precision = results["shard_grad_op-2"]["settings"]["mixed_precision"]
     assert (precision["value"], precision["source"]) == ("bf16", "profile")
-    assert len(results["recomputed"]["checkpointed_modules"]) == 4
+    assert len(results["recomputed"]["checkpointed_modules"]) == 2
     assert results["recomputed"]["norms"] == approx(results["plain"]["norms"], rel=1e-6)
 
 
@@ -222,6 +224,19 @@ def test_a_script_sees_its_own_world_and_its_status_comes_back(tmp_path):
     assert done.status == 7 and "__main__ ['7', '--profile', 'x']" in done.output
     done = python("-m", "launcher", "run", "--num_processes", 1, "-m", "script", 0, cwd=tmp_path)
     assert done.status == 3 and "without preparing a model" in done.output
+
+
+@pytest.mark.parametrize("key", ["parallelism_config_tp_size", "parallelism_config_cp_size"])
+def test_a_mesh_axis_that_splits_nothing_is_not_verified(model, tmp_path, key):
+    (tmp_path / "script.py").write_text(
+        "import accelerate, transformers\n"
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({str(model)!r})\n"
+        "accelerate.Accelerator().prepare(model)\n"
+    )
+    flags = ["--profile", "full_shard", "--device", "cpu", "--num_processes", 2, f"--{key}", 2]
+    done = launcher("run", *flags, tmp_path / "script.py")
+    assert done.status == 3 and key in done.output.partition("error[")[2], done.output
+    assert "verified" not in done.output
 
 
 def test_the_trainer_example_under_accelerate_launch(model, text, tmp_path):

@@ -19,7 +19,6 @@ def banner(placement: Placement, verdict: Verdict) -> Text:
     settings, observed = placement.asked, verdict.observed
     engine = f"FSDP{observed.fsdp_version}" if observed.fsdp_version else "DDP"
     ranks = counted(settings.num_processes, "GPU" if placement.device == "cuda" else "CPU rank")
-    state = ("NOT as asked", "bold yellow") if verdict.differences else ("verified", "bold green")
     lines = [
         f"mesh {observed.mesh}, {counted(len(observed.units), 'unit')}, "
         f"{observed.parameter_share:.0%} of {observed.parameters:,} parameters on this rank",
@@ -32,9 +31,17 @@ def banner(placement: Placement, verdict: Verdict) -> Text:
         lines.append("no GPU was found, so the ranks run on the CPU, over gloo")
     return Text.assemble(
         (f"{engine} {observed.fsdp_sharding_strategy} on {ranks}: ", "bold"),
-        state,
+        _state(verdict),
         *(f"\n  {line}" for line in lines),
     )
+
+
+def _state(verdict: Verdict) -> tuple[str, str]:
+    if verdict.differences:
+        return "NOT as asked", "bold yellow"
+    if verdict.pending:
+        return f"{', '.join(verdict.pending)} is checked in the first forward pass", "bold"
+    return "verified", "bold green"
 
 
 def _origins(settings: Settings) -> Iterator[str]:

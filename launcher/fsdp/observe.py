@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.settings import Mesh
 from launcher.fsdp import torch_internals
+from launcher.fsdp.context_parallel import Split, split_of_first_pass
 from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.torch_internals import Unit
+from launcher.fsdp.torch_internals import Compilation, Unit
 from launcher.fsdp.units import class_names, plain_name
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -42,6 +43,11 @@ class Observation:
     checkpoints_replay_dropout: bool = True
     fsdp_activation_checkpointing_offload: bool = False
     compiled_modules: int = 0
+    compiled_whole: bool = False
+    compilations: tuple[Compilation, ...] = ()
+    device: str = "cpu"  # of the parameters
+    tensor_parallel_size: int = 1
+    context_split: Split | None = None  # None unless a forward pass was watched
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"mesh": list(self.mesh)}
@@ -50,12 +56,18 @@ class Observation:
 def observe(model: nn.Module) -> Observation:
     units = list(torch_internals.live_units(model))
     checkpointed = torch_internals.checkpointed_modules(model)
+    compiled = {m: found for m in model.modules() if (found := torch_internals.compilation(m))}
+    tensors = len(list(model.parameters()))
     return Observation(
         **(_sharding(model, units) if units else _replication(model)),
         checkpointed_modules=tuple(checkpointed),
         checkpoints_replay_dropout=all(checkpointed.values()),
         fsdp_activation_checkpointing_offload=torch_internals.offloads_activations(model),
-        compiled_modules=sum(map(torch_internals.is_compiled, model.modules())),
+        compiled_modules=len(compiled),
+        compiled_whole=any(len(list(module.parameters())) == tensors for module in compiled),
+        compilations=tuple(dict.fromkeys(compiled.values())),
+        device=_common(parameter.device.type for parameter in model.parameters()),
+        context_split=split_of_first_pass(model),
     )
 
 
@@ -68,6 +80,7 @@ def _replication(model: nn.Module) -> dict[str, Any]:
         "units": {},
         "parameters": sum(each.numel() for each in model.parameters()),
         "parameter_share": 1.0,
+        "param_dtype": _dtypes([torch_internals.autocast_dtype(model)]),
         "master_dtype": _dtypes(each.dtype for each in model.parameters() if each.requires_grad),
     }
 
@@ -86,6 +99,7 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
         "mesh": min(unit.mesh for unit in units),
         "units": {unit.name: unit.parameters for unit in units},
         "ignored_modules": torch_internals.ignored_modules(model),
+        "tensor_parallel_size": max(unit.tensor_parallel_size for unit in units),
         "parameters": parameters,
         "parameter_share": sum(unit.held for unit in units) / parameters,
         "master_dtype": _dtypes(dtype for unit in units for dtype in unit.trained_dtypes),

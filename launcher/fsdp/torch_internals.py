@@ -1,9 +1,10 @@
-"""The private state of FSDP and of process groups. `tests/test_upstream.py` watches it."""
+"""The private state of FSDP, torch.compile, autocast and process groups."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from math import prod
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class Unit:
     backward_prefetch_depth: int
     use_orig_params: bool = True
     limit_all_gathers: bool = True
+    tensor_parallel_size: int = 1
 
 
 def live_units(model: nn.Module) -> Iterator[Unit]:
@@ -98,7 +100,14 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
         forward_prefetch_depth=len(state._states_to_forward_prefetch),
         backward_prefetch="BACKWARD_PRE" if backward_depth else "NO_PREFETCH",
         backward_prefetch_depth=backward_depth,
+        tensor_parallel_size=max(_ranks_that_split(each, beyond=mesh.ndim) for each in parameters),
     )
+
+
+def _ranks_that_split(parameter: DTensor, *, beyond: int) -> int:
+    """FSDP's own dimensions come first in a parameter's mesh."""
+    dimensions = list(zip(parameter.device_mesh.shape, parameter.placements, strict=True))
+    return prod(size for size, placement in dimensions[beyond:] if not placement.is_replicate())
 
 
 def ignored_modules(model: nn.Module) -> tuple[str, ...]:
@@ -125,12 +134,46 @@ def offloads_activations(model: nn.Module) -> bool:
     return any(isinstance(module, OffloadWrapper) for module in model.modules())
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Looks through autocast's wrappers, which copy the attributes of what they wrap."""
-    forward = module.forward
-    exempt = getattr(forward, "_torchdynamo_disable", False)
-    in_place = hasattr(forward, "_torchdynamo_orig_callable") and not exempt
-    return in_place or module._compiled_call_impl is not None
+@dataclass(frozen=True)
+class Compilation:
+    backend: str
+    mode: str
+    fullgraph: bool
+    dynamic: bool | None
+
+
+def compilation(module: nn.Module) -> Compilation | None:
+    context = _held_by_wrappers(module._compiled_call_impl or module.forward, "OptimizeContext")
+    if context is None:
+        return None
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    config = getattr(backend, "config", {})
+    modes = {"max_autotune": "max-autotune", "triton.cudagraphs": "reduce-overhead"}
+    return Compilation(
+        getattr(backend, "compiler_name", str(backend)),
+        next((mode for option, mode in modes.items() if config.get(option)), "default"),
+        bool(context.fullgraph),
+        context._dynamic,
+    )
+
+
+def autocast_dtype(model: nn.Module) -> torch.dtype | None:
+    """That of the autocast which accelerate wraps around a model's forward."""
+    casts = (_held_by_wrappers(module.forward, "autocast") for module in model.modules())
+    return next((cast.fast_dtype for cast in casts if cast and cast._enabled), None)
+
+
+def _held_by_wrappers(function: Any, class_name: str) -> Any:
+    """The object of that class in the closure of `function`, or of one that it wraps."""
+    while function is not None:
+        for cell in getattr(function, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                if type(cell.cell_contents).__name__ == class_name:
+                    return cell.cell_contents
+        function = getattr(function, "__wrapped__", None)
+    return None
 
 
 def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:

@@ -12,7 +12,8 @@ from wrapt import register_post_import_hook
 
 from launcher.config.environment import export
 from launcher.config.resolve import Request
-from launcher.diagnostics import Diagnostic, VerificationError
+from launcher.diagnostics import error
+from launcher.fsdp.verify import hold_to
 from launcher.scripts import session as sessions
 from launcher.scripts.session import Session
 
@@ -47,7 +48,7 @@ def run_script(script: Script, request: Request, *, is_first_rank: bool) -> int:
     except SystemExit as exit_:
         if exit_.code not in (None, 0) or {"-h", "--help"} & set(script.arguments):
             raise
-    _require_a_prepared_model(script, session)
+    _require_a_verified_model(script, session)
     return 0
 
 
@@ -55,16 +56,16 @@ def _install(session: Session, module: str, function: str, library: Any) -> None
     getattr(import_module(f"launcher.scripts.{module}"), function)(session, library)
 
 
-def _require_a_prepared_model(script: Script, session: Session) -> None:
-    if session.has_prepared_a_model:
+def _require_a_verified_model(script: Script, session: Session) -> None:
+    verdicts = [verdict for accelerator in session.accelerators for verdict in accelerator.verdicts]
+    if not verdicts:
+        missed = "preparing a model, so the settings"
+        hint = "they apply in Trainer.train() and Accelerator.prepare()"
+    elif all(verdict.pending for verdict in verdicts):
+        missed = f"a training pass, so {', '.join(verdicts[0].pending)}"
+        hint = "it acts while the model trains"
+    else:
         return
-    severity = "error" if session.placement().asked.verify == "error" else "warning"
-    found = Diagnostic(
-        severity,  # type: ignore[arg-type]
-        "nothing-prepared",
-        f"{script.target} ended without preparing a model, so the settings applied to nothing",
-        hint="they apply in Trainer.train() and Accelerator.prepare(); --verify warn lets it pass",
-    )
-    if severity == "error":
-        raise VerificationError(found)
-    session.tell((found,))
+    message = f"{script.target} ended without {missed} applied to nothing"
+    found = error("nothing-prepared", message, hint=f"{hint}; --verify warn lets it pass")
+    session.tell(hold_to(session.placement().asked, found))

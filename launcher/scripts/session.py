@@ -33,10 +33,6 @@ class Session:
             terminal.report(found for found in diagnostics if found not in self._told)
         self._told.update(diagnostics)
 
-    @property
-    def has_prepared_a_model(self) -> bool:
-        return any(accelerator.verdicts for accelerator in self.accelerators)
-
 
 # Set in the ranks of `launcher run`, and nowhere else.
 current: Session | None = None

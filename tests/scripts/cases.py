@@ -67,6 +67,11 @@ def prepare(accelerator, net=None):
     return describe(accelerator)
 
 
+def forward(accelerator):
+    accelerator.prepare(model())(torch.arange(16, device=accelerator.device)[None])
+    return describe(accelerator)
+
+
 def with_a_frozen_block():
     net = model()
     net.model.layers[0].requires_grad_(False)
@@ -89,7 +94,6 @@ def describe(accelerator):
     facts["buffer_dtype"] = str(
         getattr(plugin and plugin.mixed_precision_policy, "buffer_dtype", None)
     )
-    facts["cp_size"] = getattr(accelerator.parallelism_config, "cp_size", None)
     return observed.to_json() | facts | {"settings": accelerator.placement.asked.to_json()}
 
 
