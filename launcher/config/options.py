@@ -3,14 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import PurePath
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -146,7 +146,7 @@ class Options:
 
     @property
     def declarations(self) -> dict[str, Option]:
-        return declared(type(self))
+        return declared(cast(Hashable, type(self)))
 
     def origin(self, key: str) -> Origin:
         return self.history[key][-1].origin

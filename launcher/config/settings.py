@@ -351,6 +351,9 @@ class Settings(Options):
     def ranks_per_machine(self) -> int:
         return self.num_processes // self.num_machines
 
+    def machine_of(self, rank: int) -> int:
+        return rank // self.ranks_per_machine
+
 
 @dataclass(frozen=True)
 class Shorthands:

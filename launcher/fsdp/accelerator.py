@@ -1,6 +1,6 @@
 """An `Accelerator` that prepares models as the settings say, and then checks that it did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,11 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from launcher import terminal
 from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, units, weights
+from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, weights
 from launcher.fsdp.banner import banner
+from launcher.fsdp.claims import CLAIMS, Claim
+from launcher.fsdp.context_parallel import watch_first_pass
+from launcher.fsdp.mesh import device_mesh
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.plugin import (
     build_dynamo_plugin,
@@ -23,6 +26,7 @@ from launcher.fsdp.plugin import (
     export_variables,
 )
 from launcher.fsdp.ranks import join_ranks
+from launcher.fsdp.readying import Readied, ready_for_sharding
 from launcher.fsdp.verify import Verdict, verify
 
 
@@ -38,6 +42,7 @@ class ShardingAccelerator(Accelerator):
         self.placement, self.settings = placement, placement.settings
         self.verdicts: list[Verdict] = []
         self._read_rows: weights.ReadRows | None = None
+        self._claims: Sequence[Claim] = ()
         join_ranks(self.settings, placement.device)
         export_variables(placement)
         accelerate_internals.forget_earlier_accelerators()
@@ -54,11 +59,11 @@ class ShardingAccelerator(Accelerator):
         )
         if plugin:
             accelerate_internals.switch_to_fsdp(self, plugin)
+            parallelism = build_parallelism(self.settings)
+            self._mesh = device_mesh(self.settings, parallelism, placement.device)
         if self.is_fsdp2:
-            self.state.parallelism_config = build_parallelism(self.settings)
-            self.state.device_mesh = fsdp2.build_mesh(self.parallelism_config, placement.device)
-        elif plugin:
-            self._fsdp1_mesh = fsdp1.build_mesh(self.settings.mesh, placement.device)
+            self.state.parallelism_config = parallelism
+            self.state.device_mesh = parallelism.device_mesh = self._mesh
         if self.settings.mixed_precision == "fp16" and placement.device == "cpu":
             self._scale_losses_on_cpu()
 
@@ -97,19 +102,21 @@ class ShardingAccelerator(Accelerator):
                 plugin = self.state.fsdp_plugin
                 ignored = plugin.ignored_modules or []
                 model = fsdp1.wrap_with_fsdp1(
-                    model, plugin, chosen, ignored, self._fsdp1_mesh, self.device, self._read_rows
+                    model, plugin, chosen, ignored, self._mesh, self.device, self._read_rows
                 )
             model = super().prepare_model(model, device_placement)
         self._verify(model)
         return model
 
-    def prepare_empty_model(self, model: nn.Module, read_rows: weights.ReadRows) -> nn.Module:
-        """Shard a model whose parameters are on the meta device, reading them as it goes."""
-        self._read_rows = read_rows
+    def prepare_built_model(
+        self, model: nn.Module, claims: Sequence[Claim], read_rows: weights.ReadRows | None
+    ) -> nn.Module:
+        """Also verifies `claims`, and reads the parameters that are on the meta device."""
+        self._claims, self._read_rows = claims, read_rows
         try:
             return self.prepare(model)
         finally:
-            self._read_rows = None
+            self._claims, self._read_rows = (), None
 
     def _is_new(self, model: nn.Module) -> bool:
         return not getattr(model, "_is_accelerate_prepared", False)
@@ -128,45 +135,32 @@ class ShardingAccelerator(Accelerator):
     @contextmanager
     def _sharding(self, model: nn.Module) -> Iterator[list[nn.Module]]:
         """Ready `model` for accelerate, and yield the modules that are to become units."""
-        chosen: list[nn.Module] = []
-        fields: dict[str, Any] = {}
+        readied = Readied()
         if not isinstance(model, FSDPModule | FullyShardedDataParallel):  # those are only verified
-            if self.settings.mixed_precision != "no":
-                weights.keep_fp32_master_weights(model)
-            if self.settings.use_fsdp:
-                chosen, fields = self._ready_for_fsdp(model)
-            elif self.settings.dynamo_backend != "no":
-                units.compile_blocks(model, self.state.dynamo_plugin)
-        with accelerate_internals.sharding_only(self.state, set(chosen).__contains__, **fields):
-            yield chosen
-
-    def _ready_for_fsdp(self, model: nn.Module) -> tuple[list[nn.Module], dict[str, Any]]:
-        plugin = self.state.fsdp_plugin
-        ignored = units.ignored_modules(model, plugin.ignored_modules)
-        unsharded = {inner for module in ignored for inner in module.modules()}
-        chosen = [u for u in units.select_units(model, plugin, self.settings) if u not in unsharded]
-        rank_0_loads = plugin.cpu_ram_efficient_loading and not self._read_rows
-        if rank_0_loads or self.settings.fsdp_sync_module_states:
-            weights.broadcast_from_first_rank(list(model.buffers()))
-            if self.is_fsdp2 and not rank_0_loads:
-                weights.broadcast_from_first_rank(list(model.parameters()))
-        if self.settings.dynamo_backend != "no":
-            units.compile_blocks(model, self.state.dynamo_plugin)
-        if plugin.activation_checkpointing:
-            offload = plugin.activation_checkpointing_offload
-            chosen = units.checkpoint_units(model, chosen, offload=offload)
-        return chosen, {
-            "ignored_modules": ignored or None,
-            "cpu_ram_efficient_loading": rank_0_loads,
-        }
+            reads = self._read_rows is not None
+            readied = ready_for_sharding(model, self.settings, self.state, reads_own_shards=reads)
+        is_unit = set(readied.units).__contains__
+        with accelerate_internals.sharding_only(self.state, is_unit, **readied.plugin_fields):
+            yield readied.units
 
     def _verify(self, model: nn.Module) -> None:
-        has_own_policy = self.settings.use_fsdp and (
-            self.state.fsdp_plugin.auto_wrap_policy is not self._own_policy
-        )
-        typed = self.settings.origin(WRAP_POLICY).source is Source.COMMAND_LINE
-        kept = frozenset([WRAP_POLICY] if has_own_policy and not typed else [])
-        self.verdicts.append(verdict := verify(model, self.settings, kept=kept))
-        if self.is_main_process:
-            terminal.report(verdict.differences)
-            terminal.err.print(banner(self.placement, verdict))
+        claims = [*CLAIMS, *self._claims]
+        if self._has_a_policy_of_the_scripts():
+            claims = [claim for claim in claims if WRAP_POLICY not in claim.keys]
+        index = len(self.verdicts)
+
+        def judge() -> None:
+            self.verdicts[index : index + 1] = [verdict := verify(model, self.settings, claims)]
+            if self.is_main_process:
+                terminal.report(verdict.differences)
+                terminal.err.print(banner(self.placement, verdict))
+
+        judge()
+        if self.verdicts[index].pending:
+            watch_first_pass(model, then=judge)
+
+    def _has_a_policy_of_the_scripts(self) -> bool:
+        if not self.settings.use_fsdp:
+            return False
+        is_typed = self.settings.origin(WRAP_POLICY).source is Source.COMMAND_LINE
+        return self.state.fsdp_plugin.auto_wrap_policy is not self._own_policy and not is_typed

@@ -4,21 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from launcher.config.settings import Mesh
 from launcher.fsdp import torch_internals
 from launcher.fsdp.units import plain_name
 from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
-
-
-def build_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
-    """FSDP1 takes two dimensions for its hybrid strategies only."""
-    if min(mesh) > 1:
-        return init_device_mesh(device_type, mesh, mesh_dim_names=("dp_replicate", "dp_shard"))
-    return init_device_mesh(device_type, (max(mesh),), mesh_dim_names=("dp_shard",))
 
 
 def wrap_with_fsdp1(

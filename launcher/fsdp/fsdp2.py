@@ -1,26 +1,9 @@
-"""What FSDP2 needs beyond accelerate's plugin: a mesh in every case, and prefetching."""
+"""FSDP2's prefetching, which accelerate's plugin does not reach."""
 
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-
-
-def build_mesh(parallelism: Any, device_type: str) -> DeviceMesh:
-    if parallelism.dp_shard_cp_dim_names:
-        return parallelism.get_device_mesh(device_type)
-    # accelerate drops a dimension of size 1, and then finds nothing to shard over.
-    sizes = {
-        "dp_replicate": parallelism.dp_replicate_size,
-        "dp_shard_cp": 1,
-        "tp": parallelism.tp_size,
-    }
-    kept = {name: size for name, size in sizes.items() if size > 1 or name == "dp_shard_cp"}
-    parallelism.device_mesh = init_device_mesh(
-        device_type, tuple(kept.values()), mesh_dim_names=tuple(kept)
-    )
-    return parallelism.device_mesh
 
 
 def set_prefetch(model: nn.Module, units: list[Any], forward: int, backward: int) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -80,6 +81,26 @@ def from_first_rank(value: T) -> T:
     box = [value]
     dist.broadcast_object_list(box, src=0)
     return box[0]
+
+
+def across_ranks(*numbers: float, group: dist.ProcessGroup | None = None) -> list[list[float]]:
+    """Each number's value on every rank, in one collective."""
+    mine = torch.tensor(numbers, dtype=torch.float64)
+    everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyones, mine, group)
+    return torch.stack(everyones).T.tolist()
+
+
+def on_first_rank(action: Callable[[], Any]) -> None:
+    """The others wait, and share its refusal."""
+    refusal = None
+    if is_first_rank():
+        try:
+            action()
+        except LauncherError as raised:
+            refusal = raised
+    if refusal := from_first_rank(refusal):
+        raise refusal
 
 
 def check_ranks_agree(*resolved: Options) -> None:

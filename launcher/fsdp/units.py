@@ -1,4 +1,4 @@
-"""Choosing the modules that become FSDP units, and what is applied to them before sharding."""
+"""Choosing the modules that become FSDP units."""
 
 import re
 from collections import Counter
@@ -6,12 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    checkpoint_wrapper,
-    offload_wrapper,
-)
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 from launcher.config.settings import WRAP_CLASSES, WRAP_POLICY, WRAP_THRESHOLD, Settings
@@ -136,37 +131,3 @@ def _nothing_wrapped(model: nn.Module, message: str, settings: Settings, key: st
     ) or ", ".join(sorted({type(module).__name__ for module in model.children()}))
     hint = f"this model's block classes are {listed}; name one in {WRAP_CLASSES}"
     return LauncherError.of("nothing-wrapped", message, settings.origin(key), hint=hint)
-
-
-def checkpoint_units(model: nn.Module, units: list[nn.Module], *, offload: bool) -> list[nn.Module]:
-    """Recompute each unit, with the same dropout masks. Returns the units, now wrappers."""
-    if getattr(model, "is_gradient_checkpointing", False):
-        model.gradient_checkpointing_disable()  # type: ignore[operator]
-    wrappers: dict[nn.Module, nn.Module] = {}
-    for unit in units:
-        wrapper = checkpoint_wrapper(unit, preserve_rng_state=True)
-        wrappers[unit] = offload_wrapper(wrapper) if offload else wrapper
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if child in wrappers:
-                setattr(parent, name, wrappers[child])
-        if "PreTrainedModel" in class_names(parent):
-            parent.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
-    return list(wrappers.values())
-
-
-def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A recomputed block would add its keys to the cache twice."""
-    if module.training and torch.is_grad_enabled() and "use_cache" in kwargs:
-        kwargs["use_cache"] = False
-    return args, kwargs
-
-
-def compile_blocks(model: nn.Module, dynamo: Any) -> None:
-    """In place and below FSDP's hooks, so that no name changes and no graph breaks on them."""
-    blocks = repeated_blocks(model) if dynamo.use_regional_compilation else []
-    options = dynamo.to_kwargs() | {"backend": dynamo.backend.value.lower()}
-    if options.get("backend") != "inductor":
-        options.pop("mode", None)
-    for block in blocks or [model]:
-        block.forward = torch.compile(block.forward, **options)
