@@ -1,18 +1,18 @@
 """Each piece of the tuned path gives the plain path's loss and gradients."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import tiny
 import torch
+from resolving import recipe_of
 
 import launcher
-from launcher.config.recipe import resolve_recipe
 from launcher.data.batches import collate
-from launcher.model.fast_path import TUNED_FAMILIES, tune
-
-RECIPE = resolve_recipe("train", [])
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.fast_path import TUNED_FAMILIES
+from launcher.model.stored import StoredModel
+from launcher.model.weights import Base
 
 
 def rows_of(*lengths):
@@ -24,10 +24,13 @@ def rows_of(*lengths):
 
 
 def loss_and_gradients(model, rows, *, tuned):
-    tuning = tune(model, replace(RECIPE, tuned=tuned), launcher.resolve(), 64, "cpu")
-    objective, loss = tuning.loss(model, collate(rows, packed=tuning.packed))
+    stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=64)
+    blueprint = Blueprint.for_training(stored, recipe, launcher.resolve(), "cpu")
+    draft = build_model(blueprint, lambda _: Base(model)).draft
+    objective, loss = draft.loss(model, collate(rows, packed=draft.packs_rows))
     (objective / 7).backward()
-    return tuning, loss, {name: parameter.grad for name, parameter in model.named_parameters()}
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return draft.fast_path, loss, gradients
 
 
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (16, 16)], ids=["ragged", "even"])
@@ -36,10 +39,10 @@ def test_tuned_equals_plain(family, lengths, monkeypatch):
     monkeypatch.setattr("launcher.model.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
     options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
     _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
-    tuning, *tuned = loss_and_gradients(
+    pieces, *tuned = loss_and_gradients(
         tiny.model(family, **options), rows_of(*lengths), tuned=True
     )
-    assert tuning.packed and tuning.chunked
+    assert pieces == {"packed": True, "chunked_loss": True}
     torch.testing.assert_close(tuned, plain, rtol=1e-4, atol=1e-5)
 
 
@@ -58,7 +61,7 @@ def test_models_that_do_not_fit_keep_their_own_loss(family, options, packed, chu
     reference, ids = tiny.model(family, **options), torch.tensor(row[0])[None]
     own = reference(ids, labels=ids.masked_fill(~torch.tensor(row[1]), -100)).loss
     (own * row[1].sum() / 7).backward()
-    tuning, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=True)
-    assert (tuning.packed, tuning.chunked) == (packed, chunked)
+    pieces, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=True)
+    assert pieces == {"packed": packed, "chunked_loss": chunked}
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-5)

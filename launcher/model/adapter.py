@@ -1,5 +1,7 @@
 """LoRA adapters, through peft."""
 
+from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -7,10 +9,42 @@ import torch
 from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
+from launcher.fsdp.claims import Claim
+from launcher.fsdp.units import class_names
+from launcher.model.blueprint import Draft, Product
 
 
-def add_adapter(model: Any, recipe: Recipe) -> Any:
+def add_adapter(draft: Draft) -> Iterator[Claim]:
+    recipe = draft.blueprint.recipe
+    if not recipe.lora_rank:
+        return
     peft = import_extra("peft", extra="lora")
+    draft.model = model = _wrap(peft, draft.base, recipe)
+    if draft.has_values:
+        _initialize(model, recipe.seed)
+    config = deepcopy(model.peft_config["default"])
+    config.base_model_name_or_path, config.inference_mode = draft.blueprint.stored.address, True
+    draft.product = Product(
+        "adapter", _saved_names(peft, model), torch.float32, config.save_pretrained
+    )
+    yield Claim(
+        ("lora_rank",), "the adapter's rank", lambda live: ([recipe.lora_rank], _ranks(live.model))
+    )
+
+
+def _saved_names(peft: Any, model: Any) -> dict[str, str]:
+    state = model.state_dict()
+    live_names = {id(tensor): name for name, tensor in state.items()}
+    saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
+    return {live_names[id(tensor)]: name for name, tensor in saved.items()}
+
+
+def _ranks(model: torch.nn.Module) -> list[int]:
+    layers = (module for module in model.modules() if "LoraLayer" in class_names(module))
+    return sorted({rank for layer in layers for rank in vars(layer)["r"].values()})
+
+
+def _wrap(peft: Any, model: Any, recipe: Recipe) -> Any:
     layers = {name.rpartition(".")[2]: name for name, m in model.named_modules() if _is_layer(m)}
     names = [name for name, _ in model.named_modules()]
     targets = [target for target in recipe.lora_target_modules if target != "all-linear"]
@@ -35,7 +69,7 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
         raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}") from None
 
 
-def initialize_adapter(model: Any, seed: int) -> None:
+def _initialize(model: Any, seed: int) -> None:
     """The same fp32 values on every rank, whether the model around them is loaded or empty."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

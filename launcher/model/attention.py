@@ -6,14 +6,9 @@ import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from launcher.data.batches import RowLengths
+
 PACKED_ATTENTION = "packed_rows"
-
-
-class RowLengths:
-    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
-
-    def __init__(self, lengths: list[int]) -> None:
-        self.lengths = lengths
 
 
 def register_packed_attention() -> None:

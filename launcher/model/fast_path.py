@@ -1,20 +1,18 @@
-"""Which models take the tuned path, and putting a model on it."""
+"""The stages that `--tuned` stands for, and the models that each can serve."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
-from launcher.data.batches import Batch
-from launcher.fsdp.units import repeated_blocks
+from launcher.fsdp.claims import Claim
+from launcher.fsdp.units import class_names, repeated_blocks
 from launcher.model.attention import PACKED_ATTENTION, register_packed_attention
-from launcher.model.loss import ChunkedLoss, PlainLoss
+from launcher.model.blueprint import Draft
+from launcher.model.loss import ChunkedLoss
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
 # `tests/test_fast_path.py` compares each with the plain path.
@@ -38,50 +36,72 @@ TUNED_FAMILIES = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Tuning:
-    packed: bool
-    chunked: bool
-    loss: Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]
-
-
-def tune(
-    model: Any, recipe: Recipe, settings: Settings, max_length: int, device_type: str
-) -> Tuning:
-    """Call before sharding. `model` is the transformers model, inside any adapter."""
-    config, head = model.config, model.get_output_embeddings()
-    fits = (
-        recipe.tuned
-        and config.model_type in TUNED_FAMILIES
-        and type(model).__module__.startswith("transformers.")
-        and not getattr(config, "output_router_logits", False)
-    )
-    packed = (
-        fits
+def pack_attention(draft: Draft) -> Iterator[Claim]:
+    config = draft.base.config
+    window = getattr(config, "sliding_window", None)
+    draft.fast_path["packed"] = (
+        _is_served(draft)
         and config._attn_implementation == "sdpa"
-        and (getattr(config, "sliding_window", None) or max_length) >= max_length
+        and not (window and window < draft.blueprint.max_length)
         and not getattr(config, "use_bidirectional_attention", False)
+        and not _forbids_graph_breaks(draft.blueprint.settings)
     )
-    chunked = (
-        fits
+    expected: str | None = draft.blueprint.recipe.attn_implementation
+    if draft.packs_rows:
+        register_packed_attention()
+        config._attn_implementation = expected = PACKED_ATTENTION
+    if expected:
+        yield Claim(
+            ("attn_implementation",),
+            "the attention",
+            lambda live: (expected, _attention(live.model)),
+        )
+
+
+def chunk_loss(draft: Draft) -> Iterator[Claim]:
+    head, settings = draft.base.get_output_embeddings(), draft.blueprint.settings
+    draft.fast_path["chunked_loss"] = (
+        _is_served(draft)
         and type(head) is nn.Linear
         and head.bias is None
-        and not getattr(config, "final_logit_softcapping", None)
+        and not getattr(draft.base.config, "final_logit_softcapping", None)
+        and (settings.dynamo_use_regional_compilation or not _forbids_graph_breaks(settings))
     )
-    if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:  # both break the graph
-        packed, chunked = False, chunked and settings.dynamo_use_regional_compilation
-    if fits and settings.dynamo_backend == "no" and not settings.fsdp_activation_checkpointing:
-        _recompute_norms(model)
-    if packed:
-        register_packed_attention()
-        config._attn_implementation = PACKED_ATTENTION
-    return Tuning(packed, chunked, ChunkedLoss(head, device_type) if chunked else PlainLoss(config))
+    if draft.fast_path["chunked_loss"]:
+        draft.loss = loss = ChunkedLoss(head, draft.blueprint.device)
+        yield Claim(("tuned",), "the loss in the head", lambda live: (True, loss.is_in(live.model)))
 
 
-def _recompute_norms(model: nn.Module) -> None:
-    """An RMS norm stores up to three copies of its input, and costs almost nothing to redo."""
-    for block in repeated_blocks(model):
+def recompute_norms(draft: Draft) -> Iterable[Claim]:
+    """An RMS norm stores up to three copies of its input, and costs almost nothing to redo.
+
+    It changes no number and no setting asks for it, so there is nothing to claim.
+    """
+    settings = draft.blueprint.settings
+    is_done_otherwise = settings.dynamo_backend != "no" or settings.fsdp_activation_checkpointing
+    for block in repeated_blocks(draft.base) if _is_served(draft) and not is_done_otherwise else ():
         for module in block.modules():
             if type(module).__name__.endswith("RMSNorm"):
                 options: Any = {"use_reentrant": False, "preserve_rng_state": False}
                 module.forward = partial(checkpoint, module.forward, **options)
+    return ()
+
+
+def _is_served(draft: Draft) -> bool:
+    config = draft.base.config
+    return (
+        draft.blueprint.recipe.tuned
+        and config.model_type in TUNED_FAMILIES
+        and type(draft.base).__module__.startswith("transformers.")
+        and not getattr(config, "output_router_logits", False)
+    )
+
+
+def _forbids_graph_breaks(settings: Settings) -> bool:
+    """Packed attention and the chunked loss each break the graph."""
+    return settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph
+
+
+def _attention(model: Any) -> str:
+    inner = next(each for each in model.modules() if "PreTrainedModel" in class_names(each))
+    return inner.config._attn_implementation

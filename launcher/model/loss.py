@@ -1,5 +1,6 @@
 """The summed cross-entropy of a batch: from all the logits, or a chunk of them at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from launcher.data.batches import Batch
+
+# The objective and the cross-entropy of a batch, each summed over its labels.
+Loss = Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]
 
 # Logits held at once. CPUs like a chunk that the allocator can reuse, GPUs a long product.
 _CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
@@ -19,7 +23,6 @@ class PlainLoss:
         self._auxiliary_weight = getattr(config, "router_aux_loss_coef", 0.0)
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The objective and the cross-entropy, each summed over the batch's labels."""
         output = model(**batch.inputs, use_cache=False)
         logits = output.logits.flatten(0, 1)[batch.positions].float()
         loss = F.cross_entropy(logits, batch.targets, reduction="sum")
@@ -47,6 +50,9 @@ class ChunkedLoss:
         finally:
             self._batch = None
         return loss, loss.detach()
+
+    def is_in(self, model: nn.Module) -> bool:
+        return any(module.forward == self._head_forward for module in model.modules())
 
     @torch.compiler.disable
     def _head_forward(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Where a model comes from: its config, its tokenizer and its weight files."""
+"""A model as it lies in a folder or on the Hub: its config and its weight files."""
 
 import json
 import os
@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
 
-from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
@@ -24,11 +23,17 @@ _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 class StoredModel:
     name: str
     config: Any
+    generation_config: Any
     trust_remote_code: bool = False
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return self.config.dtype or torch.float32
+
+    @property
+    def address(self) -> str:
+        """The same from any working directory."""
+        return str(Path(self.name).resolve()) if Path(self.name).exists() else self.name
 
     @property
     def max_positions(self) -> int | None:
@@ -42,7 +47,7 @@ class StoredModel:
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
         with (
-            _explained(f"{self.name} as a causal model"),
+            explained(f"{self.name} as a causal model"),
             init_empty_weights(include_buffers=False),
         ):
             model = self.random_model(dtype, **options)
@@ -54,12 +59,6 @@ class StoredModel:
             self.name, dtype=dtype, trust_remote_code=self.trust_remote_code, **options
         )
 
-    def generation_config(self) -> Any:
-        with suppress(OSError, ValueError):
-            if not Path(self.name).is_file():
-                return GenerationConfig.from_pretrained(self.name)
-        return None
-
     def weight_files(self, *, safetensors_only: bool) -> list[Path]:
         """Downloads them, so that the ranks need not."""
         for name in [_SAFETENSORS] if safetensors_only else [_SAFETENSORS, _PICKLES]:
@@ -67,7 +66,7 @@ class StoredModel:
                 return [single]
             if index := self._fetch(f"{name}.index.json"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                with _explained(f"the weights of {self.name}"):
+                with explained(f"the weights of {self.name}"):
                     if any(
                         Path(each).name != each or Path(each).suffix != Path(name).suffix
                         for each in shards
@@ -96,7 +95,7 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> StoredModel:
     is_path = name.startswith((".", "/", "~")) or name.endswith(".json")
     if is_path and not os.path.exists(name):
         raise LauncherError.of("no-model", f"there is no model at {name}")
-    with _explained(f"the model {name}", hint="check its name, and that you may read it"):
+    with explained(f"the model {name}", hint="check its name, and that you may read it"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if "/" in str(config._attn_implementation) and not trust_remote_code:
         message = f"the config of {name} asks for attention code from the Hub"
@@ -105,27 +104,18 @@ def find_model(name: str, *, trust_remote_code: bool = False) -> StoredModel:
         )
     if getattr(config, "quantization_config", None):
         raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
-    return StoredModel(name, config, trust_remote_code)
+    return StoredModel(name, config, _generation_config(name), trust_remote_code)
 
 
-def load_tokenizer(recipe: Recipe) -> Any:
-    name = recipe.tokenizer or recipe.model
-    with _explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
-        if Path(name).is_file():
-            raise ValueError("a config file comes with none")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=recipe.trust_remote_code)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise ValueError("there are no tokenizer files")
-        if not tokenizer.is_fast or tokenizer.eos_token_id is None:
-            raise ValueError("it must be a fast tokenizer with an end token")
-    if recipe.chat_template:
-        with _explained(f"the chat template {recipe.chat_template}"):
-            tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
-    return tokenizer
+def _generation_config(name: str) -> Any:
+    with suppress(OSError, ValueError):
+        if not Path(name).is_file():
+            return GenerationConfig.from_pretrained(name)
+    return None
 
 
 @contextmanager
-def _explained(what: str, hint: str | None = None) -> Iterator[None]:
+def explained(what: str, hint: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # transformers and the Hub's client raise many kinds

@@ -8,6 +8,8 @@ from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
+from launcher.fsdp.weights import ReadRows
+
 
 class StoredWeights:
     def __init__(self, files: list[Path], model: Any) -> None:
@@ -35,9 +37,15 @@ class StoredWeights:
     def load_buffers(self) -> None:
         for buffer in self._model.buffers():
             if id(buffer) in self._keys:
-                buffer.copy_(self.read(self.key_of(buffer), ...))
+                buffer.copy_(self.read(self._key_of(buffer), ...))
 
-    def key_of(self, tensor: torch.Tensor) -> str:
+    def reader_for(self, model: torch.nn.Module) -> ReadRows:
+        """By the names in `model`, which may be an adapter around the one that we were given."""
+        every = model.named_parameters(remove_duplicate=False)
+        keys = {name: self._key_of(parameter) for name, parameter in every if parameter.is_meta}
+        return lambda name, rows: self.read(keys[name], rows)
+
+    def _key_of(self, tensor: torch.Tensor) -> str:
         return next(iter(self._keys[id(tensor)]))
 
     def read(self, key: str, rows: Any) -> torch.Tensor:

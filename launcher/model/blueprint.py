@@ -1,0 +1,78 @@
+"""What is to be built, and the model while its stages work on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from launcher.config.devices import Device
+from launcher.config.recipe import Recipe, resolve_recipe
+from launcher.config.resolve import Request, resolve
+from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError
+from launcher.model.loss import Loss
+from launcher.model.stored import StoredModel
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    stored: StoredModel
+    recipe: Recipe
+    settings: Settings
+    device: Device
+    dtype: torch.dtype  # in which the stored weights are loaded
+
+    @classmethod
+    def for_training(
+        cls, stored: StoredModel, recipe: Recipe, settings: Settings, device: Device
+    ) -> Self:
+        """Frozen weights need no fp32 master copy."""
+        stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
+        dtype = stored.stored_dtype if stays_frozen else torch.float32
+        return cls(stored, recipe, settings, device, dtype)
+
+    @classmethod
+    def plain(cls, stored: StoredModel, dtype: torch.dtype) -> Self:
+        """The model as transformers knows it."""
+        recipe = replace(resolve_recipe("train", []), tuned=False)
+        return cls(stored, recipe, resolve(Request()), "cpu", dtype)
+
+    @property
+    def max_length(self) -> int:
+        asked, limit = self.recipe.max_length, self.stored.max_positions
+        if asked and limit and asked > limit:
+            message = f"max_length: {asked} is past the model's {limit} positions"
+            raise LauncherError.of("bad-value", message, self.recipe.origin("max_length"))
+        return asked or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The part of a model that training changes, and so checkpoints and `model/` hold."""
+
+    noun: str
+    names: dict[str, str]  # of its tensors: in the live model, and in a model folder
+    dtype: torch.dtype  # in which it is saved, unless the user says
+    describe: Callable[[Path], None]  # writes its config files
+
+
+@dataclass
+class Draft:
+    """A stage changes these fields, and returns what the verifier must then find."""
+
+    blueprint: Blueprint
+    base: Any  # the transformers model
+    model: nn.Module  # that, with whatever is around it
+    has_values: bool  # false where only shapes count
+    loss: Loss
+    product: Product
+    fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
+
+    @property
+    def packs_rows(self) -> bool:
+        return self.fast_path["packed"]
