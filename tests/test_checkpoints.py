@@ -1,17 +1,25 @@
 """Checkpoints: exact resumes, other shapes, and damage."""
 
+import gc
 import json
 import resource
 import shutil
 
+import psutil
 import pytest
 import tiny
 import torch
-from processes import launcher, metrics, record
+from processes import launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 from training import _train, attempt, sharding, train
 
+import launcher as api
+from launcher.checkpoint.parts import ModelState, OptimizerState
+from launcher.checkpoint.store import CheckpointStore
+from launcher.fsdp.ranks import join_ranks
+from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 
 STEPS = {"max_steps": 6, "save_steps": 2, "save_total_limit": 0}  # an epoch is 3 steps
@@ -110,7 +118,7 @@ def _flip(path):
 def test_a_damaged_checkpoint_is_passed_over(groups, pairs, saved, tmp_path, name, spoil):
     run = cut_back(saved, tmp_path / "run", 4)
     spoil(run / "checkpoints/step-4" / name)
-    assert train(groups(2), pairs, run, resume=True) == metrics(saved, "loss")
+    assert train(groups(2), pairs, run, resume=True, shards=2) == metrics(saved, "loss")
     assert (run / "checkpoints/damaged-step-4").exists()
 
 
@@ -143,6 +151,64 @@ def test_values_given_now_win_and_the_rest_are_kept(pairs, saved, tmp_path):
         [rate / 10 for rate in metrics(saved, "learning_rate")[4:]]
     )
     assert record(run)["observed"]["fsdp_sharding_strategy"] == "FULL_SHARD"
+
+
+def test_a_new_seed_orders_the_rows_from_the_next_epoch_on(groups, model, pairs, saved, tmp_path):
+    """Resumed twice within the first epoch, which has 3 steps."""
+    run, ranks = tmp_path / "run", groups(2)
+    train(ranks, pairs, run, model=model, use_fsdp=True, max_steps=1, save_steps=1)
+    for steps in (2, 6):
+        train(ranks, pairs, run, resume=True, shards=2, seed=7, max_steps=steps)
+    train(ranks, pairs, tmp_path / "7", model=model, use_fsdp=True, seed=7, max_steps=6)
+    old, new = metrics(saved, "tokens"), metrics(tmp_path / "7", "tokens")
+    assert old[:3] != new[:3] and old[3:] != new[3:]
+    assert metrics(run, "tokens") == old[:3] + new[3:]
+
+
+def _through_a_bare_store(folder):
+    """A model and an optimizer that the trainer has never seen. One layer gets no gradient."""
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+        optimizer = torch.optim.Muon(fully_shard(model[0]).parameters())
+        optimizer.add_param_group({"params": list(fully_shard(model[1]).parameters())})
+        parts = {
+            "net": ModelState(model, model.state_dict(), {}),
+            "muon": OptimizerState(model, optimizer),
+        }
+        return model, optimizer, CheckpointStore(folder, parts, {"task": "mine"})
+
+    def step(model, optimizer):
+        model[0](torch.ones(4)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model[0].weight.full_tensor()
+
+    join_ranks(api.resolve(), "cpu")
+    model, optimizer, store = build(0)
+    step(model, optimizer)
+    with store:
+        store.save(1, {})
+    *others, store = build(1)
+    store.restore(Checkpoint.at(folder, 1))
+    same = torch.equal(step(model, optimizer), step(*others))
+    return model[0].weight.to_local().shape, same
+
+
+def _threads():
+    gc.collect()
+    return psutil.Process().num_threads()
+
+
+def test_the_store_takes_any_stateful_things_and_leaves_no_thread(groups, tmp_path):
+    if groups(2).device != "cpu":
+        pytest.skip("the model is built on CPUs")
+    for shape, same in groups(2).run(_through_a_bare_store, tmp_path / "first"):
+        assert shape == (2, 4) and same
+    before = groups(2).run(_threads)
+    groups(2).run(_through_a_bare_store, tmp_path / "second")
+    until(lambda: groups(2).run(_threads) <= before, seconds=5)
 
 
 def test_resume_starts_afresh_prunes_and_can_be_repeated(groups, model, pairs, tmp_path):
@@ -187,7 +253,7 @@ def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
         assert "File too large" in message
     groups(2).close()  # a failed run ends its processes
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
-    assert train(groups(2), pairs, run, resume=True) == metrics(saved, "loss")
+    assert train(groups(2), pairs, run, resume=True, shards=2) == metrics(saved, "loss")
 
 
 def test_export_gives_the_runs_own_model(saved, tmp_path):

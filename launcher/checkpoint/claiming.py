@@ -1,113 +1,95 @@
-"""Taking a run folder for one run, and keeping its record true."""
+"""Taking a run folder for one run, and refusing to start where something would be lost."""
 
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-import psutil
-import torch.distributed as dist
-
-from launcher.checkpoint.choosing import (
-    check_folder_is_free,
-    newest_sound_checkpoint,
-    report_resume,
-)
-from launcher.diagnostics import LauncherError, VerificationError
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
-from launcher.runs.checkpoints import Checkpoint, remove_partial_checkpoints
+from launcher.checkpoint.choosing import newest_sound_checkpoint
+from launcher.checkpoint.identity import START_OVER, Objections
+from launcher.checkpoint.recording import launch_id, open_record, recording_failure, report_resume
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.placement import Placement
+from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank
+from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
 from launcher.runs.folder import RunFolder
-from launcher.train.preparation import Job
 
-_LIBRARIES = ("fsdp-launcher", "torch", "accelerate", "transformers", "datasets")
+
+@dataclass(frozen=True)
+class Intent:
+    """What to do with a run that the folder already holds."""
+
+    resume: bool = False
+    overwrite: bool = False
+    inputs: Mapping[str, str] = field(default_factory=dict)  # paths that must survive, by option
 
 
 @contextmanager
-def claim_folder(job: Job, folder: RunFolder) -> Iterator[Checkpoint | None]:
-    """Call on every rank. Yields the checkpoint to start from."""
-    recipe = job.recipe
+def claim_folder(
+    folder: RunFolder,
+    intent: Intent,
+    placement: Placement,
+    objections: Objections,
+    **facts: Any,
+) -> Iterator[Checkpoint | None]:
+    """Call on every rank. Yields the checkpoint to start from. `facts` go into run.json."""
     if from_first_rank(_is_a_restart(folder)):
-        recipe = replace(recipe, resume=True, overwrite_output_dir=False)
+        intent = replace(intent, resume=True, overwrite=False)
+
+    def start() -> None:
+        if intent.resume:
+            report_resume(folder, checkpoint, {"settings": placement.asked, **facts})
+            remove_partial_checkpoints(folder.checkpoints)
+        else:
+            folder.clear()
+        open_record(folder, placement, facts)
+        folder.drop_metrics_after(checkpoint.step if checkpoint else 0)
+
     with ExitStack() as stack:
-        _on_first_rank(lambda: stack.enter_context(folder.locked()))
-        _on_first_rank(lambda: check_folder_is_free(folder, recipe))
+        on_first_rank(lambda: stack.enter_context(folder.locked()))
+        on_first_rank(lambda: check_folder_is_free(folder, intent))
         _check_folder_is_shared(folder)
-        checkpoint = newest_sound_checkpoint(job, folder) if recipe.resume else None
-        _on_first_rank(lambda: _open_record(job, folder, checkpoint, resumes=recipe.resume))
-        try:
+        checkpoint = newest_sound_checkpoint(folder, objections) if intent.resume else None
+        on_first_rank(start)
+        with recording_failure(folder):
             yield checkpoint
-        except Exception as failure:
-            if is_first_rank():
-                _record_failure(folder, failure)
-            raise
 
 
-def _launch_id() -> str:
-    """The same for every restart of one launcher's ranks."""
-    launcher = psutil.Process(os.getppid())
-    return f"{launcher.pid}@{launcher.create_time():.0f}"
+def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
+    for key, name in intent.inputs.items():
+        path = Path(name).resolve()
+        if any(path.is_relative_to(each.resolve()) for each in (folder.model, folder.checkpoints)):
+            message = f"the {key} lies in {folder.path}, where this run would replace it"
+            raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+    if intent.overwrite and folder.record():
+        return
+    if folder.record() is None and folder.holds_results():
+        message = f"{folder.path} holds a model, checkpoints or metrics that we did not write"
+        raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+    if intent.resume and folder.model.exists() and not list_checkpoints(folder.checkpoints):
+        message = f"the run in {folder.path} is finished, and kept no checkpoint to continue from"
+        raise LauncherError.of("folder-taken", message, hint=START_OVER)
+    if folder.holds_results() and not intent.resume:
+        hint = f"pass --resume to continue it, or {START_OVER}"
+        raise LauncherError.of("folder-taken", f"{folder.path} holds another run", hint=hint)
 
 
 def _is_a_restart(folder: RunFolder) -> bool:
     """Of this very run: torchrun also restarts ranks that have refused another run's folder."""
     restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
-    return restarted and (folder.record() or {}).get("launch_id") == _launch_id()
-
-
-def _on_first_rank(action: Callable[[], Any]) -> None:
-    """The others wait, and share its refusal."""
-    refusal = None
-    if is_first_rank():
-        try:
-            action()
-        except LauncherError as raised:
-            refusal = raised
-    if refusal := from_first_rank(refusal):
-        raise refusal
+    return restarted and (folder.record() or {}).get("launch_id") == launch_id()
 
 
 def _check_folder_is_shared(folder: RunFolder) -> None:
     probe = folder.path / f".probe-{from_first_rank(uuid.uuid4().hex)}"
-    _on_first_rank(probe.touch)
+    on_first_rank(probe.touch)
     # Listing the folder makes a network file system look again.
     seen = from_every_rank(folder.path.is_dir() and probe in list(folder.path.iterdir()))
-    _on_first_rank(probe.unlink)
+    on_first_rank(probe.unlink)
     if not all(seen):
         message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder.path}"
         hint = "give an --output_dir on a file system that all machines share"
         raise LauncherError.of("folder-not-shared", message, hint=hint)
-
-
-def _open_record(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, resumes: bool) -> None:
-    if resumes:
-        report_resume(job, folder, checkpoint)
-        remove_partial_checkpoints(folder.checkpoints)
-    else:
-        folder.clear()
-    folder.update_record(
-        status="running",
-        failure=None,
-        task=job.task,
-        launch_id=_launch_id(),
-        settings=job.placement.asked.to_json(),
-        adapted=[asdict(each) for each in job.placement.adapted],
-        device=job.placement.device,
-        recipe=job.recipe.to_json(),
-        observed=None,
-        versions={name: version(name) for name in _LIBRARIES},
-    )
-    folder.drop_metrics_after(checkpoint.manifest()["position"]["step"] if checkpoint else 0)
-
-
-def _record_failure(folder: RunFolder, failure: Exception) -> None:
-    cause = str(failure) if isinstance(failure, LauncherError) else repr(failure)
-    differences = failure.diagnostics if isinstance(failure, VerificationError) else ()
-    try:
-        folder.update_record(
-            status="failed", failure=cause, differences=[each.to_json() for each in differences]
-        )
-    except OSError as unwritable:  # on a full disk, the first cause is the one to tell
-        print(f"rank {dist.get_rank()} cannot update the record: {unwritable}")

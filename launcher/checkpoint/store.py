@@ -1,56 +1,77 @@
-"""Writing checkpoints. Sharded ones are copied to CPU memory and written in the background."""
+"""Saving named stateful things as checkpoints, and restoring them. Call it all on every rank."""
 
 import shutil
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
+from torch.distributed.checkpoint.stateful import Stateful
 
-from launcher.checkpoint.parts import TENSORS, gathered, training_state
-from launcher.data.steps import Position
+from launcher.checkpoint.copies import gathered, own_shards
+from launcher.checkpoint.identity import Identity
 from launcher.diagnostics import RunError
 from launcher.fsdp.ranks import from_every_rank, is_first_rank
-from launcher.model.export import DESCRIPTION, describe_model
-from launcher.runs.checkpoints import Checkpoint, describe_files, list_checkpoints
-from launcher.train.learner import Learner
-from launcher.train.preparation import Job
+from launcher.runs.checkpoints import (
+    DESCRIPTION,
+    TENSORS,
+    Checkpoint,
+    describe_files,
+    list_checkpoints,
+)
 
 
-class Saver:
-    def __init__(self, job: Job, learner: Learner, folder: Path) -> None:
-        self._job, self._learner, self._folder = job, learner, folder
-        self._sharded = learner.accelerator.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
+@dataclass
+class CheckpointStore:
+    """Inside `with`, sharded checkpoints are written while training goes on."""
+
+    folder: Path
+    parts: Mapping[str, Stateful]
+    identity: Identity
+    sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
+    keep: int = 0  # the newest so many; 0 keeps all
+    describe: Callable[[Path], None] = Path.mkdir  # on rank 0: adds files that hold no state
+
+    def __enter__(self) -> Self:
         # Its own group, so that a save's collectives cannot interleave with training's.
         self._group = dist.new_group(backend="gloo")
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
-        self._last_save = time.monotonic()
+        return self
 
-    def is_overdue(self) -> bool:
-        minutes = self._job.recipe.save_minutes
-        return bool(minutes) and time.monotonic() - self._last_save >= 60 * minutes
-
-    def save(self, position: Position) -> None:
-        self.wait()
-        state = training_state(self._learner)
-        progress = {"position": asdict(position), "loss_scale": self._learner.scaler.state_dict()}
-        checkpoint = Checkpoint.at(self._folder, position.step)
-        state = (
-            tree_map_only(torch.Tensor, _copy_to_cpu, state) if self._sharded else gathered(state)
-        )
-        self._writing = self._thread.submit(self._write, checkpoint, state, progress)
-        if not self._sharded:
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        # All ranks raise a RunError together. After another error, the others may never come.
+        if kind and not issubclass(kind, RunError):
+            return
+        try:
             self.wait()
-        self._last_save = time.monotonic()
+        finally:
+            self._thread.shutdown()
+            dist.destroy_process_group(self._group)
+
+    def save(self, step: int, facts: Mapping[str, Any]) -> None:
+        """`facts` go into the manifest."""
+        self.wait()
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state = own_shards(state) if self.sharded else gathered(state)
+        self._writing = self._thread.submit(
+            self._write, Checkpoint.at(self.folder, step), state, facts
+        )
+        if not self.sharded:
+            self.wait()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Each part gets those of its entries that the checkpoint has."""
+        listed = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
+        stored = {tuple(path[:2]) for path in listed.planner_data.values()}
+        for name, part in self.parts.items():
+            state = {key: each for key, each in part.state_dict().items() if (name, key) in stored}
+            dcp.load({name: state}, checkpoint_id=checkpoint.path / TENSORS)
+            part.load_state_dict(state)
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -61,25 +82,24 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, checkpoint: Checkpoint, state: Any, progress: dict[str, Any]) -> None:
-        partial, job = checkpoint.partial, self._job
+    def _write(self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any]) -> None:
+        partial = checkpoint.partial
         with _naming_the_cause(checkpoint):
             writer = _Writer(partial / TENSORS, per_thread_copy_ahead=0)
-            if self._sharded:
+            if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_first_rank():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
             written = list((partial / TENSORS).glob(f"__{dist.get_rank()}_*"))
             if is_first_rank():
-                describe_model(job, self._learner, partial / DESCRIPTION)
+                self.describe(partial / DESCRIPTION)
                 written += [partial / TENSORS / ".metadata", *(partial / DESCRIPTION).rglob("*.*")]
             listed = from_every_rank(describe_files(partial, written), self._group)
             if is_first_rank():
                 files = {name: entry for part in listed for name, entry in part.items()}
-                facts = {"seed": job.recipe.seed, "save_dtype": job.recipe.save_dtype}
-                checkpoint.commit(files, **progress, **facts, identity=job.identity())
-                for old in list_checkpoints(self._folder)[job.recipe.save_total_limit or 10**9 :]:
+                checkpoint.commit(files, **facts, identity=self.identity)
+                for old in list_checkpoints(self.folder)[self.keep :] if self.keep else ():
                     old.remove()
             dist.barrier(self._group)
 
@@ -92,14 +112,6 @@ class _Writer(dcp.FileSystemWriter):
             raise (
                 failure.__context__ if isinstance(failure.__context__, OSError) else failure
             ) from None
-
-
-def _copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """On the local shard, which spares each tensor a trip through DTensor's dispatcher."""
-    if not isinstance(tensor, DTensor):
-        return tensor.to("cpu", copy=True)
-    local = tensor.to_local().to("cpu", copy=True)
-    return DTensor(local, tensor._spec, requires_grad=False)
 
 
 @contextmanager

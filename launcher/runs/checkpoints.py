@@ -13,6 +13,7 @@ from launcher.runs.files import read_versioned, sync_folder, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+TENSORS, DESCRIPTION = "state", "config"  # the folders beside it
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Checkpoint:
     @classmethod
     def at(cls, folder: Path, step: int) -> "Checkpoint":
         return cls(folder / f"step-{step}")
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
 
     @property
     def partial(self) -> Path:
@@ -68,7 +73,7 @@ class Checkpoint:
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """The newest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return [Checkpoint(path) for path in sorted(found, key=lambda path: -int(path.name[5:]))]
+    return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
 
 def remove_partial_checkpoints(folder: Path) -> None:

@@ -1,0 +1,26 @@
+"""What a resumed run must share with its checkpoint."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from launcher.diagnostics import Diagnostic, error
+from launcher.runs.checkpoints import Checkpoint
+
+Identity = Mapping[str, Any]  # of JSON values
+Objections = Callable[[Checkpoint], Iterable[Diagnostic]]
+
+START_OVER = "choose another --output_dir, or pass --overwrite_output_dir to start over"
+
+
+def differences(identity: Identity, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    """A key that the checkpoint lacks is newer than the release that wrote it, and passes."""
+    saved = checkpoint.manifest()["identity"]
+    for key, value in identity.items():
+        if saved.get(key, value) == value:
+            continue
+        message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"
+        if key == "data":  # two digests would tell nothing
+            message = (
+                f"{checkpoint.path} was trained on other data, or on data tokenized another way"
+            )
+        yield error("other-job", message, hint=START_OVER)

@@ -1,0 +1,84 @@
+"""Keeping run.json true, from a run's start to its failure."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+
+from launcher import terminal
+from launcher.config.options import Options
+from launcher.diagnostics import VerificationError, note
+from launcher.fsdp.placement import Placement
+from launcher.fsdp.ranks import is_first_rank
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.failure import NO_FAILURE, Failure
+from launcher.runs.folder import RunFolder
+from launcher.runs.saved import changes_since
+
+_LIBRARIES = ("fsdp-launcher", "torch", "accelerate", "transformers", "datasets")
+
+
+def launch_id() -> str:
+    """The same for every restart of one launcher's ranks."""
+    launcher = psutil.Process(os.getppid())
+    return f"{launcher.pid}@{launcher.create_time():.0f}"
+
+
+def record(folder: RunFolder, **changes: Any) -> None:
+    """Any rank may call it."""
+    if is_first_rank():
+        folder.update_record(**changes)
+
+
+def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any]) -> None:
+    as_json = {k: v.to_json() if isinstance(v, Options) else v for k, v in facts.items()}
+    folder.update_record(
+        status="running",
+        **NO_FAILURE,
+        launch_id=launch_id(),
+        settings=placement.asked.to_json(),
+        adapted=[asdict(each) for each in placement.adapted],
+        device=placement.device,
+        observed=None,
+        versions={name: version(name) for name in _LIBRARIES},
+        **as_json,
+    )
+
+
+def report_resume(
+    folder: RunFolder, checkpoint: Checkpoint | None, facts: Mapping[str, Any]
+) -> None:
+    if checkpoint is None:
+        terminal.report([note("resume", "there is no checkpoint yet, so the run starts afresh")])
+        return
+    saved = folder.record() or {}
+    changed = "".join(
+        f"\n  {change}"
+        for key, now in facts.items()
+        if isinstance(now, Options)
+        for change in changes_since(saved.get(key, {}), now)
+    )
+    terminal.report([note("resume", f"continuing from {checkpoint.path}{changed}")])
+
+
+@contextmanager
+def recording_failure(folder: RunFolder) -> Iterator[None]:
+    """As rank 0 saw it. Our own launcher sees all ranks, and corrects it."""
+    try:
+        yield
+    except Exception as raised:
+        found = raised.diagnostics if isinstance(raised, VerificationError) else ()
+        try:
+            record(
+                folder,
+                status="failed",
+                differences=[each.to_json() for each in found],
+                **Failure.of(raised, rank=0, machine=0).fields(),
+            )
+        except OSError as unwritable:  # on a full disk, the first cause is the one to tell
+            print(f"cannot update the record: {unwritable}")
+        raise
