@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tracemalloc
+from dataclasses import replace
 from itertools import pairwise
 
 import datasets
@@ -15,7 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from resolving import recipe_of
 
-from launcher.data.corpus import load_corpus
+from launcher.config.options import declared
+from launcher.config.recipe import TokenOptions
+from launcher.data.corpus import cache_key, load_corpus
 from launcher.data.sources import find_data
 from launcher.data.steps import DataOrder, Position, spread
 from launcher.diagnostics import LauncherError
@@ -204,6 +207,14 @@ def test_the_cache_is_used_until_the_file_changes(load, monkeypatch):
         patched.delattr("launcher.data.sources.DataSource.rows")
         assert load("a.jsonl").digest == first.digest
     assert load("a.jsonl", jsonl(ROWS[::-1])).digest != first.digest
+
+
+@pytest.mark.parametrize("key", declared(TokenOptions))
+def test_every_option_of_the_tokens_keys_the_cache(tmp_path, key):
+    (tmp_path / "a.txt").write_text("abc")
+    source = find_data(str(tmp_path / "a.txt"))
+    recipes = (recipe_of(), replace(recipe_of(), **{key: "another"}))
+    assert len({cache_key(source, each, tiny.tokenizer(), 8, 261) for each in recipes}) == 2
 
 
 def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypatch):

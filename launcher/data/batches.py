@@ -1,20 +1,22 @@
 """A rank's rows as tensors, packed into one sequence or padded."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from launcher.model.attention import RowLengths
-
-T = TypeVar("T")
 TokenRow = tuple[np.ndarray, np.ndarray]
 
 # A rank without rows must still take part in every collective.
 _IDLE_ROW = (np.zeros(2, dtype=np.int64), np.zeros(2, dtype=bool))
+
+
+class RowLengths:
+    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self.lengths = lengths
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,3 @@ def collate(rows: list[TokenRow], *, packed: bool) -> Batch:
         torch.tensor(labels - 1),
         torch.tensor(ids.ravel()[labels], dtype=torch.long),
     )
-
-
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Make the next item in a thread while the caller works on this one."""
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

@@ -82,15 +82,12 @@ def load_corpus(
         for tokens in chain([next(rows, Tokens([], []))], rows):  # datasets cannot store no rows
             yield _stored(tokens, max_length)
 
-    said = {key: getattr(options, key) for key in declared(TokenOptions)}
-    inputs = [_CACHE_VERSION, source.version(), source.split, said, max_length, vocabulary]
-    inputs += [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token]
     try:
         dataset = datasets.Dataset.from_generator(
             generate,
             features=_FEATURES,
             cache_dir=cache_dir,
-            fingerprint=hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32],
+            fingerprint=cache_key(source, options, tokenizer, max_length, vocabulary),
             writer_batch_size=max(2**18 // max_length, 1),
         )
     except (datasets.exceptions.DatasetGenerationError, OSError) as failure:
@@ -109,6 +106,15 @@ def load_corpus(
         unlabelled=int((labels == 0).sum()),
     )
     return corpus.select(labels > 0)
+
+
+def cache_key(
+    source: DataSource, options: TokenOptions, tokenizer: Any, max_length: int, vocabulary: int
+) -> str:
+    said = {key: getattr(options, key) for key in declared(TokenOptions)}
+    inputs = [_CACHE_VERSION, source.version(), source.split, said, max_length, vocabulary]
+    inputs += [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 
 def _stored(tokens: Tokens, max_length: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.options import TokenOptions
+from launcher.config.recipe import TokenOptions
 from launcher.data.chat import ChatRenderer, Span
 from launcher.data.sources import Row
 from launcher.diagnostics import did_you_mean

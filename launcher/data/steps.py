@@ -18,6 +18,7 @@ class Position:
     step: int = 0
     epoch: int = 0
     offset: int = 0  # rows of this epoch that are done
+    seed: int | None = None  # that ordered an epoch under way; a new seed waits for the next
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,17 @@ class DataOrder:
     def steps_from(self, position: Position) -> Iterator[tuple[np.ndarray, Position]]:
         """The rows of each step, and the position after it. An epoch's last step may be short."""
         step, epoch, offset = position.step, position.epoch, position.offset
+        seed = position.seed if offset and position.seed is not None else self.seed
         while True:
-            order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
+            order = np.random.default_rng([seed, epoch]).permutation(self.rows)
             for start in range(offset, self.rows, self.global_batch):
                 step, end = step + 1, start + self.global_batch
-                after = Position(step, epoch, end) if end < self.rows else Position(step, epoch + 1)
-                yield order[start:end], after
-            epoch, offset = epoch + 1, 0
+                is_last = end >= self.rows
+                yield (
+                    order[start:end],
+                    Position(step, epoch + 1) if is_last else Position(step, epoch, end, seed),
+                )
+            epoch, offset, seed = epoch + 1, 0, self.seed
 
     def last_step(self, epochs: float, position: Position) -> int:
         """Counted from `position`, since the batch may have been another before it."""

@@ -1,0 +1,65 @@
+"""What one data rank gets for each step. The trainer knows no more of the data than this."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from launcher.data.batches import Batch, collate
+from launcher.data.corpus import Corpus
+from launcher.data.steps import DataOrder, Position, spread
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Portion:
+    """This rank's micro-batches, and the counts of all ranks together."""
+
+    batches: list[Batch]
+    labels: int
+    lengths: np.ndarray
+
+
+@dataclass(frozen=True)
+class Feed:
+    data_rank: int
+    data_size: int
+    batch_size: int
+    packed: bool  # whether the model takes a batch's rows as one sequence
+
+    def portion(self, corpus: Corpus, rows: np.ndarray) -> Portion:
+        shares = spread(
+            rows, corpus.lengths, self.data_size, self.batch_size, by_tokens=self.packed
+        )
+        batches = [
+            collate(corpus.read(share) if share else [], packed=self.packed)
+            for share in shares[self.data_rank]
+        ]
+        return Portion(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
+
+    def steps(
+        self, corpus: Corpus, order: DataOrder, start: Position, last_step: int
+    ) -> Iterator[tuple[Portion, Position]]:
+        """Each step after `start`, and the position after it."""
+        steps = islice(order.steps_from(start), max(last_step - start.step, 0))
+        return _one_ahead((self.portion(corpus, rows), after) for rows, after in steps)
+
+    def once_through(self, corpus: Corpus) -> Iterator[Portion]:
+        """Every row once, one micro-batch at a time."""
+        longest_first = np.argsort(-corpus.lengths, kind="stable")
+        per_pass = self.data_size * self.batch_size
+        for start in range(0, len(corpus), per_pass):
+            yield self.portion(corpus, longest_first[start : start + per_pass])
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make the next item in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
