@@ -3,19 +3,28 @@
 import json
 import shlex
 from contextlib import nullcontext
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import tiny
 import torch
 from processes import Ranks, launcher, metrics
 from pytest import approx
+from resolving import recipe_of
 from torch.distributed._tools.mem_tracker import MemTracker
-from training import STRATEGIES, job_of, learner_of, sharding
+from training import STRATEGIES, batches_of, learner_of, prepared, sharding
 
-from launcher.cli import compare, main
+import launcher as api
+from launcher.cli import main
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.census import Census
+from launcher.model.stored import StoredModel
+from launcher.model.weights import meta_weights
+from launcher.planning import trials
 from launcher.planning.estimate import Planner
 from launcher.planning.tracing import fake_ranks
+from launcher.train.footprint import check_state_fits, state_bytes
 from launcher.train.meters import peak_flops
 
 SIZES = {
@@ -42,18 +51,16 @@ def planner():
 
 def _planned(data, options):
     with fake_ranks(4):
-        job = job_of(data, options)
+        run = prepared(data, options)
         return (
-            Planner(job.source, job.recipe, job.max_length, "cpu")
-            .estimate(job.placement.settings)
-            .peak
+            Planner(run.blueprint.stored, run.recipe, "cpu").estimate(run.placement.settings).peak
         )
 
 
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
-    job, learner = learner_of(data, options)
-    batches = learner.batches(job.corpus, np.arange(job.order.global_batch))
+    run, learner = learner_of(data, options)
+    batches = batches_of(run, learner, run.order.global_batch)
     learner.step(batches, 100, rate=0.0)
     tracker = MemTracker()
     tracker._mod_tracker.register_user_hooks = lambda *_: None  # they allow one pass only
@@ -63,7 +70,7 @@ def _measured(data, options):
         learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
     peak = sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values())
-    return share * job.placement.settings.mesh.shards, peak
+    return share * run.placement.settings.mesh.shards, peak
 
 
 CASES = [
@@ -91,6 +98,7 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(
     assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
 
 
+@pytest.mark.ranks
 def test_a_70b_model_on_512_ranks(tmp_path):
     sizes = {
         "hidden_size": 8192,
@@ -133,13 +141,14 @@ def test_a_70b_model_on_512_ranks(tmp_path):
     ]
 
 
+@pytest.mark.ranks
 def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, monkeypatch, capsys):
-    def run(command, **_):
+    def run(command, env, **_):
         starved = "--profile=no_shard" in command
-        done = launcher(*command[3:], before=_starve if starved else None)
-        return type("Done", (), {"returncode": done.status, "stderr": done.output})
+        done = launcher(*command[3:], env=env, before=_starve if starved else None)
+        return SimpleNamespace(returncode=done.status)
 
-    monkeypatch.setattr(compare.subprocess, "run", run)
+    monkeypatch.setattr(trials, "subprocess", SimpleNamespace(run=run))
     words = [
         pairs,
         "--model",
@@ -165,6 +174,17 @@ def _starve():
     from launcher.train.learner import Learner
 
     Learner.step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(("precision", "frozen_size"), [("no", 4), ("bf16", 2)])
+def test_the_state_counts_frozen_weights_as_they_are_loaded(precision, frozen_size):
+    stored = StoredModel("tiny", tiny.config(dtype="bfloat16"), None)
+    settings = api.resolve(use_fsdp=True, num_processes=2, mixed_precision=precision)
+    blueprint = Blueprint.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
+    census = Census.of(build_model(blueprint, meta_weights).draft)
+    expected = (16 * census.trained + frozen_size * 39_360) // 2
+    assert sum(state_bytes(blueprint, census).values()) == expected
+    assert [len(list(check_state_fits(blueprint, census, expected - d))) for d in (0, 1)] == [0, 1]
 
 
 def test_known_gpus():

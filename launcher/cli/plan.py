@@ -1,7 +1,8 @@
 import json
 import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.progress import track
@@ -16,9 +17,6 @@ from launcher.config.settings import KEYS, Settings
 from launcher.diagnostics import LauncherError, has_errors
 from launcher.launch.request import gather_request
 from launcher.terminal import size
-
-if TYPE_CHECKING:
-    from launcher.planning.estimate import Estimate
 
 _SETTINGS = ("num_processes", "num_machines", "mixed_precision", "fsdp_shard_group_size")
 _RECIPE = (
@@ -46,32 +44,16 @@ def main(words: list[str]) -> int:
         raise LauncherError(*recipe.diagnostics)
     profiles = {name: _settings(args, name) for name in args.profiles or shipped_profiles()}
 
-    from launcher.model.stored import find_model
-    from launcher.planning.estimate import Planner, recommend
-    from launcher.planning.tracing import fake_ranks
+    from launcher.planning.estimate import USABLE_SHARE
+    from launcher.planning.plan import make_plan
     from launcher.quiet import quiet_libraries
-    from launcher.train.preparation import choose_max_length
 
-    with quiet_libraries(), fake_ranks(next(iter(profiles.values())).num_processes):
-        source = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
-        planner = Planner(source, recipe, choose_max_length(recipe, source), "cuda")
-        progress = track(
-            profiles.items(),
-            "tracing",
-            console=terminal.err,
-            transient=True,
-            disable=not terminal.err.is_terminal,
-        )
-        estimates = {name: planner.estimate(settings) for name, settings in progress}
-    best = recommend(estimates, gpu_memory)
-    plan = {
-        "parameters": planner.parameters,
-        "gpu_memory_bytes": gpu_memory,
-        "profiles": {name: _row(estimate, gpu_memory) for name, estimate in estimates.items()},
-        "recommended": best,
-        "command": best and _command(args, best),
-    }
-    print(json.dumps(plan, indent=2)) if args.json else _show(plan)
+    screen: Any = {"console": terminal.err, "disable": not terminal.err.is_terminal}
+    with quiet_libraries():
+        progress = partial(track, description="tracing", transient=True, **screen)
+        plan = make_plan(recipe, profiles, gpu_memory, progress)
+    plan["command"] = plan["recommended"] and _command(args, plan["recommended"])
+    print(json.dumps(plan, indent=2)) if args.json else _show(plan, USABLE_SHARE)
     return 0
 
 
@@ -89,24 +71,11 @@ def _settings(args: Arguments, profile: str) -> Settings:
     return resolve(replace(gather_request(profile, [args.settings_layer()]), gpus=1))
 
 
-def _row(estimate: "Estimate", gpu_memory: int) -> dict[str, Any]:
-    return {
-        "strategy": estimate.settings.effective_strategy,
-        "mesh": estimate.settings.mesh,
-        "memory_bytes": estimate.memory,
-        "peak_bytes": estimate.peak,
-        "offloaded_bytes": estimate.offloaded,
-        "sent_bytes": estimate.sent,
-        "sent_between_machines_bytes": estimate.sent_between_machines,
-        "fits": estimate.fits(gpu_memory),
-    }
-
-
 def _command(args: Arguments, profile: str) -> str:
     return shlex.join(["launcher", "train", "DATA", "--profile", profile, *as_flags(args.typed())])
 
 
-def _show(plan: dict[str, Any]) -> None:
+def _show(plan: dict[str, Any], usable_share: float) -> None:
     terminal.out.print(f"{plan['parameters']:,} parameters. GiB on each rank:")
     parts = ("params", "grads", "optim", "gathered", "activ", "loss")
     rows = [
@@ -124,7 +93,8 @@ def _show(plan: dict[str, Any]) -> None:
     terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
     terminal.out.print(
         "Parts peak at different times. "
-        f"A profile fits if its peak is within 90% of {size(plan['gpu_memory_bytes'])}.\n"
+        f"A profile fits if its peak is within {usable_share:.0%} of "
+        f"{size(plan['gpu_memory_bytes'])}.\n"
     )
     if plan["recommended"]:
         terminal.out.print(

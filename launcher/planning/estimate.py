@@ -1,19 +1,21 @@
 """A profile's memory and traffic for a model, from its config alone."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
+
+import torch
 
 from launcher.config.devices import Device
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
 from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.units import repeated_blocks
-from launcher.model.adapter import add_adapter
-from launcher.model.build import loading_dtype
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.census import Census
 from launcher.model.stored import StoredModel
+from launcher.model.weights import meta_weights
 from launcher.planning.tracing import Trace, trace_step, with_depth
+from launcher.train.footprint import state_bytes
 
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's context, NCCL and fragmentation
 
@@ -32,38 +34,31 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, source: StoredModel, recipe: Recipe, length: int, device: Device) -> None:
-        self._source, self._recipe, self._length, self._device = source, recipe, length, device
+    """Use it inside `fake_ranks`."""
+
+    def __init__(self, stored: StoredModel, recipe: Recipe, device: Device) -> None:
+        self._stored, self._recipe, self._device = stored, recipe, device
         self._traces: dict[Any, Trace] = {}
+        self._censuses: dict[torch.dtype, Census] = {}
 
-    @cached_property
-    def _counts(self) -> tuple[int, int, list[int]]:
-        """Parameters in all, trained, and in each block."""
-        model = self._source.empty_model()
-        model = add_adapter(model, self._recipe) if self._recipe.lora_rank else model
-        blocks = [sum(each.numel() for each in b.parameters()) for b in repeated_blocks(model)]
-        trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-        return sum(each.numel() for each in model.parameters()), trained, blocks
+    def census(self, settings: Settings) -> Census:
+        blueprint = self._blueprint(settings)
+        if blueprint.dtype not in self._censuses:
+            self._censuses[blueprint.dtype] = Census.of(build_model(blueprint, meta_weights).draft)
+        return self._censuses[blueprint.dtype]
 
-    @property
-    def parameters(self) -> int:
-        return self._counts[0]
+    def _blueprint(self, settings: Settings) -> Blueprint:
+        return Blueprint.for_training(self._stored, self._recipe, settings, self._device)
 
     def estimate(self, settings: Settings) -> Estimate:
-        (total, trained, _), shards = self._counts, settings.mesh.shards
-        frozen_size = loading_dtype(self._source, self._recipe, settings).itemsize
-        state = {
-            "parameters": (4 * trained + frozen_size * (total - trained)) // shards,
-            "gradients": 4 * trained // shards,
-            "optimizer": 8 * trained // shards,
-        }
+        state = state_bytes(self._blueprint(settings), self.census(settings))
         trace, gathered = self._trace(settings), self._gathered(settings)
         accumulated = state["gradients"] * (self._recipe.gradient_accumulation_steps > 1)
         resting, offloaded = state["parameters"] + state["optimizer"], 0
         early, late = max(trace.early_peak, trace.in_head), trace.late_peak
         if settings.fsdp_offload_params:
+            early, late = early - accumulated, late - state["gradients"]
             offloaded, resting, state = sum(state.values()), 0, dict.fromkeys(state, 0)
-            early, late = early - accumulated, late - 4 * trained // shards
         held_at_head = gathered if not settings.effective_strategy.reshards else 0
         memory = state | {
             "gathered_units": gathered,
@@ -82,7 +77,7 @@ class Planner:
             fsdp_sharding_strategy=settings.effective_strategy,
         )
         if key not in self._traces:
-            depth = len(self._counts[2])
+            depth = len(self.census(settings).blocks)
             ahead = max(
                 settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1
             )
@@ -95,11 +90,10 @@ class Planner:
         return self._traces[key]
 
     def _trace_at(self, depth: int, settings: Settings) -> Trace:
-        source = with_depth(self._source, depth)
-        return trace_step(source, settings, self._recipe, self._length, self._device)
+        return trace_step(with_depth(self._blueprint(settings), depth))
 
     def _gathered(self, settings: Settings) -> int:
-        total, _, blocks = self._counts
+        total, blocks = (census := self.census(settings)).parameters, census.blocks
         if settings.effective_strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
             at_once = 1 + max(
                 settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth
@@ -110,7 +104,8 @@ class Planner:
 
     def _sent(self, settings: Settings) -> tuple[int, int]:
         """By ring algorithms: of a gather or a scatter among n, each rank sends (n - 1) / n."""
-        (total, trained, blocks), (replicas, shards) = self._counts, settings.mesh
+        census, (replicas, shards) = self.census(settings), settings.mesh
+        total, trained, blocks = census.parameters, census.trained, census.blocks
         passes = self._recipe.gradient_accumulation_steps
         if settings.effective_strategy.reshards:
             gathered = passes * (total + sum(blocks))
@@ -127,24 +122,3 @@ class Planner:
 
 def _size(dtype: str) -> int:
     return DTYPES[dtype].itemsize
-
-
-def recommend(estimates: Mapping[str, Estimate], gpu_memory: int) -> str | None:
-    """Of those that fit: no offload, then no recomputation, then the least traffic."""
-
-    def cost(name: str) -> tuple[Any, ...]:
-        estimate = estimates[name]
-        settings = estimate.settings
-        return (
-            settings.fsdp_offload_params,
-            settings.fsdp_activation_checkpointing,
-            estimate.sent_between_machines,
-            estimate.sent,
-            settings.effective_strategy != settings.fsdp_sharding_strategy,
-            -settings.fsdp_version,
-            estimate.peak,
-        )
-
-    return min(
-        (name for name in estimates if estimates[name].fits(gpu_memory)), key=cost, default=None
-    )

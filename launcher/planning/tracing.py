@@ -16,17 +16,13 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.initialization import no_init_weights
 
-from launcher.config.devices import Device
-from launcher.config.recipe import Recipe
-from launcher.config.settings import Settings
 from launcher.data.batches import collate
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.units import repeated_blocks
-from launcher.model.adapter import add_adapter
-from launcher.model.build import loading_dtype
-from launcher.model.fast_path import tune
-from launcher.model.stored import StoredModel
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.weights import Base
 from launcher.train.learner import Learner
 
 
@@ -57,47 +53,47 @@ def fake_ranks(count: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def with_depth(source: StoredModel, blocks: int) -> StoredModel:
-    config = deepcopy(source.config)
+def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
+    config = deepcopy(blueprint.stored.config)
     text = config.get_text_config()
     text.num_hidden_layers = blocks
     if vars(text).get("layer_types"):
         text.layer_types = text.layer_types[:blocks]
-    return replace(source, config=config)
+    return replace(blueprint, stored=replace(blueprint.stored, config=config))
 
 
-def trace_step(
-    source: StoredModel, settings: Settings, recipe: Recipe, length: int, device: Device
-) -> Trace:
-    """The fake tensors lie on the CPU. `device` is the one whose chunk sizes count."""
+def trace_step(blueprint: Blueprint) -> Trace:
+    """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count."""
     settings = replace(
-        settings,
+        blueprint.settings,
         fsdp_cpu_ram_efficient_loading=False,
         fsdp_sync_module_states=False,
         fsdp_offload_params=False,
         dynamo_backend="no",
         enable_cpu_affinity=False,
     )
-    accelerator = _Unverified(Placement(settings, "cpu"))
-    row = (np.zeros(length, dtype=np.int64), np.arange(length) > 0)
+    accelerator, recipe = _Unverified(Placement(settings, "cpu")), blueprint.recipe
+    length = blueprint.max_length
+    rows = [(np.zeros(length, dtype=np.int64), np.arange(length) > 0)] * recipe.batch_size
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     with FakeTensorMode(allow_non_fake_inputs=True), staying:
-        with no_init_weights():
-            base = source.random_model(loading_dtype(source, recipe, settings))
-        base.tie_weights()
-        if device == "cuda":
-            _drop_attention_dropout(base)
-        model = add_adapter(base, recipe) if recipe.lora_rank else base
-        tuning = tune(base, recipe, settings, length, device)
-        watch = _Watch(base)
-        learner = Learner(accelerator, accelerator.prepare(model.train()), tuning, recipe, {})
+        built = build_model(replace(blueprint, settings=settings), _fake_weights)
+        watch = _Watch(built.draft.base)
+        learner = Learner(built, accelerator)
         passes = min(recipe.gradient_accumulation_steps, 2)
         with watch:
-            learner.accumulate(
-                [collate([row] * recipe.batch_size, packed=True) for _ in range(passes)], 1
-            )
+            learner.accumulate([collate(rows, packed=True) for _ in range(passes)], 1)
     return Trace(watch.before_head, *(watch.peaks[phase] for phase in ("head", "early", "late")))
+
+
+def _fake_weights(blueprint: Blueprint) -> Base:
+    with no_init_weights():
+        model = blueprint.stored.random_model(blueprint.dtype)
+    model.tie_weights()
+    if blueprint.device == "cuda":
+        _drop_attention_dropout(model)
+    return Base(model, has_values=False)
 
 
 def _drop_attention_dropout(model: nn.Module) -> None:

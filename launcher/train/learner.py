@@ -3,57 +3,48 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-from launcher.config.recipe import Recipe
+from launcher.checkpoint.parts import ModelState
 from launcher.config.settings import Strategy
-from launcher.data.batches import Batch, collate
+from launcher.data.batches import Batch
 from launcher.data.corpus import Corpus
-from launcher.data.steps import spread
+from launcher.data.feed import Feed
 from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.model.fast_path import Tuning
-from launcher.train.optimizer import build_optimizer
+from launcher.fsdp.mesh import Roles
+from launcher.model.build import Built
+from launcher.train.optimizer import optimizer_kind
 
 
-@dataclass
 class Learner:
-    accelerator: ShardingAccelerator
-    model: Any
-    tuning: Tuning
-    recipe: Recipe
-    aliases: dict[str, str]  # the second name of each tied weight, and its first
-
-    def __post_init__(self) -> None:
+    def __init__(self, built: Built, accelerator: ShardingAccelerator) -> None:
+        self.accelerator, self.draft = accelerator, built.draft
+        self.recipe = recipe = built.draft.blueprint.recipe
+        self.roles = roles = Roles.of(accelerator.settings)
+        self.feed = Feed(
+            roles.data_rank, roles.data_size, recipe.batch_size, built.draft.packs_rows
+        )
+        self.model: Any = built.shard(accelerator)
+        self.weights = ModelState(self.model, built.draft.product.names, built.aliases)
         # FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag.
-        fused = self.recipe.tuned and not isinstance(self.accelerator.scaler, ShardedGradScaler)
-        self.optimizer = build_optimizer(self.model, self.recipe, fused=fused)
-        self.scaler = self.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
-
-    def batches(self, corpus: Corpus, rows: np.ndarray) -> list[Batch]:
-        """This rank's share of `rows`."""
-        packed, ranks = self.tuning.packed, self.accelerator.num_processes
-        shares = spread(rows, corpus.lengths, ranks, self.recipe.batch_size, by_tokens=packed)
-        return [
-            collate(corpus.read(share) if share else [], packed=packed)
-            for share in shares[self.accelerator.process_index]
-        ]
+        fused = recipe.tuned and not isinstance(accelerator.scaler, ShardedGradScaler)
+        self.optimizer = optimizer_kind(recipe).build(self.model, recipe, fused)
+        self.scaler = accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
     def accumulate(self, batches: list[Batch], labels: int) -> Any:
         """Add up the gradients, and return this rank's summed loss.
 
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
-        weight = self.accelerator.num_processes / labels  # the reduction takes the ranks' mean
+        weight = self.roles.loss_size / labels  # the reduction takes the ranks' mean
         losses = []
         for batch in batches:
             with self._accumulating(is_last=batch is batches[-1]):
-                objective, loss = self.tuning.loss(self.model, batch.to(self.accelerator.device))
+                objective, loss = self._losses(batch)
                 self.scaler.scale(objective * weight).backward()
             losses.append(loss)
         return sum(losses)
@@ -92,19 +83,19 @@ class Learner:
     @torch.no_grad()
     def evaluation_losses(self, corpus: Corpus) -> Iterator[float]:
         """The running mean over the labels, after each pass. The last covers every row once."""
-        per_pass = self.accelerator.num_processes * self.recipe.batch_size
-        longest_first = np.argsort(-corpus.lengths, kind="stable")
         total, labels = 0.0, 0
         self.model.eval()
-        for start in range(0, len(corpus), per_pass):
-            rows = longest_first[start : start + per_pass]
-            (batch,) = self.batches(corpus, rows)
-            loss = self.tuning.loss(self.model, batch.to(self.accelerator.device))[1].double().cpu()
-            dist.all_reduce(loss)
-            total, labels = total + loss.item(), labels + int(corpus.labels[rows].sum())
+        for portion in self.feed.once_through(corpus):
+            (batch,) = portion.batches
+            loss = self._losses(batch)[1].double().cpu()
+            dist.all_reduce(loss, group=self.roles.loss_group)
+            total, labels = total + loss.item(), labels + portion.labels
             yield total / labels
         self.model.train()
         self._reshard()
+
+    def _losses(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.draft.loss(self.model, batch.to(self.accelerator.device))
 
     def _reshard(self) -> None:
         """Without a backward pass, FSDP2 leaves gathered what it does not reshard after forward."""

@@ -1,12 +1,16 @@
-"""Memory, and the share of a GPU's arithmetic that training uses."""
+"""Memory, the share of a GPU's arithmetic that training uses, and the profiler."""
 
 import resource
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from launcher.train.preparation import Job
+from launcher.model.blueprint import Blueprint
+from launcher.model.census import Census
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
 _PEAK_TERAFLOPS = {
@@ -36,16 +40,16 @@ def peak_flops(gpu_name: str) -> float | None:
 class Utilisation:
     """Model FLOPs utilisation as the PaLM paper counts it, for dense models on known GPUs."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        config, settings = job.source.config.get_text_config(), job.placement.settings
+    def __init__(self, blueprint: Blueprint, census: Census, device: torch.device) -> None:
+        config, settings = blueprint.stored.config.get_text_config(), blueprint.settings
         is_dense = not any("experts" in key and value for key, value in vars(config).items())
         known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
         peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
         self._peak = peak and peak * settings.num_processes
         tied = getattr(config, "tie_word_embeddings", False)
         lookup = 0 if tied else config.vocab_size * config.hidden_size
-        multiplied = job.parameters - lookup
-        self._per_token = 4 * multiplied + 2 * min(job.trained_parameters, multiplied)
+        multiplied = census.parameters - lookup
+        self._per_token = 4 * multiplied + 2 * min(census.trained, multiplied)
         self._per_pair = 12 * config.num_hidden_layers * config.hidden_size
 
     def flops(self, lengths: np.ndarray) -> float:
@@ -54,3 +58,16 @@ class Utilisation:
 
     def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
         return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}
+
+
+@contextmanager
+def profiling(path: Path | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step. The trace holds the second step to the fourth."""
+    if path is None:
+        yield lambda: None
+        return
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
+        on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+    ) as trace:
+        yield trace.step

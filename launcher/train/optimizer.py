@@ -1,4 +1,7 @@
-"""AdamW and its schedule. The rate is a function of the step, so it has no state to lose."""
+"""The optimizers: how each is made, and what its state weighs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -7,7 +10,19 @@ from launcher.config.recipe import Recipe
 from launcher.fsdp.units import class_names
 
 
-def build_optimizer(model: nn.Module, recipe: Recipe, *, fused: bool) -> torch.optim.Optimizer:
+@dataclass(frozen=True)
+class OptimizerKind:
+    """In a checkpoint, its state goes by parameter and by the optimizer's own keys."""
+
+    build: Callable[[nn.Module, Recipe, bool], torch.optim.Optimizer]  # may it use a fused kernel?
+    bytes_per_parameter: float
+
+
+def optimizer_kind(recipe: Recipe) -> OptimizerKind:
+    return OptimizerKind(_adamw, bytes_per_parameter=8)
+
+
+def _adamw(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
     # By name and class, since under FSDP1 every parameter looks flat.
     spared = {
         id(parameter)

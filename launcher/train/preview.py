@@ -7,29 +7,28 @@ from rich.text import Text
 from launcher import terminal
 from launcher.data.steps import Position
 from launcher.terminal import counted
-from launcher.train.loop import last_step
-from launcher.train.preparation import Job
+from launcher.train.preparation import PreparedRun
 
 _ROWS = 3
 _CHARACTERS_OF_A_SPAN = 300
 
 
-def show_rows(job: Job) -> None:
+def show_rows(run: PreparedRun) -> None:
     terminal.out.print("The first rows, with trained tokens in [[brackets]]:", style="bold")
-    for ids, trained in job.corpus.read(range(min(_ROWS, len(job.corpus)))):
+    for ids, trained in run.data.train.read(range(min(_ROWS, len(run.data.train)))):
         text = Text()
         for is_trained, tokens in groupby(zip(ids, trained, strict=True), key=lambda each: each[1]):
-            span = _shortened(job.tokenizer.decode([int(token) for token, _ in tokens]))
+            span = _shortened(run.tokenizer.decode([int(token) for token, _ in tokens]))
             text.append(*((f"[[{span}]]", "green") if is_trained else (span, "dim")))
         terminal.out.print(text, end="\n\n")
 
 
-def size_of_the_job(job: Job) -> str:
-    tokens, steps = int(job.corpus.lengths.sum()), last_step(job, Position())
-    held_out = f", and {len(job.eval_corpus):,} to evaluate on" if job.eval_corpus else ""
+def size_of_the_run(run: PreparedRun) -> str:
+    tokens, steps = int(run.data.train.lengths.sum()), run.last_step(Position())
+    held_out = f", and {len(run.data.evaluation):,} to evaluate on" if run.data.evaluation else ""
     return (
-        f"{counted(len(job.corpus), 'row')} with {tokens:,} tokens{held_out}; "
-        f"{counted(steps, 'step')} of {counted(job.order.global_batch, 'row')}"
+        f"{counted(len(run.data.train), 'row')} with {tokens:,} tokens{held_out}; "
+        f"{counted(steps, 'step')} of {counted(run.order.global_batch, 'row')}"
     )
 
 

@@ -9,9 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from accelerate.tracking import get_available_trackers
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from launcher import terminal
+from launcher.checkpoint.recording import record
+from launcher.config.recipe import Recipe
+from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.runs.folder import RunFolder
 
@@ -53,10 +57,6 @@ def summary(metrics: dict[str, Any]) -> str:
     return "  ".join(parts + ([f"MFU {metrics['mfu']:.0%}"] if "mfu" in metrics else []))
 
 
-def evaluation_metrics(loss: float) -> dict[str, float]:
-    return {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-
-
 class Reporter:
     """Every rank logs. Only the first shows and records."""
 
@@ -64,7 +64,7 @@ class Reporter:
         self, accelerator: ShardingAccelerator, folder: RunFolder, first_step: int, last_step: int
     ) -> None:
         self._accelerator, self._folder, self._last_step = accelerator, folder, last_step
-        self._last_line = -math.inf
+        self._first_step, self._last_line = first_step, -math.inf
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
             TextColumn("{task.description}"),
@@ -76,6 +76,7 @@ class Reporter:
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
 
     def __enter__(self) -> Self:
+        record(self._folder, last_step=self._last_step)
         self._bar.start()
         return self
 
@@ -84,6 +85,13 @@ class Reporter:
             self._bar.stop()
         for tracker in self._accelerator.trackers:
             tracker.finish()
+
+    def start(self, evaluation: dict[str, Any]) -> None:
+        if self._first_step >= self._last_step:
+            self.say(f"no steps are left: the run is at step {self._first_step}")
+        if evaluation:
+            record(self._folder, eval_on_start=evaluation)
+            self._evaluation(0, evaluation)
 
     def step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
@@ -99,9 +107,9 @@ class Reporter:
             self._last_line = time.monotonic()
             terminal.err.print(line)
         if "eval_loss" in metrics:
-            self.evaluation(step, metrics)
+            self._evaluation(step, metrics)
 
-    def evaluation(self, step: int, metrics: dict[str, Any]) -> None:
+    def _evaluation(self, step: int, metrics: dict[str, Any]) -> None:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}")
 
@@ -109,3 +117,11 @@ class Reporter:
         print(line, flush=True)
         if self._accelerator.is_main_process:
             terminal.err.print(line)
+
+
+def check_trackers(recipe: Recipe) -> None:
+    installed = [str(each) for each in get_available_trackers()] if recipe.report_to else []
+    for name in recipe.report_to:
+        if name.lower() not in installed:
+            hint = f"install it; accelerate finds {', '.join(installed) or 'no tracker'} here"
+            raise LauncherError.of("bad-value", f"report_to: {name} is not installed", hint=hint)

@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step. So it has no state to lose."""
+"""What is a function of the step alone, and so has no state to lose."""
 
 import math
 
@@ -24,3 +24,8 @@ def _warmup_steps(recipe: Recipe, last_step: int) -> int:
         return last_step
     is_share = recipe.warmup_steps < 1
     return math.ceil(recipe.warmup_steps * last_step) if is_share else int(recipe.warmup_steps)
+
+
+def is_due(step: int, *, every: int) -> bool:
+    """0 means never."""
+    return every > 0 and step % every == 0
