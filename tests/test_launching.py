@@ -24,9 +24,11 @@ from processes import (
 from pytest import approx
 from training import plain_training
 
-from launcher.checkpoint.store import Saver
+from launcher.checkpoint.store import CheckpointStore
 from launcher.config.profile import shipped_profiles
 from launcher.train.learner import Learner
+
+pytestmark = pytest.mark.ranks
 
 PROFILES = ROOT / "accelerate_configs"
 
@@ -56,7 +58,7 @@ def assert_ran(run, strategy, version, share):
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_every_shipped_profile_runs_and_the_loss_falls(job, tmp_path, name):
     output = launcher(*job, "--profile", name, "--epochs", 2, "--batch-size", 2).ok().output
-    strategy = record(tmp_path / "run")["settings"]["fsdp_sharding_strategy"]["value"]
+    strategy = name.upper() if "shard" in name else "FULL_SHARD"
     assert_ran(
         tmp_path / "run",
         strategy,
@@ -188,8 +190,14 @@ def _hang():
 
 
 def _stop_with_a_slow_save():
-    write = Saver._write
-    Saver._write = lambda *arguments: (time.sleep(32), write(*arguments))
+    """Slower than elastic's own patience, which is cut here from 30 s to half a second."""
+    from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
+    from torch.distributed.elastic.multiprocessing.api import PContext
+
+    for function in (SimpleElasticAgent.__init__, PContext.close):
+        function.__defaults__ = tuple(0.5 if each == 30 else each for each in function.__defaults__)
+    write = CheckpointStore._write
+    CheckpointStore._write = lambda *arguments: (time.sleep(2), write(*arguments))
     Fault(Send(signal.SIGTERM))()
 
 
@@ -229,7 +237,7 @@ def unbroken(dropout_model, pairs, tmp_path_factory):
         (Fault(Send(signal.SIGINT)), signal.SIGINT),
         (Fault(Send(signal.SIGUSR1, to_launcher=False)), signal.SIGUSR1),
     ],
-    ids=["SIGTERM-and-32s-save", "SIGINT", "SIGUSR1-to-one-rank"],
+    ids=["SIGTERM-and-a-slow-save", "SIGINT", "SIGUSR1-to-one-rank"],
 )
 def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, number):
     words, losses = unbroken
@@ -241,16 +249,16 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, numb
 
 
 @pytest.mark.parametrize(
-    ("action", "words"),
+    ("action", "code", "words"),
     [
-        (_raise, "rank 1 failed: ValueError: a planted fault"),
-        (Send(signal.SIGKILL, to_launcher=False), "rank 1 was killed by SIGKILL"),
-        (_run_out_of_memory, "try --fsdp_activation_checkpointing true"),
-        (_hang, "rank 1 hung"),
+        (_raise, "rank-failed", "rank 1 failed: ValueError: a planted fault"),
+        (Send(signal.SIGKILL, to_launcher=False), "rank-killed", "rank 1 was killed by SIGKILL"),
+        (_run_out_of_memory, "out-of-memory", "try --fsdp_activation_checkpointing true"),
+        (_hang, "rank-hung", "rank 1 hung"),
     ],
     ids=["raises", "killed", "out-of-memory", "hangs"],
 )
-def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, words):
+def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, code, words):
     command = Command(
         *unbroken[0], "--output_dir", tmp_path, "--hang_timeout", 5, before=Fault(action)
     )
@@ -262,6 +270,11 @@ def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, 
     )
     assert done.output.count("error[") == 1 and "Traceback" not in done.output
     assert record(tmp_path)["status"] == "failed" and "rank 1" in record(tmp_path)["failure"]
+    assert [record(tmp_path)[f"failure_{key}"] for key in ("code", "rank", "machine")] == [
+        code,
+        1,
+        0,
+    ]
 
 
 def test_a_model_that_differs_gives_status_3(job):

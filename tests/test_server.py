@@ -1,70 +1,17 @@
 """The HTTP API, against real server processes."""
 
-import os
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
-import psutil
 import pytest
 from processes import metrics, python, until
 from pytest import approx
+from serving import TOKEN, Server
 
-TOKEN = "a-token"
+pytestmark = pytest.mark.ranks
+
 SMALL = {"training_data_dir": "data/training", "max_length": 32, "device": "cpu"}
 ENDLESS = SMALL | {"max_steps": 10**6}
-
-
-class Server:
-    def __init__(self, root, *flags):
-        self.root, self.flags, self.launched = root, flags, []
-        self.start()
-
-    def start(self):
-        command = [
-            sys.executable,
-            "-m",
-            "launcher",
-            "serve",
-            "--root",
-            self.root,
-            "--port",
-            "0",
-            *self.flags,
-        ]
-        variables = os.environ | {"LAUNCHER_TOKEN": TOKEN}
-        self.process = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
-        self.url = self.process.stdout.readline().split()[-1].removesuffix("/docs")
-        headers = {"Authorization": f"Bearer {TOKEN}"}
-        self.api = httpx.Client(
-            base_url=f"{self.url}/api/v1", headers=headers, timeout=60, trust_env=False
-        )
-
-    def kill(self, *, jobs_too):
-        self.launched += self.process.children()
-        for process in [self.process, *self.launched * jobs_too]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.process.wait()
-
-    def submit(self, body, route="start"):
-        answer = self.api.post(f"/train/{route}", json=body)
-        assert answer.status_code == 202, answer.text
-        return answer.json()["job_id"]
-
-    def job(self, job_id):
-        return self.api.get(f"/jobs/{job_id}").json()
-
-    def ended(self, job_id):
-        return until(
-            lambda: (job := self.job(job_id))["status"] not in ("queued", "running") and job
-        )
-
-    def passes_step(self, job_id, step):
-        until(lambda: self.job(job_id)["progress"]["step"] > step)
 
 
 @pytest.fixture
@@ -107,6 +54,7 @@ def test_jobs_run_what_was_asked(serve):
     assert_ran(server.ended(named), "SHARD_GRAD_OP")
     assert server.job(named)["settings"]["mixed_precision"]["source"] == "profile"
     assert "too little data" in server.ended(broken)["failure"]
+    assert server.job(broken)["failure_code"] == "too-little-data"
     assert server.ended(as_it_stands)["observed"]["param_dtype"] == "bf16"
 
     page = server.api.get(f"/jobs/{override}/metrics", params={"offset": 1}).json()
@@ -194,7 +142,8 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
         server.api.post("/train/start", json=SMALL | {"text_column": "x" * 10**5}).status_code
         == 413
     )
-    assert server.api.post("/train/start", content=iter([b" " * 40_000] * 2)).status_code == 413
+    streamed = server.api.post("/train/start", content=iter([b" " * 40_000] * 2))
+    assert (streamed.status_code, streamed.json()["diagnostics"][0]["code"]) == (413, "too-large")
     assert server.api.get("/jobs").json() == {"jobs": []}
 
 

@@ -47,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tell(refusal: LauncherError) -> None:
-    from launcher.launch.failures import Failure
     from launcher.launch.rank import tell_once
+    from launcher.runs.failure import Failure
 
     tell_once(Failure(refusal.exit_status, refusal.diagnostics))
 

@@ -1,9 +1,5 @@
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
@@ -12,10 +8,12 @@ from launcher.config.devices import count_gpus_without_torch
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
+from launcher.planning.trials import Trial, run_trial
 from launcher.runs.folder import RunFolder
 from launcher.runs.plots import draw
 
 _DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "false"}
+_RESULTS = {"out-of-memory": "out of memory", "rank-killed": "killed, probably out of memory"}
 
 
 def main(words: list[str]) -> int:
@@ -40,50 +38,37 @@ def main(words: list[str]) -> int:
         ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
         args.said.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
 
-    folder, runs = Path(recipe.output_dir), {}
-    rows: list[tuple[str, ...]] = []
+    folder, trials = Path(recipe.output_dir), {}
     for index, profile in enumerate(args.profiles):
         name = Path(profile).stem
-        name += f"-{index + 1}" * any(name == row[0] for row in rows)
-        terminal.err.print(f"training under {profile}")
-        if failure := _train(args, profile, RunFolder(folder / name)):
-            rows.append((name, "", "", "", failure))
-        else:
-            runs[name] = RunFolder(folder / name).metrics()
-            rows.append((name, *_measures(runs[name], first=next(iter(runs.values()))), "ok"))
+        name += f"-{index + 1}" * (name in trials)
+        trials[name] = _try(args, profile, RunFolder(folder / name))
+    done = {name: trial for name, trial in trials.items() if not trial.failure}
+    rows = [
+        (name, *_cells(trial, next(iter(done.values()), trial))) for name, trial in trials.items()
+    ]
     terminal.print_table(("profile", "tokens/s", "peak memory", "loss differs by", "result"), rows)
-    if runs:
-        draw(runs, folder / "compare.png")
+    if done:
+        draw({name: trial.metrics for name, trial in done.items()}, folder / "compare.png")
         terminal.out.print(f"wrote {folder / 'compare.png'}")
-    return 0 if runs else 1
+    return 0 if done else 1
 
 
-def _train(args: Arguments, profile: str, run: RunFolder) -> str | None:
-    """Why it failed, if it did."""
-    flags = {key: value for key, (value, _) in args.said.items() if key != "data"}
-    flags |= {"profile": profile, "output_dir": str(run.path)}
-    flags |= {"recipe": args.recipe} if args.recipe else {}
-    words = [f"--{key}={value}" for key, value in flags.items()]
-    command = [sys.executable, "-m", "launcher", "train", *words, "--", args.data]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    for line in done.stderr.splitlines():
-        if line.strip().startswith(("adapted:", "warning[")):
-            terminal.err.print(f"  {line.strip()}")
-    cause = done.stderr[done.stderr.find("error[") :].strip()
-    if "folder-taken" in cause:
+def _try(args: Arguments, profile: str, folder: RunFolder) -> Trial:
+    terminal.err.print(f"training under {profile}", style="bold")
+    options = args.typed() | {"profile": profile} | ({"recipe": args.recipe} if args.recipe else {})
+    trial = run_trial(options.pop("data"), options, folder)
+    if trial.failure and trial.failure.code == "folder-taken":
         hint = "choose another --output_dir, or pass --overwrite_output_dir"
-        raise LauncherError.of("folder-taken", f"{run.path} holds another run", hint=hint)
-    if done.returncode == 2:
-        raise LauncherError.of("refused", f"{profile} cannot run:\n{cause}")
-    if "out-of-memory" in cause or "SIGKILL" in cause:
-        return "out of memory" if "out-of-memory" in cause else "killed, probably out of memory"
-    return f"failed: {cause.partition(chr(10))[0]}" if done.returncode else None
+        raise LauncherError.of("folder-taken", f"{folder.path} holds another run", hint=hint)
+    if trial.failure and trial.failure.status == LauncherError.exit_status:
+        raise LauncherError.of("refused", f"{profile} cannot run: {trial.failure}")
+    return trial
 
 
-def _measures(rows: list[dict[str, Any]], first: list[dict[str, Any]]) -> tuple[str, str, str]:
-    warm = rows[1:] or rows  # the first step allocates the optimizer's state
-    return (
-        f"{median(row['tokens_per_second'] for row in warm):,.0f}",
-        terminal.size(max(row["peak_memory_bytes"] for row in rows)),
-        f"{max(abs(a['loss'] - b['loss']) for a, b in zip(rows, first, strict=True)):.1e}",
-    )
+def _cells(trial: Trial, first: Trial) -> tuple[str, ...]:
+    if failure := trial.failure:
+        cause = f"failed: {str(failure).splitlines()[0]}"
+        return "", "", "", _RESULTS.get(failure.code, cause)
+    speed, memory = f"{trial.tokens_per_second:,.0f}", terminal.size(trial.peak_memory_bytes)
+    return speed, memory, f"{trial.loss_difference(first):.1e}", "ok"

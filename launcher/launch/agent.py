@@ -9,6 +9,7 @@ import pickle
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from launcher import terminal
 from launcher.diagnostics import error, note
 from launcher.launch import failures
-from launcher.launch.failures import Failure
 from launcher.launch.rank import Work, run_own_rank, tell
+from launcher.runs.failure import Failure
 from launcher.signals import STOP_SIGNALS
 
 _SECONDS_FOR_LAST_WORDS = 1.0
@@ -110,7 +111,7 @@ class Agent(SimpleElasticAgent):
         if failure.timed_out and (silent := list(self._alive())):
             failure = failures.hang(silent, self._work.settings, self._work.log_of(silent[0]))
         with suppress(DistError):
-            self._store.set(self._key("failure"), f"{failure.status} {failure}")
+            self._store.set(self._key("failure"), failure.to_json())
         self.failure = failure
         restarts = failure.status not in (2, 3) and not self.signal and self._remaining_restarts > 0
         if restarts:
@@ -133,10 +134,9 @@ class Agent(SimpleElasticAgent):
         try:
             if not self._store.check([self._key("failure")]):
                 return None
-            status, _, cause = self._store.get(self._key("failure")).decode().partition(" ")
+            return replace(Failure.from_json(self._store.get(self._key("failure"))), time=1)
         except DistError:
-            return Failure(1, (error("machine-lost", "machine 0 went away"),))
-        return Failure(int(status), (error("rank-failed", cause),), time=1)
+            return Failure(1, (error("machine-lost", "machine 0 went away"),), machine=0)
 
     def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
         if not restartable:

@@ -17,7 +17,8 @@ import psutil
 from launcher import terminal
 from launcher.config.devices import Device
 from launcher.config.settings import Settings
-from launcher.launch.failures import Failure, from_exception
+from launcher.launch.failures import from_exception
+from launcher.runs.failure import Failure, leave_report
 from launcher.signals import STOP_SIGNALS
 
 _SECONDS_FOR_RANK_0_TO_SPEAK = 20
@@ -74,6 +75,7 @@ def tell(failure: Failure) -> None:
     if failure.stack:
         terminal.err.print(failure.stack, end="")
     terminal.report(failure.diagnostics)
+    leave_report(failure)
 
 
 def tell_once(failure: Failure) -> None:
@@ -81,10 +83,7 @@ def tell_once(failure: Failure) -> None:
 
     A rank that is still there afterwards was alone with its error, and tells it after all.
     """
-    is_shared = all(
-        found.code not in ("rank-failed", "out-of-memory") for found in failure.diagnostics
-    )
-    if is_shared and os.environ.get("LOCAL_RANK", "0") != "0":
+    if failure.rank is None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)
     tell(failure)
 

@@ -16,9 +16,9 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from launcher.diagnostics import RunError
 from launcher.launch.agent import Agent
-from launcher.launch.failures import Failure
 from launcher.launch.machines import LOOPBACK, MeetingPoint
 from launcher.launch.rank import Work, run_own_rank, tell
+from launcher.runs.failure import Failure
 from launcher.signals import catching_stop_signals
 
 

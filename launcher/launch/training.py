@@ -1,4 +1,4 @@
-"""Launching the built-in trainer: prepare the job once a machine, then start or be a rank."""
+"""Launching the built-in trainer: prepare the run once a machine, then start or be a rank."""
 
 from contextlib import suppress
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.checkpoint.choosing import check_folder_is_free
+from launcher.checkpoint.claiming import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
@@ -20,10 +20,11 @@ from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
 from launcher.quiet import quiet_libraries
+from launcher.runs.failure import NO_FAILURE
 from launcher.runs.folder import RunFolder
-from launcher.train.preparation import Job, prepare_job, remarks
-from launcher.train.preview import show_rows, size_of_the_job
-from launcher.train.run import run_job
+from launcher.train.preparation import PreparedRun, prepare_run
+from launcher.train.preview import show_rows, size_of_the_run
+from launcher.train.run import intent_of, run_on_this_rank
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:
@@ -35,7 +36,7 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
 
     point = meet(settings)
     if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
-        check_folder_is_free(folder, recipe)
+        check_folder_is_free(folder, intent_of(recipe))
     torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
     with point.preparing(settings):
         main = partial(_run, _prepare(task, placement, recipe))
@@ -53,15 +54,17 @@ def dry_run(task: Task, request: Request, recipe: Recipe) -> Settings:
     return placement.asked
 
 
-def _prepare(task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True) -> Job:
+def _prepare(
+    task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
+) -> PreparedRun:
     if speaks_for_all():
         terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
     with quiet_libraries(debug=placement.asked.debug, progress=speaks_for_all()):
-        job = prepare_job(task, placement, recipe, for_training=for_training)
+        run = prepare_run(task, placement, recipe, for_training=for_training)
     if speaks_for_all():
-        terminal.report(remarks(job))
-        (terminal.err if for_training else terminal.out).print(size_of_the_job(job))
-    return job
+        terminal.report(run.remarks)
+        (terminal.err if for_training else terminal.out).print(size_of_the_run(run))
+    return run
 
 
 def _prepare_and_run(task: Task, placement: Placement, recipe: Recipe) -> int:
@@ -69,8 +72,8 @@ def _prepare_and_run(task: Task, placement: Placement, recipe: Recipe) -> int:
     return _run(_prepare(task, placement, recipe))
 
 
-def _run(job: Job) -> int:
-    status = run_job(job)
+def _run(run: PreparedRun) -> int:
+    status = run_on_this_rank(run)
     dist.destroy_process_group()
     return status
 
@@ -81,5 +84,5 @@ def _close_record(folder: RunFolder, outcome: Outcome) -> None:
         return
     with suppress(LauncherError, OSError), folder.locked():
         if (folder.record() or {}).get("status") in ("running", "failed"):
-            failure = outcome.failure and str(outcome.failure)
-            folder.update_record(status="failed" if failure else "stopped", failure=failure)
+            fields = outcome.failure.fields() if outcome.failure else NO_FAILURE
+            folder.update_record(status="failed" if outcome.failure else "stopped", **fields)

@@ -17,7 +17,7 @@ from launcher.config.recipe import Task
 from launcher.diagnostics import LauncherError, error
 from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.guard import Guard, refusal
+from launcher.server.guard import TOO_LARGE, Guard, refusal
 from launcher.server.jobs import Job, JobStore, NoSuchJob, QueueFull, WrongState
 from launcher.server.models import JobRequest
 from launcher.server.worker import Worker
@@ -73,7 +73,8 @@ def _refuse(_: Request, raised: Exception) -> Response:
     if isinstance(raised, LauncherError):
         return refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
     if isinstance(raised, HTTPException):
-        return refusal(raised.status_code, [error("http", str(raised.detail))], raised.headers)
+        found = TOO_LARGE if raised.status_code == 413 else error("http", str(raised.detail))
+        return refusal(raised.status_code, [found], raised.headers)
     assert isinstance(raised, RequestValidationError)
     hint = "a body is one JSON object, sent with Content-Type: application/json"
     causes = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in raised.errors())

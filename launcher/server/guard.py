@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.diagnostics import Diagnostic, error
 
 MAX_BODY_BYTES = 64 * 1024
+TOO_LARGE = error("too-large", f"a request may hold {MAX_BODY_BYTES // 1024} KiB")
 OPEN_PATHS = ("/docs", "/openapi.json")
 
 
@@ -22,7 +24,7 @@ def refusal(status: int, diagnostics: Iterable[Diagnostic], headers: Any = None)
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token.encode()
+        self._app, self._token = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES), token.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
@@ -34,18 +36,7 @@ class Guard:
             found = error("unauthorized", "the bearer token is missing or wrong", hint=hint)
             return await refusal(401, [found], {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-        body, more = b"", True
-        declared = int(headers.get("content-length", 0))
-        while more and max(declared, len(body)) <= MAX_BODY_BYTES:
-            message = await receive()
-            body, more = body + message.get("body", b""), message.get("more_body", False)
-        if max(declared, len(body)) > MAX_BODY_BYTES:
-            found = error("too-large", f"a request may hold {MAX_BODY_BYTES // 1024} KiB")
-            return await refusal(413, [found])(scope, receive, send)
-
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, replay, send)
+        # starlette's limit catches a body of unknown length. This case it would answer in prose.
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return await refusal(413, [TOO_LARGE])(scope, receive, send)
+        return await self._app(scope, receive, send)

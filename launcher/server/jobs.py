@@ -36,6 +36,7 @@ class Job:
     turn: int  # the queue's order
     status: Status = "queued"
     failure: str | None = None
+    failure_code: str | None = None
     cancelling: bool = False
 
 
@@ -63,6 +64,9 @@ class JobStore:
 
     def log(self, job: Job) -> Path:
         return self.folder / job.job_id / "output.log"
+
+    def failure_report(self, job: Job) -> Path:
+        return self.folder / job.job_id / "failure.json"
 
     def all(self) -> list[Job]:
         with self.changed:
@@ -94,7 +98,9 @@ class JobStore:
             if (status := self.get(job_id).status) not in ("cancelled", "failed"):
                 message = f"job {job_id} is {status}; only a cancelled or failed one resumes"
                 raise WrongState.of("wrong-state", message)
-            return self.update(job_id, status="queued", failure=None, turn=self._next_turn())
+            return self.update(
+                job_id, status="queued", failure=None, failure_code=None, turn=self._next_turn()
+            )
 
     def update(self, job_id: str, **changes: Any) -> Job:
         with self.changed:

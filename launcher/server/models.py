@@ -90,6 +90,7 @@ class JobView(BaseModel):
     status: Status
     progress: Progress
     failure: str | None
+    failure_code: str | None
     settings: dict[str, Setting]
     observed: dict[str, Any] | None = Field(description="The sharding of the live model.")
     output_dir: str = Field(description="The run folder, relative to the server's root.")

@@ -12,6 +12,7 @@ import psutil
 from launcher import terminal
 from launcher.config.environment import steers_accelerate
 from launcher.diagnostics import LauncherError
+from launcher.runs.failure import NO_FAILURE, REPORT_VARIABLE, Failure, take_report
 from launcher.server.admission import Admission
 from launcher.server.jobs import Job, JobStore
 
@@ -55,33 +56,37 @@ class Worker:
             return None
 
     def _attend(self, job: Job) -> None:
-        is_ours, failure = job.status == "queued", None
+        is_ours, record, report = job.status == "queued", {}, self._store.failure_report(job)
         try:
             if process := self._start(job) if is_ours else self._find_launcher(job):
                 self._wait(job, process)
-            record = self._store.run_folder(job).record() or {}
+            record, told = self._store.run_folder(job).record() or {}, take_report(report)
         except LauncherError as refusal:
-            record, failure = {}, str(refusal)
+            told = Failure(refusal.exit_status, refusal.diagnostics)
+        failure = told.fields() if told else record
+        cause, code = failure.get("failure"), failure.get("failure_code")
         with self._store.changed:
             if record.get("status") == "succeeded":
-                status = "succeeded"
+                status, cause, code = "succeeded", None, None
             elif self._store.get(job.job_id).cancelling:
-                status = "cancelled"
-            elif not failure and (self._stopping or not (is_ours or record.get("failure"))):
+                status, cause, code = "cancelled", None, None
+            elif not cause and (self._stopping or not is_ours):
                 status = "queued"
             else:
-                status, failure = (
-                    "failed",
-                    failure or record.get("failure") or self._last_words(job),
-                )
-            self._store.update(job.job_id, status=status, failure=failure, cancelling=False)
+                status = "failed"
+                if not cause:
+                    cause, code = self._last_words(job), "launcher-ended"
+            self._store.update(
+                job.job_id, status=status, failure=cause, failure_code=code, cancelling=False
+            )
 
     def _start(self, job: Job) -> psutil.Popen:
         # Admitted again, since files and links may have changed while the job waited.
         words = self._admission.admit(job.task, job.request).words
         folder = self._store.run_folder(job)
         if folder.record():
-            folder.update_record(failure=None)  # that of an earlier start
+            folder.update_record(**NO_FAILURE)  # that of an earlier start
+        take_report(self._store.failure_report(job))
         # -P: a file in the root must not be taken for a module.
         command = [sys.executable, "-P", "-m", "launcher", job.task, self._marker(job), "--resume"]
         variables = {
@@ -93,7 +98,7 @@ class Worker:
             return psutil.Popen(
                 [*command, *words],
                 cwd=self._admission.root,
-                env=variables,
+                env=variables | {REPORT_VARIABLE: str(self._store.failure_report(job))},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -122,10 +127,5 @@ class Worker:
 
     def _last_words(self, job: Job) -> str:
         log = self._store.log(job)
-        tail = log.read_bytes()[-4000:].decode(errors="replace") if log.exists() else ""
-        _, marker, cause = tail.rpartition("error[")
-        return (
-            f"{marker}{cause}".strip()
-            if marker
-            else f"the launcher was ended: {tail[-300:].strip()}"
-        )
+        tail = log.read_bytes()[-300:].decode(errors="replace") if log.exists() else ""
+        return f"the launcher was ended: {tail.strip()}"

@@ -1,0 +1,79 @@
+"""Why a run ended badly, as data. Nobody has to read its output to find out."""
+
+import json
+import os
+import re
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from launcher.diagnostics import Diagnostic, LauncherError, error
+from launcher.runs.files import write_atomically
+
+# Names a file for the failure, which also gets a refusal that comes before there is a run folder.
+REPORT_VARIABLE = "LAUNCHER_FAILURE_FILE"
+NO_FAILURE = dict.fromkeys(["failure", "failure_code", "failure_rank", "failure_machine"])
+
+# torch's CPU allocator raises a bare RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    diagnostics: tuple[Diagnostic, ...]
+    rank: int | None = None  # None when it is the whole job's
+    machine: int | None = None
+    stack: str = ""
+    timed_out: bool = False
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, raised: BaseException, rank: int, machine: int) -> Self:
+        if isinstance(raised, LauncherError):
+            return cls(raised.exit_status, raised.diagnostics)
+        said = traceback.format_exception_only(raised)[0].strip()[:1000]
+        code = "out-of-memory" if _OUT_OF_MEMORY.search(said) else "rank-failed"
+        return cls(
+            *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
+            stack="".join(traceback.format_exception(raised)),
+            timed_out=isinstance(raised, RuntimeError) and bool(_TIMED_OUT.search(said)),
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        said = json.loads(text)
+        found = error(said["failure_code"], said["failure"])
+        return cls(said["status"], (found,), said["failure_rank"], said["failure_machine"])
+
+    @property
+    def code(self) -> str:
+        return next(found.code for found in self.diagnostics if found.severity == "error")
+
+    def __str__(self) -> str:
+        return str(LauncherError(*self.diagnostics))
+
+    def fields(self) -> dict[str, Any]:
+        """For run.json."""
+        return dict(zip(NO_FAILURE, (str(self), self.code, self.rank, self.machine), strict=True))
+
+    def to_json(self) -> str:
+        return json.dumps({"status": self.status, **self.fields()})
+
+
+def leave_report(failure: Failure) -> None:
+    if path := os.environ.get(REPORT_VARIABLE):
+        with suppress(OSError):  # the failure may be a full disk
+            write_atomically(Path(path), failure.to_json())
+
+
+def take_report(path: Path) -> Failure | None:
+    if not path.exists():
+        return None
+    failure = Failure.from_json(path.read_bytes())
+    path.unlink()
+    return failure
