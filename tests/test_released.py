@@ -1,0 +1,99 @@
+"""Runs, checkpoints and jobs exactly as each release wrote them. `released/write.py` makes them."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from processes import launcher, metrics, record
+from pytest import approx
+from safetensors.torch import load_file
+from serving import Server
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from training import assert_sharded
+from transformers import AutoModelForCausalLM
+
+import launcher as api
+from launcher.cli import main
+from launcher.train.preparation import PreparedRun
+
+pytestmark = pytest.mark.ranks
+
+ARCHIVES = sorted((Path(__file__).parent / "released").glob("*.tar.xz"))
+runs = pytest.mark.parametrize("name", ["sharded", "gathered", "lora"])
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def root(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+class InTheRelease:
+    """Lets a command find the archive's model by its Hub name."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __call__(self):
+        import huggingface_hub.constants
+
+        huggingface_hub.constants.HF_HUB_CACHE = str(self.root / "hub")
+        identity = PreparedRun.identity
+        PreparedRun.identity = lambda run: identity(run) | {"a later release's key": 1}
+
+
+def unbroken_losses(root, name):
+    return json.loads((root / "losses.json").read_text())[name]
+
+
+@runs
+def test_a_stopped_run_resumes_with_its_losses_under_a_new_identity_key(root, name):
+    assert record(name)["status"] == "stopped" and len(metrics(name)) == 2
+    done = launcher("train", "--resume", "--output_dir", name, before=InTheRelease(root)).ok()
+    assert_sharded(name, 2)
+    assert metrics(name, "loss") == approx(unbroken_losses(root, name), abs=1e-5)
+    assert "->" not in done.output and "warning" not in done.output
+    manifest = json.loads(Path(name, "checkpoints/step-6/manifest.json").read_text())
+    assert manifest["identity"]["a later release's key"] == 1
+
+
+@runs
+def test_a_checkpoint_exports_and_a_run_plots(root, name):
+    launcher("export", name, "out", before=InTheRelease(root)).ok()
+    dcp_to_torch_save(f"{name}/checkpoints/step-2/state", "state.pt")
+    stored = torch.load("state.pt")["model"]
+    if name == "lora":
+        base = AutoModelForCausalLM.from_pretrained(next(root.glob("hub/*/snapshots/*")))
+        model = PeftModel.from_pretrained(base, "out")
+        launcher("export", name, "merged", "--merge", before=InTheRelease(root)).ok()
+    else:
+        model = AutoModelForCausalLM.from_pretrained("out")
+    assert len(stored) == len(load_file(next(root.glob("out/*.safetensors"))))
+    torch.testing.assert_close(
+        {key: model.state_dict()[key] for key in stored}, stored, atol=0, rtol=0
+    )
+    assert (
+        main(["plot", name, "--output", "run.svg"]) == 0
+        and "tokens/s" in Path("run.svg").read_text()
+    )
+
+
+def test_a_cancelled_job_is_served_and_resumes(root):
+    with Server(root, env={"HF_HUB_CACHE": str(root / "hub")}) as server:
+        (job,) = server.api.get("/jobs").json()["jobs"]
+        assert (job["status"], job["progress"]["step"]) == ("cancelled", 2)
+        server.api.post(f"/jobs/{job['job_id']}/resume")
+        assert server.ended(job["job_id"])["status"] == "succeeded"
+        rows = server.api.get(f"/jobs/{job['job_id']}/metrics").json()["metrics"]
+    assert_sharded(job["output_dir"], 2)
+    assert [row["loss"] for row in rows] == approx(unbroken_losses(root, "sharded"), abs=1e-5)
+
+
+def test_the_released_python_names():
+    names = "LauncherError Settings VerificationError accelerator fsdp_plugin resolve verify"
+    assert all(name in api.__all__ and callable(getattr(api, name)) for name in names.split())
