@@ -20,7 +20,7 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train test docs bench faults slurm-test
+.PHONY: install train lint test quick docs bench faults slurm-test
 
 install: $(INSTALLED)
 
@@ -40,12 +40,18 @@ train: $(INSTALLED) $(if $(DEMO),$(SAMPLE))
 		--model $(call word_of,MODEL) --output_dir $(call word_of,OUT) \
 		$(if $(NPROC),--num_processes $(call word_of,NPROC)) $(DEMO) $(ARGS)
 
-test: $(INSTALLED)
+lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest $(ARGS)
+
+# Two workers: one computes while the other waits for a process or a collective.
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not ranks" $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/launcher schema > accelerate_configs/profile.schema.json

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from launcher.config.environment import steers_accelerate
 
+gc.set_threshold(200_000)  # as `site/sitecustomize.py` does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -14,12 +16,23 @@ def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a folder of real profiles with expected.json")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "groups" in item.fixturenames:
+            item.add_marker("ranks")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     for name in filter(steers_accelerate, list(os.environ)):
         del os.environ[name]
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("huggingface"))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
+    if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's threads starve the others
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")
@@ -34,14 +47,22 @@ def corpus(request):
 def model(tmp_path_factory):
     import tiny
 
-    return tiny.save(tmp_path_factory.mktemp("llama"))
+    return tiny.save(tmp_path_factory.mktemp("llama"), num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
+def deep_model(tmp_path_factory):
+    """Four blocks, for tests that count them."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("deep"))
 
 
 @pytest.fixture(scope="session")
 def dropout_model(tmp_path_factory):
     import tiny
 
-    return tiny.save(tmp_path_factory.mktemp("dropout"), attention_dropout=0.3)
+    return tiny.save(tmp_path_factory.mktemp("dropout"), attention_dropout=0.3, num_hidden_layers=2)
 
 
 @pytest.fixture(scope="session")

@@ -13,17 +13,24 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 from launcher.cli import main
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 240
-_CASES_PER_GROUP = 8  # each case leaves process groups behind, whose threads keep polling
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["launcher.launch.training", "transformers.trainer", "peft", "torch._dynamo", "tiny", "pytest"]
-)
+_context.set_forkserver_preload(["preloaded"])
+
+
+def _start(target, *arguments):
+    # Python 3.11 does not give its sys.path to the fork server.
+    path = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
+        process = _context.Process(target=target, args=arguments)
+        process.start()
+    return process
 
 
 def free_port():
@@ -74,9 +81,7 @@ class Command:
 
     def __init__(self, *words, env=None, before=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ([str(word) for word in words], env or {}, self._log.name, before)
-        self.process = _context.Process(target=_command, args=arguments)
-        self.process.start()
+        self.process = _start(_command, list(map(str, words)), env or {}, self._log.name, before)
 
     def wait(self, seconds=PATIENCE):
         self.process.join(seconds)
@@ -133,13 +138,10 @@ class Ranks:
 
     def __init__(self, size, device):
         self.size, self.device = size, device
-        self._members, self._cases = [], 0
+        self._members = []
 
     def run(self, function, *arguments):
         """The function's result on each rank."""
-        self._cases += 1
-        if self._cases % _CASES_PER_GROUP == 0:
-            self.close()
         self._members = self._members or self._start()
         pipes = [pipe for _, pipe in self._members]
         results = {}
@@ -168,9 +170,7 @@ class Ranks:
         for rank in map(str, range(self.size)):
             ours, theirs = _context.Pipe()
             variables = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            process = _context.Process(target=_serve_cases, args=(variables, theirs))
-            process.start()
-            members.append((process, ours))
+            members.append((_start(_serve_cases, variables, theirs), ours))
         return members
 
     def close(self):

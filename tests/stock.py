@@ -1,5 +1,6 @@
 """What the installed accelerate makes of a file: its parser, its environment, its plugin."""
 
+from functools import cache
 from unittest.mock import patch
 
 from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from launcher.config.settings import Mesh
 from launcher.config.stock import stock_differences
 
+_parser = cache(launch_command_parser)
 POLICIES = {
     "transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
     "size_based_auto_wrap_policy": "SIZE_BASED_WRAP",
@@ -19,9 +21,7 @@ POLICIES = {
 def stock_settings(path, ranks):
     """Under our names. Raises where accelerate fails."""
     PartialState()  # its logger needs one
-    args, *_ = _validate_launch_command(
-        launch_command_parser().parse_args([f"--config_file={path}", "x.py"])
-    )
+    args, *_ = _validate_launch_command(_parser().parse_args([f"--config_file={path}", "x.py"]))
     with patch("accelerate.utils.launch.is_port_in_use", return_value=False):
         variables = prepare_multi_gpu_env(args)
     found = {

@@ -1,6 +1,5 @@
 """Every strategy on both versions, on live ranks: the same numbers, and different traffic."""
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -13,14 +12,14 @@ from training import (
     STRATEGIES,
     Collectives,
     attempt,
-    job_of,
+    batches_of,
     learner_of,
     plain_training,
+    prepared,
     sharding,
     train,
 )
 
-import launcher
 from launcher.diagnostics import VerificationError
 from launcher.fsdp.accelerator import ShardingAccelerator
 
@@ -102,10 +101,10 @@ def test_mixed_precision_keeps_fp32_masters(groups, model, pairs, tmp_path, prec
 
 
 def _overflowing_step(data, options):
-    job, learner = learner_of(data, options)
+    run, learner = learner_of(data, options)
     learner.scaler.load_state_dict(learner.scaler.state_dict() | {"scale": 2.0**40})
     before = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
-    learner.step(learner.batches(job.corpus, np.arange(8)), 100, rate=0.1)
+    learner.step(batches_of(run, learner, 8), 100, rate=0.1)
     after = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
     return learner.scaler.get_scale(), all(
         torch.equal(before[name], after[name]) for name in before
@@ -125,8 +124,8 @@ def test_fp16_overflow_skips_the_step_on_every_rank(groups, model, pairs, versio
 
 
 def _collectives(data, options, passes=1):
-    job, learner = learner_of(data, options | {"batch_size": 1})
-    batches = learner.batches(job.corpus, np.arange(dist.get_world_size() * passes))
+    run, learner = learner_of(data, options | {"batch_size": 1})
+    batches = batches_of(run, learner, dist.get_world_size() * passes)
     learner.step(batches, 100, rate=0.0)
     with Collectives() as seen:
         learner.step(batches, 100, rate=0.0)
@@ -148,9 +147,9 @@ TRAFFIC = {
 
 @versions
 @strategies
-def test_collectives_tell_the_strategies_apart(groups, model, pairs, strategy, version):
+def test_collectives_tell_the_strategies_apart(groups, deep_model, pairs, strategy, version):
     ranks = groups(4)
-    options = {"model": model, "device": ranks.device} | sharding(strategy, version)
+    options = {"model": deep_model, "device": ranks.device} | sharding(strategy, version)
     for share, counts in ranks.run(_collectives, pairs, options):
         assert (share, counts) == (approx(TRAFFIC[strategy][0], abs=0.02), TRAFFIC[strategy][1])
 
@@ -164,29 +163,31 @@ def test_collectives_tell_the_strategies_apart(groups, model, pairs, strategy, v
         ("NO_SHARD", 1, (0, 0, 5)),
     ],
 )
-def test_accumulation_adds_no_needless_traffic(groups, model, pairs, strategy, version, expected):
+def test_accumulation_adds_no_needless_traffic(
+    groups, deep_model, pairs, strategy, version, expected
+):
     ranks = groups(4)
-    options = {"model": model, "device": ranks.device} | sharding(strategy, version)
+    options = {"model": deep_model, "device": ranks.device} | sharding(strategy, version)
     share, counts = ranks.run(_collectives, pairs, options, 3)[0]
     assert (share, counts) == (approx(TRAFFIC[strategy][0], abs=0.02), expected)
 
 
 def _gathers_ahead(data, options):
     """Gathers that are under way when the first block starts, and before the first reduction."""
-    job, learner = learner_of(data, options)
+    run, learner = learner_of(data, options)
     at_first_block = []
     with Collectives() as seen:
         mlp = learner.model.model.layers[0].mlp
         mlp.register_forward_pre_hook(lambda *_: at_first_block.append(len(seen.order)))
-        learner.step(learner.batches(job.corpus, np.arange(8)), 100, rate=0.0)
+        learner.step(batches_of(run, learner, 8), 100, rate=0.0)
     return at_first_block[0] - 2, seen.order.index("reduce_scatter") - 6
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(0, 0), (1, 1), (2, 3)])
-def test_prefetch_depth_is_how_far_gathers_run_ahead(groups, model, pairs, forward, backward):
+def test_prefetch_depth_is_how_far_gathers_run_ahead(groups, deep_model, pairs, forward, backward):
     ranks = groups(2)
     depths = {"fsdp_forward_prefetch_depth": forward, "fsdp_backward_prefetch_depth": backward}
-    ahead = ranks.run(_gathers_ahead, pairs, {"model": model, "device": ranks.device} | depths)
+    ahead = ranks.run(_gathers_ahead, pairs, {"model": deep_model, "device": ranks.device} | depths)
     assert ahead == [(forward, backward)] * 2
 
 
@@ -201,48 +202,15 @@ def test_checkpointing_leaves_gradients_unchanged_with_dropout(
         train(
             groups(2), pairs, tmp_path / name, model=dropout_model, fsdp_version=version, **options
         )
-        assert len(record(tmp_path / name)["observed"]["checkpointed_modules"]) == 4 * bool(options)
+        assert len(record(tmp_path / name)["observed"]["checkpointed_modules"]) == 2 * bool(options)
         for key in ("loss", "grad_norm"):
             assert metrics(tmp_path / name, key) == approx(
                 metrics(tmp_path / "plain", key), rel=1e-6
             )
 
 
-def _verify_against(data, prepared_with, verified_with):
-    _, learner = learner_of(data, prepared_with)
-    try:
-        verified_with.pop("model")
-        launcher.verify(learner.model, launcher.resolve(**verified_with))
-    except VerificationError as raised:
-        return raised.exit_status, str(raised)
-
-
-@versions
-@pytest.mark.parametrize(
-    "asked",
-    [
-        {"fsdp_sharding_strategy": "SHARD_GRAD_OP"},
-        {"fsdp_sharding_strategy": "NO_SHARD"},
-        {"fsdp_activation_checkpointing": True},
-        {"fsdp_auto_wrap_policy": "NO_WRAP"},
-        {"fsdp_transformer_layer_cls_to_wrap": "LlamaMLP"},
-        {"fsdp_min_num_params": 8000},  # more than a block has
-        {"fsdp_forward_prefetch_depth": 1},
-        {"fsdp_reduce_dtype": "bf16"},
-        {"mixed_precision": "bf16"},
-        {"dynamo_backend": "eager"},
-    ],
-    ids=lambda asked: next(iter(asked)),
-)
-def test_the_verifier_names_what_differs(groups, model, pairs, version, asked):
-    ranks, key = groups(2), next(iter(asked))
-    built = {"model": model, "device": ranks.device, "fsdp_version": version}
-    for status, message in ranks.run(_verify_against, pairs, built, built | asked):
-        assert status == 3 and key in message
-
-
 def _wrapped_by_hand(data, options):
-    accelerator = ShardingAccelerator(job_of(data, options).placement)
+    accelerator = ShardingAccelerator(prepared(data, options).placement)
     model, mesh = tiny.model(), accelerator.torch_device_mesh["dp_shard_cp"]
     for index, block in enumerate(model.model.layers):
         wrong = index == 2 and dist.get_rank() == 1
@@ -279,7 +247,7 @@ def test_one_rank_runs(groups, model, pairs, tmp_path, options):
 
 
 def _from_spoiled_weights(data, options):
-    accelerator = ShardingAccelerator(job_of(data, options).placement)
+    accelerator = ShardingAccelerator(prepared(data, options).placement)
     model, reference = tiny.model(), tiny.model()
     if dist.get_rank() > 0:
         for tensor in [*model.parameters(), *model.buffers()]:

@@ -80,13 +80,17 @@ def assert_migrates(path, folder):
     text, _ = migrate(document_of(path))
     document = document_of(target, text)
     after = settings_of(profile=target)
+    # NO_SHARD becomes plain data parallel, under which the file's FSDP keys lie idle.
+    written = after if after.use_fsdp else settings_of("--use_fsdp", target)
 
     assert not said(after, "error") and after.fsdp_version == 2
     kept = "sharding_strategy offload_params auto_wrap_policy transformer_layer_cls_to_wrap min_num_params"
     kept += " state_dict_type forward_prefetch activation_checkpointing cpu_ram_efficient_loading"
     for key in ["mesh", "mixed_precision", *(f"fsdp_{name}" for name in kept.split())]:
-        assert getattr(after, key) == getattr(before, key), key
-    assert after.fsdp_backward_prefetch == before.fsdp_backward_prefetch.replace("POST", "PRE")
+        assert getattr(
+            written if key.startswith("fsdp_") and "strategy" not in key else after, key
+        ) == getattr(before, key), key
+    assert written.fsdp_backward_prefetch == before.fsdp_backward_prefetch.replace("POST", "PRE")
     assert migrate(document)[0] == text
     comments = [
         line[line.index("#") :].strip() for line in path.read_text().splitlines() if "#" in line

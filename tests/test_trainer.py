@@ -93,10 +93,10 @@ def _parameters_read(data, options):
         rows,
     )[1]
     try:
-        job, _ = learner_of(data, options)
+        run, _ = learner_of(data, options)
     finally:
         StoredWeights.read = read
-    return sum(sizes) / job.parameters
+    return sum(sizes) / run.census.parameters
 
 
 def test_each_rank_reads_only_its_own_shard(groups, model, pairs):
@@ -107,9 +107,9 @@ def test_each_rank_reads_only_its_own_shard(groups, model, pairs):
     assert shares == approx([0.25] * 4, abs=0.01) and sum(shares) == approx(1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_lora_under_every_strategy(groups, model, pairs, tmp_path, strategy, version):
+@pytest.fixture(scope="module")
+def lora_alone(groups, model, pairs, tmp_path_factory):
+    """The options of a LoRA run, and its losses in one process."""
     options = {
         "model": model,
         "lora_rank": 4,
@@ -117,7 +117,15 @@ def test_lora_under_every_strategy(groups, model, pairs, tmp_path, strategy, ver
         "eval_data": pairs,
         "learning_rate": 0.01,
     }
-    alone = train(groups(1), pairs, tmp_path / "alone", batch_size=8, **options)
+    return options, train(
+        groups(1), pairs, tmp_path_factory.mktemp("alone"), batch_size=8, **options
+    )
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_lora_under_every_strategy(groups, model, pairs, lora_alone, tmp_path, strategy, version):
+    options, alone = lora_alone
     losses = train(
         groups(4), pairs, tmp_path / "run", batch_size=2, **sharding(strategy, version), **options
     )

@@ -1,6 +1,8 @@
 """These fail when accelerate, torch or transformers moves under us."""
 
+import ast
 import inspect
+import re
 from dataclasses import fields
 
 import pytest
@@ -9,6 +11,7 @@ from accelerate import FullyShardedDataParallelPlugin
 from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
 from accelerate.utils import fsdp_utils
+from processes import ROOT
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 import launcher
@@ -65,3 +68,33 @@ def test_the_plugin_leaves_nothing_to_the_environment(monkeypatch):
 def test_a_bare_plugin_refuses_what_accelerate_would_lose(name):
     with pytest.raises(launcher.LauncherError, match=r"launcher\.accelerator"):
         launcher.fsdp_plugin(launcher.resolve(name))
+
+
+def _private_names(tree):
+    """Those that a module imports or reads, and that it does not define."""
+    nodes = list(ast.walk(tree))
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {
+        n.attr
+        for n in nodes
+        if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == "self"
+    }
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    return {name for name in used - own - {"_exit", "_replace"} if re.match("_[^_]", name)}
+
+
+def test_the_architecture_page_maps_every_package_and_every_private_name():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "launcher"
+    assert [
+        p.name for p in package.glob("[a-z]*") if p.suffix != ".typed" and f"`{p.name}" not in page
+    ] == []
+    table = page.partition("## What we touch upstream")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"`((?!tests)\w+/[\w/]+\.py)`", table))
+    modules = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
+    touching = {
+        name for name, path in modules.items() if _private_names(ast.parse(path.read_text()))
+    }
+    assert touching <= listed <= modules.keys()

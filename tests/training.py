@@ -1,7 +1,9 @@
 """The built-in trainer on a running group of ranks, and one plain process to compare it with."""
 
 import json
+from functools import cache
 
+import numpy as np
 import torch
 from processes import metrics, record
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,9 +15,10 @@ from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.model.build import load_learner
-from launcher.train.preparation import prepare_job
-from launcher.train.run import run_job
+from launcher.model.build import build_model
+from launcher.train.learner import Learner
+from launcher.train.preparation import prepare_run
+from launcher.train.run import run_on_this_rank
 
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"]
 
@@ -33,19 +36,24 @@ def sharding(strategy, version):
     }
 
 
-def job_of(data, options, task="train"):
+def prepared(data, options, task="train"):
     request, recipe = read_job(parse([str(data), *flags(**options)], task), task)
-    return prepare_job(task, place_request(with_this_machines_gpus(request)), recipe)
+    return prepare_run(task, place_request(with_this_machines_gpus(request)), recipe)
 
 
 def learner_of(data, options):
-    job = job_of(data, options)
-    return job, load_learner(job, ShardingAccelerator(job.placement))
+    run = prepared(data, options)
+    accelerator = ShardingAccelerator(run.placement)
+    return run, Learner(build_model(run.blueprint, run.weights), accelerator)
+
+
+def batches_of(run, learner, rows):
+    return learner.feed.portion(run.data.train, np.arange(rows)).batches
 
 
 def _train(data, options, task):
     try:
-        return run_job(job_of(data, options, task))
+        return run_on_this_rank(prepared(data, options, task))
     except LauncherError as refusal:
         return refusal
 
@@ -56,13 +64,23 @@ def attempt(ranks, data, out, task="train", **options):
     return ranks.run(_train, data, defaults | options | {"output_dir": out}, task)[0]
 
 
-def train(ranks, data, out, **options):
-    """The losses of a run that is first shown to be as sharded as its strategy says."""
+def train(ranks, data, out, *, shards=None, **options):
+    """The losses of a run that is first shown to be as sharded as the test asked for."""
     assert attempt(ranks, data, out, **options) == 0
-    strategy = record(out)["settings"]["fsdp_sharding_strategy"]["value"]
-    shards = 1 if strategy == "NO_SHARD" else 2 if "HYBRID" in strategy else ranks.size
-    assert abs(record(out)["observed"]["parameter_share"] - 1 / shards) < 0.03
+    assert_sharded(out, shards or _shards_asked_for(options, ranks.size))
     return metrics(out, "loss")
+
+
+def assert_sharded(out, shards):
+    assert abs(record(out)["observed"]["parameter_share"] - 1 / shards) < 0.03
+
+
+def _shards_asked_for(options, ranks):
+    """A resumed run that keeps its saved strategy must give `shards` itself."""
+    asks = any(key.startswith("fsdp_") or key == "profile" for key in options)
+    if not options.get("use_fsdp", asks) or options.get("fsdp_sharding_strategy") == "NO_SHARD":
+        return 1
+    return options.get("fsdp_shard_group_size") or ranks
 
 
 def encode_pairs(model, path):
@@ -79,6 +97,11 @@ def summed_loss(model, ids, labels):
 
 
 def plain_training(folder, pairs, global_batch, rates, weight_decay=0.0):
+    return _plain_training(folder, pairs, global_batch, tuple(rates), weight_decay)
+
+
+@cache
+def _plain_training(folder, pairs, global_batch, rates, weight_decay):
     """Plain PyTorch, row by row. Returns the losses, the gradient norms and the model."""
     model, rows = AutoModelForCausalLM.from_pretrained(folder), list(encode_pairs(folder, pairs))
     matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
