@@ -14,7 +14,7 @@ from launcher.config.devices import count_gpus_without_torch
 from launcher.config.layers import Layer, canonical
 from launcher.config.profile import read_profile
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.diagnostics import LauncherError, Source, VerificationError, note
+from launcher.diagnostics import LauncherError, Source, VerificationError, note, warning
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, in_this_process_alone, speaks_for_all
 
@@ -93,6 +93,10 @@ def verify(model: nn.Module, settings: Settings) -> Observation:
     verdict = verification.verify(model, place(settings, count_gpus()).settings)
     if speaks_for_all():
         terminal.report(verdict.differences)
+        for key in verdict.pending:
+            message = f"{key} is not verified: it shows only in a training pass"
+            hint = "launcher.accelerator() and `launcher run` check it there"
+            terminal.report([warning("not-verified", message, hint=hint)])
     return verdict.observed
 
 

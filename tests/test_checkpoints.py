@@ -2,6 +2,7 @@
 
 import gc
 import json
+import operator
 import resource
 import shutil
 
@@ -208,7 +209,7 @@ def test_the_store_takes_any_stateful_things_and_leaves_no_thread(groups, tmp_pa
         assert shape == (2, 4) and same
     before = groups(2).run(_threads)
     groups(2).run(_through_a_bare_store, tmp_path / "second")
-    until(lambda: groups(2).run(_threads) <= before, seconds=5)
+    until(lambda: all(map(operator.le, groups(2).run(_threads), before)), seconds=5)
 
 
 def test_resume_starts_afresh_prunes_and_can_be_repeated(groups, model, pairs, tmp_path):

@@ -62,7 +62,7 @@ BROKEN = {
     "compilation": (BOTH, {}, COMPILED),
     "the compiler": (BOTH, COMPILED, {"dynamo_backend": "aot_eager"}),
     "the compiler's mode": (V2, {"dynamo_backend": "inductor", "dynamo_mode": "reduce-overhead"}, {"dynamo_mode": "max-autotune"}),
-    "refusing graph breaks": (V2, COMPILED, {"dynamo_use_fullgraph": True}),
+    "refusing graph breaks": (V2, COMPILED | {"dynamo_use_fullgraph": True}, {"dynamo_use_fullgraph": False}),
     "compiling for dynamic shapes": (V2, COMPILED | {"dynamo_use_dynamic": False}, {"dynamo_use_dynamic": True}),
     "compiling block by block": ((None, 1, 2), COMPILED | {"dynamo_use_regional_compilation": False, "mixed_precision": "bf16"}, {"dynamo_use_regional_compilation": True}),
 }  # fmt: skip
@@ -105,6 +105,36 @@ def test_a_broken_claim_names_its_setting(groups, aspect, version):
         assert share == pytest.approx(0.5 if version else 1, abs=0.02) and status == 3
         (keys,) = [each.partition(":")[0] for each in messages if f": {aspect} should be" in each]
         assert next(iter(asked)) in keys
+
+
+class _WithItsOwnAutocast(torch.nn.Linear):
+    @torch.autocast("cpu", dtype=torch.bfloat16)
+    def forward(self, hidden):
+        return super().forward(hidden)
+
+
+def _prepared_in_a_scripts_own_way(options, compiles):
+    layers = (_WithItsOwnAutocast(8, 8) for _ in range(2))
+    model = tiny.model() if compiles else torch.nn.Sequential(*layers)
+    if compiles:
+        model.compile(backend="eager")
+    accelerator = launcher.accelerator(**options)
+    accelerator.prepare(model)
+    return accelerator.verdicts[-1].observed.parameter_share
+
+
+@pytest.mark.parametrize(
+    ("options", "compiles", "share"),
+    [
+        ({}, False, 1),
+        (COMPILED | {"fsdp_version": 1, "fsdp_min_num_params": 10}, False, 0.5),
+        (COMPILED | {"fsdp_version": 2}, True, 0.5),
+    ],
+)
+def test_what_a_script_may_do_itself_passes(groups, options, compiles, share):
+    options = options | {"device": groups(2).device}
+    shares = groups(2).run(_prepared_in_a_scripts_own_way, options, compiles)
+    assert shares == pytest.approx([share] * 2, abs=0.02)
 
 
 def _split_layers(device):

@@ -9,6 +9,8 @@ from launcher.config.layers import Layer, Merge
 from launcher.config.options import declared, option
 from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError, Source
+from launcher.fsdp import ranks
+from launcher.runs.saved import _layer
 from launcher.server import admission
 
 
@@ -28,11 +30,16 @@ def test_a_new_text_option_cannot_leave_the_servers_root(tmp_path, monkeypatch):
     assert server.admit("train", {"text_column": "../a"}, complete=False).recipe.text_column
 
 
-def test_a_new_text_option_is_an_input_that_all_machines_share_and_a_resume_keeps():
+def test_a_new_text_option_is_an_input_that_all_machines_share_and_a_resume_keeps(monkeypatch):
     said = [("glossary", "words.txt", ""), ("text_column", "a", ""), ("cache_dir", "cache", "")]
     recipe = Merge(NEW, [Layer.of(Source.RECIPE, NEW, said)]).freeze(Extended)
     assert recipe.inputs() == {"glossary": "words.txt"}
-    assert not NEW["glossary"].per_machine and not NEW["glossary"].per_start
+    assert _layer(recipe.to_json(), NEW).get("glossary") == "words.txt"
+    differs = {"glossary": "other.txt", "cache_dir": "other"}
+    monkeypatch.setattr(ranks, "from_every_rank", lambda mine: [mine, mine | differs])
+    with pytest.raises(LauncherError) as refusal:
+        ranks.check_ranks_agree(recipe)
+    assert [found.message.split()[0] for found in refusal.value.diagnostics] == ["glossary"]
 
 
 def test_fsdp_keys_that_are_set_aside_lose_their_values():

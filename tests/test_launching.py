@@ -253,10 +253,11 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, numb
     [
         (_raise, "rank-failed", "rank 1 failed: ValueError: a planted fault"),
         (Send(signal.SIGKILL, to_launcher=False), "rank-killed", "rank 1 was killed by SIGKILL"),
+        (Send(signal.SIGABRT, to_launcher=False), "rank-crashed", "rank 1 was killed by SIGABRT"),
         (_run_out_of_memory, "out-of-memory", "try --fsdp_activation_checkpointing true"),
         (_hang, "rank-hung", "rank 1 hung"),
     ],
-    ids=["raises", "killed", "out-of-memory", "hangs"],
+    ids=["raises", "killed", "crashes", "out-of-memory", "hangs"],
 )
 def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, code, words):
     command = Command(
@@ -287,7 +288,9 @@ def test_a_model_that_differs_gives_status_3(job):
 def test_max_restarts_resumes(unbroken, tmp_path):
     words, losses = unbroken
     flags = ["--output_dir", tmp_path, "--max_restarts", 1, "--save_steps", 1]
-    assert "continuing from" in launcher(*words, *flags, before=Fault(_raise, step=4)).ok().output
+    report = {"LAUNCHER_FAILURE_FILE": str(tmp_path / "failure.json")}
+    done = launcher(*words, *flags, env=report, before=Fault(_raise, step=4)).ok()
+    assert "continuing from" in done.output and not (tmp_path / "failure.json").exists()
     assert metrics(tmp_path, "loss") == losses
 
 

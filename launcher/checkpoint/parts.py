@@ -1,8 +1,8 @@
 """A model and an optimizer as stateful things, under names that no strategy or wrapper changes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,6 +15,17 @@ from torch.distributed.checkpoint.state_dict import (
 
 from launcher.diagnostics import LauncherError
 
+# Takes entries to load into, and returns those of them that the checkpoint has, loaded.
+Fill = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Stateful(Protocol):
+    """Not torch's, which makes the state twice for one load. Under FSDP1 that is two copies."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def restore(self, fill: Fill) -> None: ...
+
 
 @dataclass(frozen=True)
 class ModelState:
@@ -26,10 +37,12 @@ class ModelState:
         state = get_model_state_dict(self.model)
         return {name: value for name, value in state.items() if name in self.names}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def restore(self, fill: Fill) -> None:
+        weights = get_model_state_dict(self.model)
+        saved = fill({name: value for name, value in weights.items() if name in self.names})
         if absent := sorted(set(self.names) - saved.keys()):
             raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
-        weights = get_model_state_dict(self.model) | saved
+        weights |= saved
         weights |= {alias: weights[name] for alias, name in self.aliases.items()}
         set_model_state_dict(self.model, weights)
 
@@ -45,8 +58,9 @@ class OptimizerState:
         whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
         return whole["state"]
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def restore(self, fill: Fill) -> None:
         whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+        saved = fill(whole["state"])
         for name in whole["state"].keys() - saved.keys():  # it has never had a gradient
             for value in filter(torch.is_tensor, whole["state"][name].values()):
                 value.zero_()  # torch took an empty step to make the state, and counted it

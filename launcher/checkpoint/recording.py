@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -67,7 +67,7 @@ def report_resume(
 
 @contextmanager
 def recording_failure(folder: RunFolder) -> Iterator[None]:
-    """As rank 0 saw it. Our own launcher sees all ranks, and corrects it."""
+    """As rank 0 saw it, which may be another rank's doing. Our own launcher knows whose."""
     try:
         yield
     except Exception as raised:
@@ -77,7 +77,7 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
                 folder,
                 status="failed",
                 differences=[each.to_json() for each in found],
-                **Failure.of(raised, rank=0, machine=0).fields(),
+                **replace(Failure.of(raised, 0, 0), rank=None, machine=None).fields(),
             )
         except OSError as unwritable:  # on a full disk, the first cause is the one to tell
             print(f"cannot update the record: {unwritable}")

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.stateful import Stateful
 
 from launcher.checkpoint.copies import gathered, own_shards
 from launcher.checkpoint.identity import Identity
-from launcher.diagnostics import RunError
+from launcher.checkpoint.parts import Stateful
+from launcher.diagnostics import LauncherError, RunError
 from launcher.fsdp.ranks import from_every_rank, is_first_rank
 from launcher.runs.checkpoints import (
     DESCRIPTION,
@@ -65,13 +66,18 @@ class CheckpointStore:
             self.wait()
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Each part gets those of its entries that the checkpoint has."""
         listed = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
         stored = {tuple(path[:2]) for path in listed.planner_data.values()}
+
+        def fill(name: str, entries: dict[str, Any]) -> dict[str, Any]:
+            found = {key: each for key, each in entries.items() if (name, key) in stored}
+            if entries and not found:
+                raise LauncherError.of("other-job", f"{checkpoint.path} holds no such {name}")
+            dcp.load({name: found}, checkpoint_id=checkpoint.path / TENSORS)
+            return found
+
         for name, part in self.parts.items():
-            state = {key: each for key, each in part.state_dict().items() if (name, key) in stored}
-            dcp.load({name: state}, checkpoint_id=checkpoint.path / TENSORS)
-            part.load_state_dict(state)
+            part.restore(partial(fill, name))
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -83,19 +89,19 @@ class CheckpointStore:
             writing.result()
 
     def _write(self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any]) -> None:
-        partial = checkpoint.partial
+        folder = checkpoint.partial
         with _naming_the_cause(checkpoint):
-            writer = _Writer(partial / TENSORS, per_thread_copy_ahead=0)
+            writer = _Writer(folder / TENSORS, per_thread_copy_ahead=0)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_first_rank():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
-            written = list((partial / TENSORS).glob(f"__{dist.get_rank()}_*"))
+            written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
             if is_first_rank():
-                self.describe(partial / DESCRIPTION)
-                written += [partial / TENSORS / ".metadata", *(partial / DESCRIPTION).rglob("*.*")]
-            listed = from_every_rank(describe_files(partial, written), self._group)
+                self.describe(folder / DESCRIPTION)
+                written += [folder / TENSORS / ".metadata", *(folder / DESCRIPTION).rglob("*.*")]
+            listed = from_every_rank(describe_files(folder, written), self._group)
             if is_first_rank():
                 files = {name: entry for part in listed for name, entry in part.items()}
                 checkpoint.commit(files, **facts, identity=self.identity)

@@ -110,7 +110,7 @@ def _version(live: Live) -> Pair:
 
 @claim("the device of the parameters", "device")
 def _device(live: Live) -> Pair:
-    if live.asked.device == "auto" or live.asked.fsdp_offload_params:
+    if live.asked.device == "auto" or live.asked.fsdp_offload_params or "meta" in live.seen.device:
         return None
     return live.asked.device, live.seen.device
 
@@ -165,6 +165,8 @@ def _master_dtype(live: Live) -> Pair:
 
 @claim("the dtype of computation", "mixed_precision")
 def _compute_dtype(live: Live) -> Pair:
+    if not live.is_sharded and live.asked.mixed_precision == "no":
+        return None  # any autocast is the model's own
     return live.asked.compute_dtype, live.seen.param_dtype
 
 
@@ -309,6 +311,7 @@ def _dynamic(live: Live) -> Pair:
 def _regional(live: Live) -> Pair:
     if live.asked.dynamo_backend == "no" or not live.seen.compiled_modules:
         return None
-    has_blocks = len(repeated_blocks(live.model)) > 1
-    expected = live.asked.dynamo_use_regional_compilation
-    return (expected, not live.seen.compiled_whole) if has_blocks else None
+    if not live.asked.dynamo_use_regional_compilation:
+        return False, not live.seen.compiled_whole
+    has_blocks = len(repeated_blocks(live.model)) > 1  # a script may compile the whole as well
+    return (True, live.seen.compiled_modules > live.seen.compiled_whole) if has_blocks else None

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.utils import TorchContextParallelConfig, TorchDynamoPlugin
 from torch.distributed import fsdp
@@ -76,10 +75,11 @@ def _fsdp2_fields(placement: Placement) -> dict[str, Any]:
 
 def _dtypes(settings: Settings) -> dict[str, Any]:
     """Buffers keep their dtype: rotary frequencies do not survive bf16."""
-    compute: torch.dtype | None = DTYPES.get(settings.mixed_precision)
+    compute = DTYPES.get(settings.mixed_precision)  # None leaves each parameter its own
+    is_cast = compute or settings.fsdp_reduce_dtype
     return {
         "param_dtype": compute,
-        "reduce_dtype": DTYPES.get(settings.fsdp_reduce_dtype or "", compute),
+        "reduce_dtype": DTYPES[settings.reduce_dtype] if is_cast else None,
     }
 
 

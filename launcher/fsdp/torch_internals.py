@@ -161,7 +161,8 @@ def compilation(module: nn.Module) -> Compilation | None:
 
 def autocast_dtype(model: nn.Module) -> torch.dtype | None:
     """That of the autocast which accelerate wraps around a model's forward."""
-    casts = (_held_by_wrappers(module.forward, "autocast") for module in model.modules())
+    roots = (m for name, m in model.named_modules() if plain_name(name) in ("", "module"))
+    casts = (_held_by_wrappers(root.forward, "autocast") for root in roots)
     return next((cast.fast_dtype for cast in casts if cast and cast._enabled), None)
 
 

@@ -41,7 +41,8 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _has_children(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None
+    """Apart from what wrappers add."""
+    return any(plain_name(name) for name, _ in module.named_modules())
 
 
 def ignored_modules(model: nn.Module, ignored: str | Iterable[nn.Module] | None) -> list[nn.Module]:

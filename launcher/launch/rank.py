@@ -75,7 +75,6 @@ def tell(failure: Failure) -> None:
     if failure.stack:
         terminal.err.print(failure.stack, end="")
     terminal.report(failure.diagnostics)
-    leave_report(failure)
 
 
 def tell_once(failure: Failure) -> None:
@@ -86,6 +85,7 @@ def tell_once(failure: Failure) -> None:
     if failure.rank is None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)
     tell(failure)
+    leave_report(failure)
 
 
 def _follow(parent: int, die: Callable[[], None]) -> None:

@@ -18,7 +18,7 @@ from launcher.diagnostics import RunError
 from launcher.launch.agent import Agent
 from launcher.launch.machines import LOOPBACK, MeetingPoint
 from launcher.launch.rank import Work, run_own_rank, tell
-from launcher.runs.failure import Failure
+from launcher.runs.failure import Failure, leave_report
 from launcher.signals import catching_stop_signals
 
 
@@ -43,6 +43,7 @@ def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
             raise RunError.of("machine-lost", message, hint="its own output says why") from None
     if agent.failure:
         tell(agent.failure)
+        leave_report(agent.failure)
         return Outcome(agent.failure.status, agent.failure)
     if agent.signal:
         return Outcome(128 + agent.signal)

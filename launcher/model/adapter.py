@@ -28,7 +28,9 @@ def add_adapter(draft: Draft) -> Iterator[Claim]:
         "adapter", _saved_names(peft, model), torch.float32, config.save_pretrained
     )
     yield Claim(
-        ("lora_rank",), "the adapter's rank", lambda live: ([recipe.lora_rank], _ranks(live.model))
+        ("lora_rank",),
+        "the adapter's rank",
+        lambda live: ([recipe.lora_rank], _ranks(live.model, recipe.lora_rank)),
     )
 
 
@@ -39,9 +41,13 @@ def _saved_names(peft: Any, model: Any) -> dict[str, str]:
     return {live_names[id(tensor)]: name for name, tensor in saved.items()}
 
 
-def _ranks(model: torch.nn.Module) -> list[int]:
-    layers = (module for module in model.modules() if "LoraLayer" in class_names(module))
-    return sorted({rank for layer in layers for rank in vars(layer)["r"].values()})
+def _ranks(model: torch.nn.Module, asked: int) -> list[int]:
+    """peft gives experts' fused gate and up projections the rank of both together."""
+    layers = (vars(module) for module in model.modules() if "LoraLayer" in class_names(module))
+    found = {
+        (layer.get("parameter_name"), rank) for layer in layers for rank in layer["r"].values()
+    }
+    return sorted({asked if each == ("gate_up_proj", 2 * asked) else each[1] for each in found})
 
 
 def _wrap(peft: Any, model: Any, recipe: Recipe) -> Any:

@@ -35,7 +35,7 @@ def saved_settings(record: Mapping[str, Any]) -> Layer:
 def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
     layer = Layer(Source.RECIPE, options)
     for key, entry in said.items():
-        if not options[key].per_start and entry["value"] is not None:
+        if not (key in options and options[key].per_start) and entry["value"] is not None:
             layer.read(key, entry["value"], Origin(Source(entry["source"]), _WHERE, saved=True))
     return layer
 

@@ -12,7 +12,7 @@ import psutil
 from launcher import terminal
 from launcher.config.environment import steers_accelerate
 from launcher.diagnostics import LauncherError
-from launcher.runs.failure import NO_FAILURE, REPORT_VARIABLE, Failure, take_report
+from launcher.runs.failure import REPORT_VARIABLE, Failure, take_report
 from launcher.server.admission import Admission
 from launcher.server.jobs import Job, JobStore
 
@@ -63,8 +63,8 @@ class Worker:
             record, told = self._store.run_folder(job).record() or {}, take_report(report)
         except LauncherError as refusal:
             told = Failure(refusal.exit_status, refusal.diagnostics)
-        failure = told.fields() if told else record
-        cause, code = failure.get("failure"), failure.get("failure_code")
+        # Not the record's cause: when its launcher is killed, rank 0 may still note a lost peer.
+        cause, code = (str(told), told.code) if told else (None, None)
         with self._store.changed:
             if record.get("status") == "succeeded":
                 status, cause, code = "succeeded", None, None
@@ -83,10 +83,7 @@ class Worker:
     def _start(self, job: Job) -> psutil.Popen:
         # Admitted again, since files and links may have changed while the job waited.
         words = self._admission.admit(job.task, job.request).words
-        folder = self._store.run_folder(job)
-        if folder.record():
-            folder.update_record(**NO_FAILURE)  # that of an earlier start
-        take_report(self._store.failure_report(job))
+        take_report(self._store.failure_report(job))  # that of an earlier start
         # -P: a file in the root must not be taken for a module.
         command = [sys.executable, "-P", "-m", "launcher", job.task, self._marker(job), "--resume"]
         variables = {
