@@ -1,6 +1,7 @@
 """What we tell users about their input, as data. `terminal` renders it."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import StrEnum
@@ -85,6 +86,8 @@ def spelled(value: object) -> str:
     """A value as a user would type it."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, tuple | list):
         return ",".join(map(spelled, value))
     return "unset" if value is None else str(value)

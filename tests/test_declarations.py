@@ -33,7 +33,7 @@ def test_a_new_text_option_cannot_leave_the_servers_root(tmp_path, monkeypatch):
 def test_a_new_text_option_is_an_input_that_all_machines_share_and_a_resume_keeps(monkeypatch):
     said = [("glossary", "words.txt", ""), ("text_column", "a", ""), ("cache_dir", "cache", "")]
     recipe = Merge(NEW, [Layer.of(Source.RECIPE, NEW, said)]).freeze(Extended)
-    assert recipe.inputs() == {"glossary": "words.txt"}
+    assert recipe.inputs() == [("glossary", "words.txt")]
     assert _layer(recipe.to_json(), NEW).get("glossary") == "words.txt"
     differs = {"glossary": "other.txt", "cache_dir": "other"}
     monkeypatch.setattr(ranks, "from_every_rank", lambda mine: [mine, mine | differs])

@@ -5,6 +5,7 @@ YAML 1.1 guesses.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,17 @@ class Item:
     key_node: yaml.Node
     value_node: yaml.Node
 
-    def plain(self) -> Any:
-        if isinstance(self.value, dict):
-            return {key: item.plain() for key, item in self.value.items()}
-        return self.value
+    def plain(self, scalar: Callable[[str], Any] = str) -> Any:
+        """Without origins. Every scalar is text, until `scalar` reads it."""
+
+        def strip(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: strip(item.value) for key, item in value.items()}
+            if isinstance(value, list):
+                return [strip(each) for each in value]
+            return None if value is None else scalar(value)
+
+        return strip(self.value)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,11 @@ class Layer:
             try:
                 self.say(option.name, option.parse(raw), origin)
             except BadValue as bad:
-                shown = "a section" if isinstance(raw, Mapping) else spelled(raw)[:80]
+                shown = (
+                    "a section"
+                    if isinstance(raw, Mapping) and not option.parser
+                    else spelled(raw)[:80]
+                )
                 message = f"{name} cannot be {shown}: {bad}"
                 self.refuse("bad-value", message, origin, hint=bad.hint or option.help)
 

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from enum import Enum
@@ -37,6 +37,7 @@ class Option:
     variable: str | None = None
     spellings: Mapping[str, Any] = field(default_factory=dict)  # in lower case
     refused: Mapping[str, str] = field(default_factory=dict)  # a value in lower case: the way out
+    parser: Callable[[Any], Any] | None = None  # for a value with a structure of its own
     remote: bool = True  # whether a request over HTTP may set it
     # Each default below is the safe side, so an option that forgets to speak loses nothing.
     means: Literal["input", "input or Hub name", "output", "words"] = "input"  # what its text names
@@ -70,6 +71,8 @@ class Option:
 
     def parse(self, raw: object) -> Any:
         """The value that `raw` means, from YAML, a flag, a variable, JSON or Python."""
+        if self.parser:
+            return self.parser(raw)
         if isinstance(raw, PurePath):
             raw = str(raw)
         if isinstance(raw, Mapping) or (isinstance(raw, list | tuple) and not self.is_list):
@@ -94,8 +97,9 @@ class Option:
         try:
             return self.adapter.validate_python(raw)
         except ValidationError as invalid:
-            reason = invalid.errors()[0]["msg"].replace("Input", "it").replace("Value error, ", "")
-            raise BadValue("it takes true or false" if self.kind is bool else reason) from None
+            raise BadValue(
+                "it takes true or false" if self.kind is bool else reason_of(invalid)
+            ) from None
 
     def _choose(self, text: str) -> Any:
         names = [str(choice) for choice in self.choices]
@@ -103,6 +107,10 @@ class Option:
             if name.lower() == text.lower().replace("-", "_") or name == text.lower():
                 return choice
         raise BadValue(f"it takes {', '.join(names)}", did_you_mean(text, names))
+
+
+def reason_of(invalid: ValidationError) -> str:
+    return invalid.errors()[0]["msg"].replace("Input", "it").replace("Value error, ", "")
 
 
 def _bare(kind: Any) -> Any:

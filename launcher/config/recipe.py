@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -11,7 +11,15 @@ from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
 from launcher.config.options import Options, by_any_name, declared, option
 from launcher.config.settings import KEYS_BY_ANY_NAME, MODEL_PARALLEL_SIZES, Settings
+from launcher.config.structures import (
+    SourceSpec,
+    Weight,
+    parse_arguments,
+    parse_sources,
+    typed_scalar,
+)
 from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, warning
+from launcher.terminal import counted
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Task = Literal["train", "pretrain"]
@@ -31,6 +39,19 @@ class TokenOptions(Options):
         "A Jinja file that replaces the tokenizer's chat template.",
         remote=False,
     )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None,
+        'Arguments of the chat template, as JSON, such as {"enable_thinking": false}.',
+        parser=parse_arguments,
+    )
+    assistant_only_loss: bool = option(
+        True, "Train on the assistant's turns and on completions alone; false trains on all text."
+    )
+    prompt_format: Literal["auto", "plain", "alpaca", "chat"] = option(
+        "auto",
+        "How a prompt and its completion are written. auto is plain, "
+        "or chat for Alpaca data that has a system prompt or a history.",
+    )
     max_length: Annotated[int, Field(ge=2, le=2**24)] | None = option(
         None,
         "Tokens in a block of text, and in a row at most. "
@@ -40,7 +61,47 @@ class TokenOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(TokenOptions):
+class DataOptions(TokenOptions):
+    """Which rows there are, and how they make up an epoch."""
+
+    data: str | tuple[dict[str, Any], ...] = option(
+        None,
+        "Files, folders, globs, folders saved by datasets, or Hub names. "
+        "In a recipe, each may have a path, config, split, revision, weight and max_rows.",
+        parser=parse_sources,
+        remote=False,
+    )
+    data_weights: tuple[Weight, ...] = option(
+        (), "Each source's share of the rows, such as 3,1. By default each row counts once."
+    )
+    dataset_config_name: str | None = option(
+        None, "The configuration of a Hub dataset.", means="words"
+    )
+    dataset_train_split: str | None = option(
+        None, "The split to train on. By default train.", means="words"
+    )
+    dataset_test_split: str | None = option(
+        None,
+        "The split to evaluate on: of eval_data if that is given, else of DATA.",
+        means="words",
+    )
+    packing: bool = option(False, "Pack whole rows up to max_length. batch_size then counts packs.")
+    eval_data: str | None = option(None, "Data to evaluate on, in any form that DATA takes.")
+    eval_fraction: Fraction = option(
+        0.0, "Hold out this share of each source's rows to evaluate on."
+    )
+
+    def sources(self) -> list[SourceSpec]:
+        entries = [{"path": self.data}] if isinstance(self.data, str) else self.data or ()
+        return [SourceSpec(**entry) for entry in entries]
+
+    def weights(self) -> list[float]:
+        """One for each source, or none."""
+        return list(self.data_weights) or [each.weight for each in self.sources() if each.weight]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(DataOptions):
     """What to train, on what, and for how long. Names follow transformers' Trainer."""
 
     model: str = option(
@@ -64,14 +125,6 @@ class Recipe(TokenOptions):
     ) = option(None, "transformers' attention. Only sdpa, the usual default, packs rows.")
     tuned: bool = option(True, "Pack rows and chunk the loss where the model allows it.")
 
-    data: str = option(
-        None,
-        "A file, folder, glob, folder saved by datasets, or Hub name.",
-        remote=False,
-    )
-    dataset_config_name: str | None = option(
-        None, "The configuration of a Hub dataset.", means="words"
-    )
     cache_dir: str | None = option(
         None,
         "Where tokenized data is kept. By default in datasets' cache.",
@@ -120,8 +173,6 @@ class Recipe(TokenOptions):
         means="words",
     )
 
-    eval_data: str | None = option(None, "Data to evaluate on, in any form that DATA takes.")
-    eval_fraction: Fraction = option(0.0, "Hold out this share of the rows to evaluate on.")
     eval_steps: NonNegativeInt = option(0, "Evaluate every N steps, as well as at the end.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
 
@@ -157,13 +208,14 @@ class Recipe(TokenOptions):
         False, "Write a profiler trace of three early steps to trace.json.", per_start=True
     )
 
-    def inputs(self) -> dict[str, str]:
-        """The files and folders that the run may read, by option."""
-        return {
-            key: value
+    def inputs(self) -> list[tuple[str, str]]:
+        """The files and folders that the run may read, each with its option."""
+        paths = [
+            (key, getattr(self, key))
             for key, each in self.declarations.items()
-            if each.is_path and each.means != "output" and (value := getattr(self, key))
-        }
+            if each.is_path and each.means != "output" and key != "data"
+        ]
+        return [*(("data", each.path) for each in self.sources()), *(p for p in paths if p[1])]
 
 
 @dataclass(frozen=True)
@@ -189,7 +241,8 @@ def read_recipe(path: Path) -> Layer:
             hint = f"put it in the profile, or pass --{name}"
             layer.refuse("misplaced-key", message, item.origin, hint=hint)
         else:
-            layer.read(name, item.plain(), item.origin)
+            scalar = typed_scalar if canonical(name) == "chat_template_kwargs" else str
+            layer.read(name, item.plain(scalar), item.origin)
     return layer
 
 
@@ -206,7 +259,9 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     if merge["overwrite_output_dir"] and merge["resume"]:
         message = "resume and overwrite_output_dir contradict each other"
         merge.refuse("conflict", message, "resume", "overwrite_output_dir", hint="pass one")
+    _check_weights(merge)
     _check_rivals(merge, "eval_data", "eval_fraction")
+    _check_rivals(merge, "dataset_test_split", "eval_fraction")
     _check_rivals(merge, "text_column", "prompt_column")
     _check_rivals(merge, "text_column", "completion_column")
     _check_dependents(merge)
@@ -218,6 +273,22 @@ def _fold(layer: Layer) -> Layer:
     if ratio := layer.entries.pop("warmup_ratio", None):
         layer.say("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
     return layer
+
+
+def _check_weights(merge: Merge) -> None:
+    sources = merge["data"] if isinstance(merge["data"], tuple) else [{}]
+    weighted, weights = sum("weight" in each for each in sources), merge["data_weights"]
+    if weights and weighted and merge.level("data") > merge.level("data_weights"):
+        merge.set_aside("data_weights", (), cause="data")
+    elif weights and weighted and merge.level("data") == merge.level("data_weights"):
+        merge.refuse(
+            "conflict", "data_weights and a source's weight exclude each other", "data_weights"
+        )
+    elif weights and len(weights) != len(sources):
+        message = f"data_weights has {len(weights)} for {counted(len(sources), 'source')}"
+        merge.refuse("bad-value", message, "data_weights", hint="give one for each source")
+    elif not weights and 0 < weighted < len(sources):
+        merge.refuse("bad-value", "only some sources have a weight", "data", hint="give each one")
 
 
 def _check_rivals(merge: Merge, *keys: str) -> None:
@@ -232,7 +303,9 @@ def _check_rivals(merge: Merge, *keys: str) -> None:
 def _check_dependents(merge: Merge) -> None:
     needs = {
         **dict.fromkeys(["lora_alpha", "lora_dropout", "lora_target_modules"], ("lora_rank",)),
-        **dict.fromkeys(["eval_steps", "eval_on_start"], ("eval_data", "eval_fraction")),
+        **dict.fromkeys(
+            ["eval_steps", "eval_on_start"], ("eval_data", "eval_fraction", "dataset_test_split")
+        ),
     }
     for key, owners in needs.items():
         overridden = max(map(merge.level, owners)) > merge.level(key)

@@ -19,7 +19,7 @@ def value_schema(option: Option) -> dict[str, Any]:
         for word in option.spellings
     ]
     forms = [own, *([{"enum": others}] if others else []), {"type": "null"}]
-    if option.is_list:
+    if option.is_list or option.parser:
         forms.append({"type": "string"})
     return {"description": option.help, "anyOf": forms}
 
