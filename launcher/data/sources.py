@@ -1,249 +1,152 @@
-"""DATA as a stream of rows, each with its file and line.
+"""DATA as a stream of rows: files, a folder saved by datasets, or a dataset on the Hub."""
 
-datasets reads Parquet, Arrow, saved folders and the Hub. Its text loaders cannot say on which
-line a broken row stands, so line formats go through the standard library's readers.
-"""
-
-import csv
 import glob
-import gzip
-import json
-import re
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from launcher.config.options import HUB_NAME
-from launcher.diagnostics import LauncherError, Origin, Source
+from launcher.config.structures import SourceSpec
+from launcher.data.columnar import read_dataset
+from launcher.data.folders import Listing, list_folder, list_matches
+from launcher.data.readers import COMPRESSIONS, READERS, format_of, read_file
+from launcher.data.rows import Row
+from launcher.diagnostics import LauncherError
+from launcher.terminal import counted, size
 
-MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
-_TOO_LONG = f"a row or a JSON array may hold {MAX_ROW_CHARACTERS:,} characters"
-_PIECE_CHARACTERS = 32_768
+TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
 
-
-@dataclass(frozen=True)
-class Row:
-    columns: Any
-    source: str
-    line: int  # or the row's number, in a format without lines
-    continued: bool = False  # the next row is more of the same text
-
-    def refusal(self, problem: str, hint: str | None = None) -> LauncherError:
-        return _refusal(self.source, self.line, problem, hint)
-
-    def checked(self, text: str) -> str:
-        """JSON can escape half of a surrogate pair, which no tokenizer takes."""
-        if half := re.search("[\ud800-\udfff]", text):
-            raise self.refusal(f"{half[0]!a} is half of a character")
-        return text
+_FORMATS = (
+    f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
+)
 
 
 @dataclass(frozen=True)
 class DataSource:
     name: str
-    files: tuple[Path, ...] = ()  # empty for a dataset on the Hub
-    config: str | None = None
-    split: str = "train"
+    listing: Listing
+    dataset: Any = None  # datasets' own, which is then read in place of the files
+    max_rows: int | None = None
 
-    def without(self, files: tuple[Path, ...]) -> "DataSource":
-        return replace(self, files=tuple(each for each in self.files if each not in files))
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.listing.files
+
+    @property
+    def extent(self) -> str:
+        if self.dataset is not None:
+            return counted(len(self.dataset), "row")
+        return size(sum(path.stat().st_size for path in self.files))
 
     def version(self) -> list[Any]:
         """Changes whenever the rows may have."""
-        if not self.files:
-            return [self._load()._fingerprint]
         stats = [(path.resolve(), path.stat()) for path in self.files]
-        return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+        files = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+        return [files, self.max_rows, self.dataset is not None and self.dataset._fingerprint]
+
+    def has_rows_of(self, other: "DataSource") -> bool:
+        if self.dataset is not None and other.dataset is not None:  # slices share their files
+            return self.dataset._fingerprint == other.dataset._fingerprint
+        return not {*map(file_identity, self.files)}.isdisjoint(map(file_identity, other.files))
 
     def rows(self) -> Iterator[Row]:
-        if not self.files or _is_saved_dataset(Path(self.name)):
-            yield from _numbered(self._load(), self.name)
+        if self.dataset is not None:
+            yield from read_dataset(self.dataset, self.name)
             return
-        for path in self.files:
-            try:
-                yield from _READERS[_format(path)](path)
-            except (OSError, EOFError, zlib.error, ValueError) as failure:
-                raise LauncherError.of("bad-data", f"cannot read {path}: {failure}") from None
-
-    def _load(self) -> Any:
-        try:
-            if self.files:
-                loaded = datasets.load_from_disk(self.name)
-            else:
-                loaded = datasets.load_dataset(self.name, self.config)
-        except (OSError, ValueError, RuntimeError) as failure:
-            message = f"{self.name} is not a file, a folder or a dataset that loads: {failure}"
-            raise LauncherError.of("no-data", message) from None
-        if isinstance(loaded, datasets.Dataset):
-            return loaded
-        splits = ["train"] if self.split == "train" else ["validation", "test"]
-        if split := next((name for name in splits if name in loaded), None):
-            return loaded[split]
-        message = f"{self.name} has no {' or '.join(splits)} split, only {', '.join(loaded)}"
-        raise LauncherError.of("no-data", message)
+        sizes, before = [path.stat().st_size for path in self.files], 0
+        total = max(sum(sizes), 1)
+        for path, length in zip(self.files, sizes, strict=True):
+            for row in read_file(path):
+                yield row._replace(done=(before + row.done * length) / total)
+            before += length
 
 
-def find_data(name: str, config: str | None = None, split: str = "train") -> DataSource:
+def is_on_the_hub(name: str) -> bool:
     path = Path(name)
-    if _is_saved_dataset(path):
-        saved = tuple(sorted(path.rglob("data-*.arrow")))
-        return DataSource(str(path), saved, split=split)
-    if path.is_dir():
-        files = [each for each in sorted(path.rglob("*")) if _is_data(each.relative_to(path))]
-    elif path.exists():
-        files = [path]
-    else:
-        files = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = [each.absolute() for each in files if not each.is_dir()]
-    formats = ", ".join(f".{each}" for each in _READERS)
-    for unknown in (each for each in files if _format(each) not in _READERS):
-        message = f"{unknown} is not in a format that we read"
-        raise LauncherError.of("bad-data", message, hint=f"use {formats}, also gzipped")
-    if files:
-        return DataSource(name, tuple(files))
-    in_a_folder = bool(path.parent.name) and path.parent.exists()
-    looks_local = path.exists() or in_a_folder or _format(path) in _READERS
-    if looks_local or not HUB_NAME.fullmatch(name):
-        raise LauncherError.of(
-            "no-data", f"no data at {name}", hint=f"check the path; we read {formats}"
-        )
-    return DataSource(name, config=config, split=split)
+    in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
+    looks_local = os.path.lexists(path) or in_a_folder or format_of(path) in READERS
+    return not looks_local and bool(HUB_NAME.fullmatch(name))
 
 
-def _is_saved_dataset(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
-
-
-def _is_data(path: Path) -> bool:
-    hidden = any(part.startswith((".", "__")) for part in path.parts)
-    return (
-        _format(path) in _READERS and not hidden and path.stem.upper() not in ("README", "LICENSE")
+def has_splits(name: str) -> bool:
+    return is_on_the_hub(name) or (
+        os.path.isdir(name) and not os.path.isfile(Path(name, "state.json"))
     )
 
 
-def _format(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix[1:]
+def find_source(
+    spec: SourceSpec, unasked: tuple[str, ...] = TRAIN, outputs: Collection[Path] = ()
+) -> DataSource:
+    """`unasked` are the splits to look for if `spec` names none."""
+    name, path = spec.path, Path(spec.path)
+    for key in ("config", "revision"):
+        if getattr(spec, key) and not is_on_the_hub(name):
+            raise LauncherError.of(
+                "cannot-work", f"a {key} is for a dataset on the Hub, and {name} is local"
+            )
+    if spec.split not in (None, *TRAIN) and not has_splits(name):
+        raise LauncherError.of(
+            "cannot-work", f"{name} has no splits, so none is called {spec.split}"
+        )
+    is_saved = any(os.path.isfile(path / each) for each in ("state.json", "dataset_dict.json"))
+    if is_saved or is_on_the_hub(name):
+        dataset = _load(spec, unasked, is_saved=is_saved)
+        files = tuple(Path(each["filename"]) for each in dataset.cache_files)
+        return DataSource(name, Listing(files), dataset, spec.max_rows)
+    return DataSource(name, _list_files(spec, outputs), max_rows=spec.max_rows)
 
 
-def _refusal(source: Any, line: int, problem: str, hint: str | None = None) -> LauncherError:
-    place = Origin(Source.COMMAND_LINE, str(source), line)
-    return LauncherError.of("bad-row", problem, place, hint=hint)
+def _list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
+    name, path = spec.path, Path(spec.path).absolute()
+    if os.path.isdir(path):
+        listing = list_folder(path, outputs)
+        of_the_split = listing.only_split(path, spec.split) if spec.split else listing
+        if not of_the_split.files and spec.split not in (None, *TRAIN):
+            raise LauncherError.of(
+                "no-data", f"no file in {name} is named after the split {spec.split}"
+            )
+        listing = of_the_split if of_the_split.files else listing
+    elif os.path.exists(path):
+        listing = Listing((path,))
+    else:
+        listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
+    if not listing.files:
+        raise LauncherError.of(
+            "no-data", f"no data at {name}", hint=f"check the path; we read {_FORMATS}"
+        )
+    for each in listing.files:
+        if format_of(each) not in READERS:
+            message = f"{each} is not in a format that we read"
+            raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
+        if not os.path.exists(each):
+            raise LauncherError.of("bad-data", f"{each} is a link to nothing")
+    return listing
 
 
-def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
-    """Lines with Unix endings. One that is longer than `limit` comes in pieces."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        number = 1
-        for line in iter(partial(file.readline, limit), ""):
-            if re.search("[\0\udc80-\udcff]", line):
-                raise _refusal(path, number, "this is not UTF-8 text", "save the file as UTF-8")
-            if len(line) == MAX_ROW_CHARACTERS:
-                raise _refusal(path, number, _TOO_LONG, "write one JSON object per line")
-            number += line.endswith("\n")
-            yield line
-
-
-def _read_text(path: Path) -> Iterator[Row]:
-    """One document, without its blank lines, in pieces."""
-    piece = ""
-    for line in filter(str.strip, _lines(path, _PIECE_CHARACTERS)):
-        if len(piece) >= _PIECE_CHARACTERS:
-            yield Row({"text": piece}, str(path), 1, continued=True)
-            piece = ""
-        piece += line
-    yield Row({"text": piece.removesuffix("\n")}, str(path), 1)
-
-
-def _read_json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), start=1):
-        if line.strip():
-            yield Row(_parse_json(line.lstrip("\ufeff").rstrip(), path, number), str(path), number)
-
-
-def _read_json(path: Path) -> Iterator[Row]:
-    lines, head = _lines(path), ""
-    while not head.strip() and (line := next(lines, None)):
-        head += line
-    if not head.strip() or head.strip().endswith("}"):  # datasets writes JSON lines as .json
-        yield from _read_json_lines(path)
-        return
-    parts, size = [], 0
-    for line in chain([head], lines):
-        parts.append(line)
-        if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-            raise _refusal(path, 1, _TOO_LONG, "write one JSON object per line")
-    text = "".join(parts)
-    if not isinstance(_parse_json(text, path, 1), list):
-        raise _refusal(path, 1, "a JSON file must hold a list of rows, or one row per line")
-    decoder, position = json.JSONDecoder(), text.index("[") + 1  # again, now with line numbers
-    number = text.count("\n", 0, position) + 1
-    while start := re.compile(r"[^\s,\]]").search(text, position):
-        number += text.count("\n", position, start.start())
-        row, position = decoder.raw_decode(text, start.start())
-        yield Row(row, str(path), number)
-        number += text.count("\n", start.start(), position)
-
-
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
+def _load(spec: SourceSpec, unasked: tuple[str, ...], *, is_saved: bool) -> Any:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as broken:
-        problem = f"this is not valid JSON: {broken.msg}, at column {broken.colno}"
-        raise _refusal(path, first_line + broken.lineno - 1, problem) from None
-    except RecursionError:
-        raise _refusal(path, first_line, "this JSON is nested too deeply") from None
+        if is_saved:
+            loaded = datasets.load_from_disk(spec.path)
+        else:  # datasets also reads slices, such as train[:10%]
+            loaded = datasets.load_dataset(
+                spec.path, spec.config, split=spec.split, revision=spec.revision
+            )
+    except Exception as failure:  # datasets and the Hub's client raise many kinds
+        message = f"{spec.path} is not a file, a folder or a dataset that loads: {failure}"
+        raise LauncherError.of("no-data", message) from None
+    if isinstance(loaded, datasets.Dataset):
+        return loaded
+    wanted = (spec.split,) if spec.split else unasked
+    if split := next((name for name in wanted if name in loaded), None):
+        return loaded[split]
+    message = f"{spec.path} has no {' or '.join(wanted)} split, only {', '.join(loaded)}"
+    flag = "--dataset_train_split" if unasked == TRAIN else "--dataset_test_split"
+    raise LauncherError.of("no-data", message, hint=f"name one with {flag}")
 
 
-def _read_table(path: Path, delimiter: str) -> Iterator[Row]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and not header:
-                header = cells
-                if len(cells) == 1 and (other := re.search("[;\t]", cells[0])):
-                    problem = f"the cells are separated by {other[0]!r}, not by {delimiter!r}"
-                    raise _refusal(path, line, problem, "use commas in .csv, and tabs in .tsv")
-                if len({cell.strip().lower() for cell in cells if cell}) < sum(map(bool, cells)):
-                    raise _refusal(path, line, "the header names a column twice")
-            elif any(cells[len(header) :]) and header:
-                problem = f"this row has {len(cells)} cells, and the header {len(header)}"
-                hint = f"quote cells that hold {delimiter!r}; the first row must be the header"
-                raise _refusal(path, line, f"{problem}: {header}", hint)
-            elif any(map(str.strip, cells)):
-                yield Row(
-                    dict(zip(header, cells + [""] * len(header), strict=False)), str(path), line
-                )
-            line = reader.line_num + 1
-    except csv.Error as broken:
-        raise _refusal(path, line, f"this row is broken: {broken}", "check its quotes") from None
-
-
-def _read_with_datasets(path: Path, builder: str) -> Iterator[Row]:
-    files = glob.escape(str(path))
-    stream = datasets.load_dataset(builder, data_files=files, split="train", streaming=True)
-    return _numbered(stream, str(path))
-
-
-def _numbered(dataset: Any, name: str) -> Iterator[Row]:
-    return (Row(columns, name, number) for number, columns in enumerate(dataset, start=1))
-
-
-_READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    **dict.fromkeys(["txt", "text", "md"], _read_text),
-    **dict.fromkeys(["jsonl", "ndjson"], _read_json_lines),
-    "json": _read_json,
-    "csv": partial(_read_table, delimiter=","),
-    "tsv": partial(_read_table, delimiter="\t"),
-    "parquet": partial(_read_with_datasets, builder="parquet"),
-    "arrow": partial(_read_with_datasets, builder="arrow"),
-}
+def file_identity(path: Path) -> tuple[int, int]:
+    return (stat := path.stat()).st_dev, stat.st_ino

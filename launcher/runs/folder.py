@@ -14,7 +14,7 @@ from launcher.diagnostics import LauncherError
 from launcher.runs.files import read_versioned, write_atomically, write_json
 
 FORMAT_VERSION = 1
-_LONGEST_TWO_LINES = 4096
+_LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
 _OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher")
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 
@@ -78,6 +78,14 @@ class RunFolder:
     def drop_metrics_after(self, step: int) -> None:
         kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
         write_atomically(self.metrics_path, "".join(kept))
+
+    def owns(self, name: str) -> bool:
+        """Whether this is a run's folder, and `name` an entry that runs write."""
+        ours = (*_OUR_FILES, *(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", ".lock")
+        try:
+            return name in ours and "recipe" in (self.record() or {})
+        except LauncherError:  # a run.json of the user's own
+            return False
 
     def holds_results(self) -> bool:
         """Whether starting afresh would lose anything. A run that failed to start has nothing."""

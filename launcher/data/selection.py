@@ -1,0 +1,123 @@
+"""The sources that a run's options name: those to train on, and those to evaluate on."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.config.recipe import DataOptions
+from launcher.config.structures import SourceSpec
+from launcher.data.folders import UNKNOWN_FORMAT
+from launcher.data.sources import (
+    HELD_OUT,
+    TRAIN,
+    DataSource,
+    file_identity,
+    find_source,
+    has_splits,
+    is_on_the_hub,
+)
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
+from launcher.terminal import counted
+
+_NAMES_SHOWN = 12
+_LIKE_A_TEST_SET = re.compile(r"(test|val|valid|validation|eval|dev)\b")
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: list[DataSource]
+    held_out: dict[int | None, DataSource]  # by the index of its source; None for eval_data
+
+    def remarks(self) -> Iterator[Diagnostic]:
+        for source in [*self.train, *self.held_out.values()]:
+            yield from _listing(source) if source.dataset is None else ()
+        for source in self.train:
+            if any(source.has_rows_of(each) for each in self.held_out.values()):
+                message = f"{source.name} is both trained and evaluated on"
+                yield warning("trains-on-test", message, hint="--eval_fraction holds rows out")
+        files = [path for each in self.train if each.dataset is None for path in each.files]
+        for path in files if len(files) > 1 else ():
+            if _LIKE_A_TEST_SET.match(path.name.lower().replace("_", "-")):
+                hint = "give it as --eval_data to hold it out"
+                yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
+
+
+def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
+    """`outputs` are folders that the run writes to, and that may lie among its data."""
+    written = {Path(os.path.realpath(path)) for path in outputs}
+    specs, used = options.sources(), set()
+
+    def find(spec: SourceSpec, split_key: str, unasked: tuple[str, ...]) -> DataSource:
+        applies = {
+            "config": ("dataset_config_name", is_on_the_hub),
+            "split": (split_key, has_splits),
+        }
+        for field, (key, can_take) in applies.items():
+            if getattr(options, key) and not getattr(spec, field) and can_take(spec.path):
+                spec = spec.model_copy(update={field: getattr(options, key)})
+                used.add(key)
+        return find_source(spec, unasked, written)
+
+    train = [find(spec, "dataset_train_split", TRAIN) for spec in specs]
+    tests: dict[int | None, SourceSpec] = {}
+    if options.eval_data:
+        tests = {None: SourceSpec(path=options.eval_data)}
+    elif options.dataset_test_split:
+        whole = {"split": None, "max_rows": None}
+        tests = {i: s.model_copy(update=whole) for i, s in enumerate(specs) if has_splits(s.path)}
+    held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
+    _refuse_idle_options(options, used)
+    return Selection(_without(train, list(held_out.values())), held_out)
+
+
+def _refuse_idle_options(options: DataOptions, used: set[str]) -> None:
+    for key in ("dataset_config_name", "dataset_train_split", "dataset_test_split"):
+        is_all_of_it = (key, getattr(options, key)) == ("dataset_train_split", *TRAIN)
+        if getattr(options, key) and key not in used and not is_all_of_it:
+            takes = (
+                "a dataset on the Hub" if "config" in key else "a folder, or a dataset with splits"
+            )
+            message = f"{key} is for {takes}, and no source takes it"
+            raise LauncherError.of("cannot-work", message, options.origin(key))
+
+
+def _without(train: list[DataSource], held_out: list[DataSource]) -> list[DataSource]:
+    """However each file was reached. A source that would be left with nothing stays whole."""
+    taken = {file_identity(path) for source in held_out for path in source.files}
+    kept = []
+    for source in train:
+        shared = [path for path in source.files if file_identity(path) in taken]
+        can_spare = source.dataset is None and len(shared) < len(source.files)
+        kept.append(
+            replace(source, listing=source.listing.without(shared, "held out"))
+            if can_spare
+            else source
+        )
+    return kept
+
+
+def _listing(source: DataSource) -> Iterator[Diagnostic]:
+    if os.path.isfile(source.name):
+        return
+    root = Path(source.name).absolute()
+
+    def names(paths: Iterable[Path]) -> str:
+        shown = [
+            str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths
+        ]
+        more = len(shown) - _NAMES_SHOWN
+        return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+    yield note(
+        "files-read",
+        f"{source.name}: reading {counted(len(source.files), 'file')}: {names(source.files)}",
+    )
+    by_reason = defaultdict(list)
+    for path, reason in source.listing.passed_over.items():
+        by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        say = warning if reason == UNKNOWN_FORMAT else note
+        yield say("files-passed-over", f"{source.name}: passing over {names(paths)} ({reason})")
