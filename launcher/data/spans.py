@@ -1,0 +1,40 @@
+"""A row as text or as tokens, just before it is encoded."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Characters that carry loss."""
+
+    start: int
+    end: int
+    last: int | None = None  # the token that it must end in
+    then: int | None = None  # a stop token to teach after it, whatever the text goes on with
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Text that runs on into blocks."""
+
+    text: str
+    starts_document: bool
+    ends_document: bool
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Text that stays one row."""
+
+    text: str
+    trained: list[Span]
+    is_templated: bool = False  # a template brings its own start and end tokens
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    trained: list[bool]
+
+
+Sample = Passage | Exchange | Tokens
