@@ -43,16 +43,16 @@ def model(family="llama", **changes):
     return AutoModelForCausalLM.from_config(config(family, **changes))
 
 
-def tokenizer(chat_template=TEMPLATE):
+def tokenizer(chat_template=TEMPLATE, more_special=(), eos_token="<eos>", **options):
     """One token for each byte."""
     special = ["<eos>", "<start>", "<end>"]
     names = special + sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(special)
+    backend.add_special_tokens([*special, *more_special])
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<eos>", chat_template=chat_template
+        tokenizer_object=backend, eos_token=eos_token, chat_template=chat_template, **options
     )
 
 

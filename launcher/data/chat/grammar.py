@@ -1,0 +1,212 @@
+"""How a template opens and ends a reply, learned from how it renders a few short chats."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from launcher.data.chat.marks import CALL
+from launcher.data.chat.template import CannotRender, Dialect, Rendering, Template
+from launcher.data.chat.turns import Call, Chat, Turn
+
+_ASKS, _REPLIES, _ANSWERS = Turn("user", "Ask"), Turn("assistant", "Reply"), Turn("tool", "Result")
+_THINKS = replace(_REPLIES, reasoning="Think")
+_CALLS = Turn("assistant", "", calls=(Call("look", {"key": "value"}),))
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look",
+        "description": "Look",
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "Key"}},
+            "required": ["key"],
+        },
+    },
+}
+
+
+class Words:
+    """Compares text in whole tokens, tags and words: <think> shares nothing with </think>."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.ids = {
+            t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()
+        }
+        tokens = any_of(self.ids).pattern
+        self._token = re.compile(tokens)
+        self._word = re.compile(rf"{tokens}|</?\w+>|\w+|.", re.DOTALL)
+
+    def tokens(self, text: str) -> list[str]:
+        return self._token.findall(text)
+
+    def shared(self, *texts: str) -> str:
+        """What they all begin with."""
+        same = []
+        for words in zip(*map(self._word.finditer, texts), strict=False):
+            if len({word[0] for word in words}) > 1:
+                break
+            same.append(words[0][0])
+        return "".join(same)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+@dataclass(frozen=True)
+class Opening:
+    header: str  # the end of what every reply is prompted with
+    optional: str  # what a prompt goes on with, and a reply need not: <think>, say
+
+
+@dataclass(frozen=True)
+class Ending:
+    stops: frozenset[str]  # the tokens that the template ends such a reply with
+    final: str  # the one to teach where it writes none that stops generation
+    closing: str  # what it writes after any such reply
+    next_header: str
+
+
+@dataclass(frozen=True)
+class Grammar:
+    template: Template
+    openings: tuple[Opening, ...]  # after a user's turn, and after a tool's
+    after_text: Ending
+    after_call: Ending
+
+
+def learn(template: Template, words: Words, stops: frozenset[str], *, with_tools: bool) -> Grammar:
+    """`stops` are those that the model declares."""
+    probe = _Probe(template, words, [_TOOL] if with_tools else []).in_its_dialect()
+    openings = [probe.opening([_ASKS])]
+    after_call = after_text = probe.text_ending(stops, openings[0])
+    with suppress(CannotRender):  # rows with calls are then refused, or lose them by name
+        after_call = probe.call_ending(stops | after_text.stops, after_text)
+    with suppress(CannotRender):
+        openings.append(probe.opening([_ASKS, _CALLS, _ANSWERS]))
+    return Grammar(probe.template, tuple(openings), after_text, after_call)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    template: Template
+    words: Words
+    tools: list[dict[str, Any]]
+    start: tuple[Turn, ...] = ()
+
+    def in_its_dialect(self) -> "_Probe":
+        starts = [(), (Turn("system", "Rules"),)]
+        readers = [
+            self._with(Dialect(parts), start) for start, parts in product(starts, (False, True))
+        ]
+        probe = next((each for each in readers if each._keeps([_ASKS, _REPLIES])), readers[0])
+        parts = probe.template.dialect.content_as_parts
+        callers = (
+            probe._with(Dialect(parts, *flags[::-1]), probe.start)
+            for flags in product((False, True), repeat=3)
+        )
+        return next(
+            (each for each in callers if each._keeps([_ASKS, _CALLS, _ANSWERS, _REPLIES])), probe
+        )
+
+    def opening(self, before: list[Turn]) -> Opening:
+        index = len(before) - 1
+        written = list(self._gaps_before_replies(before))
+        prompt = self._gap(before, index, as_a_prompt=True)
+        if not written:
+            raise CannotRender("it loses the replies")
+        if prompt == self._gap(before, index):  # it has no generation prompt, or always one
+            begun = (self.words.shared(prompt, each) for each in written)
+            prompt = max(self.words.shared(*written).rstrip(" "), *begun, key=len)
+        always = self.words.shared(prompt, *written)
+        tokens = self.words.tokens(always)
+        start = always.rindex(tokens[-1]) if tokens else always.rstrip().rfind("\n") + 1
+        return Opening(always[start:], prompt[len(always) :])
+
+    def text_ending(self, declared: frozenset[str], opening: Opening) -> Ending:
+        closing, last, earlier = self._after(_REPLIES, _ASKS)
+        tokens = self.words.tokens(closing)
+        if tokens:
+            # Some templates always go on to the next reply's header.
+            header = opening.header.strip()
+            own = tokens[0] if header and last.endswith(header) else tokens[-1]
+            stop = next((token for token in tokens if token in declared), own)
+            return Ending(frozenset([stop]), stop, closing, earlier)
+        return self._by_what_follows(closing, last, earlier)
+
+    def call_ending(self, known: frozenset[str], after_text: Ending) -> Ending:
+        closing, last, earlier = self._after(_CALLS, _ANSWERS)
+        tokens = self.words.tokens(closing)
+        stop = next((token for token in tokens if token in known), None)
+        ends_in_a_header = after_text.next_header.startswith(after_text.final)
+        if not stop and (self.words.tokens(last) or ends_in_a_header or not after_text.stops):
+            return self._by_what_follows(closing, last, earlier)
+        stop = stop or (tokens[-1] if tokens else after_text.final)
+        return Ending(frozenset([stop]), stop, closing, earlier)
+
+    def _by_what_follows(self, closing: str, last: str, earlier: str) -> Ending:
+        """A last reply and an earlier one end differently. GLM's ends in the next role's header."""
+        stops = self.words.tokens(last)[:1] + [
+            t for t in self.words.tokens(earlier)[:1] if earlier.startswith(t)
+        ]
+        return Ending(
+            frozenset(stops), next(iter(stops), self.template.tokenizer.eos_token), closing, earlier
+        )
+
+    def _after(self, reply: Turn, following: Turn) -> tuple[str, str, str]:
+        """What follows a reply in any case, and then if it is the last, or if it is not."""
+        last, earlier = (
+            self._gap([_ASKS, reply], 1),
+            self._gap([_ASKS, reply, following, _REPLIES], 1),
+        )
+        closing = self.words.shared(last, earlier)
+        return closing.strip(), last[len(closing) :].strip(), earlier[len(closing) :].strip()
+
+    def _gaps_before_replies(self, before: list[Turn]) -> Iterator[str]:
+        for reply in (
+            [_REPLIES],
+            [_THINKS],
+            [_CALLS],
+            [_REPLIES, _ASKS, _REPLIES],
+            [_THINKS, _ASKS, _REPLIES],
+        ):
+            with suppress(CannotRender):
+                self._gap(before + reply, len(before))  # the reply must be there
+                yield self._gap(before + reply, len(before) - 1)
+
+    def _gap(self, turns: list[Turn], index: int, *, as_a_prompt: bool = False) -> str:
+        """From the end of that turn's content to the next content."""
+        rendering = self._render(turns, as_a_prompt=as_a_prompt)
+        places = [(piece.turn - len(self.start), piece.place) for piece in rendering.pieces]
+        ends = [place[1] for turn, place in places if place and turn == index]
+        if not ends:
+            raise CannotRender(f"it loses what the {turns[index].role} says")
+        starts = [place[0] for _, place in places if place and place[0] >= max(ends)]
+        return rendering.text[max(ends) : min(starts, default=None)]
+
+    def _keeps(self, turns: list[Turn]) -> bool:
+        try:
+            rendering = self._render(turns)
+        except CannotRender:
+            return False
+        has_calls = any(turn.calls for turn in turns)
+        wanted = [
+            p
+            for p in rendering.pieces
+            if (p.field == CALL if has_calls else p.turn >= len(self.start))
+        ]
+        as_python_prints = ("{'key': 'value'}", "{'type': 'text'")
+        return all(p.place for p in wanted) and not any(
+            each in rendering.text for each in as_python_prints
+        )
+
+    def _render(self, turns: list[Turn], *, as_a_prompt: bool = False) -> Rendering:
+        return self.template.render(
+            Chat([*self.start, *turns], self.tools), as_a_prompt=as_a_prompt
+        )
+
+    def _with(self, dialect: Dialect, start: tuple[Turn, ...]) -> "_Probe":
+        return replace(self, template=replace(self.template, dialect=dialect), start=start)

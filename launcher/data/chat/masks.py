@@ -1,0 +1,203 @@
+"""The spans of a rendered chat that carry loss, checked on every row."""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from launcher.data.chat.grammar import Ending, Grammar, Words, any_of, learn
+from launcher.data.chat.marks import CALL, REASONING, Piece
+from launcher.data.chat.template import CannotRender, Rendering, Template, is_reserved
+from launcher.data.chat.turns import Chat, Turn
+from launcher.data.findings import EMPTY_REPLY, LOST, STOP, STOP_NOT_WRITTEN, Seen
+from launcher.data.rows import Row, texts_in
+from launcher.data.spans import Exchange, Span
+from launcher.diagnostics import LauncherError
+
+_ANOTHER_TEMPLATE = (
+    "pass a --chat_template that can write such a chat, or take this out of the data"
+)
+_ONLY_FOR_MATCHING = ("tool_call_id", "id", "type")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Pieces of one turn with no other between them. Some templates put a result inside a turn."""
+
+    turn: int
+    start: int
+    end: int
+    last_field: str
+
+
+class ChatMasker:
+    def __init__(self, tokenizer: Any, name: str, stop_ids: tuple[int, ...]) -> None:
+        """`stop_ids` are those of the model's generation config."""
+        self._tokenizer, self._name, self._words = tokenizer, name, Words(tokenizer)
+        self._declared = frozenset(t for t, i in self._words.ids.items() if i in stop_ids)
+        self._grammar = lru_cache(maxsize=64)(self._learn)
+
+    def mask(
+        self, row: Row, chat: Chat, arguments: Mapping[str, Any], seen: Seen, *, replies_only: bool
+    ) -> Exchange:
+        if not self._tokenizer.chat_template:
+            message = (
+                f"the data holds chats, and {self._tokenizer.name_or_path} has no chat template"
+            )
+            hint = "pass --chat_template FILE.jinja, or use an instruction-tuned model"
+            raise LauncherError.of("no-chat-template", message, hint=hint)
+        if not chat.turns or (replies_only and not _trained_turns(chat, seen)):
+            return Exchange("", [], is_templated=True)
+        try:
+            grammar, stops = self._grammar(json.dumps(arguments, default=str), bool(chat.tools))
+            chat = self._without_doubled_tokens(chat, stops)
+            rendering = grammar.template.render(chat)
+            row.checked(rendering.text)
+            trained = _trained_turns(chat, seen)
+            _note_losses(chat, rendering, trained, seen)
+            spans = list(self._spans(chat, rendering, trained, grammar, stops, seen))
+            _check_only_replies_are_trained(rendering, trained, spans)
+            if not replies_only:
+                unwanted = {i for i, turn in enumerate(chat.turns) if not turn.is_wanted}
+                spans += _all_but(rendering, unwanted)
+        except CannotRender as refusal:
+            message = f"{self._name} cannot write this row: {refusal}"
+            raise row.refusal(message, _ANOTHER_TEMPLATE, "chat-template") from None
+        return Exchange(rendering.text, spans, is_templated=True)
+
+    def _learn(self, arguments: str, with_tools: bool) -> tuple[Grammar, re.Pattern[str]]:
+        said = json.loads(arguments)
+        if taken := [name for name in said if is_reserved(self._tokenizer, name)]:
+            raise CannotRender(f"{taken[0]} cannot be one of the chat_template_kwargs")
+        declared = self._declared | {self._tokenizer.eos_token}
+        grammar = learn(
+            Template(self._tokenizer, said), self._words, declared, with_tools=with_tools
+        )
+        return grammar, any_of(declared | grammar.after_text.stops | grammar.after_call.stops)
+
+    def _without_doubled_tokens(self, chat: Chat, stops: re.Pattern[str]) -> Chat:
+        """The template writes the start and the end itself."""
+
+        def bare(index: int, turn: Turn) -> Turn:
+            text = (
+                turn.text.removeprefix(self._tokenizer.bos_token or "") if index == 0 else turn.text
+            )
+            ending = text.rstrip()[-100:] if turn.role == "assistant" else ""
+            if (found := stops.findall(ending)) and ending.endswith(found[-1]):
+                text = text.rstrip().removesuffix(found[-1])
+            return turn if len(text) == len(turn.text) else replace(turn, text=text)
+
+        return replace(chat, turns=[bare(*each) for each in enumerate(chat.turns)])
+
+    def _spans(
+        self,
+        chat: Chat,
+        rendering: Rendering,
+        trained: set[int],
+        grammar: Grammar,
+        stops: re.Pattern[str],
+        seen: Seen,
+    ) -> Iterator[Span]:
+        text, runs = rendering.text, _runs(rendering.pieces)
+        for index, run in enumerate(runs):
+            if run.turn not in trained:
+                continue
+            start = self._start(text, runs[index - 1].end if index else 0, run.start, grammar)
+            limit = runs[index + 1].start if index + 1 < len(runs) else len(text)
+            ending = grammar.after_call if run.last_field == CALL else grammar.after_text
+            stop = stops.search(text, run.end, limit)
+            if stop and self._stops_generation(stop[0], ending):
+                seen.add((STOP, stop[0]))
+                yield Span(start, stop.end(), last=self._tokenizer.convert_tokens_to_ids(stop[0]))
+                continue
+            is_last = run.turn == len(chat.turns) - 1
+            end = (
+                stop.start() if stop else _end_without_a_stop(text, run.end, limit, ending, is_last)
+            )
+            seen.add((STOP, ending.final))
+            if text[end:].strip():
+                seen.add((STOP_NOT_WRITTEN, ending.final))
+            yield Span(start, end, then=self._tokenizer.convert_tokens_to_ids(ending.final))
+
+    def _start(self, text: str, after: int, before: int, grammar: Grammar) -> int:
+        """Where the prompt ends, between the content before a reply and the reply's own."""
+        starts = []
+        for opening in grammar.openings:
+            found = text.rfind(opening.header, after, before) if opening.header else after
+            if found >= 0:
+                start = found + len(opening.header)
+                starts.append(start + len(self._words.shared(opening.optional, text[start:before])))
+        if not starts:
+            raise CannotRender("it gives a reply no header, so that its start cannot be found")
+        return max(starts)
+
+    def _stops_generation(self, token: str, ending: Ending) -> bool:
+        """gpt-oss writes an earlier reply with an end that its model lists as no stop."""
+        lists_its_stops = len(self._declared) > 1 and ending.final in self._declared
+        return token in self._declared or not lists_its_stops
+
+
+def _trained_turns(chat: Chat, seen: Seen) -> set[int]:
+    """Nothing prompts a chat's first turn, so that is context even if it is a reply."""
+    replies = {
+        i for i, turn in enumerate(chat.turns) if i and turn.role == "assistant" and turn.is_wanted
+    }
+    if empty := {index for index in replies if chat.turns[index].is_empty}:
+        seen.add((EMPTY_REPLY, ""))
+    return replies - empty
+
+
+def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen) -> None:
+    lost = [piece for piece in rendering.pieces if piece.start is None or piece.end is None]
+    written = {p.turn for p in rendering.pieces if p.place and p.field != REASONING}
+    if empty := trained - written:
+        fields = sorted({piece.field for piece in lost if piece.turn in empty}) or [
+            "assistant content"
+        ]
+        raise CannotRender(f"it drops {' and '.join(fields)}, so an empty reply would be trained")
+    seen.update((LOST, piece.field) for piece in lost)
+    for turn in chat.turns:
+        for key, value in turn.extras.items():
+            is_content = key not in _ONLY_FOR_MATCHING and (turn.role, key) != ("tool", "name")
+            if is_content and not all(each in rendering.text for each in texts_in(value)):
+                seen.add((LOST, f"a turn's {key}"))
+
+
+def _runs(pieces: list[Piece]) -> list[_Run]:
+    placed = sorted((piece.place, piece.turn, piece.field) for piece in pieces if piece.place)
+    groups = (list(group) for _, group in groupby(placed, key=lambda each: each[1]))
+    return [_Run(group[0][1], group[0][0][0], group[-1][0][1], group[-1][2]) for group in groups]
+
+
+def _end_without_a_stop(text: str, after: int, limit: int, ending: Ending, is_last: bool) -> int:
+    gap = text[after:limit]
+    if gap.lstrip().startswith(ending.closing):
+        return after + gap.index(ending.closing) + len(ending.closing)
+    if ending.next_header and ending.next_header in gap:
+        return after + len(gap[: gap.index(ending.next_header)].rstrip())
+    if is_last:
+        return after + len(gap.rstrip())
+    raise CannotRender("it gives a reply no end")
+
+
+def _check_only_replies_are_trained(
+    rendering: Rendering, trained: set[int], spans: list[Span]
+) -> None:
+    starts = [span.start for span in spans]
+    for position, piece in rendering.sightings:
+        index = bisect_right(starts, position) - 1
+        if piece.turn not in trained and index >= 0 and position < spans[index].end:
+            raise CannotRender(f"it writes {piece.field} inside a reply, where it would be trained")
+
+
+def _all_but(rendering: Rendering, turns: set[int]) -> Iterator[Span]:
+    start = 0
+    for run in _runs(rendering.pieces):
+        if run.turn in turns:
+            yield Span(start, run.start)
+            start = run.end
+    yield Span(start, len(rendering.text))
