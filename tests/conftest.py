@@ -98,6 +98,19 @@ def groups(request):
 
 
 @pytest.fixture
+def load(tmp_path):
+    """Writes a file of data if given its content, and loads it."""
+    from audits import loaded
+
+    def write_and_load(name, content=None, max_length=200, **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return loaded(tmp_path / name, tmp_path / ".cache", max_length=max_length, **options)
+
+    return write_and_load
+
+
+@pytest.fixture
 def profile(tmp_path):
     """Writes a profile: `profile("fsdp_version: 2", top="num_processes: 4")`."""
 

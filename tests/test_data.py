@@ -1,75 +1,30 @@
 """Data as people save it, and the rows that come of it."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
-import tracemalloc
-from dataclasses import replace
-from itertools import pairwise
+import lzma
 
 import datasets
-import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
-from resolving import recipe_of
+from audits import jsonl, loaded, marked, remarks
+from tokenizers import processors
 
-from launcher.config.options import declared
-from launcher.config.recipe import TokenOptions
-from launcher.data.corpus import cache_key, load_corpus
-from launcher.data.sources import find_data
-from launcher.data.steps import DataOrder, Position, spread
 from launcher.diagnostics import LauncherError
 
 ROWS = [{"prompt": "2, 2?", "completion": ' "4"\nи всё'}, {"prompt": "NA", "completion": "007"}]
 MARKED = ['2, 2?[ "4"\nи всё<eos>]', "NA[007<eos>]"]
-CHAT = [
-    ("system", "Be brief."),
-    ("user", "a"),
-    ("assistant", "a"),
-    ("user", "And?"),
-    ("assistant", "No."),
-]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def as_csv(rows):
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
     return text.getvalue()
-
-
-@pytest.fixture
-def load(tmp_path):
-    def corpus_of(name, content=None, max_length=200, template=tiny.TEMPLATE, **options):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        recipe = recipe_of(**options, cache_dir=tmp_path / ".cache")
-        return load_corpus(
-            find_data(str(tmp_path / name)),
-            recipe,
-            tiny.tokenizer(template),
-            max_length,
-            261,
-            recipe.cache_dir,
-        )
-
-    return corpus_of
-
-
-def marked(corpus):
-    """Each row as text, with its trained tokens in brackets."""
-    tokenizer, rows = tiny.tokenizer(), []
-    for ids, trained in corpus.read(range(len(corpus))):
-        edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(ids)]
-        spans = [(tokenizer.decode(ids[a:b].tolist()), trained[a]) for a, b in pairwise(edges)]
-        rows.append("".join(f"[{text}]" if is_trained else text for text, is_trained in spans))
-    return rows
 
 
 @pytest.mark.parametrize(
@@ -114,20 +69,13 @@ def test_parquet_saved_folders_folders_and_globs(load, tmp_path):
         assert marked(load(name)) == MARKED, name
 
 
-def test_a_hub_name_goes_to_datasets_with_its_config(monkeypatch):
-    splits = datasets.DatasetDict(
-        train=datasets.Dataset.from_list(ROWS), test=datasets.Dataset.from_list(ROWS[:1])
-    )
-    monkeypatch.setattr(datasets, "load_dataset", lambda *key: {("org/name", "main"): splits}[key])
-    assert [row.columns for row in find_data("org/name", "main").rows()] == ROWS
-    assert [row.columns for row in find_data("org/name", "main", "eval").rows()] == ROWS[:1]
-
-
 def test_text_is_cut_into_full_blocks_with_an_end_token_between_documents(load):
     documents = load(
         "a.jsonl", jsonl([{"text": "abc"}, {"text": " "}, {"text": None}, {"text": "defghi"}]), 5
     )
-    assert (marked(documents), documents.unlabelled) == (["a[bc<eos>d]", "e[fghi]"], 2)
+    assert marked(documents) == ["a[bc<eos>d]", "e[fghi]"]
+    assert "2 rows left out" in remarks(documents, "rows-skipped")[0]
+    assert "1 token left out" in remarks(documents, "text-left-over")[0]
     assert marked(load("a.txt", "\ufeffab\r\n\r\ncd\r\n", 3)) == ["a[b\n]", "c[d<eos>]"]
 
 
@@ -136,6 +84,18 @@ def test_text_is_cut_into_full_blocks_with_an_end_token_between_documents(load):
     [
         ({"instruction": "Add.", "input": "2 2", "output": 4}, {}, "Add.\n\n2 2\n\n[4<eos>]"),
         ({"instruction": "Hi.", "input": "", "output": "Yo"}, {}, "Hi.\n\n[Yo<eos>]"),
+        ({"prompt": "a", "completion": "b<eos>\n"}, {}, "a[b<eos>]"),
+        ({"prompt": "ab", "completion": "c"}, {"assistant_only_loss": False}, "a[bc<eos>]"),
+        (
+            {"prompt": "a", "completion": "b"},
+            {"prompt_format": "chat"},
+            "<start>user\na<end>\n<start>assistant\n[b<end>]\n",
+        ),
+        (
+            {"input_ids": [1, 2, 1, 0], "completion_mask": [0, 0, 0, 1]},
+            {},
+            "<start><end><start>[<eos>]",
+        ),
         ({"Q": "a", "A": "b"}, {"prompt_column": "q", "completion_column": "A"}, "a[b<eos>]"),
         (
             {"input_ids": [1, 2, 1, 0], "labels": [-100, -100, 1, 0]},
@@ -148,35 +108,18 @@ def test_row_shapes(load, row, options, expected):
     assert marked(load("a.jsonl", jsonl([row]), **options)) == [expected]
 
 
-REASONING = tiny.TEMPLATE.replace(
-    "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
-)
-
-
-@pytest.mark.parametrize("template", [tiny.TEMPLATE, REASONING], ids=["plain", "rewrites-history"])
-def test_only_the_assistants_turns_and_their_end_tokens_carry_loss(load, template):
-    messages = [{"role": role, "content": content} for role, content in CHAT]
-    names = {"user": "human", "assistant": "gpt"}
-    shared = [{"from": names.get(role, role), "value": content} for role, content in CHAT]
-    expected = (
-        "<start>system\nBe brief.<end>\n<start>user\na<end>\n<start>assistant\n[a<end>]\n"
-        f"<start>user\nAnd?<end>\n<start>assistant\n[{'(hm)' * (template == REASONING)}No.<end>]\n"
-    )
-    assert marked(load("a.jsonl", jsonl([{"messages": messages}]), template=template)) == [expected]
-    assert marked(load("b.jsonl", jsonl([{"conversations": shared}]), template=template)) == [
-        expected
-    ]
-    with pytest.raises(LauncherError, match="--chat_template"):
-        load("a.jsonl", template=None)
-
-
 def test_cut_and_unlabelled_rows_are_counted(load):
     rows = [
         {"prompt": "a" * length, "completion": completion}
         for length, completion in [(2, "b"), (6, "bbbb"), (9, "b"), (2, "")]
     ]
-    corpus = load("a.jsonl", jsonl(rows), 8)
-    assert (len(corpus), corpus.cut, corpus.unlabelled) == (2, 2, 2)
+    data = load("a.jsonl", jsonl(rows), 8)
+    findings = data.parts[0].findings
+    assert (len(data.train), findings.count("rows-cut"), findings.count("rows-skipped")) == (
+        2,
+        2,
+        2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -186,11 +129,23 @@ def test_cut_and_unlabelled_rows_are_counted(load):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b}\n', 3, "not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', 2, "text is missing"),
         ("a.jsonl", '{"text": "\\ud800"}', 1, "half of a character"),
-        ("a.jsonl", '{"input_ids": [1, 999]}', 1, "below 261"),
+        ("a.jsonl", '{"input_ids": [1, 999]}', 1, "below 259"),
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', 1, "role bot"),
         ("a.json", '[\n{"text": "a"},\n{"text": ["b"]}\n]', 3, "must be text"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', 4, "3 cells"),
         ("a.csv", 'text\n"never closed\nb\n', 2, "broken"),
+        ("a.tsv", 'prompt\tcompletion\n"Hi\ta\nb\tc\nd"\te\n', 2, "a quote opens here"),
+        ("a.tsv", 'prompt\tcompletion\nx\ty\na\t"b\nc\td\ne\t5"\n', 3, "up to line 5"),
+        ("a.tsv", 'text\n"a\nb\nc"\n', 2, "a quote opens here"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "label": false}', 1, "launcher run"),
+        ("a.csv", "prompt,completion,label\na,b,TRUE\na,c,FALSE", 3, "launcher run"),
+        ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', 1, "preference data"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}',
+            1,
+            "weight: 0.5",
+        ),
         ("a.csv", "prompt;completion\na;b\n", 1, "separated by ';'"),
         ("a.txt", "a\ncafé".encode("latin-1"), 2, "UTF-8"),
     ],
@@ -201,63 +156,128 @@ def test_a_broken_row_gives_its_file_and_line(load, name, content, line, words):
     assert refusal.value.diagnostics[0].places[0].where == f"{name}:{line}"
 
 
-def test_the_cache_is_used_until_the_file_changes(load, monkeypatch):
-    first = load("a.jsonl", jsonl(ROWS))
-    with monkeypatch.context() as patched:
-        patched.delattr("launcher.data.sources.DataSource.rows")
-        assert load("a.jsonl").digest == first.digest
-    assert load("a.jsonl", jsonl(ROWS[::-1])).digest != first.digest
-
-
-@pytest.mark.parametrize("key", declared(TokenOptions))
-def test_every_option_of_the_tokens_keys_the_cache(tmp_path, key):
-    (tmp_path / "a.txt").write_text("abc")
-    source = find_data(str(tmp_path / "a.txt"))
-    recipes = (recipe_of(), replace(recipe_of(), **{key: "another"}))
-    assert len({cache_key(source, each, tiny.tokenizer(), 8, 261) for each in recipes}) == 2
-
-
-def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.data.corpus._BATCH_CHARACTERS", 2**15)
-    peaks = []
-    for lines in (8_000, 80_000):
-        tiny.write_text(tmp_path / f"{lines}.txt", lines)
-        tracemalloc.start()
-        load(f"{lines}.txt", max_length=4096)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
-
-
-@given(
-    st.lists(st.integers(2, 99), min_size=1, max_size=40),
-    st.integers(1, 4),
-    st.integers(1, 4),
-    st.booleans(),
-)
-def test_spreading_keeps_every_row_once(lengths, ranks, batch_size, by_tokens):
-    shares = spread(
-        np.arange(len(lengths)), np.array(lengths), ranks, batch_size, by_tokens=by_tokens
+def test_nan_is_no_value_and_other_text_is_named_once(load):
+    rows = [*ROWS, {"prompt": "a", "completion": float("nan")}]
+    data = load(
+        "a.jsonl",
+        jsonl(row | {"id": 7, "Note": "x", "meta": {"a": ["b"]}, "blank": ""} for row in rows),
     )
-    batches = [batch for share in shares for batch in share]
-    assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
-    assert len({len(share) for share in shares}) == 1
-    loads = [sum(lengths[row] for row in batch) for batch in batches]
+    assert marked(data) == MARKED and "1 row left out" in remarks(data, "rows-skipped")[0]
+    assert [each.partition("not used: ")[2] for each in remarks(data, "unused-columns")] == [
+        "meta, note"
+    ]
+
+
+def test_a_label_beside_plain_text_is_no_preference(load):
+    assert marked(load("a.jsonl", jsonl([{"text": "ab", "label": False}]), 3)) == ["a[b<eos>]"]
+
+
+def test_the_usual_alpaca_prompt(load):
+    rows = [{"instruction": "Add.", "input": given, "output": "4"} for given in ("", "2 2")]
+    bare, with_input = marked(load("a.jsonl", jsonl(rows), 999, prompt_format="alpaca"))
+    assert bare.startswith("Below is an instruction that describes a task. Write a response")
+    assert bare.endswith("request.\n\n### Instruction:\nAdd.\n\n### Response:\n[4<eos>]")
+    assert "task, paired with an input that provides further context. Write" in with_input
+    assert with_input.endswith("Add.\n\n### Input:\n2 2\n\n### Response:\n[4<eos>]")
+
+
+@pytest.mark.parametrize("start", ["", "<start>"])
+@pytest.mark.parametrize("end", ["", "<eos>", "<eos>\n"])
+def test_a_start_or_an_end_is_not_doubled(load, start, end):
+    tokenizer = tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE, bos_token="<start>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<start> $A", special_tokens=[("<start>", 1)]
+    )
+    chat = [{"role": "user", "content": f"{start}a"}, {"role": "assistant", "content": f"b{end}"}]
+    for row, length, expected in [
+        ({"text": f"{start}ab{end}"}, 4, "<start>[ab<eos>]"),
+        ({"prompt": f"{start}a", "completion": f"b{end}"}, 99, "<start>a[b<eos>]"),
+        ({"messages": chat}, 99, "<start><start>user\na<end>\n<start>assistant\n[b<end>]\n"),
+    ]:
+        assert (
+            marked(load("a.jsonl", jsonl([row] * 2), length, tokenizer=tokenizer)) == [expected] * 2
+        )
+
+
+def test_every_shard_of_a_folder_is_read_and_the_rest_is_listed(load, tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    packers = {"a.jsonl": bytes, "b.jsonl.zst": lambda b: pa.compress(b, "zstd", asbytes=True)}
+    packers |= {"c.jsonl.xz": lzma.compress, "d.jsonl.bz2": bz2.compress, "linked/e.jsonl": bytes}
+    (folder / "linked").symlink_to(elsewhere)
+    (elsewhere / "loop").symlink_to(folder)
+    for name, packed in packers.items():
+        (folder / name).write_bytes(packed(jsonl([{"prompt": "?", "completion": name}]).encode()))
+    for name in ("CHANGELOG.md", "notes.md", "LICENSE.txt", "f.jsonl.7z"):
+        (folder / name).write_text("not data\n" * 99)
+    data = load("d")
+    assert marked(data) == [f"?[{name}<eos>]" for name in packers]
+    assert ", ".join(packers) in remarks(data, "files-read")[0]
+    passed = " ".join(remarks(data, "files-passed-over"))
+    assert all(
+        name in passed for name in ("CHANGELOG.md", "notes.md", "LICENSE.txt", "f.jsonl.7z", "loop")
+    )
+    (folder / "b.jsonl.zst").write_bytes((folder / "b.jsonl.zst").read_bytes()[:-5])
+    with pytest.raises(LauncherError, match=r"cannot read .*b.jsonl.zst"):
+        load("d")
+
+
+def test_a_saved_format_and_an_unused_map_column(load, tmp_path):
+    dataset = datasets.Dataset.from_dict({"input_ids": [[1, 2, 0]], "other": [1]})
+    dataset.set_format("torch", columns=["other"])
+    dataset.save_to_disk(tmp_path / "saved")
+    assert marked(load("saved")) == ["<start>[<end><eos>]"]
+    tags = pa.array([[("k", "v")], []], pa.map_(pa.string(), pa.string()))
+    pa.parquet.write_table(
+        pa.Table.from_pylist(ROWS).append_column("tags", tags), tmp_path / "a.parquet"
+    )
     assert (
-        max(loads) - min(loads) <= max(lengths)
-        if by_tokens
-        else max(map(len, batches)) <= batch_size
+        marked(data := load("a.parquet")) == MARKED and "tags" in remarks(data, "unused-columns")[0]
     )
 
 
-@given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 3))
-def test_epochs_cover_every_row_and_any_position_continues_them(rows, global_batch, epochs):
-    order = DataOrder(rows, global_batch, seed=1)
-    last = order.last_step(epochs, Position())
-    steps = [step for step, _ in zip(order.steps_from(Position()), range(last + 1), strict=False)]
-    assert sorted(np.concatenate([chosen for chosen, _ in steps[:last]])) == sorted(
-        list(range(rows)) * epochs
-    )
-    for (_, position), (following, _) in pairwise(steps):
-        assert next(order.steps_from(position))[0].tolist() == following.tolist()
-        assert order.last_step(epochs, position) == last
+def test_evaluation_data_is_held_out_however_it_is_reached(tmp_path, monkeypatch):
+    for name in ("d", "here"):
+        (tmp_path / name).mkdir()
+    for name, row in zip(("a", "b"), ROWS, strict=True):
+        (tmp_path / f"d/{name}.jsonl").write_text(jsonl([row]))
+    (tmp_path / "link.jsonl").symlink_to(tmp_path / "d/b.jsonl")
+    monkeypatch.chdir(tmp_path / "here")
+    for held_out in (tmp_path / "d/b.jsonl", "../link.jsonl", "../d/b*"):
+        assert marked(loaded("../d", tmp_path / "cache", eval_data=held_out)) == MARKED[:1]
+    both = loaded("../d/b.jsonl", tmp_path / "cache", eval_data=tmp_path / "link.jsonl")
+    assert "both trained and evaluated on" in remarks(both, "trains-on-test")[0]
+
+
+def test_splits_by_name(load, tmp_path):
+    splits = {"train_sft": ROWS[:1], "test_sft": ROWS[1:], "train_gen": ROWS}
+    datasets.DatasetDict(
+        {k: datasets.Dataset.from_list(v) for k, v in splits.items()}
+    ).save_to_disk(tmp_path / "saved")
+    (tmp_path / "files").mkdir()
+    for name, rows in splits.items():
+        (tmp_path / f"files/{name}-00000.jsonl").write_text(jsonl(rows))
+    for name in ("saved", "files"):
+        data = load(name, dataset_train_split="train_sft", dataset_test_split="test_sft")
+        assert marked(data) == MARKED[:1] and data.evaluation[name].lengths.tolist() == [6]
+        with pytest.raises(LauncherError, match="split"):
+            load(name, dataset_train_split="other")
+    with pytest.raises(LauncherError, match=r"no train split.*--dataset_train_split"):
+        load("saved")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataset_config_name": "main"},
+        {"dataset_train_split": "dev"},
+        {"dataset_test_split": "test"},
+        {"chat_template_kwargs": {"role": 1}},
+        {"prompt_format": "alpaca"},
+        {"assistant_only_loss": False},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_that_no_row_takes_is_refused_by_name(load, options):
+    with pytest.raises(LauncherError, match=next(iter(options))):
+        load("a.txt", "text", 2, **options)

@@ -1,116 +1,141 @@
 """What a row says: plain text, a prompt and its completion, a chat, or ready tokens."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.recipe import TokenOptions
-from launcher.data.chat import ChatRenderer, Span
-from launcher.data.sources import Row
-from launcher.diagnostics import did_you_mean
+from launcher.data import prompts
+from launcher.data.chat.masks import ChatMasker
+from launcher.data.chat.turns import Chat, Turn, from_json, read_tools, read_turns
+from launcher.data.corpus import IGNORED_LABEL
+from launcher.data.findings import APPLIED, UNUSED, Seen
+from launcher.data.rows import Row, texts_in
+from launcher.data.shapes import ALPACA, Shape, columns_of
+from launcher.data.spans import Exchange, Passage, Sample, Span, Tokens
 
-IGNORED_LABEL = -100
-
-
-@dataclass(frozen=True)
-class Passage:
-    """Text that runs on into blocks."""
-
-    text: str
-    ends_document: bool
+_TOKEN_MASKS = ("completion_mask", "assistant_masks")  # as TRL stores them
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """Text that stays one row, with loss on `trained`."""
+class Tokenizing:
+    """All that decides a source's tokens, but its rows."""
 
-    text: str
-    trained: list[Span]
-    is_templated: bool = False  # a template brings its own start and end tokens
+    options: TokenOptions
+    tokenizer: Any
+    max_length: int
+    vocabulary: int
+    stop_ids: tuple[int, ...] = ()  # of the model's generation config
 
-
-@dataclass(frozen=True)
-class Tokens:
-    ids: list[int]
-    trained: list[bool]
-
-
-Sample = Passage | Exchange | Tokens
-
-# The first shape whose columns a source's first row has.
-_SHAPES: tuple[tuple[str, ...], ...] = (
-    ("input_ids",),
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("text",),
-)
+    @property
+    def template_name(self) -> str:
+        own = f"the chat template of {self.tokenizer.name_or_path}"
+        return self.options.chat_template or own
 
 
 class SampleReader:
-    def __init__(self, options: TokenOptions, tokenizer: Any, vocabulary: int) -> None:
-        self._options, self._vocabulary = options, vocabulary
-        self._chat = ChatRenderer(tokenizer)
+    """Each method takes the columns that it uses out of `columns`."""
 
-    def read(self, rows: Iterator[Row]) -> Iterator[Sample]:
-        source, shape = "", _SHAPES[-1]
-        for row in rows:
-            columns = _columns(row)
-            if row.source != source:
-                source, shape = row.source, self._shape(row, columns)
-            _require(row, columns, shape)
-            sample = self._sample(row, columns, shape)
-            if self._options.chat_template and not getattr(sample, "is_templated", False):
-                raise row.refusal("--chat_template has no effect: this row is not a chat")
-            yield sample
+    def __init__(self, tokenizing: Tokenizing) -> None:
+        self._options, self._vocabulary = tokenizing.options, tokenizing.vocabulary
+        self._tokenizer = tokenizing.tokenizer
+        self._masker = ChatMasker(self._tokenizer, tokenizing.template_name, tokenizing.stop_ids)
 
-    def _shape(self, row: Row, columns: dict[str, Any]) -> tuple[str, ...]:
-        options = self._options
-        if options.prompt_column or options.completion_column:
-            names = (options.prompt_column or "prompt", options.completion_column or "completion")
-            return tuple(name.strip().lower() for name in names)
-        if options.text_column:
-            return (options.text_column.strip().lower(),)
-        if shape := next((each for each in _SHAPES if columns.keys() >= set(each)), None):
-            return shape
-        raise row.refusal(
-            f"there is no column to train on; the columns are {', '.join(row.columns)}",
-            "pass --text_column, or --prompt_column and --completion_column; "
-            "a table's first row must be its header",
+    def read(self, shape: Shape, row: Row, seen: Seen) -> Sample:
+        columns = columns_of(row, shape)
+        first = shape.columns[0]
+        sample: Sample
+        if shape.kind == "tokens":
+            sample = self._tokens(row, columns)
+        elif shape.kind == "text":
+            sample = Passage(_text(row, columns, first), row.starts_document, row.ends_document)
+        elif shape.kind == "chat":
+            sample = self._chat(row, read_turns(row, columns.pop(first)), columns, seen)
+        elif any(isinstance(columns[name], list) for name in shape.columns):
+            sample = self._chat(
+                row, self._turns_of_a_pair(row, columns, *shape.columns), columns, seen
+            )
+        else:
+            sample = self._pair(row, columns, shape, seen)
+        seen.update((UNUSED, name) for name, value in columns.items() if any(texts_in(value)))
+        return sample
+
+    def _chat(self, row: Row, turns: list[Turn], columns: dict[str, Any], seen: Seen) -> Exchange:
+        opening = turns[0].text if turns and turns[0].role == "system" else None
+        if opening in (None, columns.get("system")) and (system := _text(row, columns, "system")):
+            turns = turns if opening else [Turn("system", system), *turns]
+        tools = read_tools(row, columns.pop("tools", None) or columns.pop("functions", None))
+        own = (
+            from_json(row, columns.pop("chat_template_kwargs", None), "chat_template_kwargs") or {}
+        )
+        if not isinstance(own, dict):
+            raise row.refusal("chat_template_kwargs must be an object")
+        arguments = (self._options.chat_template_kwargs or {}) | own
+        seen.update(
+            (APPLIED, key)
+            for key in ("chat_template", "chat_template_kwargs", "assistant_only_loss")
+        )
+        replies_only = self._options.assistant_only_loss
+        return self._masker.mask(
+            row, Chat(turns, tools), arguments, seen, replies_only=replies_only
         )
 
-    def _sample(self, row: Row, columns: dict[str, Any], shape: tuple[str, ...]) -> Sample:
-        if len(shape) == 2:
-            return self._exchange(row, columns, *shape)
-        if self._options.text_column or shape == ("text",):
-            return Passage(_text(row, columns, shape[0]), ends_document=not row.continued)
-        if shape == ("input_ids",):
-            return self._tokens(row, columns)
-        text, trained = self._chat.render(row, columns[shape[0]] or [], tools=columns.get("tools"))
-        return Exchange(text, trained, is_templated=True)
+    def _turns_of_a_pair(
+        self, row: Row, columns: dict[str, Any], asks: str, answers: str
+    ) -> list[Turn]:
+        prompt, completion = (
+            read_turns(row, columns.pop(name))
+            if isinstance(columns[name], list)
+            else [Turn(role, _text(row, columns, name))]
+            for name, role in ((asks, "user"), (answers, "assistant"))
+        )
+        if self._options.assistant_only_loss:
+            prompt = [replace(turn, is_wanted=False) for turn in prompt]
+        return prompt + completion
 
-    def _exchange(self, row: Row, columns: dict[str, Any], asks: str, answers: str) -> Exchange:
-        if isinstance(columns[asks], list) and isinstance(columns[answers], list):
-            turns = columns[asks] + columns[answers]
-            text, trained = self._chat.render(row, turns, train_from=len(columns[asks]))
-            return Exchange(text, trained, is_templated=True)
-        prompt, completion = _text(row, columns, asks), _text(row, columns, answers)
-        if asks == "instruction":
-            parts = [prompt, _text(row, columns, "input")]
-            prompt = "".join(f"{part}\n\n" for part in parts if part)
-        text = prompt + completion
-        return Exchange(text, [(len(prompt), len(text))] if completion.strip() else [])
+    def _pair(self, row: Row, columns: dict[str, Any], shape: Shape, seen: Seen) -> Exchange:
+        form, is_alpaca = self._options.prompt_format, shape.columns[0] == ALPACA.columns[0]
+        if form == "auto":
+            form = "chat" if shape.has_history and self._tokenizer.chat_template else "plain"
+        asks, answers = shape.columns
+        pair = prompts.Pair(_text(row, columns, asks), _text(row, columns, answers))
+        if is_alpaca:
+            pair = replace(pair, input=_text(row, columns, "input"), history=_history(row, columns))
+        seen.update((APPLIED, key) for key in ("prompt_format", "assistant_only_loss"))
+        if form == "chat":
+            said = [*pair.history, (pair.request, pair.completion)]
+            turns = [
+                Turn(role, text)
+                for each in said
+                for role, text in zip(("user", "assistant"), each, strict=True)
+            ]
+            return self._chat(row, turns, columns, seen)
+        if is_alpaca or form == "alpaca":
+            pair = replace(pair, system=_text(row, columns, "system"))
+        end, gap = self._tokenizer.eos_token, "\n\n" * is_alpaca
+        exchange = (
+            prompts.alpaca(pair, end) if form == "alpaca" else prompts.plain(pair, end, gap=gap)
+        )
+        if self._options.assistant_only_loss or not exchange.trained:
+            return exchange
+        return replace(exchange, trained=[Span(0, len(exchange.text))])
 
     def _tokens(self, row: Row, columns: dict[str, Any]) -> Tokens:
-        ids = columns["input_ids"] or []
+        ids = from_json(row, columns.pop("input_ids"), "input_ids")
         if not (isinstance(ids, list) and all(self._is_token(each) for each in ids)):
             raise row.refusal(f"input_ids must be a list of numbers below {self._vocabulary}")
-        labels, mask = columns.get("labels") or ids, columns.get("attention_mask") or [1] * len(ids)
-        if not all(isinstance(each, list) and len(each) == len(ids) for each in (labels, mask)):
-            raise row.refusal("labels and attention_mask must be lists as long as input_ids")
+
+        def beside(name: str, default: list[int]) -> list[Any]:
+            values = from_json(row, columns.pop(name, None), name) or default
+            if not (isinstance(values, list) and len(values) == len(ids)):
+                raise row.refusal(f"{name} must be a list as long as input_ids")
+            return values
+
+        masks = [beside(name, [1] * len(ids)) for name in ("attention_mask", *_TOKEN_MASKS)]
+        every = zip(ids, beside("labels", ids), *masks, strict=True)
         kept = [
-            (token, label) for token, label, real in zip(ids, labels, mask, strict=True) if real
+            (token, label if all(wanted) else IGNORED_LABEL)
+            for token, label, real, *wanted in every
+            if real
         ]
         if any(label not in (token, IGNORED_LABEL) for token, label in kept):
             raise row.refusal("each label must be its own token or -100", "do not shift labels")
@@ -120,21 +145,20 @@ class SampleReader:
         return isinstance(value, int) and 0 <= value < self._vocabulary
 
 
-def _columns(row: Row) -> dict[str, Any]:
-    if not isinstance(row.columns, dict):
-        raise row.refusal("a row must be a JSON object", 'such as {"text": "..."}')
-    return {name.strip().lower(): value for name, value in row.columns.items()}
-
-
-def _require(row: Row, columns: dict[str, Any], names: tuple[str, ...]) -> None:
-    for name in names:
-        if name not in columns:
-            problem = f"the column {name} is missing; the columns are {', '.join(row.columns)}"
-            raise row.refusal(problem, did_you_mean(name, row.columns))
-
-
 def _text(row: Row, columns: dict[str, Any], name: str) -> str:
-    value = columns.get(name)
+    return _as_text(row, columns.pop(name, None), name)
+
+
+def _as_text(row: Row, value: Any, name: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise row.refusal(f"{name} must be text, not a {type(value).__name__}")
-    return row.checked("" if value is None else str(value)).replace("\r\n", "\n")
+    return row.checked("" if value is None or value != value else str(value)).replace("\r\n", "\n")
+
+
+def _history(row: Row, columns: dict[str, Any]) -> list[tuple[str, str]]:
+    history = from_json(row, columns.pop("history", None), "history")
+    if not (
+        isinstance(history, list) and all(isinstance(e, list) and len(e) == 2 for e in history)
+    ):
+        raise row.refusal("history must be a list of pairs: a prompt and its completion")
+    return [(_as_text(row, a, "history"), _as_text(row, b, "history")) for a, b in history]
