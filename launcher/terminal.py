@@ -1,8 +1,12 @@
 """Everything we print goes through here. Users' text is never read as markup."""
 
-from collections.abc import Iterable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -13,6 +17,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _LONGEST_QUOTE = 160
+SECONDS_BETWEEN_LINES = 5  # when there is no terminal to draw a bar on
 
 
 def render(diagnostic: Diagnostic) -> Text:
@@ -53,3 +58,30 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+@contextmanager
+def progress(task: str, total: str) -> Iterator[Callable[[float], None]]:
+    """Yields what to call with the share that is done. A log gets a line every few seconds."""
+    bar = Progress(
+        *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
+        TimeRemainingColumn(),
+        console=err,
+        transient=True,
+        auto_refresh=False,  # no thread, since the caller may fork
+    )
+    bar_task, last_line = bar.add_task(f"{task} ({total})", total=1), -math.inf
+
+    def show(done: float) -> None:
+        nonlocal last_line
+        bar.update(bar_task, completed=done, refresh=err.is_terminal)
+        if (
+            not err.is_terminal
+            and done < 1
+            and time.monotonic() - last_line >= SECONDS_BETWEEN_LINES
+        ):
+            last_line = time.monotonic()
+            err.print(f"{task}: {done:.0%} of {total}")
+
+    with bar if err.is_terminal else nullcontext():
+        yield show

@@ -83,10 +83,14 @@ class Command:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = _start(_command, list(map(str, words)), env or {}, self._log.name, before)
 
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
     def wait(self, seconds=PATIENCE):
         self.process.join(seconds)
         self.process.kill()
-        return Result(self.process.exitcode, Path(self._log.name).read_text())
+        return Result(self.process.exitcode, self.output)
 
 
 def launcher(*words, **options):

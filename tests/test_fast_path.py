@@ -17,9 +17,9 @@ from launcher.model.weights import Base
 
 def rows_of(*lengths):
     rng = np.random.default_rng(0)
+    rows = [rng.integers(3, 250, length) for length in lengths]
     return [
-        (rng.integers(3, 250, length), np.arange(length) >= max(length // 3, 1))
-        for length in lengths
+        (ids, np.where(np.arange(len(ids)) >= max(len(ids) // 3, 1), ids, -100)) for ids in rows
     ]
 
 
@@ -59,8 +59,8 @@ def test_tuned_equals_plain(family, lengths, monkeypatch):
 def test_models_that_do_not_fit_keep_their_own_loss(family, options, packed, chunked):
     (row,) = rows = rows_of(24)
     reference, ids = tiny.model(family, **options), torch.tensor(row[0])[None]
-    own = reference(ids, labels=ids.masked_fill(~torch.tensor(row[1]), -100)).loss
-    (own * row[1].sum() / 7).backward()
+    own = reference(ids, labels=torch.tensor(row[1])[None]).loss
+    (own * (row[1] >= 0).sum() / 7).backward()
     pieces, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=True)
     assert pieces == {"packed": packed, "chunked_loss": chunked}
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-TokenRow = tuple[np.ndarray, np.ndarray]
+from launcher.data.corpus import IGNORED_LABEL, TokenRow
 
 # A rank without rows must still take part in every collective.
-_IDLE_ROW = (np.zeros(2, dtype=np.int64), np.zeros(2, dtype=bool))
+_IDLE_ROW = (np.zeros(2, dtype=np.int64), np.full(2, IGNORED_LABEL))
 
 
 class RowLengths:
@@ -39,17 +39,18 @@ def collate(rows: list[TokenRow], *, packed: bool) -> Batch:
     rows = rows or [_IDLE_ROW]
     lengths = [len(ids) for ids, _ in rows]
     if packed and len(set(lengths)) > 1:
-        ids, trained = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
+        ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
         positions = np.concatenate([np.arange(length) for length in lengths])[None]
         extras = {"position_ids": torch.tensor(positions), "row_lengths": RowLengths(lengths)}
     else:
         real = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        ids, trained = np.zeros(real.shape, dtype=np.int64), np.zeros_like(real)
-        ids[real], trained[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
+        ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
+        ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
         extras = {} if real.all() else {"attention_mask": torch.tensor(real).long()}
-    labels = np.flatnonzero(trained)  # never a row's first token, so the one before is in its row
+    # Never a row's first token, so the one before is in its row.
+    trained = np.flatnonzero(labels != IGNORED_LABEL)
     return Batch(
         {"input_ids": torch.tensor(ids, dtype=torch.long), **extras},
-        torch.tensor(labels - 1),
-        torch.tensor(ids.ravel()[labels], dtype=torch.long),
+        torch.tensor(trained - 1),
+        torch.tensor(labels.ravel()[trained], dtype=torch.long),
     )

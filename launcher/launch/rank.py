@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from launcher import terminal
 from launcher.config.devices import Device
 from launcher.config.settings import Settings
 from launcher.launch.failures import from_exception
+from launcher.process import follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.signals import STOP_SIGNALS
 
@@ -43,7 +43,7 @@ def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: P
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)  # ours is not the script's
-    _follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
+    follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
     _share_cores(work)
     try:
         status = work.main()
@@ -59,7 +59,7 @@ def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: P
 
 def run_as_anothers_rank(work: Work) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        _follow(os.getppid(), lambda: os._exit(1))
+        follow(os.getppid(), lambda: os._exit(1))
     rank = int(os.environ["RANK"])
     try:
         return work.main()
@@ -88,23 +88,10 @@ def tell_once(failure: Failure) -> None:
     leave_report(failure)
 
 
-def _follow(parent: int, die: Callable[[], None]) -> None:
-    """Die when the parent does. Polling is portable, and works after its SIGKILL."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        die()
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _share_cores(work: Work) -> None:
     import torch
 
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
     share = max(cores // work.settings.ranks_per_machine, 1)
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(share))))
 

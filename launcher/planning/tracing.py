@@ -17,6 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.initialization import no_init_weights
 
 from launcher.data.batches import collate
+from launcher.data.corpus import IGNORED_LABEL
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.units import repeated_blocks
@@ -73,8 +74,8 @@ def trace_step(blueprint: Blueprint) -> Trace:
         enable_cpu_affinity=False,
     )
     accelerator, recipe = _Unverified(Placement(settings, "cpu")), blueprint.recipe
-    length = blueprint.max_length
-    rows = [(np.zeros(length, dtype=np.int64), np.arange(length) > 0)] * recipe.batch_size
+    ids = np.zeros(length := blueprint.max_length, dtype=np.int64)
+    rows = [(ids, np.where(np.arange(length) > 0, ids, IGNORED_LABEL))] * recipe.batch_size
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     with FakeTensorMode(allow_non_fake_inputs=True), staying:
