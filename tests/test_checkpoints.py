@@ -14,7 +14,7 @@ from processes import launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
-from training import _train, attempt, sharding, train
+from training import _train, attempt, cut_back, sharding, train
 
 import launcher as api
 from launcher.checkpoint.parts import ModelState, OptimizerState
@@ -24,15 +24,6 @@ from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 
 STEPS = {"max_steps": 6, "save_steps": 2, "save_total_limit": 0}  # an epoch is 3 steps
-
-
-def cut_back(run, target, step):
-    """A copy of `run` as if it had died before its next checkpoint after `step`."""
-    shutil.copytree(run, target, ignore=shutil.ignore_patterns("model"))
-    for checkpoint in (target / "checkpoints").iterdir():
-        if int(checkpoint.name[5:]) > step:
-            shutil.rmtree(checkpoint)
-    return target
 
 
 def weights(run):

@@ -60,7 +60,7 @@ def _planned(data, options):
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
     run, learner = learner_of(data, options)
-    batches = batches_of(run, learner, run.order.global_batch)
+    batches = batches_of(run, learner, run.data.order.global_batch)
     learner.step(batches, 100, rate=0.0)
     tracker = MemTracker()
     tracker._mod_tracker.register_user_hooks = lambda *_: None  # they allow one pass only

@@ -13,30 +13,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import (
     STRATEGIES,
     attempt,
-    encode_pairs,
     learner_of,
+    load,
+    mean_loss,
     plain_training,
     sharding,
-    summed_loss,
     train,
 )
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from launcher.model.stored_weights import StoredWeights
 
 IDS = torch.arange(5, 45)[None]
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)
-
-
-def mean_loss(model, folder, pairs):
-    rows = list(encode_pairs(folder, pairs))
-    with torch.no_grad():
-        return (
-            sum(summed_loss(model, *row) for row in rows) / sum((row[1] >= 0).sum() for row in rows)
-        ).item()
 
 
 @pytest.mark.parametrize("tuned", [True, False])

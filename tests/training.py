@@ -1,6 +1,7 @@
 """The built-in trainer on a running group of ranks, and one plain process to compare it with."""
 
 import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.cli.train import parse, read_job
+from launcher.data.mixing import Mixture
 from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
@@ -37,7 +39,10 @@ def sharding(strategy, version):
 
 
 def prepared(data, options, task="train"):
-    request, recipe = read_job(parse([str(data), *flags(**options)], task), task)
+    request, recipe = read_job(
+        parse([*map(str, data if isinstance(data, list) else [data]), *flags(**options)], task),
+        task,
+    )
     return prepare_run(task, place_request(with_this_machines_gpus(request)), recipe)
 
 
@@ -48,7 +53,7 @@ def learner_of(data, options):
 
 
 def batches_of(run, learner, rows):
-    return learner.feed.portion(run.data.train, np.arange(rows)).batches
+    return learner.feed.portion(run.data.train, [np.arange(rows)]).batches
 
 
 def _train(data, options, task):
@@ -109,8 +114,9 @@ def _plain_training(folder, pairs, global_batch, rates, weight_decay):
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0)
     losses, norms = [], []
-    steps = DataOrder(len(rows), global_batch, seed=42).steps_from(Position())
-    for rate, (chosen, _) in zip(rates, steps, strict=False):
+    steps = DataOrder(Mixture((len(rows),)), global_batch, seed=42).steps_from(Position())
+    for rate, (items, _) in zip(rates, steps, strict=False):
+        chosen = np.concatenate(items)
         labels = sum((rows[row][1] >= 0).sum() for row in chosen)
         loss = sum(summed_loss(model, *rows[row]) for row in chosen) / labels
         loss.backward()
@@ -138,3 +144,24 @@ class Collectives(TorchDispatchMode):
             if name.startswith("c10d.") and kind in name and tree_leaves(args)[0].numel() > 4:
                 self.order.append(kind)
         return func(*args, **(kwargs or {}))
+
+
+def cut_back(run, target, step):
+    """A copy of `run` as if it had died before its next checkpoint after `step`."""
+    shutil.copytree(run, target, ignore=shutil.ignore_patterns("model"))
+    for checkpoint in (target / "checkpoints").iterdir():
+        if int(checkpoint.name[5:]) > step:
+            shutil.rmtree(checkpoint)
+    return target
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def mean_loss(model, folder, pairs):
+    rows = list(encode_pairs(folder, pairs))
+    with torch.no_grad():
+        return (
+            sum(summed_loss(model, *row) for row in rows) / sum((row[1] >= 0).sum() for row in rows)
+        ).item()

@@ -1,9 +1,13 @@
 """From a user's files to the micro-batches of one rank.
 
-sources   DATA as a stream of rows, each with its file and line
-samples   a row as text, with the spans that carry loss (`chat` finds them in a conversation)
-corpus    samples as tokens, in a memory-mapped cache
-steps     which rows make up step k, and which rank takes which
-batches   a rank's rows as tensors, packed or padded
-feed      the micro-batches of one data rank for each step, with their counts
+Every part of every row is trained on, kept as context, or named as left out.
+
+sources   DATA as a stream of rows: `folders` picks the files, `readers` and `columnar` read them
+samples   a row as text, with the spans that carry loss; `chat` finds them in a conversation
+encoding  a sample as tokens and labels
+cache     all of that on every core, written once; `findings` counts what was left out
+corpus    the cached rows of one source or several
+loading   a run's corpora to train and to evaluate on, from the sources of its `selection`
+steps     which rows make up step k; `mixing` orders sources, and `packing` groups rows
+feed      one data rank's micro-batches for each step; `spreading` deals, `batches` collates
 """

@@ -10,7 +10,8 @@ import numpy as np
 
 from launcher.data.batches import Batch, collate
 from launcher.data.corpus import Corpus
-from launcher.data.steps import DataOrder, Position, spread
+from launcher.data.spreading import spread, spread_packs, spread_padded
+from launcher.data.steps import DataOrder, Position
 
 T = TypeVar("T")
 
@@ -31,13 +32,16 @@ class Feed:
     batch_size: int
     packed: bool  # whether the model takes a batch's rows as one sequence
 
-    def portion(self, corpus: Corpus, rows: np.ndarray) -> Portion:
-        shares = spread(
-            rows, corpus.lengths, self.data_size, self.batch_size, by_tokens=self.packed
-        )
+    def portion(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> Portion:
+        rows, ranks, size = np.concatenate(items), self.data_size, self.batch_size
+        if not pack_tokens:
+            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.packed)
+        elif self.packed:
+            shares = spread_packs(items, ranks, size)
+        else:
+            shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
         batches = [
-            collate(corpus.read(share) if share else [], packed=self.packed)
-            for share in shares[self.data_rank]
+            collate(corpus.read(share), packed=self.packed) for share in shares[self.data_rank]
         ]
         return Portion(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
@@ -46,14 +50,16 @@ class Feed:
     ) -> Iterator[tuple[Portion, Position]]:
         """Each step after `start`, and the position after it."""
         steps = islice(order.steps_from(start), max(last_step - start.step, 0))
-        return _one_ahead((self.portion(corpus, rows), after) for rows, after in steps)
+        return _one_ahead(
+            (self.portion(corpus, items, order.pack_tokens), after) for items, after in steps
+        )
 
     def once_through(self, corpus: Corpus) -> Iterator[Portion]:
         """Every row once, one micro-batch at a time."""
         longest_first = np.argsort(-corpus.lengths, kind="stable")
         per_pass = self.data_size * self.batch_size
         for start in range(0, len(corpus), per_pass):
-            yield self.portion(corpus, longest_first[start : start + per_pass])
+            yield self.portion(corpus, [longest_first[start : start + per_pass]])
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -1,87 +1,149 @@
-"""A run's training and evaluation data, from its options."""
+"""A run's corpora to train and to evaluate on, and all that there is to say about them."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from launcher.config.recipe import Recipe
-from launcher.data.corpus import Corpus, load_corpus
-from launcher.data.sources import DataSource, find_data
-from launcher.diagnostics import Diagnostic, LauncherError, note, warning
+from launcher.config.recipe import DataOptions
+from launcher.data.cache import load_corpus
+from launcher.data.chat.template import is_reserved, reads
+from launcher.data.corpus import Corpus
+from launcher.data.findings import APPLIED, CUT, UNLABELLED, Findings
+from launcher.data.folders import Listing
+from launcher.data.mixing import Mixture
+from launcher.data.samples import Tokenizing
+from launcher.data.selection import Selection
+from launcher.data.steps import DataOrder
+from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
+
+# Options that only some rows take.
+_FOR_SOME_ROWS = {
+    "chat_template": "chats",
+    "chat_template_kwargs": "chats",
+    "prompt_format": "prompts with completions",
+    "assistant_only_loss": "chats, and prompts with completions",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One source's share in the training corpus."""
+
+    name: str
+    listing: Listing
+    corpus: Corpus
+    findings: Findings
 
 
 @dataclass(frozen=True)
 class RunData:
+    parts: list[Part]
     train: Corpus
-    evaluation: Corpus | None
+    order: DataOrder
+    evaluation: dict[str, Corpus]  # by a short name
     remarks: tuple[Diagnostic, ...]
 
     def identity(self) -> dict[str, Any]:
-        return {"data": self.train.digest}
+        """A position means the same rows only among the same tokens, in the same order."""
+        mixture, digest = self.order.mixture, self.train.digest
+        shares = (
+            [mixture.sizes, mixture.shares.round(12).tolist()] if len(mixture.weights) > 1 else None
+        )
+        if shares or self.order.pack_tokens:
+            digest = hashlib.sha256(
+                json.dumps([digest, shares, self.order.pack_tokens]).encode()
+            ).hexdigest()
+        return {"data": digest}
 
-
-def find_sources(recipe: Recipe) -> tuple[DataSource, DataSource | None]:
-    """Those to train on and to evaluate on."""
-    data, held_out = find_data(recipe.data, recipe.dataset_config_name), None
-    if recipe.eval_data:
-        held_out = find_data(recipe.eval_data, recipe.dataset_config_name, "eval")
-    if held_out and held_out.files and set(held_out.files) < set(data.files):
-        data = data.without(held_out.files)
-    if recipe.dataset_config_name and data.files and (not held_out or held_out.files):
-        message = "dataset_config_name is for a dataset on the Hub, and the data is local"
-        raise LauncherError.of("cannot-work", message, recipe.origin("dataset_config_name"))
-    return data, held_out
+    def too_little(self) -> Diagnostic | None:
+        if self.order.items() >= self.order.global_batch:
+            return None
+        have = counted(self.order.items(), self.order.unit)
+        return _too_little(self.parts, "one step", have, self.order.global_batch)
 
 
 def load_data(
-    sources: tuple[DataSource, DataSource | None],
-    recipe: Recipe,
-    tokenizer: Any,
-    *,
-    max_length: int,
-    vocabulary: int,
-    least_rows: int,
+    selection: Selection,
+    options: DataOptions,
+    tokenizing: Tokenizing,
+    cache: Path,
+    global_batch: int,
+    seed: int,
 ) -> RunData:
-    data, held_out = sources
-    train = load_corpus(data, recipe, tokenizer, max_length, vocabulary, recipe.cache_dir)
-    evaluation, remarks = None, [*_test_files(data), *_left_out(data, train, max_length)]
-    if held_out:
-        evaluation = load_corpus(
-            held_out, recipe, tokenizer, max_length, vocabulary, recipe.cache_dir
+    _check_template_arguments(options, tokenizing)
+    remarks, loaded = list(selection.remarks()), []
+    for source in [*selection.train, *selection.held_out.values()]:
+        loaded.append(Part(source.name, source.listing, *load_corpus(source, tokenizing, cache)))
+        remarks += loaded[-1].findings.remarks(
+            source.name, tokenizing.template_name, tokenizing.max_length
         )
-        _require_rows(evaluation, 1, held_out.name, "evaluation", max_length)
-        remarks += _left_out(held_out, evaluation, max_length)
-    elif recipe.eval_fraction and len(train):
-        train, evaluation = train.split(recipe.eval_fraction)
-    _require_rows(train, least_rows, data.name, "one step", max_length)
-    return RunData(train, evaluation, tuple(remarks))
+    remarks = list(dict.fromkeys(remarks))
+    parts, tests = loaded[: len(selection.train)], loaded[len(selection.train) :]
+    names = _short_names([part.name for part in parts])
+    evaluation = {
+        "" if i is None else names[i]: each.corpus
+        for i, each in zip(selection.held_out, tests, strict=True)
+    }
+    for index, part in enumerate(parts if options.eval_fraction else ()):
+        if len(part.corpus):
+            kept, evaluation[names[index]] = part.corpus.split(options.eval_fraction)
+            parts[index] = replace(part, corpus=kept)
+    for purpose, group in {"training": parts, "evaluation": tests}.items():
+        if empty := [part for part in group if not len(part.corpus)]:
+            raise LauncherError(_too_little(empty, purpose, "0 rows", 1), *remarks)
+    if idle := list(_idle_options(options, loaded)):
+        raise LauncherError(*idle)
+
+    train = Corpus.join([part.corpus for part in parts])
+    mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
+    order = DataOrder(
+        mixture, global_batch, seed, train.lengths, tokenizing.max_length * options.packing
+    )
+    weighted = parts if len(mixture.weights) > 1 else ()
+    for part, share, repeats in zip(weighted, mixture.shares, mixture.repeats, strict=False):
+        message = (
+            f"{part.name} is {share:.1%} of the mixture, and repeats {repeats:.3g} times an epoch"
+        )
+        remarks.append(note("mixture", message))
+    return RunData(parts, train, order, evaluation, tuple(remarks))
 
 
-def _test_files(source: DataSource) -> Iterator[Diagnostic]:
-    for path in source.files if len(source.files) > 1 else ():
-        if re.match(r"(test|val|valid|validation|eval|dev)\b", path.name.lower().replace("_", "-")):
-            hint = "give it as --eval_data to hold it out"
-            yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
+def _check_template_arguments(options: DataOptions, tokenizing: Tokenizing) -> None:
+    tokenizer = tokenizing.tokenizer
+    for name in options.chat_template_kwargs or () if tokenizer.chat_template else ():
+        if is_reserved(tokenizer, name) or not reads(tokenizer, name):
+            message = f"chat_template_kwargs: {tokenizing.template_name} has no argument {name}"
+            raise LauncherError.of("cannot-work", message, options.origin("chat_template_kwargs"))
 
 
-def _left_out(source: DataSource, corpus: Corpus, max_length: int) -> Iterator[Diagnostic]:
-    if corpus.cut:
-        message = f"{source.name}: {counted(corpus.cut, 'row')} cut at {max_length} tokens"
-        yield warning("rows-cut", message, hint="raise --max_length to keep them whole")
-    if corpus.unlabelled:
-        message = f"{source.name}: {counted(corpus.unlabelled, 'row')} left out, having no label"
-        yield note("rows-skipped", message)
+def _idle_options(options: DataOptions, parts: list[Part]) -> Iterator[Diagnostic]:
+    applied = {key for part in parts for key in part.findings.subjects(APPLIED)}
+    for key, rows in _FOR_SOME_ROWS.items():
+        if getattr(options, key) != options.declarations[key].default and key not in applied:
+            message = f"--{key} has no effect: it is for {rows}, and the data has none"
+            yield error("cannot-work", message, options.origin(key))
 
 
-def _require_rows(corpus: Corpus, needed: int, name: str, purpose: str, max_length: int) -> None:
-    if len(corpus) >= needed:
-        return
-    message = f"too little data for {purpose}: {name} gives {counted(len(corpus), 'row')} of up to "
-    message += f"{max_length} tokens, and it takes {needed}"
+def _short_names(paths: list[str]) -> list[str]:
+    """For metrics. Sources that would share one get their numbers."""
+    names = [
+        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
+        for path in paths
+    ]
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
+
+
+def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diagnostic:
+    names = ", ".join(part.name for part in parts)
+    message = f"too little data for {purpose}: {names} gives {have}, and it takes {needed}"
     hint = "add data, hold out less, or lower the batch size (or, for plain text, --max_length)"
-    if corpus.unlabelled:
-        message += f"; {counted(corpus.unlabelled, 'row')} had no label"
-        hint = "raise --max_length, so that prompts leave room" if corpus.cut else hint
-    raise LauncherError.of("too-little-data", message, hint=hint)
+    if unlabelled := sum(part.findings.count(UNLABELLED) for part in parts):
+        message += f"; {counted(unlabelled, 'row')} had no label"
+        if any(part.findings.count(CUT) for part in parts):
+            hint = "raise --max_length, so that prompts leave room"
+    return error("too-little-data", message, hint=hint)

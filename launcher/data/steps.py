@@ -1,14 +1,18 @@
-"""Which rows make up step k, and which rank takes which.
+"""Which rows make up step k.
 
 The rows of a step depend on the seed and the global batch alone, never on how it is split.
 """
 
-import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+
+from launcher.data.mixing import Mixture
+from launcher.data.packing import pack
 
 
 @dataclass(frozen=True)
@@ -17,61 +21,72 @@ class Position:
 
     step: int = 0
     epoch: int = 0
-    offset: int = 0  # rows of this epoch that are done
+    offset: int = 0  # rows or packs of this epoch that are done
     seed: int | None = None  # that ordered an epoch under way; a new seed waits for the next
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DataOrder:
-    rows: int
+    """Counts in items: rows, or with `pack_tokens` packs of rows."""
+
+    mixture: Mixture
     global_batch: int
     seed: int
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the rows, for packing
+    pack_tokens: int = 0
+    _packs: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
-    def steps_from(self, position: Position) -> Iterator[tuple[np.ndarray, Position]]:
-        """The rows of each step, and the position after it. An epoch's last step may be short."""
-        step, epoch, offset = position.step, position.epoch, position.offset
-        seed = position.seed if offset and position.seed is not None else self.seed
+    @property
+    def unit(self) -> str:
+        return "pack" if self.pack_tokens else "row"
+
+    def steps_from(self, position: Position) -> Iterator[tuple[list[np.ndarray], Position]]:
+        """Each step's items as rows, and the position after it. An epoch's last may be short."""
+        step, epoch, offset, seed = (
+            position.step,
+            position.epoch,
+            position.offset,
+            self._seed_at(position),
+        )
         while True:
-            order = np.random.default_rng([seed, epoch]).permutation(self.rows)
-            for start in range(offset, self.rows, self.global_batch):
+            rows, edges = self._epoch(seed, epoch)
+            for start in range(offset, len(edges) - 1, self.global_batch):
                 step, end = step + 1, start + self.global_batch
-                is_last = end >= self.rows
+                items = [rows[a:b] for a, b in pairwise(edges[start : end + 1])]
+                is_last = end >= len(edges) - 1
                 yield (
-                    order[start:end],
+                    items,
                     Position(step, epoch + 1) if is_last else Position(step, epoch, end, seed),
                 )
             epoch, offset, seed = epoch + 1, 0, self.seed
 
+    def items(self, position: Position = Position()) -> int:
+        """In the position's epoch."""
+        key = (self._seed_at(position), position.epoch)
+        if self.pack_tokens and key not in self._packs:
+            self._epoch(*key)
+        return self._packs[key] if self.pack_tokens else sum(self.mixture.sizes)
+
+    def epochs_done(self, position: Position) -> float:
+        return position.epoch + (position.offset / self.items(position) if position.offset else 0.0)
+
     def last_step(self, epochs: float, position: Position) -> int:
         """Counted from `position`, since the batch may have been another before it."""
-        whole, rest = divmod(max(round(epochs * self.rows), 1), self.rows)
-        step, epoch, offset = position.step, position.epoch, position.offset
-        if epoch < whole:
-            step += self._steps(self.rows - offset) + (whole - epoch - 1) * self._steps(self.rows)
-            epoch, offset = whole, 0
-        return step + (self._steps(max(rest - offset, 0)) if epoch == whole else 0)
+        step = position.step
+        for epoch in range(position.epoch, math.ceil(epochs)):
+            here = position if epoch == position.epoch else Position(epoch=epoch)
+            items = self.items(here)
+            wanted = min(max(round(epochs * items), 1) - epoch * items, items)
+            step += math.ceil(max(wanted - here.offset, 0) / self.global_batch)
+        return step
 
-    def _steps(self, rows: int) -> int:
-        return math.ceil(rows / self.global_batch)
+    def _seed_at(self, position: Position) -> int:
+        return position.seed if position.offset and position.seed is not None else self.seed
 
-
-def spread(
-    rows: np.ndarray, lengths: np.ndarray, ranks: int, batch_size: int, *, by_tokens: bool
-) -> list[list[list[int]]]:
-    """Each rank's micro-batches. All ranks get as many, though some may be empty.
-
-    Packed rows are balanced by tokens, the longest first, since a pass waits for its slowest rank.
-    Padded rows are sorted by length, which wastes the least.
-    """
-    passes = math.ceil(len(rows) / (ranks * batch_size))
-    longest_first = sorted(map(int, rows), key=lambda row: -lengths[row])
-    if by_tokens:
-        bins: list[list[int]] = [[] for _ in range(ranks * passes)]
-        loads = [(0, index) for index in range(len(bins))]
-        for row in longest_first:
-            load, index = loads[0]
-            bins[index].append(row)
-            heapq.heapreplace(loads, (load + int(lengths[row]), index))
-    else:
-        bins = [part.tolist() for part in np.array_split(longest_first, ranks * passes)]
-    return [bins[rank::ranks] for rank in range(ranks)]
+    def _epoch(self, seed: int, epoch: int) -> tuple[np.ndarray, Any]:
+        rows = self.mixture.epoch(seed, epoch)
+        if not self.pack_tokens:
+            return rows, range(len(rows) + 1)
+        rows, edges = pack(rows, self.lengths, self.pack_tokens)
+        self._packs[seed, epoch] = len(edges) - 1
+        return rows, edges
