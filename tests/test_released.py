@@ -1,6 +1,7 @@
 """Runs, checkpoints and jobs exactly as each release wrote them. `released/write.py` makes them."""
 
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -81,6 +82,33 @@ def test_a_checkpoint_exports_and_a_run_plots(root, name):
         main(["plot", name, "--output", "run.svg"]) == 0
         and "tokens/s" in Path("run.svg").read_text()
     )
+
+
+@pytest.mark.parametrize(("name", "epoch"), [("weighted-turns", 1), ("missing-values", 8 / 21)])
+def test_a_run_whose_tokens_are_corrected_resumes_with_a_warning(root, name, epoch):
+    """The second loses a row, so that its position would name other rows."""
+    words = ["train", "--resume", "--output_dir", name, "--max_steps", 3]
+    said = launcher(*words, "--dry_run", before=InTheRelease(root)).ok().output
+    done = launcher(*words, before=InTheRelease(root)).ok()
+    assert_sharded(name, 2)
+    for output in (said, done.output):
+        assert "warning[tokens-corrected]" in output and ("epoch restarts" in output) == (epoch < 1)
+    assert metrics(name, "epoch")[-1] == approx(epoch)
+    assert metrics(name, "loss")[:2] == approx(unbroken_losses(root, name)[:2])
+
+
+@pytest.mark.parametrize("change", ["a-newer-file", "an-option", "a-new-option", "this-release"])
+def test_other_tokens_are_accepted_in_no_other_case(root, change):
+    flags = {"an-option": ["--max_length", 99], "a-new-option": ["--packing"]}.get(change, [])
+    words = ["train", "--resume", "--output_dir", "weighted-turns", *flags]
+    if change == "this-release":
+        launcher(*words, "--max_steps", 3, before=InTheRelease(root)).ok()
+        Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("hi", "ho"))
+        os.utime("chats.jsonl", (0, 0))
+    elif change == "a-newer-file":
+        os.utime("chats.jsonl", (2**32, 2**32))
+    done = launcher(*words, "--dry_run", "--batch_size", 1, before=InTheRelease(root))
+    assert done.status == 2 and "other data" in done.output
 
 
 def test_a_cancelled_job_is_served_and_resumes(root):

@@ -2,15 +2,16 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.choosing import newest_sound_checkpoint
+from launcher import terminal
+from launcher.checkpoint.choosing import Choice, newest_sound_checkpoint
 from launcher.checkpoint.identity import START_OVER, Objections
-from launcher.checkpoint.recording import launch_id, open_record, recording_failure, report_resume
+from launcher.checkpoint.recording import launch_id, open_record, recording_failure, resume_note
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank
@@ -24,7 +25,7 @@ class Intent:
 
     resume: bool = False
     overwrite: bool = False
-    inputs: Mapping[str, str] = field(default_factory=dict)  # paths that must survive, by option
+    inputs: Sequence[tuple[str, str]] = ()  # paths that must survive, each with its option
 
 
 @contextmanager
@@ -41,25 +42,36 @@ def claim_folder(
 
     def start() -> None:
         if intent.resume:
-            report_resume(folder, checkpoint, {"settings": placement.asked, **facts})
+            terminal.report(choice.remarks)
+            for damaged in choice.damaged:
+                damaged.set_aside()
             remove_partial_checkpoints(folder.checkpoints)
         else:
             folder.clear()
         open_record(folder, placement, facts)
-        folder.drop_metrics_after(checkpoint.step if checkpoint else 0)
+        folder.drop_metrics_after(choice.checkpoint.step if choice.checkpoint else 0)
 
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(folder.locked()))
         on_first_rank(lambda: check_folder_is_free(folder, intent))
         _check_folder_is_shared(folder)
-        checkpoint = newest_sound_checkpoint(folder, objections) if intent.resume else None
+        choice = choose_start(folder, placement, objections, facts) if intent.resume else Choice()
         on_first_rank(start)
         with recording_failure(folder):
-            yield checkpoint
+            yield choice.checkpoint
+
+
+def choose_start(
+    folder: RunFolder, placement: Placement, objections: Objections, facts: Mapping[str, Any]
+) -> Choice:
+    """What a resume does, and says. Nothing is changed."""
+    choice = newest_sound_checkpoint(folder, objections)
+    said = resume_note(folder, choice.checkpoint, {"settings": placement.asked, **facts})
+    return replace(choice, remarks=(*choice.remarks, said))
 
 
 def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
-    for key, name in intent.inputs.items():
+    for key, name in intent.inputs:
         path = Path(name).resolve()
         if any(path.is_relative_to(each.resolve()) for each in (folder.model, folder.checkpoints)):
             message = f"the {key} lies in {folder.path}, where this run would replace it"

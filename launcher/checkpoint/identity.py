@@ -16,11 +16,6 @@ def differences(identity: Identity, checkpoint: Checkpoint) -> Iterator[Diagnost
     """A key that the checkpoint lacks is newer than the release that wrote it, and passes."""
     saved = checkpoint.manifest()["identity"]
     for key, value in identity.items():
-        if saved.get(key, value) == value:
-            continue
-        message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"
-        if key == "data":  # two digests would tell nothing
-            message = (
-                f"{checkpoint.path} was trained on other data, or on data tokenized another way"
-            )
-        yield error("other-job", message, hint=START_OVER)
+        if saved.get(key, value) != value:
+            message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"
+            yield error("other-job", message, hint=START_OVER)

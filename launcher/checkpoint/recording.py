@@ -9,9 +9,8 @@ from typing import Any
 
 import psutil
 
-from launcher import terminal
 from launcher.config.options import Options
-from launcher.diagnostics import VerificationError, note
+from launcher.diagnostics import Diagnostic, VerificationError, note
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import is_first_rank
 from launcher.runs.checkpoints import Checkpoint
@@ -49,12 +48,11 @@ def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any
     )
 
 
-def report_resume(
+def resume_note(
     folder: RunFolder, checkpoint: Checkpoint | None, facts: Mapping[str, Any]
-) -> None:
+) -> Diagnostic:
     if checkpoint is None:
-        terminal.report([note("resume", "there is no checkpoint yet, so the run starts afresh")])
-        return
+        return note("resume", "there is no checkpoint yet, so the run starts afresh")
     saved = folder.record() or {}
     changed = "".join(
         f"\n  {change}"
@@ -62,7 +60,7 @@ def report_resume(
         if isinstance(now, Options)
         for change in changes_since(saved.get(key, {}), now)
     )
-    terminal.report([note("resume", f"continuing from {checkpoint.path}{changed}")])
+    return note("resume", f"continuing from {checkpoint.path}{changed}")
 
 
 @contextmanager

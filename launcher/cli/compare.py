@@ -18,16 +18,16 @@ _RESULTS = {"out-of-memory": "out of memory", "rank-killed": "killed, probably o
 
 def main(words: list[str]) -> int:
     parser = Parser(
-        "compare", "DATA --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
+        "compare", "DATA... --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
     )
     parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
-    parser.add_argument("data", metavar="DATA", help="as for train")
+    parser.add_data()
     parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
     parser.add_settings(profile=False)
     parser.add_recipe()
     args = parser.read(words)
     import_extra("matplotlib", extra="plot")
-    args.said["data"], args.profile = (args.data, "DATA"), args.profiles[0]
+    args.profile = args.profiles[0]
     _, recipe = read_job(args, "train")
     for key, value in _DEFAULTS.items():
         if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
@@ -57,7 +57,7 @@ def main(words: list[str]) -> int:
 def _try(args: Arguments, profile: str, folder: RunFolder) -> Trial:
     terminal.err.print(f"training under {profile}", style="bold")
     options = args.typed() | {"profile": profile} | ({"recipe": args.recipe} if args.recipe else {})
-    trial = run_trial(options.pop("data"), options, folder)
+    trial = run_trial(options.pop("data") or [], options, folder)
     if trial.failure and trial.failure.code == "folder-taken":
         hint = "choose another --output_dir, or pass --overwrite_output_dir"
         raise LauncherError.of("folder-taken", f"{folder.path} holds another run", hint=hint)

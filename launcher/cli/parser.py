@@ -22,11 +22,12 @@ class _Say(argparse.Action):
 
 
 class Arguments(argparse.Namespace):
-    said: dict[str, tuple[str, str]]
+    said: dict[str, tuple[Any, str]]
+    data: list[str]
     unknown: list[Diagnostic]
     rest: list[str]
 
-    def typed(self) -> dict[str, str]:
+    def typed(self) -> dict[str, Any]:
         return {key: value for key, (value, _) in self.said.items()}
 
     def settings_layer(self) -> Layer:
@@ -64,6 +65,9 @@ class Parser(argparse.ArgumentParser):
             self.add_argument("--profile", "--config_file", metavar="NAME|PATH", help=help)
         self.add_options("settings (they beat the profile)", KEYS.values())
 
+    def add_data(self) -> None:
+        self.add_argument("data", nargs="*", metavar="DATA", help=RECIPE_KEYS["data"].help)
+
     def add_recipe(self) -> None:
         self.add_argument("--recipe", metavar="FILE", help="training options in YAML; flags win")
         self.add_options("training options", (o for o in RECIPE_KEYS.values() if o.name != "data"))
@@ -98,7 +102,14 @@ class Parser(argparse.ArgumentParser):
             ours += self._spell_flag(word, pending, args) if word.startswith("--") else [word]
         if args.unknown and not self._reads_settings:  # else they join the settings' errors
             raise LauncherError(*args.unknown)
-        return self.parse_args(ours, args)
+        _, others = self.parse_known_args(ours, args)
+        if "data" in args:  # argparse takes only the operands that stand together
+            args.data += [word for word in others if word in args.rest or not word.startswith("-")]
+            others = [word for word in others if word not in ("--", *args.data)]
+            args.said["data"] = (args.data or None, "DATA")
+        if others:
+            self.error(f"unrecognized arguments: {' '.join(others)}")
+        return args
 
     def _is_flag(self, word: str) -> bool:
         return word.startswith("--") or word in self._flags

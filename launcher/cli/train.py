@@ -1,8 +1,11 @@
 import gc
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.layers import Layer
 from launcher.config.recipe import (
@@ -15,40 +18,68 @@ from launcher.config.recipe import (
     resolve_recipe,
 )
 from launcher.config.resolve import Request, resolve_leniently
-from launcher.diagnostics import LauncherError, Source, has_errors
+from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request
+from launcher.launch.request import gather_request, speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import saved_recipe, saved_settings
 
 
 def main(words: list[str], task: Task = "train") -> int:
-    args = parse(words, task)
-    adopt_slurm_task()
-    request, recipe = read_job(args, task)
-    # torch is imported only now, so that bad input is refused at once.
-    with _without_garbage_collection():
-        from launcher.launch.training import dry_run, train
+    try:
+        args = parse(words, task)
+        adopt_slurm_task()
+        request, recipe = read_job(args, task)
+        # torch is imported only now, so that bad input is refused at once.
+        with _without_garbage_collection():
+            from launcher.launch.training import train
+        return (
+            _dry_run(args, task, request, recipe) if args.dry_run else train(task, request, recipe)
+        )
+    except LauncherError as refusal:
+        if "--json" not in words:
+            raise
+        _print_json({}, refusal.diagnostics)
+        return refusal.exit_status
 
-    if not args.dry_run:
-        return train(task, request, recipe)
+
+def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> int:
     from launcher.cli.explain import print_values
+    from launcher.train.dry_run import dry_run
+    from launcher.train.preview import show_audit
 
-    print_values(dry_run(task, request, recipe), only_given=True)
-    print_values(recipe, only_given=True)
+    done = dry_run(task, request, recipe, args.dry_run_rows)
+    if args.json:
+        _print_json(done.audit, done.diagnostics)
+    elif speaks_for_all():
+        terminal.report(done.diagnostics)
+        show_audit(done.audit, done.run.tokenizer)
+        print_values(done.run.placement.asked, only_given=True)
+        print_values(recipe, only_given=True)
     return 0
 
 
+def _print_json(audit: dict[str, Any], diagnostics: Iterable[Diagnostic]) -> None:
+    if speaks_for_all():
+        print(json.dumps({"diagnostics": [found.to_json() for found in diagnostics], **audit}))
+
+
 def parse(words: list[str], task: Task) -> Arguments:
-    parser = Parser(task, "DATA --model MODEL [SETTINGS] [TRAINING OPTIONS]")
-    parser.add_argument("data", nargs="?", metavar="DATA", help=RECIPE_BY_ANY_NAME["data"].help)
-    help = "show a few rows, the steps and the settings, fill the cache, and start no rank"
+    parser = Parser(task, "DATA... --model MODEL [SETTINGS] [TRAINING OPTIONS]")
+    parser.add_data()
+    help = "audit the data, show the steps and the settings, fill the cache, and start no rank"
     parser.add_argument("--dry_run", action="store_true", help=help)
+    help = "rows that a dry run shows; by default 3 of each source"
+    parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)
+    parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
     parser.add_settings()
     parser.add_recipe()
     args = parser.read(words)
-    args.said["data"] = (args.data, "DATA")
+    if (args.json or args.dry_run_rows is not None) and not args.dry_run:
+        parser.error("--json and --dry_run_rows need --dry_run")
+    if (args.dry_run_rows or 0) < 0:
+        parser.error("--dry_run_rows cannot be negative")
     return args
 
 

@@ -66,7 +66,7 @@ def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:
 
 
 def is_first_rank() -> bool:
-    return dist.get_rank() == 0
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
@@ -79,7 +79,8 @@ def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]
 
 def from_first_rank(value: T) -> T:
     box = [value]
-    dist.broadcast_object_list(box, src=0)
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, src=0)
     return box[0]
 
 

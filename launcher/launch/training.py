@@ -10,11 +10,11 @@ import torch.distributed as dist
 from launcher import terminal
 from launcher.checkpoint.claiming import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
-from launcher.config.resolve import Request, resolve
-from launcher.config.settings import Settings
+from launcher.config.resolve import Request
+from launcher.data.steps import Position
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.fsdp.placement import Placement, place
+from launcher.fsdp.placement import Placement
 from launcher.launch.machines import meet
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
@@ -22,8 +22,9 @@ from launcher.launch.start import Outcome, start_ranks
 from launcher.quiet import quiet_libraries
 from launcher.runs.failure import NO_FAILURE
 from launcher.runs.folder import RunFolder
+from launcher.train.audit import audit
 from launcher.train.preparation import PreparedRun, prepare_run
-from launcher.train.preview import show_rows, size_of_the_run
+from launcher.train.preview import size_of_the_run
 from launcher.train.run import intent_of, run_on_this_rank
 
 
@@ -46,24 +47,14 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
     return outcome.status
 
 
-def dry_run(task: Task, request: Request, recipe: Recipe) -> Settings:
-    """Needs no GPU, so the settings are not held to this machine's."""
-    request = with_this_machines_gpus(request)
-    placement = place(resolve(request), request.gpus or 0)
-    show_rows(_prepare(task, placement, recipe, for_training=False))
-    return placement.asked
-
-
-def _prepare(
-    task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
-) -> PreparedRun:
+def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
     if speaks_for_all():
         terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
     with quiet_libraries(debug=placement.asked.debug, progress=speaks_for_all()):
-        run = prepare_run(task, placement, recipe, for_training=for_training)
+        run = prepare_run(task, placement, recipe)
     if speaks_for_all():
         terminal.report(run.remarks)
-        (terminal.err if for_training else terminal.out).print(size_of_the_run(run))
+        terminal.err.print(size_of_the_run(audit(run, Position(), sample_rows=0)))
     return run
 
 

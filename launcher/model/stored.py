@@ -36,6 +36,12 @@ class StoredModel:
         return str(Path(self.name).resolve()) if Path(self.name).exists() else self.name
 
     @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens at which the model, as it is stored, stops generating."""
+        ids = getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
+        return tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,)
+
+    @property
     def max_positions(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 

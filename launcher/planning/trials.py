@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -35,8 +35,8 @@ class Trial:
         return max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
 
 
-def run_trial(data: str, options: Mapping[str, Any], folder: RunFolder) -> Trial:
-    words = [*as_flags({**options, "output_dir": folder.path}), "--", data]
+def run_trial(data: Sequence[str], options: Mapping[str, Any], folder: RunFolder) -> Trial:
+    words = [*as_flags({**options, "output_dir": folder.path}), "--", *data]
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "failure.json")
         command = [sys.executable, "-m", "launcher", "train", *words]

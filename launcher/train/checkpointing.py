@@ -1,29 +1,20 @@
 """What the trainer keeps in a checkpoint, and when it saves one."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 
-from launcher.checkpoint.identity import differences
 from launcher.checkpoint.parts import OptimizerState
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
+from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
-from launcher.diagnostics import Diagnostic, error
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 from launcher.train.result import describe
 from launcher.train.schedule import is_due
-
-
-def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-    yield from differences(run.identity(), checkpoint)
-    if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
-        message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
-        yield error("bad-value", message, hint="it counts from the run's start")
 
 
 class Checkpointing:
@@ -42,12 +33,11 @@ class Checkpointing:
             describe=partial(describe, run, learner.draft.product),
         )
 
-    def restore(self, checkpoint: Checkpoint) -> Position:
+    def restore(self, checkpoint: Checkpoint) -> None:
         self.store.restore(checkpoint)
         manifest = checkpoint.manifest()
         if manifest["loss_scale"]:
             self._learner.scaler.load_state_dict(manifest["loss_scale"])
-        return Position(**manifest["position"], seed=manifest["seed"])
 
     def is_due(self, step: int, last_step: int) -> bool:
         """By this rank's own clock."""
@@ -64,6 +54,7 @@ class Checkpointing:
         facts = {
             "position": place,
             "seed": self._recipe.seed if seed is None else seed,
+            "tokens_version": TOKENS_VERSION,
             "loss_scale": self._learner.scaler.state_dict(),
             "save_dtype": self._recipe.save_dtype,
             "saved_as": {live: saved for live, saved in names.items() if live != saved},

@@ -29,7 +29,7 @@ def train_steps(run: PreparedRun, learner: Learner, start: Position) -> Iterator
     device = learner.accelerator.device
     utilisation = Utilisation(run.blueprint, run.census, device)
     began = time.perf_counter()
-    for portion, position in learner.feed.steps(run.data.train, run.order, start, last):
+    for portion, position in learner.feed.steps(run.data.train, run.data.order, start, last):
         _seed_dropout(recipe.seed, position.step, roles.seed_rank)
         rate = learning_rate(recipe, position.step, last)
         loss, norm = learner.step(portion.batches, portion.labels, rate)
@@ -38,7 +38,7 @@ def train_steps(run: PreparedRun, learner: Learner, start: Position) -> Iterator
         seconds, tokens = time.perf_counter() - began, int(portion.lengths.sum())
         metrics = {
             "step": position.step,
-            "epoch": position.epoch + position.offset / run.order.rows,
+            "epoch": run.data.order.epochs_done(position),
             "loss": sum(losses) / portion.labels,
             "grad_norm": float(norm),
             "learning_rate": rate,

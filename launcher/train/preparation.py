@@ -1,14 +1,18 @@
 """Everything that can be found out, and go wrong, before a rank starts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.identity import Identity
 from launcher.config.recipe import Recipe, Task
-from launcher.data.loading import RunData, find_sources, load_data
-from launcher.data.steps import DataOrder, Position
+from launcher.data.cache import cache_folder
+from launcher.data.loading import RunData, load_data
+from launcher.data.samples import Tokenizing
+from launcher.data.selection import select_sources
+from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.plugin import build_plugin
@@ -19,7 +23,7 @@ from launcher.model.census import Census
 from launcher.model.stored import find_model
 from launcher.model.tokenizer import load_tokenizer
 from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
-from launcher.terminal import counted
+from launcher.runs.folder import RunFolder
 from launcher.train.reporting import check_trackers
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
@@ -34,14 +38,17 @@ class PreparedRun:
     census: Census
     tokenizer: Any
     data: RunData
-    order: DataOrder
 
     @property
     def recipe(self) -> Recipe:
         return self.blueprint.recipe
 
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.recipe.output_dir))
+
     def last_step(self, start: Position) -> int:
-        return self.recipe.max_steps or self.order.last_step(self.recipe.epochs, start)
+        return self.recipe.max_steps or self.data.order.last_step(self.recipe.epochs, start)
 
     def identity(self) -> Identity:
         config = self.blueprint.stored.config.to_dict()
@@ -60,9 +67,8 @@ class PreparedRun:
         if self.task == "pretrain" and stored.has_weights():
             message = f"pretrain starts from random weights: those of {stored.name} are not used"
             yield warning("weights-unused", message, hint="`launcher train` continues from them")
-        if self.order.rows < self.order.global_batch:  # only a dry run gets this far
-            message = f"too little data for one step of {counted(self.order.global_batch, 'row')}"
-            yield warning("too-little-data", message)
+        if too_little := self.data.too_little():  # only a dry run gets this far
+            yield replace(too_little, severity="warning")
         yield from self.data.remarks
 
 
@@ -70,7 +76,8 @@ def prepare_run(
     task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
 ) -> PreparedRun:
     check_trackers(recipe)
-    sources = find_sources(recipe)
+    cache = cache_folder(recipe.cache_dir)
+    selection = select_sources(recipe, outputs=[cache])
     stored = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
     tokenizer = load_tokenizer(recipe)
     blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
@@ -84,15 +91,14 @@ def prepare_run(
     global_batch = (
         placement.settings.data_ranks * recipe.batch_size * recipe.gradient_accumulation_steps
     )
-    data = load_data(
-        *(sources, recipe, tokenizer),
-        max_length=blueprint.max_length,
-        vocabulary=census.vocabulary,
-        least_rows=global_batch if for_training else 1,
+    tokenizing = Tokenizing(
+        recipe, tokenizer, blueprint.max_length, census.vocabulary, stored.stop_ids
     )
-    order = DataOrder(len(data.train), global_batch, recipe.seed)
+    data = load_data(selection, recipe, tokenizing, cache, global_batch, recipe.seed)
+    if for_training and (too_little := data.too_little()):
+        raise LauncherError(too_little, *data.remarks)
     weights = _first_weights(task, blueprint) if for_training else meta_weights
-    return PreparedRun(task, placement, blueprint, weights, census, tokenizer, data, order)
+    return PreparedRun(task, placement, blueprint, weights, census, tokenizer, data)
 
 
 def _rehearse(blueprint: Blueprint, placement: Placement) -> Census:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -18,8 +19,6 @@ from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.runs.folder import RunFolder
-
-_SECONDS_BETWEEN_LINES = 5  # when there is no terminal to draw a bar on
 
 
 @contextmanager
@@ -102,7 +101,7 @@ class Reporter:
         self._folder.append_metrics(metrics)
         self._accelerator.log({k: v for k, v in metrics.items() if v is not None}, step=step)
         self._bar.update(self._task, completed=step, description=summary(metrics))
-        is_due = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        is_due = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
         if self._bar.disable and (is_due or step == self._last_step):
             self._last_line = time.monotonic()
             terminal.err.print(line)
@@ -111,7 +110,9 @@ class Reporter:
 
     def _evaluation(self, step: int, metrics: dict[str, Any]) -> None:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
-        self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}")
+        named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
+        sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
+        self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}{sources}")
 
     def say(self, line: str) -> None:
         print(line, flush=True)

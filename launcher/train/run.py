@@ -1,7 +1,6 @@
 """One rank's part in a run, from an empty process to the saved model."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,8 @@ from launcher.fsdp.banner import banner
 from launcher.fsdp.ranks import across_ranks, check_ranks_agree, is_first_rank, join_ranks
 from launcher.model.build import build_model
 from launcher.runs.folder import RunFolder
-from launcher.train.checkpointing import Checkpointing, objections
+from launcher.train.checkpointing import Checkpointing
+from launcher.train.continuing import objections, start_of
 from launcher.train.evaluation import Evaluation
 from launcher.train.footprint import check_state_fits
 from launcher.train.interruptions import Interruptions
@@ -36,7 +36,7 @@ def intent_of(recipe: Recipe) -> Intent:
 def run_on_this_rank(run: PreparedRun) -> int:
     """Returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
     recipe, placement = run.recipe, run.placement
-    settings, folder = placement.settings, RunFolder(Path(recipe.output_dir))
+    settings, folder = placement.settings, run.folder
     join_ranks(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
     claim = (folder, intent_of(recipe), placement, partial(objections, run))
@@ -47,7 +47,9 @@ def run_on_this_rank(run: PreparedRun) -> int:
     ):
         learner = _load(run, folder)
         checkpoints = Checkpointing(run, learner, folder)
-        start = checkpoints.restore(checkpoint) if checkpoint else Position()
+        if checkpoint:
+            checkpoints.restore(checkpoint)
+        start = start_of(run, checkpoint)
         reporter = Reporter(learner.accelerator, folder, start.step, run.last_step(start))
         with reporter, checkpoints.store:
             step, signal = _train(run, learner, start, reporter, checkpoints, interruptions)
@@ -96,7 +98,7 @@ def _train(
     reporter.start(evaluation.after(0, last) if start.step == 0 else {})
     interruptions.beat()
     traces = run.recipe.trace and is_first_rank()
-    with profiling(Path(run.recipe.output_dir, "trace.json") if traces else None) as trace_step:
+    with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
         for step in train_steps(run, learner, start):
             number = step.position.step
             reporter.step(step.metrics | evaluation.after(number, last))

@@ -1,0 +1,87 @@
+"""Whether a run may continue from a checkpoint, and where in its data it then stands."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoint.identity import START_OVER, differences
+from launcher.config.options import declared
+from launcher.config.recipe import DataOptions
+from launcher.data.cache import TOKENS_VERSION
+from launcher.data.steps import Position
+from launcher.diagnostics import Diagnostic, error, spelled, warning
+from launcher.runs.checkpoints import MANIFEST, Checkpoint
+from launcher.train.preparation import PreparedRun
+
+
+def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    identity = {key: value for key, value in run.identity().items() if key != "data"}
+    yield from differences(identity, checkpoint)
+    if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
+        message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
+        yield error("bad-value", message, hint="it counts from the run's start")
+    if _has_the_same_tokens(run, checkpoint):
+        return
+    if not _is_the_same_data_read_better(run, checkpoint):
+        message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
+        yield error("other-job", message, hint=START_OVER)
+        return
+    message = f"{checkpoint.path} is from an earlier release, which made other tokens of this data"
+    yield warning("tokens-corrected", f"{message}; the run goes on with the corrected ones")
+    if _rows_have_shifted(run, checkpoint):
+        hint = (
+            "rows that are held out now may have been trained on"
+            if run.recipe.eval_fraction
+            else None
+        )
+        yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts", hint=hint)
+
+
+def start_of(run: PreparedRun, checkpoint: Checkpoint | None) -> Position:
+    if checkpoint is None:
+        return Position()
+    if not _has_the_same_tokens(run, checkpoint) and _rows_have_shifted(run, checkpoint):
+        return replace(_saved_position(checkpoint), offset=0)
+    return _saved_position(checkpoint)
+
+
+def _saved_position(checkpoint: Checkpoint) -> Position:
+    manifest = checkpoint.manifest()
+    return Position(**manifest["position"], seed=manifest["seed"])
+
+
+def _has_the_same_tokens(run: PreparedRun, checkpoint: Checkpoint) -> bool:
+    return checkpoint.manifest()["identity"]["data"] == run.data.identity()["data"]
+
+
+def _is_the_same_data_read_better(run: PreparedRun, checkpoint: Checkpoint) -> bool:
+    """No old reader is kept to prove it: the options must match, and no file may be newer."""
+    if checkpoint.manifest().get("tokens_version", 0) >= TOKENS_VERSION:
+        return False
+    then = (run.folder.record() or {}).get("recipe", {})
+    for key in (*declared(DataOptions), "tokenizer"):
+        before = then[key]["value"] if key in then else run.recipe.declarations[key].default
+        if _meaning(before) != _meaning(getattr(run.recipe, key)):
+            return False
+    files = [path for part in run.data.parts for path in part.listing.files]
+    files += [Path(run.recipe.chat_template)] if run.recipe.chat_template else []
+    files += Path(run.recipe.tokenizer or run.recipe.model).glob("*")
+    saved = (checkpoint.path / MANIFEST).stat().st_mtime
+    return all(path.stat().st_mtime <= saved for path in files if path.is_file())
+
+
+def _meaning(value: Any) -> str:
+    return (
+        os.path.realpath(value)
+        if isinstance(value, str) and os.path.exists(value)
+        else spelled(value)
+    )
+
+
+def _rows_have_shifted(run: PreparedRun, checkpoint: Checkpoint) -> bool:
+    """The step's share of its epoch tells how many rows there were."""
+    position = _saved_position(checkpoint)
+    epochs = [row["epoch"] for row in run.folder.metrics() if row["step"] == position.step]
+    return position.offset > 0 and epochs != [run.data.order.epochs_done(position)]

@@ -1,0 +1,40 @@
+"""A dry run: all that a run would find out and say before its first step, with no rank started."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from launcher.checkpoint.choosing import Choice
+from launcher.checkpoint.claiming import check_folder_is_free, choose_start
+from launcher.config.recipe import Recipe, Task
+from launcher.config.resolve import Request, resolve
+from launcher.diagnostics import Diagnostic, LauncherError
+from launcher.fsdp.hardware import with_this_machines_gpus
+from launcher.fsdp.placement import place
+from launcher.quiet import quiet_libraries
+from launcher.train.audit import audit
+from launcher.train.continuing import objections, start_of
+from launcher.train.preparation import PreparedRun, prepare_run
+from launcher.train.run import intent_of
+
+
+@dataclass(frozen=True)
+class DryRun:
+    run: PreparedRun
+    audit: dict[str, Any]
+    diagnostics: list[Diagnostic]
+
+
+def dry_run(task: Task, request: Request, recipe: Recipe, sample_rows: int | None) -> DryRun:
+    """Needs no GPU, so the settings are not held to this machine's."""
+    request = with_this_machines_gpus(request)
+    placement, choice = place(resolve(request), request.gpus or 0), Choice()
+    with quiet_libraries(debug=placement.asked.debug):
+        run = prepare_run(task, placement, recipe, for_training=False)
+    if recipe.resume:
+        if too_little := run.data.too_little():
+            raise LauncherError(too_little)
+        check_folder_is_free(run.folder, intent_of(recipe))
+        choice = choose_start(run.folder, placement, partial(objections, run), {"recipe": recipe})
+    diagnostics = [*placement.asked.diagnostics, *recipe.diagnostics, *run.remarks, *choice.remarks]
+    return DryRun(run, audit(run, start_of(run, choice.checkpoint), sample_rows), diagnostics)
