@@ -20,7 +20,7 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train lint test quick docs bench faults slurm-test
+.PHONY: install train lint test quick docs bench bench-data faults slurm-test
 
 install: $(INSTALLED)
 
@@ -59,6 +59,9 @@ docs: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.against_trainer $(ARGS)
+
+bench-data: $(INSTALLED)
+	$(BIN)/python -m benchmarks.preparation $(ARGS)
 
 faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults $(ARGS)
