@@ -53,7 +53,9 @@ def chat_file(*messages, **columns):
     return jsonl([{"messages": [*messages], **columns}])
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": "0"}, {"train": False}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss_mask": 0}]
+)
 def test_a_turn_without_weight_is_context(load, mark):
     (row,) = marked(
         load(
@@ -87,8 +89,8 @@ def test_a_call_that_the_template_drops_is_refused_or_named(load):
         tools=[{"name": "tide"}],
     )
     lost = remarks(load("a.jsonl", row * 2, 999, tokenizer=from_trl("smollm2")), "not-rendered")
-    assert [each.partition(" leaves ")[2] for each in lost] == [
-        f"{field} out of 2 rows"
+    assert [each.partition(" all of ")[2] for each in lost] == [
+        f"{field} in 2 rows"
         for field in ("a turn's name", "reasoning_content", "tool_calls", "tools")
     ]
 
@@ -99,6 +101,44 @@ def test_arguments_in_a_string_are_trained_as_an_object(load):
     assert (
         '"arguments": {"port": "Brest"}}'
         in marked(load("a.jsonl", row, 999, tokenizer=from_trl("qwen2_5")))[0]
+    )
+
+
+def test_other_names_of_arguments_and_results_that_have_a_text(load):
+    found = [{"title": "T", "text": "one"}]
+    calls = {"role": "assistant", "tool_calls": [{"name": "tide", "args": {"port": "Brest"}}]}
+    row = chat_file(HELLO[0], calls, {"role": "tool", "content": found}, HELLO[1])
+    (text,) = marked(load("a.jsonl", row, 999, tokenizer=from_trl("qwen2_5")))
+    assert '{"port": "Brest"}' in text and json.dumps(found) in text
+    for turn, words in [
+        ({"role": "user", "content": [{"type": "image", "text": None}]}, "pictures"),
+        ({"role": "assistant", "tool_calls": [{"name": "tide", "kwargs": {"a": 1}}]}, "has kwargs"),
+    ]:
+        with pytest.raises(LauncherError, match=words):
+            load("b.jsonl", chat_file(turn, *HELLO))
+
+
+@pytest.mark.parametrize("system", ["/no_think", "/no_think Be brief.", "Be brief. /no_think"])
+def test_a_switch_that_the_template_takes_out(load, system):
+    template = tiny.TEMPLATE.replace("m.content", "m.content.replace('/no_think', '').strip()")
+    (row,) = marked(
+        load("a.jsonl", chat_file(*HELLO, system=system), tokenizer=tiny.tokenizer(template))
+    )
+    assert "think" not in row and row.endswith("assistant\n[b<end>]\n")
+
+
+def test_a_reply_that_only_thinks(load):
+    (row,) = marked(
+        load("a.jsonl", chat_file(*turns(("user", "a"), ("assistant", "<think>hm</think>"))))
+    )
+    assert row.endswith("assistant\n[<think>hm</think><end>]\n")
+
+
+def test_evaluation_is_written_as_the_training_data_is(load, tmp_path):
+    (tmp_path / "held.jsonl").write_text(jsonl([row := {"instruction": "c", "output": "d"}]))
+    data = load("a.jsonl", jsonl([row, row | {"system": "S"}]), eval_data=tmp_path / "held.jsonl")
+    assert data.evaluation[""].checksums[0] == data.train.checksums[0] and remarks(
+        data, "prompt-format"
     )
 
 
@@ -155,6 +195,13 @@ def test_a_template_that_would_break_a_rule_is_refused(load, reply, words):
             chat_file(*turns(("user", "a"), ("assistant", "b" * 99))),
             tokenizer=tokenizer,
         )
+
+
+def test_a_stop_token_in_a_reply_is_named(load):
+    data = load("a.jsonl", chat_file(*turns(("user", "a"), ("assistant", "b<end>c"))))
+    assert (
+        marked(data)[0].endswith("[b<end>c<end>]\n") and "<end>" in remarks(data, "stop-in-text")[0]
+    )
 
 
 def test_text_that_looks_like_the_template_stays_in_its_turn(load):
@@ -238,9 +285,7 @@ def in_every_format(rows, folder):
     (folder / "a.json.gz").write_bytes(
         gzip.compress(json.dumps(rows, indent=1, ensure_ascii=False).encode())
     )
-    for name, dialect in (
-        {"a.csv": "excel", "a.tsv": "excel-tab"}.items() if "prompt" not in rows[0] else ()
-    ):
+    for name, dialect in {"a.csv": "excel", "a.tsv": "excel-tab"}.items():
         with (folder / name).open("w", newline="") as file:
             cells = (
                 [each if isinstance(each, str) else json.dumps(each) for each in row.values()]

@@ -146,6 +146,18 @@ def test_cut_and_unlabelled_rows_are_counted(load):
             1,
             "weight: 0.5",
         ),
+        (
+            "a.csv",
+            "prompt,completion\n[{'role': 'user'}],[{'role': 'assistant'}]",
+            2,
+            "not valid JSON",
+        ),
+        (
+            "a.jsonl",
+            '{"conversations": [{"from": "human", "value": "a"}], "chosen": 1, "rejected": 2}',
+            1,
+            "preference",
+        ),
         ("a.csv", "prompt;completion\na;b\n", 1, "separated by ';'"),
         ("a.txt", "a\ncafé".encode("latin-1"), 2, "UTF-8"),
     ],
@@ -249,6 +261,25 @@ def test_evaluation_data_is_held_out_however_it_is_reached(tmp_path, monkeypatch
     assert "both trained and evaluated on" in remarks(both, "trains-on-test")[0]
 
 
+def test_named_columns_apply_to_the_sources_that_have_them(load, tmp_path):
+    files = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    for path, row in zip(files, ({"q": "a", "r": "b", "label": 0}, ROWS[1]), strict=True):
+        path.write_text(jsonl([row] * 2))
+    data = loaded(files, tmp_path / ".cache", prompt_column="q", completion_column="r")
+    assert marked(data)[::2] == ["a[b<eos>]", MARKED[1]] and remarks(data, "label-zero")
+    with pytest.raises(LauncherError, match="text_column has no effect"):
+        load("b.jsonl", text_column="txt")
+    with pytest.raises(LauncherError, match="share rows"):
+        loaded(files[1:] * 2, tmp_path / ".cache", eval_fraction=0.5)
+
+
+def test_a_test_folder_among_the_training_data_is_named(load, tmp_path):
+    (tmp_path / "d/test").mkdir(parents=True)
+    for name in ("d/a.jsonl", "d/test/b.jsonl"):
+        (tmp_path / name).write_text(jsonl(ROWS))
+    assert "b.jsonl is part of the training data" in remarks(load("d"), "trains-on-test")[0]
+
+
 def test_splits_by_name(load, tmp_path):
     splits = {"train_sft": ROWS[:1], "test_sft": ROWS[1:], "train_gen": ROWS}
     datasets.DatasetDict(
@@ -261,7 +292,7 @@ def test_splits_by_name(load, tmp_path):
         data = load(name, dataset_train_split="train_sft", dataset_test_split="test_sft")
         assert marked(data) == MARKED[:1] and data.evaluation[name].lengths.tolist() == [6]
         with pytest.raises(LauncherError, match="split"):
-            load(name, dataset_train_split="other")
+            load(name, dataset_train_split="train")
     with pytest.raises(LauncherError, match=r"no train split.*--dataset_train_split"):
         load("saved")
 

@@ -108,4 +108,5 @@ def test_a_stop_leaves_no_worker_and_no_half_cache(model, tmp_path, number):
     done = command.wait(seconds=30)
     assert len(workers) == 3 and done.status in (130, -9) and "Traceback" not in done.output
     until(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers), 10)
-    assert [path.suffix for path in tmp_path.glob("fsdp-launcher/[!.]*")] in ([], [".lock"])
+    left = [path.name for path in (tmp_path / "fsdp-launcher").iterdir() if path.is_dir()]
+    assert [name.endswith(".partial") for name in left] == [True] * (number == signal.SIGKILL)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from itertools import groupby, product
 
 import pytest
@@ -45,7 +46,7 @@ CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "reply_tide"
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port"}}, "required": ["port"]}  # fmt: skip
 TOOLS = [{"type": "function", "function": {"name": "reply_tide", "description": "ctx_tool", "parameters": PORT}}]  # fmt: skip
 PLAIN = turns(
-    ("user", "ctx_a?"), ("assistant", "reply_a."), ("user", "ctx_b"), ("assistant", "reply_b")
+    ("user", "<s>ctx_a?"), ("assistant", "reply_a."), ("user", "ctx_b"), ("assistant", "reply_b")
 )
 CHATS = {
     "plain": {"messages": PLAIN},
@@ -70,6 +71,18 @@ CHATS = {
             *PLAIN[1:],
         ],
     },
+}
+CHATS["text-and-call"] = CHATS["tool"] | {
+    "messages": [
+        turn | {"content": turn["content"] or "reply_c"} for turn in CHATS["tool"]["messages"]
+    ]
+}
+# With TRL 1.20, as `docs/data.md` gives them: all is written, a dropped field is named, refused.
+COUNTS = {
+    "plain": (108, 0, 0),
+    "system": (106, 0, 2),
+    "reasoning": (20, 88, 0),
+    "tool": (72, 5, 31),
 }
 CHATS["call"] = CHATS["tool"] | {"messages": CHATS["tool"]["messages"][:2]}
 
@@ -127,23 +140,28 @@ def outcome(name, row):
         ids, labels, seen = encoded(encoder_of(name), row)
     except LauncherError as refusal:
         assert refusal.diagnostics[0].code == "chat-template" and "chat template" in str(refusal)
-        is_needless = can_express(tokenizer, row)
+        # That one writes the text beside a call with neither a header nor an end.
+        is_malformed = (name, row) == ("diffusion_gemma", CHATS["text-and-call"])
+        is_needless = can_express(tokenizer, row) and not is_malformed
         assert not is_needless, str(refusal)
         return "refused"
     text, replies = tokenizer.decode(ids.tolist()), replies_of(tokenizer, labels)
-    assert len(replies) == sum(turn["role"] == "assistant" for turn in row["messages"]), replies
+    is_joined = row is CHATS["text-and-call"]  # Gemma 4 writes that text after the call's result
+    assert is_joined or len(replies) == sum(turn["role"] == "assistant" for turn in row["messages"])
     for reply in replies:
         assert "ctx_" not in reply and not HEADER.search(reply), reply
         assert reply.endswith(tuple(stops_of(name))), reply
         assert sum(map(reply.count, stops_of(name))) == 1, reply
-    words = set(re.findall(r"(?:ctx|reply)_\w+", str(row)))
+    words = set(re.findall(r"(?:ctx|reply)_\w+", str(row))) - {
+        "reply_tide"
+    }  # the tools name it too
     assert all(
         word in "".join(replies) for word in words if word.startswith("reply") and word in text
     )
     assert any(word not in text for word in words) == any(
         kind == "not-rendered" for kind, _ in seen
     )
-    assert "<s><s>" not in text
+    assert "<s>ctx_a" not in text
     return "whole" if all(word in text for word in words) else "named"
 
 
@@ -153,8 +171,9 @@ def test_every_template_keeps_the_rules_or_is_refused(chat, subtests):
     for name in TRL_TEMPLATES:
         with subtests.test(name):
             counts[outcome(name, CHATS[chat])] += 1
-    print(chat, dict(counts))
     assert counts["whole"] and counts.total() > 100
+    if version("trl").startswith("1.20.") and chat in COUNTS:
+        assert (counts["whole"], counts["named"], counts["refused"]) == COUNTS[chat]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1_v2", "glm4moe", "gemma4", "phi3", "cohere2"])

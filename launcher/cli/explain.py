@@ -51,4 +51,5 @@ def print_values(options: Options, *, only_given: bool = False) -> None:
         for key, value in options.values().items()
         if options.given(key) or not only_given
     ]
-    terminal.print_table(("setting", "value", "from", "overrode"), rows)
+    if rows:
+        terminal.print_table(("setting", "value", "from", "overrode"), rows)

@@ -327,7 +327,10 @@ def check_complete(recipe: Recipe) -> list[Diagnostic]:
     return [
         error("missing-key", f"no {key} is given", hint=hint)
         for key, hint in hints.items()
-        if not getattr(recipe, key)
+        if not (
+            getattr(recipe, key)
+            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
+        )
     ]
 
 

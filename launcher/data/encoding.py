@@ -82,11 +82,12 @@ class Encoder:
             labels[first:after] = ids[first:after]
             if span.last is not None and after <= self._max_length and ids[after - 1] != span.last:
                 raise row.refusal("the tokenizer splits the token that should end this reply")
+        written = len(exchange.text.rstrip())
         for span in exchange.trained:
             if span.then is not None:
                 after = bisect_left(offsets, span.end, key=_START)
                 labels[after] = span.then
-                if not exchange.text[span.end :].strip():
+                if span.end >= written:
                     ids[after:] = [span.then]
         if exchange.is_templated:
             return np.array(ids), labels[: len(ids)]

@@ -10,16 +10,49 @@ from launcher.terminal import counted
 
 Seen = set[tuple[str, str]]  # in one row: a kind of finding, and its subject
 
+ALPACA_AS = "prompt-format"  # the format that auto chose
 APPLIED = "applied"  # an option
 CAPPED = "rows-capped"
 CUT = "rows-cut"
 EMPTY_REPLY = "empty-reply"
 LOST = "not-rendered"  # a field
 STOP = "stop"  # a token that ends a trained reply
+STOP_IN_TEXT = "stop-in-text"  # a token
 STOP_NOT_WRITTEN = "stop-not-written"  # a token
 TAIL = "text-left-over"  # counts tokens
 UNLABELLED = "rows-skipped"
 UNUSED = "unused-columns"  # a column
+ZERO_LABEL = "label-zero"
+
+_REMARKS = {
+    LOST: (
+        warning,
+        "{template} leaves out some or all of {subject} in {rows}",
+        "another --chat_template may keep it",
+    ),
+    CUT: (warning, "{rows} cut at {limit} tokens", "raise --max_length to keep them whole"),
+    EMPTY_REPLY: (warning, "an empty reply is context only, in {rows}", None),
+    STOP_IN_TEXT: (warning, "a turn's own text holds the stop token {subject}, in {rows}", None),
+    ZERO_LABEL: (
+        warning,
+        "{rows} with label: 0 trained like any other",
+        "if 0 marks a reply to avoid, use your own script under `launcher run`",
+    ),
+    STOP_NOT_WRITTEN: (
+        note,
+        "{template} ends a reply with no token that stops generation, "
+        "so {subject} is taught there, in {rows}",
+        None,
+    ),
+    UNLABELLED: (note, "{rows} left out, having no label", None),
+    TAIL: (note, "the last {tokens} left out, which fill no block", None),
+    CAPPED: (note, "all after the first {rows} is left out, by max_rows", None),
+    f"{ALPACA_AS} chat": (
+        note,
+        "written as chats, since there are system prompts or histories",
+        "--prompt_format chooses another form",
+    ),
+}
 
 
 @dataclass
@@ -45,30 +78,16 @@ class Findings:
 
     def remarks(self, source: str, template: str, max_length: int) -> Iterator[Diagnostic]:
         for (kind, subject), (count, *first) in sorted(self.found.items()):
-            rows = counted(count, "row")
-            if kind == LOST:
-                message = f"{source}: {template} leaves {subject} out of {rows}"
-                yield warning(
-                    kind, message, place(*first), hint="another --chat_template may keep it"
+            if said := _REMARKS.get(kind) or _REMARKS.get(f"{kind} {subject}"):
+                say, text, hint = said
+                counts = {"rows": counted(count, "row"), "tokens": counted(count, "token")}
+                text = text.format(subject=subject, template=template, limit=max_length, **counts)
+                yield say(
+                    kind,
+                    f"{source}: {text}",
+                    *[place(*first)] * (kind not in (TAIL, CAPPED)),
+                    hint=hint,
                 )
-            elif kind == CUT:
-                message = f"{source}: {rows} cut at {max_length} tokens"
-                yield warning(
-                    kind, message, place(*first), hint="raise --max_length to keep them whole"
-                )
-            elif kind == EMPTY_REPLY:
-                message = f"{source}: an empty reply is context only, in {rows}"
-                yield warning(kind, message, place(*first))
-            elif kind == STOP_NOT_WRITTEN:
-                message = f"{source}: {template} ends a reply with no token that stops generation, "
-                yield note(kind, f"{message}so {subject} is taught there, in {rows}")
-            elif kind == UNLABELLED:
-                yield note(kind, f"{source}: {rows} left out, having no label", place(*first))
-            elif kind == TAIL:
-                tokens = counted(count, "token")
-                yield note(kind, f"{source}: the last {tokens} left out, which fill no block")
-            elif kind == CAPPED:
-                yield note(kind, f"{source}: all after the first {rows} is left out, by max_rows")
         if columns := self.subjects(UNUSED):
             message = f"{source}: text in these columns is not used: {', '.join(columns)}"
             yield warning(UNUSED, message)

@@ -12,17 +12,19 @@ from launcher.config.recipe import DataOptions
 from launcher.data.cache import load_corpus
 from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
-from launcher.data.findings import APPLIED, CUT, UNLABELLED, Findings
+from launcher.data.findings import ALPACA_AS, APPLIED, CUT, UNLABELLED, Findings
 from launcher.data.folders import Listing
 from launcher.data.mixing import Mixture
 from launcher.data.samples import Tokenizing
 from launcher.data.selection import Selection
+from launcher.data.sources import DataSource
 from launcher.data.steps import DataOrder
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
 # Options that only some rows take.
 _FOR_SOME_ROWS = {
+    **dict.fromkeys(["text_column", "prompt_column", "completion_column"], "a column of that name"),
     "chat_template": "chats",
     "chat_template_kwargs": "chats",
     "prompt_format": "prompts with completions",
@@ -76,12 +78,9 @@ def load_data(
     seed: int,
 ) -> RunData:
     _check_template_arguments(options, tokenizing)
-    remarks, loaded = list(selection.remarks()), []
-    for source in [*selection.train, *selection.held_out.values()]:
-        loaded.append(Part(source.name, source.listing, *load_corpus(source, tokenizing, cache)))
-        remarks += loaded[-1].findings.remarks(
-            source.name, tokenizing.template_name, tokenizing.max_length
-        )
+    remarks, loaded = list(selection.remarks()), _load_alike(selection, tokenizing, cache)
+    for part in loaded:
+        remarks += part.findings.remarks(part.name, tokenizing.template_name, tokenizing.max_length)
     remarks = list(dict.fromkeys(remarks))
     parts, tests = loaded[: len(selection.train)], loaded[len(selection.train) :]
     names = _short_names([part.name for part in parts])
@@ -111,6 +110,22 @@ def load_data(
         )
         remarks.append(note("mixture", message))
     return RunData(parts, train, order, evaluation, tuple(remarks))
+
+
+def _load_alike(selection: Selection, tokenizing: Tokenizing, cache: Path) -> list[Part]:
+    """If Alpaca data is trained on as chats, all the run's other Alpaca data becomes chats too."""
+
+    def load(source: DataSource, how: Tokenizing) -> Part:
+        return Part(source.name, source.listing, *load_corpus(source, how, cache))
+
+    sources = [*selection.train, *selection.held_out.values()]
+    parts = [load(source, tokenizing) for source in sources]
+    forms = [part.findings.subjects(ALPACA_AS) for part in parts]
+    if ["chat"] not in forms[: len(selection.train)]:
+        return parts
+    as_chats = replace(tokenizing, alpaca_has_history=True)
+    every = zip(sources, parts, forms, strict=True)
+    return [load(source, as_chats) if "plain" in form else part for source, part, form in every]
 
 
 def _check_template_arguments(options: DataOptions, tokenizing: Tokenizing) -> None:

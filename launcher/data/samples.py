@@ -6,11 +6,12 @@ from typing import Any
 from launcher.config.recipe import TokenOptions
 from launcher.data import prompts
 from launcher.data.chat.masks import ChatMasker
-from launcher.data.chat.turns import Chat, Turn, from_json, read_tools, read_turns
+from launcher.data.chat.template import reads
+from launcher.data.chat.turns import Chat, Turn, from_json, looks_like_turns, read_tools, read_turns
 from launcher.data.corpus import IGNORED_LABEL
-from launcher.data.findings import APPLIED, UNUSED, Seen
+from launcher.data.findings import ALPACA_AS, APPLIED, LOST, UNUSED, ZERO_LABEL, Seen
 from launcher.data.rows import Row, texts_in
-from launcher.data.shapes import ALPACA, Shape, columns_of
+from launcher.data.shapes import ALPACA, Shape, columns_of, preference_refusal
 from launcher.data.spans import Exchange, Passage, Sample, Span, Tokens
 
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")  # as TRL stores them
@@ -25,6 +26,7 @@ class Tokenizing:
     max_length: int
     vocabulary: int
     stop_ids: tuple[int, ...] = ()  # of the model's generation config
+    alpaca_has_history: bool = False  # in another source of the run
 
     @property
     def template_name(self) -> str:
@@ -37,7 +39,10 @@ class SampleReader:
 
     def __init__(self, tokenizing: Tokenizing) -> None:
         self._options, self._vocabulary = tokenizing.options, tokenizing.vocabulary
-        self._tokenizer = tokenizing.tokenizer
+        self._tokenizer, self._alpaca_has_history = (
+            tokenizing.tokenizer,
+            tokenizing.alpaca_has_history,
+        )
         self._masker = ChatMasker(self._tokenizer, tokenizing.template_name, tokenizing.stop_ids)
 
     def read(self, shape: Shape, row: Row, seen: Seen) -> Sample:
@@ -50,16 +55,23 @@ class SampleReader:
             sample = Passage(_text(row, columns, first), row.starts_document, row.ends_document)
         elif shape.kind == "chat":
             sample = self._chat(row, read_turns(row, columns.pop(first)), columns, seen)
-        elif any(isinstance(columns[name], list) for name in shape.columns):
+        elif looks_like_turns(columns[first]) or isinstance(columns[shape.columns[1]], list):
             sample = self._chat(
                 row, self._turns_of_a_pair(row, columns, *shape.columns), columns, seen
             )
         else:
             sample = self._pair(row, columns, shape, seen)
-        seen.update((UNUSED, name) for name, value in columns.items() if any(texts_in(value)))
+        seen.update(
+            (UNUSED, name) for name, value in columns.items() if name and any(texts_in(value))
+        )
+        seen.update((APPLIED, key) for key in shape.options)
+        if shape.kind != "text" and columns.get("label") in (0, "0"):
+            seen.add((ZERO_LABEL, ""))
         return sample
 
     def _chat(self, row: Row, turns: list[Turn], columns: dict[str, Any], seen: Seen) -> Exchange:
+        if {"chosen", "rejected"} <= columns.keys() and turns and turns[-1].role != "assistant":
+            raise preference_refusal(row, "chosen and rejected make this preference data")
         opening = turns[0].text if turns and turns[0].role == "system" else None
         if opening in (None, columns.get("system")) and (system := _text(row, columns, "system")):
             turns = turns if opening else [Turn("system", system), *turns]
@@ -69,6 +81,12 @@ class SampleReader:
         )
         if not isinstance(own, dict):
             raise row.refusal("chat_template_kwargs must be an object")
+        unread = (
+            key
+            for key, value in own.items()
+            if any(texts_in(value)) and not reads(self._tokenizer, key)
+        )
+        seen.update((LOST, f"chat_template_kwargs.{key}") for key in unread)
         arguments = (self._options.chat_template_kwargs or {}) | own
         seen.update(
             (APPLIED, key)
@@ -84,7 +102,7 @@ class SampleReader:
     ) -> list[Turn]:
         prompt, completion = (
             read_turns(row, columns.pop(name))
-            if isinstance(columns[name], list)
+            if looks_like_turns(columns[name])
             else [Turn(role, _text(row, columns, name))]
             for name, role in ((asks, "user"), (answers, "assistant"))
         )
@@ -95,7 +113,9 @@ class SampleReader:
     def _pair(self, row: Row, columns: dict[str, Any], shape: Shape, seen: Seen) -> Exchange:
         form, is_alpaca = self._options.prompt_format, shape.columns[0] == ALPACA.columns[0]
         if form == "auto":
-            form = "chat" if shape.has_history and self._tokenizer.chat_template else "plain"
+            has_history = is_alpaca and (shape.has_history or self._alpaca_has_history)
+            form = "chat" if has_history and self._tokenizer.chat_template else "plain"
+            seen.update([(ALPACA_AS, form)] * is_alpaca)
         asks, answers = shape.columns
         pair = prompts.Pair(_text(row, columns, asks), _text(row, columns, answers))
         if is_alpaca:
@@ -151,7 +171,8 @@ def _text(row: Row, columns: dict[str, Any], name: str) -> str:
 
 def _as_text(row: Row, value: Any, name: str) -> str:
     if isinstance(value, list | dict | bytes):
-        raise row.refusal(f"{name} must be text, not a {type(value).__name__}")
+        hint = 'from pandas, save with orient="records"' if isinstance(value, dict) else None
+        raise row.refusal(f"{name} must be text, not a {type(value).__name__}", hint)
     return row.checked("" if value is None or value != value else str(value)).replace("\r\n", "\n")
 
 

@@ -34,13 +34,17 @@ class Selection:
     def remarks(self) -> Iterator[Diagnostic]:
         for source in [*self.train, *self.held_out.values()]:
             yield from _listing(source) if source.dataset is None else ()
+        if shared := _sharing_rows(self.train):
+            yield warning("sources-overlap", shared)
         for source in self.train:
             if any(source.has_rows_of(each) for each in self.held_out.values()):
                 message = f"{source.name} is both trained and evaluated on"
                 yield warning("trains-on-test", message, hint="--eval_fraction holds rows out")
-        files = [path for each in self.train if each.dataset is None for path in each.files]
-        for path in files if len(files) > 1 else ():
-            if _LIKE_A_TEST_SET.match(path.name.lower().replace("_", "-")):
+        files = {path: each for each in self.train if each.dataset is None for path in each.files}
+        for path, source in files.items() if len(files) > 1 else ():
+            root = Path(source.name).absolute()
+            names = path.relative_to(root).parts if root in path.parents else [path.name]
+            if any(_LIKE_A_TEST_SET.match(name.lower().replace("_", "-")) for name in names):
                 hint = "give it as --eval_data to hold it out"
                 yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
 
@@ -70,7 +74,19 @@ def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
         tests = {i: s.model_copy(update=whole) for i, s in enumerate(specs) if has_splits(s.path)}
     held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
     _refuse_idle_options(options, used)
+    if options.eval_fraction and (shared := _sharing_rows(train)):
+        message = f"{shared}, so that rows held out of one would be trained on in the other"
+        raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
     return Selection(_without(train, list(held_out.values())), held_out)
+
+
+def _sharing_rows(sources: list[DataSource]) -> str | None:
+    readers: dict[tuple[int, int], DataSource] = {}
+    for source in sources:
+        for other in (readers.setdefault(file_identity(path), source) for path in source.files):
+            if other is not source and source.has_rows_of(other):
+                return f"{other.name} and {source.name} share rows"
+    return None
 
 
 def _refuse_idle_options(options: DataOptions, used: set[str]) -> None:

@@ -6,14 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from launcher.config.recipe import TokenOptions
 from launcher.data.rows import Row, fields_of, is_no, texts_in
-from launcher.diagnostics import did_you_mean
-
-_PREFERENCES = "train on preferences with your own script, under `launcher run`"
+from launcher.diagnostics import LauncherError, did_you_mean
 
 
 class Shape(NamedTuple):
     kind: Literal["tokens", "chat", "pair", "text"]
     columns: tuple[str, ...]
+    options: tuple[str, ...] = ()  # that named its columns
     has_history: bool = False  # anywhere in the source, so that all its rows are written alike
 
 
@@ -38,7 +37,7 @@ def with_shapes(
     for row in rows():
         if row.file != file:
             file, shape = row.file, _shape(row, options)
-            if shape == ALPACA and options.prompt_format == "auto":
+            if shape.columns == ALPACA.columns and options.prompt_format == "auto":
                 shape = shape._replace(has_history=has_history())
         yield shape, row
 
@@ -50,28 +49,40 @@ def columns_of(row: Row, shape: Shape) -> dict[str, Any]:
             problem = f"the column {name} is missing; the columns are {', '.join(row.columns)}"
             raise row.refusal(problem, did_you_mean(name, row.columns))
     if shape.kind != "text" and is_no(columns.get("label")):
-        raise row.refusal("label: false marks a reply to avoid", _PREFERENCES, "preference-data")
+        raise preference_refusal(row, "label: false marks a reply to avoid")
     return columns
 
 
+def preference_refusal(row: Row, problem: str) -> LauncherError:
+    hint = "train on preferences with your own script, under `launcher run`"
+    return row.refusal(problem, hint, "preference-data")
+
+
 def _shape(row: Row, options: TokenOptions) -> Shape:
-    if options.prompt_column or options.completion_column:
-        names = (options.prompt_column or "prompt", options.completion_column or "completion")
-        return Shape("pair", tuple(name.strip().lower() for name in names))
-    if options.text_column:
-        return Shape("text", (options.text_column.strip().lower(),))
-    columns = _columns(row)
-    if shape := next((each for each in _SHAPES if columns.keys() >= set(each.columns)), None):
-        return shape
+    """A file with none of the columns that the user named may be another source of a mixture."""
+    columns, named = _columns(row), _named_shape(options)
+    usual = next((each for each in _SHAPES if columns.keys() >= set(each.columns)), None)
+    if named and (usual is None or columns.keys() & set(named.columns)):
+        return named
+    if usual:
+        return usual
     if {"chosen", "rejected"} <= columns.keys():
-        raise row.refusal(
-            "chosen and rejected make this preference data", _PREFERENCES, "preference-data"
-        )
+        raise preference_refusal(row, "chosen and rejected make this preference data")
     raise row.refusal(
         f"there is no column to train on; the columns are {', '.join(row.columns)}",
         "pass --text_column, or --prompt_column and --completion_column; "
         "a table's first row must be its header",
     )
+
+
+def _named_shape(options: TokenOptions) -> Shape | None:
+    if options.prompt_column or options.completion_column:
+        names = (options.prompt_column or "prompt", options.completion_column or "completion")
+        columns = tuple(name.strip().lower() for name in names)
+        return Shape("pair", columns, ("prompt_column", "completion_column"))
+    if options.text_column:
+        return Shape("text", (options.text_column.strip().lower(),), ("text_column",))
+    return None
 
 
 def _columns(row: Row) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from launcher.terminal import counted, size
 
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
 
+_LIKE_A_SPLIT = re.compile(r"train|test|val", re.IGNORECASE)
 _FORMATS = (
     f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
 )
@@ -31,6 +33,7 @@ class DataSource:
     listing: Listing
     dataset: Any = None  # datasets' own, which is then read in place of the files
     max_rows: int | None = None
+    split: str | None = None
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -50,7 +53,9 @@ class DataSource:
 
     def has_rows_of(self, other: "DataSource") -> bool:
         if self.dataset is not None and other.dataset is not None:  # slices share their files
-            return self.dataset._fingerprint == other.dataset._fingerprint
+            are_slices = all("[" in (each.split or "") for each in (self, other))
+            if are_slices or self.files != other.files:
+                return self.dataset._fingerprint == other.dataset._fingerprint
         return not {*map(file_identity, self.files)}.isdisjoint(map(file_identity, other.files))
 
     def rows(self) -> Iterator[Row]:
@@ -96,7 +101,7 @@ def find_source(
     if is_saved or is_on_the_hub(name):
         dataset = _load(spec, unasked, is_saved=is_saved)
         files = tuple(Path(each["filename"]) for each in dataset.cache_files)
-        return DataSource(name, Listing(files), dataset, spec.max_rows)
+        return DataSource(name, Listing(files), dataset, spec.max_rows, spec.split)
     return DataSource(name, _list_files(spec, outputs), max_rows=spec.max_rows)
 
 
@@ -105,7 +110,10 @@ def _list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
     if os.path.isdir(path):
         listing = list_folder(path, outputs)
         of_the_split = listing.only_split(path, spec.split) if spec.split else listing
-        if not of_the_split.files and spec.split not in (None, *TRAIN):
+        is_all_of_it = spec.split in TRAIN and not any(
+            _LIKE_A_SPLIT.match(f.name) for f in listing.files
+        )
+        if spec.split and not (of_the_split.files or is_all_of_it):
             raise LauncherError.of(
                 "no-data", f"no file in {name} is named after the split {spec.split}"
             )

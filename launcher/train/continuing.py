@@ -13,6 +13,7 @@ from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
+from launcher.runs.saved import changes_since
 from launcher.train.preparation import PreparedRun
 
 
@@ -26,7 +27,10 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         return
     if not _is_the_same_data_read_better(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
-        yield error("other-job", message, hint=START_OVER)
+        saved = (run.folder.record() or {}).get("recipe", {})
+        of_the_data = {key: saved[key] for key in declared(DataOptions) if key in saved}
+        changes = "".join(f"\n  {each}" for each in changes_since(of_the_data, run.recipe))
+        yield error("other-job", message + changes, hint=START_OVER)
         return
     message = f"{checkpoint.path} is from an earlier release, which made other tokens of this data"
     yield warning("tokens-corrected", f"{message}; the run goes on with the corrected ones")

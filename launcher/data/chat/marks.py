@@ -14,8 +14,9 @@ TOOL_LIST, CALL, REASONING = "tools", "tool_calls", "reasoning_content"
 
 _SALT = "7391506248173"
 _MARK = re.compile(rf"{_SALT}(\d{{8}})")
-_OPENING = re.compile(r"(?:<[^<>\s]{1,40}>|\W)*+")
-_CLOSING_REVERSED = re.compile(r"(?:>[^<>\s]{1,40}<|\w{1,20}/|\W)*+")  # also /nothink
+_OPENING = re.compile(r"(?:<[^<>\s]{1,40}>|/\w{1,20}|\W)*+")  # also switches such as /think
+_SWITCHES = re.compile(r"\s*(/\w{1,20}\s*)+")
+_CLOSING_REVERSED = re.compile(r"(?:>[^<>\s]{1,40}<|\w{1,20}/|\W)*+")
 _LONGEST_CLOSING = 256
 
 
@@ -98,7 +99,8 @@ class Marked:
         head = _OPENING.match(text).end()  # type: ignore[union-attr]
         tail = len(text) - _CLOSING_REVERSED.match(text[:-_LONGEST_CLOSING:-1]).end()  # type: ignore[union-attr]
         if head >= tail:  # it has no word outside of tags
-            if field == REASONING or not text.strip():
+            is_switches = field in ("system prompt", "user content") and _SWITCHES.fullmatch(text)
+            if field == REASONING or is_switches or not text.strip():
                 return text
             head, tail = len(text) - len(text.lstrip()), len(text.rstrip())
         number = 2 * len(self.pieces)

@@ -13,7 +13,7 @@ from launcher.data.chat.grammar import Ending, Grammar, Words, any_of, learn
 from launcher.data.chat.marks import CALL, REASONING, Piece
 from launcher.data.chat.template import CannotRender, Rendering, Template, is_reserved
 from launcher.data.chat.turns import Chat, Turn
-from launcher.data.findings import EMPTY_REPLY, LOST, STOP, STOP_NOT_WRITTEN, Seen
+from launcher.data.findings import EMPTY_REPLY, LOST, STOP, STOP_IN_TEXT, STOP_NOT_WRITTEN, Seen
 from launcher.data.rows import Row, texts_in
 from launcher.data.spans import Exchange, Span
 from launcher.diagnostics import LauncherError
@@ -55,6 +55,9 @@ class ChatMasker:
         try:
             grammar, stops = self._grammar(json.dumps(arguments, default=str), bool(chat.tools))
             chat = self._without_doubled_tokens(chat, stops)
+            seen.update(
+                (STOP_IN_TEXT, each) for turn in chat.turns for each in stops.findall(turn.text)
+            )
             rendering = grammar.template.render(chat)
             row.checked(rendering.text)
             trained = _trained_turns(chat, seen)
@@ -84,7 +87,7 @@ class ChatMasker:
 
         def bare(index: int, turn: Turn) -> Turn:
             text = (
-                turn.text.removeprefix(self._tokenizer.bos_token or "") if index == 0 else turn.text
+                turn.text.removeprefix(self._tokenizer.bos_token or "") if index < 2 else turn.text
             )
             ending = text.rstrip()[-100:] if turn.role == "assistant" else ""
             if (found := stops.findall(ending)) and ending.endswith(found[-1]):
@@ -103,27 +106,42 @@ class ChatMasker:
         seen: Seen,
     ) -> Iterator[Span]:
         text, runs = rendering.text, _runs(rendering.pieces)
-        for index, run in enumerate(runs):
-            if run.turn not in trained:
-                continue
-            start = self._start(text, runs[index - 1].end if index else 0, run.start, grammar)
-            limit = runs[index + 1].start if index + 1 < len(runs) else len(text)
+        ends, limits = (
+            [0, *(run.end for run in runs)],
+            [*(run.start for run in runs[1:]), len(text)],
+        )
+        starts = {
+            i: self._start(text, ends[i], run.start, grammar)
+            for i, run in enumerate(runs)
+            if run.turn in trained
+        }
+        written = len(text.rstrip())
+        for index, start in starts.items():
+            if start is None:
+                raise CannotRender("it gives a reply no header, so that its start cannot be found")
+            run, limit = runs[index], limits[index]
             ending = grammar.after_call if run.last_field == CALL else grammar.after_text
             stop = stops.search(text, run.end, limit)
-            if stop and self._stops_generation(stop[0], ending):
+            if not stop and starts.get(index + 1, 0) is None:  # it joins two replies into one
+                starts[index + 1] = start
+            elif stop and self._stops_generation(stop[0], ending):
                 seen.add((STOP, stop[0]))
                 yield Span(start, stop.end(), last=self._tokenizer.convert_tokens_to_ids(stop[0]))
-                continue
-            is_last = run.turn == len(chat.turns) - 1
-            end = (
-                stop.start() if stop else _end_without_a_stop(text, run.end, limit, ending, is_last)
-            )
-            seen.add((STOP, ending.final))
-            if text[end:].strip():
-                seen.add((STOP_NOT_WRITTEN, ending.final))
-            yield Span(start, end, then=self._tokenizer.convert_tokens_to_ids(ending.final))
+                if starts.get(index + 1, 0) is None:  # the next follows it without a header
+                    starts[index + 1] = runs[index + 1].start
+            else:
+                is_last = index == len(runs) - 1 and run.turn >= len(chat.turns) - 1
+                end = (
+                    stop.start()
+                    if stop
+                    else _end_without_a_stop(text, run.end, limit, ending, is_last)
+                )
+                seen.update(
+                    [(STOP, ending.final), *[(STOP_NOT_WRITTEN, ending.final)] * (end < written)]
+                )
+                yield Span(start, end, then=self._tokenizer.convert_tokens_to_ids(ending.final))
 
-    def _start(self, text: str, after: int, before: int, grammar: Grammar) -> int:
+    def _start(self, text: str, after: int, before: int, grammar: Grammar) -> int | None:
         """Where the prompt ends, between the content before a reply and the reply's own."""
         starts = []
         for opening in grammar.openings:
@@ -131,9 +149,7 @@ class ChatMasker:
             if found >= 0:
                 start = found + len(opening.header)
                 starts.append(start + len(self._words.shared(opening.optional, text[start:before])))
-        if not starts:
-            raise CannotRender("it gives a reply no header, so that its start cannot be found")
-        return max(starts)
+        return max(starts, default=None)
 
     def _stops_generation(self, token: str, ending: Ending) -> bool:
         """gpt-oss writes an earlier reply with an end that its model lists as no stop."""
@@ -153,18 +169,29 @@ def _trained_turns(chat: Chat, seen: Seen) -> set[int]:
 
 def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen) -> None:
     lost = [piece for piece in rendering.pieces if piece.start is None or piece.end is None]
-    written = {p.turn for p in rendering.pieces if p.place and p.field != REASONING}
+    answering = {piece.turn for piece in rendering.pieces if piece.field != REASONING}
+    written = {
+        p.turn
+        for p in rendering.pieces
+        if p.place and (p.field != REASONING or p.turn not in answering)
+    }
     if empty := trained - written:
         fields = sorted({piece.field for piece in lost if piece.turn in empty}) or [
             "assistant content"
         ]
         raise CannotRender(f"it drops {' and '.join(fields)}, so an empty reply would be trained")
     seen.update((LOST, piece.field) for piece in lost)
-    for turn in chat.turns:
-        for key, value in turn.extras.items():
-            is_content = key not in _ONLY_FOR_MATCHING and (turn.role, key) != ("tool", "name")
-            if is_content and not all(each in rendering.text for each in texts_in(value)):
-                seen.add((LOST, f"a turn's {key}"))
+    # A template treats all turns alike, and a search for each would take quadratic time.
+    firsts = {
+        (turn.role, key): value
+        for turn in reversed(chat.turns)
+        for key, value in turn.extras.items()
+        if value
+    }
+    for (role, key), value in firsts.items():
+        is_content = key not in _ONLY_FOR_MATCHING and (role, key) != ("tool", "name")
+        if is_content and not all(each in rendering.text for each in texts_in(value)):
+            seen.add((LOST, f"a turn's {key}"))
 
 
 def _runs(pieces: list[Piece]) -> list[_Run]:

@@ -1,18 +1,22 @@
 """OpenAI's, ShareGPT's and transformers' shapes of a chat, as one."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.rows import Row, fields_of, is_no
+from launcher.data.rows import Row, fields_of, is_no, texts_in
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool", "developer")},
     "human": "user",
-    **dict.fromkeys(["gpt", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "thinking")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Turn:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.text.strip() or self.calls)
+        return not (self.calls or re.sub(r"</?think>", "", self.text).strip())
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,11 @@ def _turn(row: Row, turn: Any) -> Turn:
     calls = [said.pop(key) for key in ("tool_calls", "function_call") if key in said]
     if name == "function_call":
         calls, content = [content], ""
-    if content is None and not calls and not {"content", "value"} & fields_of(turn).keys():
+    if (
+        content is None
+        and not calls
+        and any(texts_in([said[key] for key in said.keys() - _REASONING]))
+    ):
         raise row.refusal(f"a turn of {name} has no content; it has {', '.join(turn)}")
     text, thought = _text(row, content, role)
     reasoning = [str(said.pop(key)) for key in _REASONING if key in said]
@@ -108,9 +116,7 @@ def _turn(row: Row, turn: Any) -> Turn:
 
 def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
     """The text, and any reasoning among its parts."""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and ("text" in part or "thinking" in part) for part in content
-    )
+    is_parts = isinstance(content, list) and all(map(_is_text_part, content))
     if is_parts and (content or role != "tool"):
         text, thought = (
             "".join(str(part.get(key) or "") for part in content) for key in ("text", "thinking")
@@ -119,16 +125,27 @@ def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
     if role == "tool" and isinstance(content, dict | list):
         return json.dumps(content, ensure_ascii=False, default=str), ""
     if not isinstance(content, str | int | float | None):
-        hint = "pictures and sound need your own script, under `launcher run`"
+        hint = "only text parts are read; pictures and sound need a script under `launcher run`"
         raise row.refusal(f"a turn of {role} has no text as its content", hint)
     return "" if content is None else str(content).replace("\r\n", "\n"), ""
+
+
+def _is_text_part(part: Any) -> bool:
+    """Not a picture, nor a search result that has a text among its fields."""
+    if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS:
+        return False
+    others = [value for key, value in part.items() if key not in ("type", "text", "thinking")]
+    return ("text" in part or "thinking" in part) and (bool(part.get("type")) or not any(others))
 
 
 def _call(row: Row, call: dict[str, Any]) -> Call:
     function = from_json(row, call.get("function") or call, "a tool call")
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise row.refusal("a tool call has no name")
-    arguments = function.get("arguments", function.get("parameters"))
+    arguments = next((function[key] for key in _ARGUMENTS if function.get(key)), None)
+    known = (*_ARGUMENTS, "name", "id", "call_id", "type", "index")
+    if unknown := [key for key, value in function.items() if value and key not in known]:
+        raise row.refusal(f"a tool call has {unknown[0]}", "it takes a name and arguments")
     arguments = from_json(row, arguments, "a tool call's arguments") or {}
     if not isinstance(arguments, dict):
         raise row.refusal("a tool call's arguments must be an object")
@@ -137,8 +154,21 @@ def _call(row: Row, call: dict[str, Any]) -> Call:
 
 def _is_wanted(row: Row, said: dict[str, Any]) -> bool:
     """Takes the keys that say so out of `said`."""
-    marks = {key: said.pop(key) for key in ("weight", "train", "loss") if key in said}
+    marks = {key: said.pop(key) for key in _WEIGHTS if key in said}
     for key, value in marks.items():
         if str(value).strip().lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
             raise row.refusal(f"a turn has {key}: {value}", "a turn is trained (1) or context (0)")
     return not any(is_no(value) or value in (0, "0", "0.0") for value in marks.values())
+
+
+def looks_like_turns(value: Any) -> bool:
+    """A list, or one of turns that is stored as JSON text."""
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+        return isinstance(value, list)
+    try:
+        turns = json.loads(value)
+    except (ValueError, RecursionError):  # as Python prints it, which is then refused as no JSON
+        return bool(re.match(r"\s*\[\{'(role|content|from)':", value))
+    return bool(turns) and all(
+        isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns
+    )
