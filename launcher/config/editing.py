@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -26,7 +27,7 @@ class Editor:
             self._text = _flattened(document)
 
     def items(self, section: str) -> dict[str, Item]:
-        top = parse_document(self._text, "", Source.PROFILE).items
+        top = _items_of(self._text)
         found = top if not section else top[section].value if section in top else None
         return found if isinstance(found, dict) else {}
 
@@ -64,7 +65,7 @@ class Editor:
         return text.replace("\n", self._newline)
 
     def _loaded(self, section: str) -> dict[str, Any]:
-        top = yaml.safe_load(self._text)
+        top = _values_of(self._text)
         return top[section] if section else top
 
     def _last_value(self) -> int:
@@ -76,6 +77,14 @@ class Editor:
 
     def _splice(self, start: int, end: int, text: str) -> None:
         self._text = self._text[:start] + text + self._text[end:]
+
+
+@lru_cache(maxsize=1)  # the text is read far more often than it changes
+def _items_of(text: str) -> dict[str, Item]:
+    return parse_document(text, "", Source.PROFILE).items
+
+
+_values_of = lru_cache(maxsize=1)(yaml.safe_load)
 
 
 def _end(node: yaml.Node) -> int:
