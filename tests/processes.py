@@ -4,6 +4,7 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -71,6 +72,7 @@ def _command(words, env, log, before):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(env)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if before:
         before()
     sys.exit(main(words))
