@@ -1,0 +1,39 @@
+"""A stored model with its adapter, whole in this process, as its users would load it."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+
+from launcher.extras import import_extra
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.stored import StoredModel, explained
+from launcher.model.tensor_files import TensorFiles
+from launcher.model.weights import whole_weights
+
+
+def load_whole(stored: StoredModel, dtype: torch.dtype) -> Any:
+    weights = partial(whole_weights, in_own_class=_fits_the_own_class(stored))
+    model = build_model(Blueprint.plain(stored, dtype), weights).draft.base
+    if stored.adapter is None:
+        return model.eval()
+    peft = import_extra("peft", extra="lora")
+    with explained(f"the adapter {stored.adapter.name}"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        return peft.PeftModel.from_pretrained(model, str(stored.adapter.folder)).eval()
+
+
+def _fits_the_own_class(stored: StoredModel) -> bool:
+    """An adapter may have been made on a multimodal model's text part alone."""
+    if stored.adapter is None or stored.wrapper_class is None:
+        return True
+    modules = dict(stored.outline().named_modules())
+    keys = TensorFiles.open([stored.adapter.weights_file]).entries
+    paths = (
+        key.removeprefix("base_model.model.").partition(".lora_")[0]
+        for key in keys
+        if ".lora_" in key
+    )
+    return all(path.replace(".base_layer", "") in modules for path in paths)
