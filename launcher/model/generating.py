@@ -1,0 +1,102 @@
+"""Answering a prompt greedily, in the form in which the model was trained."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.config.recipe import Recipe
+from launcher.data import prompts
+from launcher.data.chat.grammar import Words, learn
+from launcher.data.chat.template import CannotRender, Template
+from launcher.data.chat.turns import Chat, Turn
+from launcher.data.loading import check_template_arguments
+from launcher.diagnostics import LauncherError
+from launcher.model.finding import find_model, weight_files
+from launcher.model.tokenizer import own_tokenizer
+from launcher.model.whole import load_whole
+from launcher.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str  # as the model saw it
+    answer: str
+    tokens: int
+    stopped: bool
+    stop_token: str | None
+
+
+class Generator:
+    def __init__(self, name: str, options: Recipe) -> None:
+        stored = find_model(
+            name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
+        )
+        self._tokenizer, self._limit = own_tokenizer(stored), stored.max_positions
+        self._stop_ids = stored.stop_ids or (self._tokenizer.eos_token_id,)
+        check_template_arguments(options, self._tokenizer, f"the chat template of {name}")
+        trained = _training_record(name)
+        self._arguments = (
+            options.chat_template_kwargs
+            or trained.get("recipe", {}).get("chat_template_kwargs", {}).get("value")
+            or {}
+        )
+        self._form = options.prompt_format
+        if self._form == "auto":
+            self._form = trained.get("prompt_form") or (
+                "chat" if self._tokenizer.chat_template else "plain"
+            )
+        weight_files(stored)  # to name one that is damaged
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._model = load_whole(
+            stored, stored.stored_dtype if device == "cuda" else torch.float32
+        ).to(device)
+
+    def answer(self, prompt: str, system: str, max_new_tokens: int) -> Answer:
+        text = self._written(prompt, system)
+        ids = self._tokenizer(
+            text, add_special_tokens=self._form != "chat", return_tensors="pt"
+        ).input_ids
+        if self._limit and ids.shape[1] >= self._limit:
+            message = (
+                f"the prompt has {ids.shape[1]:,} tokens, and the model {self._limit:,} positions"
+            )
+            raise LauncherError.of("bad-value", message)
+        ids = ids.to(self._model.device)
+        new = self._model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(max_new_tokens, (self._limit or math.inf) - ids.shape[1]),
+            do_sample=False,
+            eos_token_id=list(self._stop_ids),
+            pad_token_id=self._stop_ids[0],
+        )[0, ids.shape[1] :].tolist()
+        stop = self._tokenizer.decode(new[-1:]) if new[-1] in self._stop_ids else None
+        return Answer(
+            text, self._tokenizer.decode(new[:-1] if stop else new), len(new), bool(stop), stop
+        )
+
+    def _written(self, prompt: str, system: str) -> str:
+        pair, end = prompts.Pair(prompt, "", system=system), self._tokenizer.eos_token
+        if self._form == "alpaca":
+            return prompts.alpaca(pair, end).text
+        if self._form != "chat":
+            return prompts.plain(pair, end, gap="\n\n" * (self._form == "instruction")).text
+        chat = Chat([*[Turn("system", system)] * bool(system), Turn("user", prompt)])
+        try:
+            template = Template(self._tokenizer, self._arguments)
+            grammar = learn(template, Words(self._tokenizer), frozenset(), with_tools=False)
+            return grammar.template.render(chat, as_a_prompt=True).text
+        except CannotRender as refusal:
+            raise LauncherError.of(
+                "chat-template", f"the chat template cannot write this prompt: {refusal}"
+            ) from None
+
+
+def _training_record(name: str) -> dict[str, Any]:
+    """That of the run, if `name` is one or its result."""
+    path = Path(os.path.realpath(name))
+    return RunFolder(path.parent if path.name == "model" else path).record() or {}
