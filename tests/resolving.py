@@ -8,7 +8,8 @@ from launcher.cli.parser import Parser
 from launcher.config.check import check_document
 from launcher.config.document import parse_document
 from launcher.config.layers import Layer
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, resolve_recipe
+from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import resolve_leniently
 from launcher.diagnostics import LauncherError, Source
 from launcher.launch.request import gather_request

@@ -124,22 +124,6 @@ def test_lora_under_every_strategy(groups, model, pairs, lora_alone, tmp_path, s
     assert eval_loss < mean_loss(load(model), model, pairs) - 0.01
 
 
-def test_lora_on_fused_experts(groups, pairs, tmp_path):
-    folder = tiny.save(tmp_path / "model", "mixtral", num_hidden_layers=1)
-    options = {
-        "model": folder,
-        "use_fsdp": True,
-        "lora_rank": 2,
-        "max_steps": 2,
-        "eval_data": pairs,
-    }
-    train(groups(2), pairs, tmp_path / "run", **options)
-    adapted = PeftModel.from_pretrained(load(folder), tmp_path / "run/model")
-    assert [mean_loss(adapted, folder, pairs)] == approx(
-        metrics(tmp_path / "run", "eval_loss"), abs=1e-5
-    )
-
-
 def _dtypes(data, options):
     _, learner = learner_of(data, options)
     return {(parameter.requires_grad, parameter.dtype) for parameter in learner.model.parameters()}

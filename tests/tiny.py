@@ -5,7 +5,12 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = ["the", "cat", "dog", "sees", "likes", "a", "red", "ball", "and", "runs"]
 TEMPLATE = (
@@ -26,21 +31,57 @@ _SIZES = {
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_WRAPPERS = {
+    "gemma3": {
+        "vision_config": _VISION
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "vision_config": _VISION
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
+    },
+}
 _FAMILIES = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "qwen3_next": _HYBRID
+    | {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "qwen3_5": _HYBRID
+    | {
+        "head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+    },
 }
 
 
 def config(family="llama", **changes):
-    return AutoConfig.for_model(family, **(_SIZES | _FAMILIES.get(family, {}) | changes))
+    text = _SIZES | _FAMILIES.get(family, {}) | changes
+    if family in _WRAPPERS:
+        tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
+        return AutoConfig.for_model(family, text_config=text, **_WRAPPERS[family], **tied)
+    return AutoConfig.for_model(family, **text)
 
 
 def model(family="llama", **changes):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config(family, **changes))
+    auto = AutoModelForImageTextToText if family in _WRAPPERS else AutoModelForCausalLM
+    return auto.from_config(config(family, **changes))
 
 
 def tokenizer(chat_template=TEMPLATE, more_special=(), eos_token="<eos>", **options):
@@ -59,6 +100,8 @@ def tokenizer(chat_template=TEMPLATE, more_special=(), eos_token="<eos>", **opti
 def save(folder, family="llama", dtype=torch.float32, **changes):
     model(family, **changes).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    if family in _WRAPPERS:
+        (folder / "preprocessor_config.json").write_text('{"do_resize": false}')
     return folder
 
 

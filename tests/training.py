@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import torch
+import transformers
 from processes import metrics, record
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -97,7 +98,7 @@ def encode_pairs(model, path):
 
 
 def summed_loss(model, ids, labels):
-    logits = model(ids).logits[0, :-1]
+    logits = model(input_ids=ids).logits[0, :-1]
     return torch.nn.functional.cross_entropy(logits, labels[0, 1:], reduction="sum")
 
 
@@ -155,8 +156,14 @@ def cut_back(run, target, step):
     return target
 
 
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)
+def load(folder, **options):
+    """By the class that its config names."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model, said = getattr(transformers, name).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
+    assert not (said["missing_keys"] or said["mismatched_keys"]), said
+    return model
 
 
 def mean_loss(model, folder, pairs):

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from launcher.checkpoint.identity import START_OVER, Objections
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, warning
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
-from launcher.runs.checkpoints import Checkpoint, list_checkpoints
-from launcher.runs.folder import RunFolder
+from launcher.runs.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -16,13 +15,14 @@ class Choice:
     checkpoint: Checkpoint | None = None
     damaged: tuple[Checkpoint, ...] = ()  # newer ones
     remarks: tuple[Diagnostic, ...] = ()
+    branches: bool = False  # whether what the folder holds after the checkpoint must move aside
 
 
-def newest_sound_checkpoint(folder: RunFolder, objections: Objections) -> Choice:
+def first_sound_checkpoint(candidates: list[Checkpoint], objections: Objections) -> Choice:
     """Changes nothing. Call on every rank, if there are any: they share the checksums."""
     share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     damaged = {}
-    for checkpoint in from_first_rank(list_checkpoints(folder.checkpoints)):
+    for checkpoint in from_first_rank(candidates):
         if damage := next(filter(None, from_every_rank(checkpoint.damage(*share))), None):
             damaged[checkpoint] = f"{checkpoint.path.name} is damaged: {damage}"
             continue
@@ -34,6 +34,6 @@ def newest_sound_checkpoint(folder: RunFolder, objections: Objections) -> Choice
         )
         return Choice(checkpoint, tuple(damaged), (*passed, *remarks))
     if damaged:
-        message = f"no checkpoint in {folder.checkpoints} is sound: {'; '.join(damaged.values())}"
+        message = f"no checkpoint to go on from is sound: {'; '.join(damaged.values())}"
         raise LauncherError.of("damaged-checkpoint", message, hint=START_OVER)
     return Choice()

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from launcher import terminal
-from launcher.checkpoint.choosing import Choice, newest_sound_checkpoint
+from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.checkpoint.identity import START_OVER, Objections
 from launcher.checkpoint.recording import launch_id, open_record, recording_failure, resume_note
-from launcher.diagnostics import LauncherError
+from launcher.config.recipe_rules import run_of
+from launcher.diagnostics import LauncherError, note
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
+from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
 
 
@@ -25,6 +27,7 @@ class Intent:
 
     resume: bool = False
     overwrite: bool = False
+    checkpoint: str | None = None  # to go on from, in place of the newest
     inputs: Sequence[tuple[str, str]] = ()  # paths that must survive, each with its option
 
 
@@ -41,41 +44,92 @@ def claim_folder(
         intent = replace(intent, resume=True, overwrite=False)
 
     def start() -> None:
-        if intent.resume:
-            terminal.report(choice.remarks)
-            for damaged in choice.damaged:
-                damaged.set_aside()
-            remove_partial_checkpoints(folder.checkpoints)
-        else:
+        checkpoint, origin = choice.checkpoint, _origin(folder, intent)
+        terminal.report(choice.remarks)
+        for damaged in choice.damaged:
+            damaged.set_aside()
+        if checkpoint and choice.branches:
+            aside = folder.set_aside_after(checkpoint.step)
+            terminal.report(
+                [note("branch", f"what came after step {checkpoint.step} is now in {aside}")]
+            )
+        if not intent.resume:
             folder.clear()
-        open_record(folder, placement, facts)
-        folder.drop_metrics_after(choice.checkpoint.step if choice.checkpoint else 0)
+        remove_partial_checkpoints(folder.checkpoints)
+        open_record(folder, placement, {**facts, "branched_from": origin})
+        is_own = checkpoint is None or _is_in(folder, checkpoint)
+        history = folder if is_own or not origin else RunFolder(run_of(origin))
+        folder.keep_history(checkpoint.step if checkpoint else 0, of=history)
 
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(folder.locked()))
         on_first_rank(lambda: check_folder_is_free(folder, intent))
         _check_folder_is_shared(folder)
-        choice = choose_start(folder, placement, objections, facts) if intent.resume else Choice()
+        choice = (
+            choose_start(folder, intent, placement, objections, facts)
+            if intent.resume
+            else Choice()
+        )
         on_first_rank(start)
         with recording_failure(folder):
             yield choice.checkpoint
 
 
 def choose_start(
-    folder: RunFolder, placement: Placement, objections: Objections, facts: Mapping[str, Any]
+    folder: RunFolder,
+    intent: Intent,
+    placement: Placement,
+    objections: Objections,
+    facts: Mapping[str, Any],
 ) -> Choice:
     """What a resume does, and says. Nothing is changed."""
-    choice = newest_sound_checkpoint(folder, objections)
-    said = resume_note(folder, choice.checkpoint, {"settings": placement.asked, **facts})
-    return replace(choice, remarks=(*choice.remarks, said))
+    origin, candidates = _origin(folder, intent), list_checkpoints(folder.checkpoints)
+    goes_back = _goes_back(folder, intent)
+    if origin and (goes_back or not candidates):
+        candidates = [Checkpoint(Path(origin))]
+    choice = first_sound_checkpoint(candidates, objections)
+    earlier = RunFolder(run_of(origin)) if origin and goes_back else folder
+    said = resume_note(earlier, choice.checkpoint, {"settings": placement.asked, **facts})
+    return replace(
+        choice, remarks=(*choice.remarks, said), branches=goes_back and folder.holds_results()
+    )
+
+
+def _origin(folder: RunFolder, intent: Intent) -> str | None:
+    """The checkpoint that the folder's line of training branched from, or is to."""
+    if intent.checkpoint:
+        return os.path.realpath(intent.checkpoint)
+    return (folder.record() or {}).get("branched_from") if intent.resume else None
+
+
+def _goes_back(folder: RunFolder, intent: Intent) -> bool:
+    """False when the same command is repeated, which continues the branch."""
+    return bool(intent.checkpoint) and _origin(folder, intent) != (folder.record() or {}).get(
+        "branched_from"
+    )
+
+
+def _is_in(folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    return checkpoint.path.resolve().parent == folder.checkpoints.resolve()
 
 
 def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
     for key, name in intent.inputs:
         path = Path(name).resolve()
-        if any(path.is_relative_to(each.resolve()) for each in (folder.model, folder.checkpoints)):
+        replaced = (
+            folder.model,
+            folder.checkpoints,
+            *[folder.path / "branches"] * intent.overwrite,
+        )
+        is_the_run = key == "model" and path == folder.path.resolve() and folder.record()
+        if is_the_run or any(path.is_relative_to(each.resolve()) for each in replaced):
             message = f"the {key} lies in {folder.path}, where this run would replace it"
             raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+    check_replaceable(folder.model)
+    is_anothers = intent.checkpoint and not _is_in(folder, Checkpoint(Path(intent.checkpoint)))
+    if is_anothers and _goes_back(folder, intent) and folder.holds_results():
+        message = f"{folder.path} holds another run than that of {intent.checkpoint}"
+        raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     if intent.overwrite and folder.record():
         return
     if folder.record() is None and folder.holds_results():

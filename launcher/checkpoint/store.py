@@ -54,18 +54,19 @@ class CheckpointStore:
             self._thread.shutdown()
             dist.destroy_process_group(self._group)
 
-    def save(self, step: int, facts: Mapping[str, Any]) -> None:
-        """`facts` go into the manifest."""
+    def save(self, step: int, facts: Mapping[str, Any], spare: int | None = None) -> None:
+        """`facts` go into the manifest. The checkpoint of step `spare` is not pruned."""
         self.wait()
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state = own_shards(state) if self.sharded else gathered(state)
         self._writing = self._thread.submit(
-            self._write, Checkpoint.at(self.folder, step), state, facts
+            self._write, Checkpoint.at(self.folder, step), state, facts, spare
         )
         if not self.sharded:
             self.wait()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, *names: str) -> None:
+        """The parts with these names, or all."""
         listed = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
         stored = {tuple(path[:2]) for path in listed.planner_data.values()}
 
@@ -76,8 +77,8 @@ class CheckpointStore:
             dcp.load({name: found}, checkpoint_id=checkpoint.path / TENSORS)
             return found
 
-        for name, part in self.parts.items():
-            part.restore(partial(fill, name))
+        for name in names or self.parts:
+            self.parts[name].restore(partial(fill, name))
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -88,7 +89,9 @@ class CheckpointStore:
         if writing:
             writing.result()
 
-    def _write(self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any]) -> None:
+    def _write(
+        self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any], spare: int | None
+    ) -> None:
         folder = checkpoint.partial
         with _naming_the_cause(checkpoint):
             writer = _Writer(folder / TENSORS, per_thread_copy_ahead=0)
@@ -100,13 +103,17 @@ class CheckpointStore:
             written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
             if is_first_rank():
                 self.describe(folder / DESCRIPTION)
-                written += [folder / TENSORS / ".metadata", *(folder / DESCRIPTION).rglob("*.*")]
+                written += [
+                    folder / TENSORS / ".metadata",
+                    *filter(Path.is_file, (folder / DESCRIPTION).rglob("*")),
+                ]
             listed = from_every_rank(describe_files(folder, written), self._group)
             if is_first_rank():
                 files = {name: entry for part in listed for name, entry in part.items()}
                 checkpoint.commit(files, **facts, identity=self.identity)
                 for old in list_checkpoints(self.folder)[self.keep :] if self.keep else ():
-                    old.remove()
+                    if old.step != spare:
+                        old.remove()
             dist.barrier(self._group)
 
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "migrate": "rewrite a profile for FSDP2",
     "schema": "print the JSON Schema of a profile",
     "export": "turn a checkpoint into a model folder",
+    "generate": "answer a prompt with a model, an adapter or a run's result",
     "plan": "estimate the memory of each profile, and recommend one",
     "compare": "train a few steps under several profiles",
     "plot": "draw loss, speed and memory of runs",

@@ -6,7 +6,7 @@ from launcher.cli.parser import Parser
 
 def main(words: list[str]) -> int:
     parser = Parser("export", "CHECKPOINT OUT [--merge] [--save_dtype DTYPE]")
-    help = "a checkpoint, a run folder (its newest checkpoint), or with --merge an adapter"
+    help = "a checkpoint, a run folder (its best or newest), or with --merge an adapter"
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
@@ -23,12 +23,13 @@ def main(words: list[str]) -> int:
     from launcher.quiet import quiet_libraries
 
     with quiet_libraries():
-        source = export(
+        source, remarks = export(
             args.checkpoint,
             args.out,
             merge=args.merge,
             dtype_name=args.save_dtype,
             trust_remote_code=args.trust_remote_code,
         )
+    terminal.report(remarks)
     terminal.out.print(f"exported {source} to {args.out}")
     return 0

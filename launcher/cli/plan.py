@@ -11,7 +11,8 @@ from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.options import as_flags
 from launcher.config.profile import shipped_profiles
-from launcher.config.recipe import RECIPE, resolve_recipe
+from launcher.config.recipe import RECIPE
+from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import resolve
 from launcher.config.settings import KEYS, Settings
 from launcher.diagnostics import LauncherError, has_errors

@@ -8,10 +8,8 @@ from typing import Any
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.layers import Layer
-from launcher.config.recipe import (
-    RECIPE_BY_ANY_NAME,
-    Recipe,
-    Task,
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe_rules import (
     check_complete,
     check_trainable,
     read_recipe,
@@ -22,8 +20,7 @@ from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
-from launcher.runs.folder import RunFolder
-from launcher.runs.saved import saved_recipe, saved_settings
+from launcher.runs.saved import earlier_record, saved_recipe, saved_settings
 
 
 def main(words: list[str], task: Task = "train") -> int:
@@ -92,7 +89,7 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
         args.recipe_layer(),
     ]
     recipe, saved = resolve_recipe(task, layers), None
-    if recipe.resume and (record := RunFolder(Path(recipe.output_dir)).record()):
+    if record := earlier_record(recipe):
         recipe, saved = (
             resolve_recipe(task, [saved_recipe(record), *layers]),
             saved_settings(record),

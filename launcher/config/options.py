@@ -40,7 +40,7 @@ class Option:
     parser: Callable[[Any], Any] | None = None  # for a value with a structure of its own
     remote: bool = True  # whether a request over HTTP may set it
     # Each default below is the safe side, so an option that forgets to speak loses nothing.
-    means: Literal["input", "input or Hub name", "output", "words"] = "input"  # what its text names
+    means: Literal["input", "input or Hub name", "output", "checkpoint", "words"] = "input"
     per_start: bool = False  # a resumed run does not inherit it
     per_machine: bool = False  # the machines of one job may differ in it
 

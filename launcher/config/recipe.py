@@ -1,25 +1,17 @@
-"""The options of the built-in trainer, declared once, and their resolution."""
+"""The options of the built-in trainer, declared once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from launcher.config.document import read_document
-from launcher.config.layers import Layer, Merge, canonical
 from launcher.config.options import Options, by_any_name, declared, option
-from launcher.config.settings import KEYS_BY_ANY_NAME, MODEL_PARALLEL_SIZES, Settings
 from launcher.config.structures import (
     SourceSpec,
     Weight,
     parse_arguments,
     parse_sources,
-    typed_scalar,
 )
-from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, warning
-from launcher.terminal import counted
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Task = Literal["train", "pretrain"]
@@ -106,15 +98,27 @@ class Recipe(DataOptions):
 
     model: str = option(
         None,
-        "A model's name on the Hub, or its folder. For pretrain, also a config.json.",
+        "A model or a LoRA adapter, by its Hub name or folder, or a finished run's folder. "
+        "For pretrain, also a config.json.",
         aliases=("model_name_or_path",),
         means="input or Hub name",
+    )
+    model_revision: str | None = option(
+        None,
+        "A branch, tag or commit on the Hub. A resume keeps the first start's commit.",
+        means="words",
     )
     tokenizer: str | None = option(
         None,
         "A name or a folder. By default the model's.",
         aliases=("tokenizer_name",),
         means="input or Hub name",
+    )
+    add_tokens: tuple[str, ...] = option(
+        (), "Tokens to add, such as <a>,</a>. The embeddings grow to hold them.", means="words"
+    )
+    eos_token: str | None = option(
+        None, "The end token, in place of the tokenizer's.", means="words"
     )
     trust_remote_code: bool = option(
         False, "Run code that comes with the model.", remote=False, per_start=True
@@ -172,9 +176,25 @@ class Recipe(DataOptions):
         "Names such as q_proj,v_proj. By default every linear layer but the head.",
         means="words",
     )
+    lora_modules_to_save: tuple[str, ...] | None = option(
+        None,
+        "Modules that are trained whole beside the adapter, or none. "
+        "By default the embeddings and the head, if the model is to learn new tokens.",
+        spellings={"none": ()},
+        means="words",
+    )
 
     eval_steps: NonNegativeInt = option(0, "Evaluate every N steps, as well as at the end.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    eval_samples: Annotated[int, Field(ge=0, le=1000)] = option(
+        0, "Answer this many held-out prompts at each evaluation, in samples.jsonl."
+    )
+    load_best_model_at_end: bool = option(
+        False, "Keep the checkpoint with the lowest evaluation loss, and make it the result."
+    )
+    early_stopping_patience: NonNegativeInt = option(
+        0, "Stop after this many evaluations in a row without a lower loss; 0 does not."
+    )
 
     output_dir: str = option(
         "runs/default", "The run folder.", means="output", remote=False, per_start=True
@@ -185,6 +205,13 @@ class Recipe(DataOptions):
     resume: bool = option(
         False,
         "Continue from the newest sound checkpoint, or start if there has never been one.",
+        remote=False,
+        per_start=True,
+    )
+    resume_from_checkpoint: str | None = option(
+        None,
+        "Go on from this checkpoint, in its own run or in a new output_dir.",
+        means="checkpoint",
         remote=False,
         per_start=True,
     )
@@ -213,7 +240,7 @@ class Recipe(DataOptions):
         paths = [
             (key, getattr(self, key))
             for key, each in self.declarations.items()
-            if each.is_path and each.means != "output" and key != "data"
+            if each.is_path and each.means.startswith("input") and key != "data"
         ]
         return [*(("data", each.path) for each in self.sources()), *(p for p in paths if p[1])]
 
@@ -230,133 +257,3 @@ class RecipeShorthands:
 RECIPE = declared(Recipe)
 RECIPE_KEYS = RECIPE | declared(RecipeShorthands)
 RECIPE_BY_ANY_NAME = by_any_name(RECIPE_KEYS)
-
-
-def read_recipe(path: Path) -> Layer:
-    document = read_document(path, Source.RECIPE)
-    layer = Layer(Source.RECIPE, RECIPE_BY_ANY_NAME, diagnostics=list(document.diagnostics))
-    for name, item in document.items.items():
-        if canonical(name) in KEYS_BY_ANY_NAME:
-            message = f"{name} is a setting, not a training option"
-            hint = f"put it in the profile, or pass --{name}"
-            layer.refuse("misplaced-key", message, item.origin, hint=hint)
-        else:
-            scalar = typed_scalar if canonical(name) == "chat_template_kwargs" else str
-            layer.read(name, item.plain(scalar), item.origin)
-    return layer
-
-
-def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
-    """The result's diagnostics may hold errors."""
-    merge = Merge(RECIPE, map(_fold, layers))
-    if task == "pretrain" or merge["lora_rank"]:
-        merge.defaults["learning_rate"] = 6e-4 if task == "pretrain" else 2e-4
-    if merge["max_steps"] and merge.level("epochs") > merge.level("max_steps"):
-        merge.set_aside("max_steps", None, cause="epochs")
-    if task == "pretrain" and merge["lora_rank"]:
-        message = "lora_rank would freeze the random weights that pretrain starts from"
-        merge.refuse("cannot-work", message, "lora_rank", hint="use `launcher train`")
-    if merge["overwrite_output_dir"] and merge["resume"]:
-        message = "resume and overwrite_output_dir contradict each other"
-        merge.refuse("conflict", message, "resume", "overwrite_output_dir", hint="pass one")
-    _check_weights(merge)
-    _check_rivals(merge, "eval_data", "eval_fraction")
-    _check_rivals(merge, "dataset_test_split", "eval_fraction")
-    _check_rivals(merge, "text_column", "prompt_column")
-    _check_rivals(merge, "text_column", "completion_column")
-    _check_dependents(merge)
-    return merge.freeze(Recipe)
-
-
-def _fold(layer: Layer) -> Layer:
-    layer = layer.copy()
-    if ratio := layer.entries.pop("warmup_ratio", None):
-        layer.say("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
-    return layer
-
-
-def _check_weights(merge: Merge) -> None:
-    sources = merge["data"] if isinstance(merge["data"], tuple) else [{}]
-    weighted, weights = sum("weight" in each for each in sources), merge["data_weights"]
-    if weights and weighted and merge.level("data") > merge.level("data_weights"):
-        merge.set_aside("data_weights", (), cause="data")
-    elif weights and weighted and merge.level("data") == merge.level("data_weights"):
-        merge.refuse(
-            "conflict", "data_weights and a source's weight exclude each other", "data_weights"
-        )
-    elif weights and len(weights) != len(sources):
-        message = f"data_weights has {len(weights)} for {counted(len(sources), 'source')}"
-        merge.refuse("bad-value", message, "data_weights", hint="give one for each source")
-    elif not weights and 0 < weighted < len(sources):
-        merge.refuse("bad-value", "only some sources have a weight", "data", hint="give each one")
-
-
-def _check_rivals(merge: Merge, *keys: str) -> None:
-    if all(merge[key] for key in keys):
-        earlier, later = sorted(keys, key=merge.level)
-        if merge.level(earlier) < merge.level(later):
-            merge.set_aside(earlier, merge.defaults[earlier], cause=later)
-        else:
-            merge.refuse("conflict", f"{earlier} and {later} exclude each other", *keys)
-
-
-def _check_dependents(merge: Merge) -> None:
-    needs = {
-        **dict.fromkeys(["lora_alpha", "lora_dropout", "lora_target_modules"], ("lora_rank",)),
-        **dict.fromkeys(
-            ["eval_steps", "eval_on_start"], ("eval_data", "eval_fraction", "dataset_test_split")
-        ),
-    }
-    for key, owners in needs.items():
-        overridden = max(map(merge.level, owners)) > merge.level(key)
-        if merge[key] and not any(merge[owner] for owner in owners) and not overridden:
-            merge.refuse("cannot-work", f"{key} needs {' or '.join(owners)}", key)
-    if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
-        message = "epochs has no effect beside max_steps"
-        merge.report(warning("no-effect", message, merge.origin("epochs")))
-    if merge["lr_scheduler_type"] == "constant":
-        if merge.given("warmup_steps") and merge["warmup_steps"]:
-            message = "warmup_steps has no effect under the constant schedule"
-            hint = "use constant_with_warmup"
-            merge.report(warning("no-effect", message, merge.origin("warmup_steps"), hint=hint))
-        merge.force("warmup_steps", 0.0, DEFAULT)
-
-
-def check_complete(recipe: Recipe) -> list[Diagnostic]:
-    hints = {"model": "pass --model", "data": "pass it as the first argument"}
-    return [
-        error("missing-key", f"no {key} is given", hint=hint)
-        for key, hint in hints.items()
-        if not (
-            getattr(recipe, key)
-            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
-        )
-    ]
-
-
-def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
-    """What the built-in trainer cannot do under these settings."""
-    found = [
-        error(
-            "cannot-work",
-            f"the built-in trainer does not use {key}",
-            settings.origin(key),
-            hint=f"pass --{key} 1, or start your own script with `launcher run`",
-        )
-        for key in MODEL_PARALLEL_SIZES
-        if getattr(settings, key) > 1
-    ]
-    if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
-        wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
-        found += [
-            error(
-                "cannot-work",
-                f"fsdp_use_orig_params: false makes parameters flat, so {key} cannot {wish}",
-                settings.origin("fsdp_use_orig_params"),
-                recipe.origin(key),
-                hint="pass --fsdp_use_orig_params true",
-            )
-            for key, wish in wishes.items()
-            if getattr(recipe, key)
-        ]
-    return found

@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from launcher.data.corpus import IGNORED_LABEL
-from launcher.data.findings import CUT, Seen
+from launcher.data.findings import BEYOND, CUT, STOP, Seen
 from launcher.data.rows import Row
 from launcher.data.samples import SampleReader, Tokenizing
 from launcher.data.shapes import Shape
@@ -37,14 +37,23 @@ class Encoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None  # it would trim the spaces out of the offsets
+        self._vocabulary = tokenizing.vocabulary
         self._added = frozenset(tokenizer.added_tokens_decoder)
         self._end = [tokenizer.eos_token_id]
         begins = tokenizer.backend_tokenizer.encode("a").ids[:1] == [tokenizer.bos_token_id]
         self._start = [tokenizer.bos_token_id] if begins else []
 
     def encode(self, shape: Shape, row: Row) -> Encoded:
+        encoded = self._encode(shape, row)
+        if len(encoded.ids) and encoded.ids.max() >= self._vocabulary:
+            encoded.seen.add((BEYOND, ""))
+        return encoded
+
+    def _encode(self, shape: Shape, row: Row) -> Encoded:
         seen: Seen = set()
         sample = self._reader.read(shape, row, seen)
+        if not (isinstance(sample, Tokens) or getattr(sample, "is_templated", False)):
+            seen.add((STOP, self._eos))
         if isinstance(sample, Passage):
             return self._passage(sample, seen)
         if isinstance(sample, Tokens):

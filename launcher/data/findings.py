@@ -12,9 +12,11 @@ Seen = set[tuple[str, str]]  # in one row: a kind of finding, and its subject
 
 ALPACA_AS = "prompt-format"  # the format that auto chose
 APPLIED = "applied"  # an option
+BEYOND = "beyond"  # a token that the model has no row for
 CAPPED = "rows-capped"
 CUT = "rows-cut"
 EMPTY_REPLY = "empty-reply"
+FORM = "form"  # of a prompt: chat, alpaca, plain, or instruction for plain with a blank line
 LOST = "not-rendered"  # a field
 STOP = "stop"  # a token that ends a trained reply
 STOP_IN_TEXT = "stop-in-text"  # a token

@@ -12,7 +12,7 @@ from launcher.config.recipe import DataOptions
 from launcher.data.cache import load_corpus
 from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
-from launcher.data.findings import ALPACA_AS, APPLIED, CUT, UNLABELLED, Findings
+from launcher.data.findings import ALPACA_AS, APPLIED, BEYOND, CUT, FORM, STOP, UNLABELLED, Findings
 from launcher.data.folders import Listing
 from launcher.data.mixing import Mixture
 from launcher.data.samples import Tokenizing
@@ -49,6 +49,7 @@ class RunData:
     order: DataOrder
     evaluation: dict[str, Corpus]  # by a short name
     remarks: tuple[Diagnostic, ...]
+    outgrows_the_model: bool  # whether it has a token past the model's vocabulary
 
     def identity(self) -> dict[str, Any]:
         """A position means the same rows only among the same tokens, in the same order."""
@@ -61,6 +62,17 @@ class RunData:
                 json.dumps([digest, shares, self.order.pack_tokens]).encode()
             ).hexdigest()
         return {"data": digest}
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """Those that end what is trained."""
+        return sorted({token for part in self.parts for token in part.findings.subjects(STOP)})
+
+    @property
+    def prompt_form(self) -> str | None:
+        """How prompts were written, if all were alike. `generate` then writes its own so."""
+        forms = {form for part in self.parts for form in part.findings.subjects(FORM)}
+        return forms.pop() if len(forms) == 1 else None
 
     def too_little(self) -> Diagnostic | None:
         if self.order.items() >= self.order.global_batch:
@@ -77,7 +89,7 @@ def load_data(
     global_batch: int,
     seed: int,
 ) -> RunData:
-    _check_template_arguments(options, tokenizing)
+    check_template_arguments(options, tokenizing.tokenizer, tokenizing.template_name)
     remarks, loaded = list(selection.remarks()), _load_alike(selection, tokenizing, cache)
     for part in loaded:
         remarks += part.findings.remarks(part.name, tokenizing.template_name, tokenizing.max_length)
@@ -109,7 +121,14 @@ def load_data(
             f"{part.name} is {share:.1%} of the mixture, and repeats {repeats:.3g} times an epoch"
         )
         remarks.append(note("mixture", message))
-    return RunData(parts, train, order, evaluation, tuple(remarks))
+    return RunData(
+        parts,
+        train,
+        order,
+        evaluation,
+        tuple(remarks),
+        any(part.findings.count(BEYOND) for part in loaded),
+    )
 
 
 def _load_alike(selection: Selection, tokenizing: Tokenizing, cache: Path) -> list[Part]:
@@ -128,11 +147,10 @@ def _load_alike(selection: Selection, tokenizing: Tokenizing, cache: Path) -> li
     return [load(source, as_chats) if "plain" in form else part for source, part, form in every]
 
 
-def _check_template_arguments(options: DataOptions, tokenizing: Tokenizing) -> None:
-    tokenizer = tokenizing.tokenizer
+def check_template_arguments(options: DataOptions, tokenizer: Any, template: str) -> None:
     for name in options.chat_template_kwargs or () if tokenizer.chat_template else ():
         if is_reserved(tokenizer, name) or not reads(tokenizer, name):
-            message = f"chat_template_kwargs: {tokenizing.template_name} has no argument {name}"
+            message = f"chat_template_kwargs: {template} has no argument {name}"
             raise LauncherError.of("cannot-work", message, options.origin("chat_template_kwargs"))
 
 

@@ -9,7 +9,7 @@ from launcher.data.chat.masks import ChatMasker
 from launcher.data.chat.template import reads
 from launcher.data.chat.turns import Chat, Turn, from_json, looks_like_turns, read_tools, read_turns
 from launcher.data.corpus import IGNORED_LABEL
-from launcher.data.findings import ALPACA_AS, APPLIED, LOST, UNUSED, ZERO_LABEL, Seen
+from launcher.data.findings import ALPACA_AS, APPLIED, FORM, LOST, UNUSED, ZERO_LABEL, Seen
 from launcher.data.rows import Row, texts_in
 from launcher.data.shapes import ALPACA, Shape, columns_of, preference_refusal
 from launcher.data.spans import Exchange, Passage, Sample, Span, Tokens
@@ -24,7 +24,7 @@ class Tokenizing:
     options: TokenOptions
     tokenizer: Any
     max_length: int
-    vocabulary: int
+    vocabulary: int  # the model's, which may be larger or smaller than the tokenizer's
     stop_ids: tuple[int, ...] = ()  # of the model's generation config
     alpaca_has_history: bool = False  # in another source of the run
 
@@ -38,11 +38,9 @@ class SampleReader:
     """Each method takes the columns that it uses out of `columns`."""
 
     def __init__(self, tokenizing: Tokenizing) -> None:
-        self._options, self._vocabulary = tokenizing.options, tokenizing.vocabulary
-        self._tokenizer, self._alpaca_has_history = (
-            tokenizing.tokenizer,
-            tokenizing.alpaca_has_history,
-        )
+        self._options, self._tokenizer = tokenizing.options, tokenizing.tokenizer
+        self._vocabulary = max(tokenizing.vocabulary, len(tokenizing.tokenizer))
+        self._alpaca_has_history = tokenizing.alpaca_has_history
         self._masker = ChatMasker(self._tokenizer, tokenizing.template_name, tokenizing.stop_ids)
 
     def read(self, shape: Shape, row: Row, seen: Seen) -> Sample:
@@ -92,6 +90,7 @@ class SampleReader:
             (APPLIED, key)
             for key in ("chat_template", "chat_template_kwargs", "assistant_only_loss")
         )
+        seen.add((FORM, "chat"))
         replies_only = self._options.assistant_only_loss
         return self._masker.mask(
             row, Chat(turns, tools), arguments, seen, replies_only=replies_only
@@ -131,6 +130,7 @@ class SampleReader:
             return self._chat(row, turns, columns, seen)
         if is_alpaca or form == "alpaca":
             pair = replace(pair, system=_text(row, columns, "system"))
+        seen.add((FORM, "instruction" if is_alpaca and form == "plain" else form))
         end, gap = self._tokenizer.eos_token, "\n\n" * is_alpaca
         exchange = (
             prompts.alpaca(pair, end) if form == "alpaca" else prompts.plain(pair, end, gap=gap)

@@ -1,5 +1,6 @@
 """Wrapping with FSDP1 on a mesh. accelerate gives it none, and leaves a wrapped model alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 from launcher.fsdp import torch_internals
-from launcher.fsdp.units import plain_name
+from launcher.fsdp.units import can_stand_alone, parameter_uses, plain_name
 from launcher.fsdp.weights import ReadRows, broadcast_from_first_rank, materialize
 
 
@@ -37,8 +38,7 @@ def wrap_with_fsdp1(
                     value.copy_(read(names[id(parameter)], slice(None)))
                 materialize(parameter, value)
 
-    apart = _trainable_leaves(model) if _must_keep_frozen_apart(model, plugin) else []
-    chosen = {*units, *apart}
+    chosen = {*units, *_odd_leaves(model, units, ignored, plugin.use_orig_params)}
     wrapped = FullyShardedDataParallel(
         model,
         device_mesh=mesh,
@@ -61,16 +61,33 @@ def wrap_with_fsdp1(
     return wrapped
 
 
-def _must_keep_frozen_apart(model: nn.Module, plugin: Any) -> bool:
-    """A flat parameter has one dtype, and without original parameters one `requires_grad`."""
-    frozen = {each.dtype for each in model.parameters() if not each.requires_grad}
-    trained = {each.dtype for each in model.parameters() if each.requires_grad}
-    return bool(frozen and trained) and (frozen != trained or not plugin.use_orig_params)
+def _odd_leaves(
+    model: nn.Module, units: list[nn.Module], ignored: list[nn.Module], use_orig_params: bool
+) -> list[nn.Module]:
+    """A flat parameter has one dtype, and without original parameters one `requires_grad`.
 
+    So a module whose parameters are of another kind than its unit's becomes a unit too.
+    """
 
-def _trainable_leaves(model: nn.Module) -> list[nn.Module]:
-    return [
-        module
-        for module in model.modules()
-        if any(each.requires_grad for each in module.parameters(recurse=False))
-    ]
+    def kind(parameter: torch.Tensor) -> tuple[torch.dtype, bool]:
+        return parameter.dtype, parameter.requires_grad and not use_orig_params
+
+    def members(module: nn.Module) -> Iterator[nn.Module]:
+        if next(module.parameters(recurse=False), None) is not None:
+            yield module
+        for child in module.children():
+            yield from () if child in apart else members(child)
+
+    apart, uses, odd = {*units, *ignored}, parameter_uses(model), []
+    for unit in (model, *units):
+        held = {module: list(module.parameters(recurse=False)) for module in members(unit)}
+        bound = [module for module in held if module is unit or not can_stand_alone(module, uses)]
+        largest = max(
+            (p for module in bound or held for p in held[module]), key=torch.numel, default=None
+        )
+        odd += [
+            module
+            for module, parameters in held.items()
+            if largest is not None and module not in bound and kind(parameters[0]) != kind(largest)
+        ]
+    return odd

@@ -87,9 +87,9 @@ def _units_by_class(model: nn.Module, names: Any, settings: Settings) -> list[nn
         message = f"{WRAP_CLASSES}: {', '.join(sorted(absent))} matches no module"
         raise _nothing_wrapped(model, message, settings, WRAP_CLASSES)
     units = [module for module in inner if class_names(module) & wanted]
-    uses = _parameter_uses(model)
+    uses = parameter_uses(model)
     for unit in units:
-        if not _can_stand_alone(unit, uses):
+        if not can_stand_alone(unit, uses):
             message = f"a {type(unit).__name__} cannot be a unit: it is tied to another module"
             raise _nothing_wrapped(model, f"{message}, or has no forward", settings, WRAP_CLASSES)
     return units
@@ -98,7 +98,7 @@ def _units_by_class(model: nn.Module, names: Any, settings: Settings) -> list[nn
 def _units_by_policy(model: nn.Module, policy: Policy) -> list[nn.Module]:
     """Bottom-up, as FSDP1 does it: a module counts only what no unit inside it holds."""
     chosen: set[nn.Module] = set()
-    uses = _parameter_uses(model)
+    uses = parameter_uses(model)
 
     def wrapped_within(module: nn.Module) -> int:
         size = sum(parameter.numel() for parameter in module.parameters())
@@ -106,7 +106,7 @@ def _units_by_policy(model: nn.Module, policy: Policy) -> list[nn.Module]:
             return 0
         wrapped = sum(map(wrapped_within, module.children()))
         wanted = policy(module=module, recurse=False, nonwrapped_numel=size - wrapped)
-        if wanted and module is not model and _can_stand_alone(module, uses):
+        if wanted and module is not model and can_stand_alone(module, uses):
             chosen.add(module)
             return size
         return wrapped
@@ -115,13 +115,13 @@ def _units_by_policy(model: nn.Module, policy: Policy) -> list[nn.Module]:
     return [module for module in model.modules() if module in chosen]
 
 
-def _parameter_uses(module: nn.Module) -> Counter[int]:
+def parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
 
-def _can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
+def can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
     has_forward = type(module).forward is not nn.Module.forward
-    return has_forward and all(uses[key] == count for key, count in _parameter_uses(module).items())
+    return has_forward and all(uses[key] == count for key, count in parameter_uses(module).items())
 
 
 def _nothing_wrapped(model: nn.Module, message: str, settings: Settings, key: str) -> LauncherError:

@@ -1,78 +1,218 @@
-"""LoRA adapters, through peft."""
+"""LoRA adapters, through peft.
 
+Modules that are saved beside an adapter are simply trained in place. peft's own wrapper would keep
+a frozen copy of each, and untie a tied pair.
+"""
+
+import re
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from launcher.config.recipe import Recipe
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, note
 from launcher.extras import import_extra
 from launcher.fsdp.claims import Claim
 from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft, Product
+from launcher.model.earlier_adapter import config_for_training, load_adapter_weights, with_names
+from launcher.model.text_part import all_outside, path_of
+
+_ALL_LINEAR = "all-linear"
+_AROUND = "base_model.model."  # what peft puts before every name
 
 
 def add_adapter(draft: Draft) -> Iterator[Claim]:
-    recipe = draft.blueprint.recipe
+    recipe, earlier = draft.blueprint.recipe, draft.blueprint.stored.adapter
     if not recipe.lora_rank:
         return
     peft = import_extra("peft", extra="lora")
-    draft.model = model = _wrap(peft, draft.base, recipe)
+    whole = _trained_whole(draft)
+    config = (
+        config_for_training(peft, earlier, draft.text_part) if earlier else _new_config(peft, draft)
+    )
+    config.lora_dropout = recipe.lora_dropout
+    outside = [all_outside(draft.text_part.paths)] * bool(draft.text_part.paths)
+    if excluded := [*outside, *(rf"{re.escape(path)}(\..*)?" for path in whole)]:
+        config.exclude_modules = _or_excluded(config, excluded)
+    draft.model = model = _wrap(peft, draft, config)
+    _refuse_bare_parameters_on_fsdp1(draft, model.peft_config["default"])
     if draft.has_values:
         _initialize(model, recipe.seed)
-    config = deepcopy(model.peft_config["default"])
-    config.base_model_name_or_path, config.inference_mode = draft.blueprint.stored.address, True
+    for path in whole:
+        draft.base.get_submodule(path).requires_grad_(True)
     draft.product = Product(
-        "adapter", _saved_names(peft, model), torch.float32, config.save_pretrained
+        "adapter", _saved_names(peft, draft, whole), _saved_config(draft, whole)
     )
+    if earlier:
+        load_adapter_weights(earlier, model, draft.product.names, has_values=draft.has_values)
+    own_ranks = set((earlier.config.get("rank_pattern") or {}).values()) if earlier else set()
     yield Claim(
         ("lora_rank",),
         "the adapter's rank",
-        lambda live: ([recipe.lora_rank], _ranks(live.model, recipe.lora_rank)),
+        lambda live: ([recipe.lora_rank], _ranks(live.model, recipe.lora_rank, own_ranks)),
     )
 
 
-def _saved_names(peft: Any, model: Any) -> dict[str, str]:
-    state = model.state_dict()
-    live_names = {id(tensor): name for name, tensor in state.items()}
-    saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
-    return {live_names[id(tensor)]: name for name, tensor in saved.items()}
+def _trained_whole(draft: Draft) -> list[str]:
+    """The paths of the modules that are saved beside the adapter. A tied pair goes together."""
+    blueprint, base = draft.blueprint, draft.base
+    recipe, modules, earlier = blueprint.recipe, _modules(draft), blueprint.stored.adapter
+    named = [
+        *(recipe.lora_modules_to_save or ()),
+        *((earlier and earlier.config.get("modules_to_save")) or ()),
+    ]
+    paths = [path for name in named for path in _matches(draft, name)]
+    edges = [
+        path_of(each, base) for each in (base.get_input_embeddings(), base.get_output_embeddings())
+    ]
+    is_targeted = any(
+        _is_called(path, name) for path in edges for name in recipe.lora_target_modules
+    )
+    is_ours_to_say = recipe.lora_modules_to_save is None and not is_targeted
+    if blueprint.stored.vocabulary_in_files or (blueprint.has_new_tokens and is_ours_to_say):
+        if not set(edges) <= set(paths):
+            message = (
+                f"the model has new tokens to learn, so {' and '.join(edges)} are trained whole"
+            )
+            draft.remarks.append(note("modules-to-save", message))
+        paths += edges
+    if modules[edges[0]].weight is modules[edges[1]].weight and set(edges) & set(paths):
+        paths += edges
+    return sorted(set(paths))
 
 
-def _ranks(model: torch.nn.Module, asked: int) -> list[int]:
+def _new_config(peft: Any, draft: Draft) -> Any:
+    recipe = draft.blueprint.recipe
+    named = [name for name in recipe.lora_target_modules if name != _ALL_LINEAR]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
+        target_modules=_ALL_LINEAR
+        if _ALL_LINEAR in recipe.lora_target_modules or not named
+        else named,
+    )
+    if named and _ALL_LINEAR in recipe.lora_target_modules:  # peft takes that word only alone
+        config = peft.get_peft_model(draft.blueprint.stored.empty_model(), config).peft_config[
+            "default"
+        ]
+        config.target_modules = {*config.target_modules, *named}
+    return config
+
+
+def _or_excluded(config: Any, patterns: list[str]) -> str:
+    said = config.exclude_modules or ()
+    earlier = [said] if isinstance(said, str) else [rf"(.*\.)?{re.escape(name)}" for name in said]
+    return "|".join(f"(?:{each})" for each in (*earlier, *patterns))
+
+
+def _wrap(peft: Any, draft: Draft, config: Any) -> Any:
+    names = [name for name in draft.blueprint.recipe.lora_target_modules if name != _ALL_LINEAR]
+    modules, hint = _modules(draft), _layers(draft)
+    unmatched = [name for name in names if not any(_is_called(path, name) for path in modules)]
+    try:
+        model, refusal = peft.get_peft_model(draft.base, config), None
+        config = model.peft_config["default"]
+    except ValueError as raised:
+        refusal = str(raised)
+    # peft is content when any one matches. Experts' names it takes out, and finds itself.
+    for name in unmatched if not draft.blueprint.stored.adapter else ():
+        if name in config.target_modules and "fused" not in (refusal or ""):
+            refusal = f"{name} matches no module"
+    if refusal:
+        origin = draft.blueprint.recipe.origin("lora_target_modules")
+        raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}", origin, hint=hint)
+    return model
+
+
+def _refuse_bare_parameters_on_fsdp1(draft: Draft, config: Any) -> None:
+    """peft adapts those by parametrizing them, and FSDP1 has put plain views in their place."""
+    settings = draft.blueprint.settings
+    if settings.is_fsdp1 and config.target_parameters:
+        names = sorted({".".join(name.split(".")[-2:]) for name in config.target_parameters})
+        raise LauncherError.of(
+            "cannot-work",
+            f"fsdp_version: 1 cannot train an adapter on {', '.join(names)}",
+            settings.origin("fsdp_version"),
+            hint="pass --fsdp_version 2, or name other layers, as in "
+            "--lora_target_modules q_proj,k_proj,v_proj,o_proj",
+        )
+
+
+def _saved_names(peft: Any, draft: Draft, whole: list[str]) -> dict[str, str]:
+    state = draft.model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    saved = peft.get_peft_model_state_dict(draft.model, state, save_embedding_layers=False)
+    saved |= {
+        name: each
+        for name, each in state.items()
+        if name.startswith(tuple(f"{_AROUND}{p}." for p in whole))
+    }
+    own_name = draft.text_part.own_name
+    return {
+        _AROUND + own_name(name.removeprefix(_AROUND)): first_names[id(each)]
+        for name, each in saved.items()
+    }
+
+
+def _saved_config(draft: Draft, whole: list[str]) -> Any:
+    """For the model in its own class."""
+    stored, part = draft.blueprint.stored, draft.text_part
+    config = deepcopy(cast(Any, draft.model).peft_config["default"])
+    config.base_model_name_or_path, config.revision, config.inference_mode = (
+        stored.address,
+        stored.commit,
+        True,
+    )
+    config.modules_to_save = list(map(part.own_name, whole)) or None
+    config.exclude_modules = (
+        stored.adapter.config.get("exclude_modules") if stored.adapter else None
+    ) or (all_outside(part.paths.values()) if part.paths else None)
+    return with_names(config, part.own_name)
+
+
+def _ranks(model: torch.nn.Module, asked: int, own_ranks: set[int]) -> list[int]:
     """peft gives experts' fused gate and up projections the rank of both together."""
     layers = (vars(module) for module in model.modules() if "LoraLayer" in class_names(module))
     found = {
         (layer.get("parameter_name"), rank) for layer in layers for rank in layer["r"].values()
     }
-    return sorted({asked if each == ("gate_up_proj", 2 * asked) else each[1] for each in found})
+    is_as_asked = {("gate_up_proj", 2 * asked), *(each for each in found if each[1] in own_ranks)}
+    return sorted({asked if each in is_as_asked else each[1] for each in found})
 
 
-def _wrap(peft: Any, model: Any, recipe: Recipe) -> Any:
-    layers = {name.rpartition(".")[2]: name for name, m in model.named_modules() if _is_layer(m)}
-    names = [name for name, _ in model.named_modules()]
-    targets = [target for target in recipe.lora_target_modules if target != "all-linear"]
-    for target in targets:  # peft is content when any one of them matches
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            raise LauncherError.of(
-                "bad-value",
-                f"lora_target_modules: {target} matches no module",
-                recipe.origin("lora_target_modules"),
-                hint=f"this model's layers are {', '.join(layers)}",
-            )
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=recipe.lora_rank,
-        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
-        lora_dropout=recipe.lora_dropout,
-        target_modules=targets or "all-linear",
+def _modules(draft: Draft) -> dict[str, Any]:
+    return {
+        path: module for path, module in draft.base.named_modules() if draft.text_part.holds(path)
+    }
+
+
+def _is_called(path: str, name: str) -> bool:
+    return path == name or path.endswith(f".{name}")
+
+
+def _matches(draft: Draft, name: str) -> list[str]:
+    key, own_name = "lora_modules_to_save", draft.text_part.own_name
+    found = [
+        path
+        for path in _modules(draft)
+        if _is_called(path, name) or _is_called(own_name(path), name)
+    ]
+    if not found:
+        origin = draft.blueprint.recipe.origin(key)
+        raise LauncherError.of(
+            "bad-value", f"{key}: {name} matches no module", origin, hint=_layers(draft)
+        )
+    return found
+
+
+def _layers(draft: Draft) -> str:
+    layers = (path for path, module in _modules(draft).items() if _is_layer(module))
+    return (
+        f"this model's layers are {', '.join(dict.fromkeys(p.rpartition('.')[2] for p in layers))}"
     )
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as refusal:
-        raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}") from None
 
 
 def _initialize(model: Any, seed: int) -> None:

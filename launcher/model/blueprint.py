@@ -1,20 +1,21 @@
 """What is to be built, and the model while its stages work on it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from launcher.config.devices import Device
-from launcher.config.recipe import Recipe, resolve_recipe
+from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import Diagnostic, LauncherError
+from launcher.model.earlier_adapter import with_the_adapters_options
 from launcher.model.loss import Loss
 from launcher.model.stored import StoredModel
+from launcher.model.text_part import TextPart
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -26,12 +27,18 @@ class Blueprint:
     settings: Settings
     device: Device
     dtype: torch.dtype  # in which the stored weights are loaded
+    has_new_tokens: bool = False
 
     @classmethod
     def for_training(
         cls, stored: StoredModel, recipe: Recipe, settings: Settings, device: Device
     ) -> Self:
         """Frozen weights need no fp32 master copy."""
+        recipe = (
+            with_the_adapters_options(recipe, stored.adapter, settings)
+            if stored.adapter
+            else recipe
+        )
         stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
         dtype = stored.stored_dtype if stays_frozen else torch.float32
         return cls(stored, recipe, settings, device, dtype)
@@ -56,9 +63,8 @@ class Product:
     """The part of a model that training changes, and so checkpoints and `model/` hold."""
 
     noun: str
-    names: dict[str, str]  # of its tensors: in the live model, and in a model folder
-    dtype: torch.dtype  # in which it is saved, unless the user says
-    describe: Callable[[Path], None]  # writes its config files
+    names: dict[str, str]  # of its tensors: in the model's own class or peft's file, and live
+    adapter_config: Any = None
 
 
 @dataclass
@@ -70,7 +76,9 @@ class Draft:
     model: nn.Module  # that, with whatever is around it
     has_values: bool  # false where only shapes count
     loss: Loss
+    text_part: TextPart
     product: Product
+    remarks: list[Diagnostic] = field(default_factory=list)
     fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
 
     @property

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from torch import nn
 
@@ -14,13 +12,27 @@ from launcher.model.adapter import add_adapter
 from launcher.model.blueprint import Blueprint, Draft, Product
 from launcher.model.fast_path import chunk_loss, pack_attention, recompute_norms
 from launcher.model.loss import PlainLoss
-from launcher.model.stored import StoredModel
+from launcher.model.text_part import TextPart, tied_names
 from launcher.model.weights import Weights
 
 Stage = Callable[[Draft], Iterable[Claim]]
 
+
+def freeze_other_senses(draft: Draft) -> Iterable[Claim]:
+    """Text gives a vision tower no gradient, and weight decay would still wear it away."""
+    for name, parameter in draft.base.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and draft.text_part.holds(name))
+    return ()
+
+
 # `fsdp/readying.py` has the stages after these, which scripts' models pass too.
-STAGES: tuple[Stage, ...] = (add_adapter, pack_attention, chunk_loss, recompute_norms)
+STAGES: tuple[Stage, ...] = (
+    freeze_other_senses,
+    add_adapter,
+    pack_attention,
+    chunk_loss,
+    recompute_norms,
+)
 
 
 @dataclass(frozen=True)
@@ -40,22 +52,12 @@ class Built:
 
 def build_model(blueprint: Blueprint, weights: Weights) -> Built:
     base = weights(blueprint)
-    model, stored = base.model, blueprint.stored
-    names = {name: name for name in model.state_dict().keys() - _tied_names(model).keys()}
-    product = Product("model", names, stored.stored_dtype, partial(_describe, stored))
-    draft = Draft(blueprint, model, model, base.has_values, PlainLoss(model.config), product)
+    model, text_part = base.model, TextPart.of(blueprint.stored, base.model)
+    saved = filter(text_part.holds, model.state_dict().keys() - tied_names(model).keys())
+    product = Product("model", {text_part.own_name(name): name for name in saved})
+    draft = Draft(
+        blueprint, model, model, base.has_values, PlainLoss(model.config), text_part, product
+    )
     claims = [claim for stage in STAGES for claim in stage(draft)]
     read_rows = base.unread.reader_for(draft.model) if base.unread else None
-    return Built(draft, claims, _tied_names(draft.model), read_rows)
-
-
-def _tied_names(model: nn.Module) -> dict[str, str]:
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(parameter)] for name, parameter in every if name != first[id(parameter)]}
-
-
-def _describe(stored: StoredModel, folder: Path) -> None:
-    stored.config.save_pretrained(folder)
-    if stored.generation_config:
-        stored.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    return Built(draft, claims, tied_names(draft.model), read_rows)

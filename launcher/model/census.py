@@ -16,6 +16,7 @@ class Census:
     blocks: tuple[int, ...]  # the parameters of each
     vocabulary: int
     trained_layers: list[str]  # their names, with N for a block's number
+    idle_parts: tuple[str, ...]  # paths of the modules that text never reaches
 
     @classmethod
     def of(cls, draft: Draft) -> Self:
@@ -27,6 +28,9 @@ class Census:
             trained=sum(each.numel() for each in trained.values()),
             frozen_bytes=sum(each.nbytes for each in named.values() if not each.requires_grad),
             blocks=tuple(sum(each.numel() for each in block.parameters()) for block in blocks),
+            idle_parts=tuple(
+                name for name, _ in draft.base.named_modules() if draft.text_part.is_idle(name)
+            ),
             vocabulary=len(draft.base.get_input_embeddings().weight),
             trained_layers=sorted({re.sub(r"\.\d+\.", ".N.", name) for name in trained}),
         )

@@ -1,54 +1,72 @@
 """`launcher export`: a model folder from a checkpoint, a run or an adapter."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.fsdp.placement import DTYPES
+from launcher.model.belongings import add_absent_belongings
+from launcher.model.blueprint import Blueprint
+from launcher.model.build import build_model
+from launcher.model.finding import find_model, weight_files
+from launcher.model.layout import Layout
 from launcher.model.merging import merge_adapter
-from launcher.model.stored import find_model
-from launcher.model.writing import holds_an_adapter, saved_dtype, write_adapter, write_model
+from launcher.model.stored import StoredModel
+from launcher.model.weights import meta_weights
+from launcher.model.writing import (
+    holds_an_adapter,
+    model_folder,
+    require_room,
+    saved_dtype,
+    write_adapter,
+    write_afresh,
+    write_like_the_source,
+)
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, TENSORS, Checkpoint, list_checkpoints
-from launcher.runs.files import appearing_whole
+from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
 
 
 def export(
     path: Path, out: Path, *, merge: bool, dtype_name: str | None, trust_remote_code: bool
-) -> Path:
-    """Returns what `path` turned out to mean: a checkpoint, or an adapter's folder."""
+) -> tuple[Path, list[Diagnostic]]:
+    """Returns what `path` turned out to mean, a checkpoint or an adapter's folder, and remarks."""
+    check_replaceable(out)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise LauncherError.of("folder-taken", f"{out} is not empty", hint="name a new folder")
+    dtype = DTYPES.get(dtype_name or "")
     path = _find_input(path, merge)
     if merge and not (holds_an_adapter(path) or holds_an_adapter(path / DESCRIPTION)):
         raise LauncherError.of("no-adapter", f"--merge needs a LoRA adapter, and {path} has none")
-    dtype = DTYPES.get(dtype_name or "")
-    with appearing_whole(out) as partial:
+    with model_folder(out) as folder:
         if holds_an_adapter(path):
-            merge_adapter(path, partial, dtype, trust_remote_code)
-        elif merge:
-            adapter = partial / "adapter"
-            _from_checkpoint(Checkpoint(path), adapter, torch.float32, trust_remote_code)
-            merge_adapter(adapter, partial, dtype, trust_remote_code)
-            shutil.rmtree(adapter)
-        else:
-            _from_checkpoint(Checkpoint(path), partial, dtype, trust_remote_code)
-    return path
+            return path, merge_adapter(path, folder, dtype, trust_remote_code)
+        if not merge:
+            return path, _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
+        _from_checkpoint(Checkpoint(path), folder / "adapter", torch.float32, trust_remote_code)
+        remarks = merge_adapter(folder / "adapter", folder, dtype, trust_remote_code)
+        shutil.rmtree(folder / "adapter")
+        return path, remarks
 
 
 def _find_input(path: Path, merge: bool) -> Path:
     run = RunFolder(path)
     if merge and holds_an_adapter(path):
         return path
-    is_finished = (run.record() or {}).get("status") == "succeeded"
+    record = run.record() or {}
+    is_finished = record.get("status") == "succeeded"
     if merge and is_finished and holds_an_adapter(run.model):
         return run.model
     if checkpoints := list_checkpoints(run.checkpoints):
-        path = checkpoints[0].path
+        best = (
+            each for each in checkpoints if is_finished and each.step == record.get("best_step")
+        )
+        path = next(best, checkpoints[0]).path
     elif not ((path / MANIFEST).exists() or (path / TENSORS).exists()):
         hint = "name a run folder, or a checkpoints/step-N in one"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {path}", hint=hint)
@@ -60,30 +78,69 @@ def _find_input(path: Path, merge: bool) -> Path:
 
 def _from_checkpoint(
     checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool
-) -> None:
+) -> list[Diagnostic]:
     shutil.copytree(checkpoint.path / DESCRIPTION, folder, dirs_exist_ok=True)
     manifest = checkpoint.manifest()
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     if holds_an_adapter(folder):
-        weights = _read_weights(checkpoint, dtype or torch.float32)
+        weights = _read_weights(checkpoint, lambda _: dtype or torch.float32)
         # Without that key, an adapter holds LoRA's two matrices alone.
-        names = manifest.get("saved_as") or {name: name.replace(".default", "") for name in weights}
-        write_adapter(folder, {names.get(name, name): value for name, value in weights.items()})
-    else:
-        stored = find_model(str(folder), trust_remote_code=trust_remote_code)
-        dtype = dtype or stored.stored_dtype
-        write_model(folder, _read_weights(checkpoint, dtype), stored, dtype)
+        names = manifest.get("saved_as") or {name.replace(".default", ""): name for name in weights}
+        write_adapter(folder, {saved: weights[live] for saved, live in names.items()})
+        return []
+    stored = find_model(str(folder), trust_remote_code=trust_remote_code)
+    layout, remarks = _layout_of_the_source(stored, manifest["identity"], folder)
+    if layout is None:
+        usual = dtype or stored.stored_dtype
+        write_afresh(folder, _read_weights(checkpoint, lambda _: usual), stored, usual)
+        return remarks
+    require_room(folder, layout.size(dtype))
+    names = build_model(Blueprint.plain(stored, torch.float32), meta_weights).draft.product.names
+    dtypes = {
+        names[name]: each for name, each in layout.dtypes_by_name(dtype).items() if name in names
+    }
+    weights = _read_weights(checkpoint, lambda name: dtypes.get(name, torch.float32))
+    return write_like_the_source(
+        folder, {own: weights[live] for own, live in names.items()}, layout, dtype
+    )
 
 
-def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _layout_of_the_source(
+    stored: StoredModel, identity: dict[str, Any], folder: Path
+) -> tuple[Layout | None, list[Diagnostic]]:
+    """Also adds what belongs to the source, and the checkpoint lacks."""
+    if identity["task"] == "pretrain":
+        return None, []
+    try:
+        revision = identity.get("model revision")
+        source = find_model(
+            identity["model"], revision=revision, trust_remote_code=stored.trust_remote_code
+        )
+        layout = Layout.of(
+            source.with_vocabulary(stored.config.get_text_config().vocab_size), weight_files(source)
+        )
+    except LauncherError as absent:
+        message = (
+            f"only what was trained is written, and it is not checked against its source: {absent}"
+        )
+        return None, [warning("no-source", message)]
+    add_absent_belongings(source.folder, folder)
+    return layout, []
+
+
+def _read_weights(
+    checkpoint: Checkpoint, dtype_of: Callable[[str], torch.dtype]
+) -> dict[str, torch.Tensor]:
     """Loading casts tensor by tensor, so there is only ever this one copy."""
     listed: Any = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
+    entries = {
+        k.removeprefix("model."): v
+        for k, v in listed.state_dict_metadata.items()
+        if k.startswith("model.")
+    }
     weights = {
-        key.removeprefix("model."): torch.empty(
-            entry.size, dtype=saved_dtype(entry.properties.dtype, dtype)
-        )
-        for key, entry in listed.state_dict_metadata.items()
-        if key.startswith("model.")
+        name: torch.empty(entry.size, dtype=saved_dtype(entry.properties.dtype, dtype_of(name)))
+        for name, entry in entries.items()
     }
     dcp.load({"model": weights}, checkpoint_id=checkpoint.path / TENSORS, no_dist=True)
     return weights

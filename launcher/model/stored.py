@@ -1,22 +1,24 @@
-"""A model as it lies in a folder or on the Hub: its config and its weight files."""
+"""A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it."""
 
-import json
-import os
+import errno
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+import transformers
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.utils import cached_file
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from launcher.diagnostics import LauncherError
+from launcher.model.vocabulary import grow_embeddings
 
-_SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -25,25 +27,44 @@ class StoredModel:
     config: Any
     generation_config: Any
     trust_remote_code: bool = False
+    folder: Path | None = None  # of its files; None for a lone config
+    commit: str | None = None  # on the Hub
+    adapter: "StoredAdapter | None" = None  # that training is to go on with
+    vocabulary_in_files: int | None = None  # if the config's has grown past it
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return self.config.dtype or torch.float32
+        return self.config.dtype or self.config.get_text_config().dtype or torch.float32
 
     @property
     def address(self) -> str:
-        """The same from any working directory."""
-        return str(Path(self.name).resolve()) if Path(self.name).exists() else self.name
+        return address_of(self.name)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens at which the model, as it is stored, stops generating."""
-        ids = getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
-        return tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,)
+        return as_ids(
+            getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
+        )
 
     @property
     def max_positions(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def wrapper_class(self) -> Any:
+        """That of a multimodal model. For training, transformers may give its text part alone."""
+        is_composite = self.config.get_text_config() is not self.config
+        names = self.config.architectures if is_composite else None
+        found = getattr(transformers, names[0], None) if names else None
+        return found if getattr(found, "config_class", None) is type(self.config) else None
+
+    def with_vocabulary(self, size: int) -> Self:
+        if size <= (before := self.config.get_text_config().vocab_size):
+            return self
+        config = deepcopy(self.config)
+        config.get_text_config().vocab_size = size
+        return replace(self, config=config, vocabulary_in_files=self.vocabulary_in_files or before)
 
     def random_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         return AutoModelForCausalLM.from_config(
@@ -52,80 +73,73 @@ class StoredModel:
 
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
-        with (
-            explained(f"{self.name} as a causal model"),
-            init_empty_weights(include_buffers=False),
-        ):
+        with explained(f"{self.name} as a causal model"), init_empty_weights(include_buffers=False):
             model = self.random_model(dtype, **options)
         model.tie_weights()
         return model
 
-    def pretrained_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        return AutoModelForCausalLM.from_pretrained(
-            self.name, dtype=dtype, trust_remote_code=self.trust_remote_code, **options
+    def outline(self) -> Any:
+        """The names and shapes of the model in its own class."""
+        with no_init_weights():
+            if not self.wrapper_class:
+                return self.empty_model()
+            with explained(self.name), init_empty_weights(include_buffers=False):
+                model = self.wrapper_class._from_config(deepcopy(self.config))
+        model.tie_weights()
+        return model
+
+    def pretrained_model(
+        self, dtype: torch.dtype, *, in_own_class: bool = False, **options: Any
+    ) -> Any:
+        loader = (in_own_class and self.wrapper_class) or AutoModelForCausalLM
+        model = loader.from_pretrained(
+            self.name,
+            revision=self.commit,
+            dtype=dtype,
+            trust_remote_code=self.trust_remote_code,
+            **options,
         )
-
-    def weight_files(self, *, safetensors_only: bool) -> list[Path]:
-        """Downloads them, so that the ranks need not."""
-        for name in [_SAFETENSORS] if safetensors_only else [_SAFETENSORS, _PICKLES]:
-            if single := self._fetch(name):
-                return [single]
-            if index := self._fetch(f"{name}.index.json"):
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                with explained(f"the weights of {self.name}"):
-                    if any(
-                        Path(each).name != each or Path(each).suffix != Path(name).suffix
-                        for each in shards
-                    ):
-                        raise ValueError("its index names a file of another kind or folder")
-                    return [Path(cached_file(self.name, shard)) for shard in shards]
-        wanted = "safetensors weights" if safetensors_only else "weights"
-        hint = "`launcher pretrain` starts from random weights"
-        raise LauncherError.of("no-weights", f"{self.name} has no {wanted}", hint=hint)
-
-    def has_weights(self) -> bool:
-        """Without downloading them."""
-        if Path(self.name).exists():
-            return any(Path(self.name).glob("*.safetensors")) or any(Path(self.name).glob("*.bin"))
-        return True  # a model is published for its weights
-
-    def _fetch(self, name: str) -> Path | None:
-        try:
-            found = None if Path(self.name).is_file() else cached_file(self.name, name)
-        except OSError:
-            return None
-        return Path(found) if found else None
+        if self.vocabulary_in_files:
+            grow_embeddings(model, self.config.get_text_config().vocab_size)
+        return model
 
 
-def find_model(name: str, *, trust_remote_code: bool = False) -> StoredModel:
-    is_path = name.startswith((".", "/", "~")) or name.endswith(".json")
-    if is_path and not os.path.exists(name):
-        raise LauncherError.of("no-model", f"there is no model at {name}")
-    with explained(f"the model {name}", hint="check its name, and that you may read it"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    if "/" in str(config._attn_implementation) and not trust_remote_code:
-        message = f"the config of {name} asks for attention code from the Hub"
-        raise LauncherError.of(
-            "no-model", message, hint="read that code, then pass --trust_remote_code"
-        )
-    if getattr(config, "quantization_config", None):
-        raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
-    return StoredModel(name, config, _generation_config(name), trust_remote_code)
+@dataclass(frozen=True)
+class StoredAdapter:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    commit: str | None = None
+
+    @property
+    def weights_file(self) -> Path:
+        return self.folder / ADAPTER_WEIGHTS
 
 
-def _generation_config(name: str) -> Any:
-    with suppress(OSError, ValueError):
-        if not Path(name).is_file():
-            return GenerationConfig.from_pretrained(name)
-    return None
+def as_ids(said: int | list[int] | None) -> tuple[int, ...]:
+    return tuple(said) if isinstance(said, list) else () if said is None else (said,)
+
+
+def address_of(name: str) -> str:
+    """The same from any working directory."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
 
 
 @contextmanager
 def explained(what: str, hint: str | None = None) -> Iterator[None]:
     try:
         yield
+    except LauncherError:
+        raise
     except Exception as failure:  # transformers and the Hub's client raise many kinds
-        cause = str(failure).strip().partition("\n")[0]
+        cause = str(_of_this_machine(failure) or failure).strip().partition("\n")[0]
         if "trust_remote_code" in str(failure):
             cause, hint = "it runs code of its own", "read that code, then pass --trust_remote_code"
         raise LauncherError.of("no-model", f"cannot load {what}: {cause}", hint=hint) from None
+
+
+def _of_this_machine(failure: BaseException | None) -> OSError | None:
+    """A full disk, say, which the libraries report as a model that is not there."""
+    while failure and getattr(failure, "errno", None) not in _DISK_ERRORS:
+        failure = failure.__cause__ or failure.__context__
+    return failure if isinstance(failure, OSError) else None

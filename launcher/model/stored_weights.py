@@ -1,37 +1,34 @@
 """Reading slices of a model's parameters straight from its safetensors files."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
 
 from launcher.fsdp.weights import ReadRows
+from launcher.model.layout import converts_on_loading
+from launcher.model.tensor_files import TensorFiles
+from launcher.model.vocabulary import grown
 
 
 class StoredWeights:
-    def __init__(self, files: list[Path], model: Any) -> None:
+    def __init__(self, files: TensorFiles, model: Any) -> None:
         """`model` is an empty transformers model, before any adapter renames its parameters."""
-        self._stored: dict[str, tuple[Path, list[int]]] = {}
-        for path in files:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                self._stored |= {name: (path, file.get_slice(name).get_shape()) for name in names}
+        self._files, self._model = files, model
         self._keys: dict[int, set[str]] = {}
-        self._model = model
+        self._shapes: dict[str, tuple[int, ...]] = {}  # in the model
         prefix = f"{model.base_model_prefix}."
         for name, tensor in model.state_dict(keep_vars=True).items():
-            spellings = {name, name.removeprefix(prefix)}
-            self._keys.setdefault(id(tensor), set()).update(spellings & self._stored.keys())
+            keys = {name, name.removeprefix(prefix)} & files.entries.keys()
+            self._keys.setdefault(id(tensor), set()).update(keys)
+            self._shapes |= dict.fromkeys(keys, tuple(tensor.shape))
 
     def match_the_model(self) -> bool:
-        """False if transformers must convert them on loading, as when it fuses experts."""
-        conversions = get_model_conversion_mapping(self._model)
-        return not any(isinstance(each, WeightConverter) for each in conversions) and all(
-            [self._stored[key][1] for key in self._keys[id(tensor)]] == [list(tensor.shape)]
-            for tensor in self._model.state_dict(keep_vars=True).values()
+        """False if transformers must rename or convert them, as when it fuses experts."""
+        is_each_stored_once = all(len(keys) == 1 for keys in self._keys.values())
+        return (
+            self._files.can_be_sliced
+            and is_each_stored_once
+            and not converts_on_loading(self._model)
         )
 
     def load_buffers(self) -> None:
@@ -45,10 +42,11 @@ class StoredWeights:
         keys = {name: self._key_of(parameter) for name, parameter in every if parameter.is_meta}
         return lambda name, rows: self.read(keys[name], rows)
 
+    def read(self, key: str, rows: Any) -> torch.Tensor:
+        stored, wanted = self._files.entries[key].shape, self._shapes[key]
+        if stored != wanted and range(wanted[0])[rows].stop > stored[0]:  # rows of new tokens
+            return grown(self._files.read(key), wanted[0])[rows]
+        return self._files.read(key, rows)
+
     def _key_of(self, tensor: torch.Tensor) -> str:
         return next(iter(self._keys[id(tensor)]))
-
-    def read(self, key: str, rows: Any) -> torch.Tensor:
-        # Opened for each read: an open file keeps every page that was touched in our memory.
-        with safe_open(self._stored[key][0], "pt") as file:
-            return file.get_slice(key)[rows]

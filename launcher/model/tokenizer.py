@@ -1,25 +1,65 @@
-"""The tokenizer of a run."""
+"""The tokenizer of a run, with its new tokens and its template."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AddedToken, AutoTokenizer
 
 from launcher.config.recipe import Recipe
-from launcher.model.stored import explained
+from launcher.diagnostics import LauncherError
+from launcher.model.stored import StoredModel, explained
 
 
-def load_tokenizer(recipe: Recipe) -> Any:
-    name = recipe.tokenizer or recipe.model
-    with explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
-        if Path(name).is_file():
-            raise ValueError("a config file comes with none")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=recipe.trust_remote_code)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise ValueError("there are no tokenizer files")
-        if not tokenizer.is_fast or tokenizer.eos_token_id is None:
-            raise ValueError("it must be a fast tokenizer with an end token")
+@dataclass(frozen=True)
+class RunTokenizer:
+    tokenizer: Any
+    is_the_sources: bool  # and unchanged
+    has_new_tokens: bool  # which the model has never learned to read or write
+
+
+def own_tokenizer(stored: StoredModel) -> Any:
+    """An adapter's, if it has one."""
+    has_its_own = stored.adapter and (stored.adapter.folder / "tokenizer_config.json").exists()
+    owner = stored.adapter if stored.adapter and has_its_own else stored
+    return _load(owner.name, owner.commit, stored.trust_remote_code)
+
+
+def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
+    tokenizer = (
+        _load(recipe.tokenizer, None, recipe.trust_remote_code)
+        if recipe.tokenizer
+        else own_tokenizer(stored)
+    )
+    learns_chats = bool(recipe.chat_template and not tokenizer.chat_template)
+    new = [each for each in recipe.add_tokens if each not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in new])
+    if recipe.eos_token:
+        if recipe.eos_token not in tokenizer.get_vocab():
+            message = f"eos_token: {recipe.eos_token} is no token of the tokenizer"
+            raise LauncherError.of("bad-value", message, hint="add it with --add_tokens")
+        tokenizer.add_special_tokens({"eos_token": recipe.eos_token})
+    if tokenizer.eos_token_id is None:
+        raise LauncherError.of(
+            "no-model", "the tokenizer has no end token", hint="pass --eos_token"
+        )
     if recipe.chat_template:
         with explained(f"the chat template {recipe.chat_template}"):
             tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
+    changes = (recipe.tokenizer, stored.adapter, new, recipe.eos_token, recipe.chat_template)
+    has_a_new_end = bool(recipe.eos_token) and tokenizer.eos_token_id not in stored.stop_ids
+    return RunTokenizer(tokenizer, not any(changes), bool(new) or has_a_new_end or learns_chats)
+
+
+def _load(name: str, commit: str | None, trust_remote_code: bool) -> Any:
+    with explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
+        if Path(name).is_file():
+            raise ValueError("a config file comes with none")
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=trust_remote_code
+        )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ValueError("there are no tokenizer files")
+        if not tokenizer.is_fast:
+            raise ValueError("it must be a fast tokenizer")
     return tokenizer

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +11,7 @@ from transformers.initialization import no_init_weights
 from launcher.fsdp.ranks import is_first_rank
 from launcher.model.blueprint import Blueprint
 from launcher.model.stored_weights import StoredWeights
+from launcher.model.tensor_files import TensorFiles
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,10 @@ def random_weights(blueprint: Blueprint) -> Base:
     return Base(blueprint.stored.random_model(blueprint.dtype, **_options(blueprint)))
 
 
-def stored_weights(files: list[Path], blueprint: Blueprint) -> Base:
+def stored_weights(files: TensorFiles, blueprint: Blueprint) -> Base:
     """RAM-efficient loading reads shard by shard where it can, and else loads on rank 0 alone."""
     settings = blueprint.settings
-    is_safetensors = {path.suffix for path in files} == {".safetensors"}
-    by_shard = settings.fsdp_cpu_ram_efficient_loading and not settings.fsdp_ignored_modules
-    if by_shard and is_safetensors:
+    if settings.fsdp_cpu_ram_efficient_loading and not settings.fsdp_ignored_modules:
         unread = StoredWeights(files, empty := _empty(blueprint))
         if unread.match_the_model():
             unread.load_buffers()
@@ -53,11 +51,13 @@ def stored_weights(files: list[Path], blueprint: Blueprint) -> Base:
     )
 
 
-def whole_weights(blueprint: Blueprint) -> Base:
+def whole_weights(blueprint: Blueprint, *, in_own_class: bool = False) -> Base:
     torch.manual_seed(blueprint.recipe.seed)  # for weights that the files lack
     options = _options(blueprint) | {"use_safetensors": blueprint.recipe.safetensors_only or None}
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # decided by the caller
-        return Base(blueprint.stored.pretrained_model(blueprint.dtype, **options))
+        return Base(
+            blueprint.stored.pretrained_model(blueprint.dtype, in_own_class=in_own_class, **options)
+        )
 
 
 def _leaves_loading_to_rank_0(blueprint: Blueprint) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
-from launcher.model.stored import find_model
+from launcher.model.finding import find_model
 from launcher.planning.estimate import Estimate, Planner
 from launcher.planning.tracing import fake_ranks
 
@@ -19,7 +19,11 @@ def make_plan(
     """The profiles must have one rank count."""
     first = next(iter(profiles.values()))
     planner = Planner(
-        find_model(recipe.model, trust_remote_code=recipe.trust_remote_code), recipe, "cuda"
+        find_model(
+            recipe.model, revision=recipe.model_revision, trust_remote_code=recipe.trust_remote_code
+        ),
+        recipe,
+        "cuda",
     )
     with fake_ranks(first.num_processes):
         estimates = {name: planner.estimate(profiles[name]) for name in progress(profiles)}

@@ -60,7 +60,7 @@ def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
     text.num_hidden_layers = blocks
     if vars(text).get("layer_types"):
         text.layer_types = text.layer_types[:blocks]
-    return replace(blueprint, stored=replace(blueprint.stored, config=config))
+    return replace(blueprint, stored=replace(blueprint.stored, config=config, adapter=None))
 
 
 def trace_step(blueprint: Blueprint) -> Trace:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.files import read_versioned, sync_folder, write_json
+from launcher.runs.files import read_versioned, sync, sync_tree, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -26,7 +26,8 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return int(self.path.name.removeprefix("step-"))
+        named = re.fullmatch(r"step-(\d+)", self.path.name)
+        return int(named[1]) if named else self.manifest()["position"]["step"]
 
     @property
     def partial(self) -> Path:
@@ -56,8 +57,9 @@ class Checkpoint:
     def commit(self, files: dict[str, Any], **state: Any) -> None:
         manifest = {"format_version": FORMAT_VERSION, **state, "files": files}
         write_json(self.partial / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
+        sync_tree(self.partial)
         self.partial.rename(self.path)
-        sync_folder(self.path.parent)
+        sync(self.path.parent)
 
     def set_aside(self) -> None:
         """Keep it for inspection, under a name that does not claim it is complete."""

@@ -27,6 +27,17 @@ def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2) + "\n")
 
 
+def append_line(path: Path, row: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The complete ones. The last may be half written."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
 def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
     """Raises OSError or ValueError for a damaged file, and refuses a newer format."""
     content = json.loads(path.read_bytes())
@@ -42,24 +53,40 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
     return content
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a rename inside `folder` survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Make a file, or a rename inside a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
 @contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill, which then replaces `folder`."""
-    partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")
+    """Yields a hidden folder to fill. Once all of it is on the disk, it replaces `folder`."""
+    folder = Path(os.path.realpath(folder))
+    partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        shutil.rmtree(folder, ignore_errors=True)
+        sync_tree(partial)
+        if folder.exists():
+            shutil.rmtree(folder)
         partial.rename(folder)
+        sync(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_replaceable(folder: Path) -> None:
+    if folder.is_symlink() or os.path.ismount(folder):
+        kind = "link" if folder.is_symlink() else "mount point"
+        message = f"{folder} is a {kind}, and a model folder appears whole by replacing its path"
+        raise LauncherError.of("bad-folder", message, hint="use a plain folder, or link its parent")

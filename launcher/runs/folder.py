@@ -5,18 +5,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from launcher.diagnostics import LauncherError
-from launcher.runs.files import read_versioned, write_atomically, write_json
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.files import read_lines, read_versioned, sync_tree, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
-_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher")
-_OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
+_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher", "branches")
+_OUR_FILES = ("metrics.jsonl", "samples.jsonl", "trace.json", "run.json")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class RunFolder:
     @property
     def metrics_path(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def samples_path(self) -> Path:
+        return self.path / "samples.jsonl"
 
     @property
     def checkpoints(self) -> Path:
@@ -57,10 +63,7 @@ class RunFolder:
         write_json(self.record_path, record | changes)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The complete lines. The last may be half written."""
-        if not self.metrics_path.exists():
-            return []
-        return [json.loads(line) for line in self.metrics_path.read_bytes().split(b"\n")[:-1]]
+        return read_lines(self.metrics_path)
 
     def latest_metrics(self) -> dict[str, Any]:
         """The last complete line, without reading the others."""
@@ -71,13 +74,31 @@ class RunFolder:
             lines = file.read().split(b"\n")[:-1]
         return json.loads(lines[-1]) if lines else {}
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        with self.metrics_path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+    def keep_history(self, step: int, of: "RunFolder") -> None:
+        """This folder's metrics and samples become those of `of` up to `step`."""
+        for ours, theirs in (
+            (self.metrics_path, of.metrics_path),
+            (self.samples_path, of.samples_path),
+        ):
+            if ours == self.metrics_path or ours.exists() or theirs.exists():
+                kept = (row for row in read_lines(theirs) if step and row["step"] <= step)
+                write_atomically(ours, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def drop_metrics_after(self, step: int) -> None:
-        kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
-        write_atomically(self.metrics_path, "".join(kept))
+    def set_aside_after(self, step: int) -> Path:
+        """Moves what came after `step` into a run folder of its own, which it returns."""
+        taken = {path.name for path in self.path.glob("branches/*")}
+        aside = RunFolder(
+            self.path / "branches" / next(n for n in map(str, count(1)) if n not in taken)
+        )
+        aside.checkpoints.mkdir(parents=True)
+        for path in filter(Path.exists, (self.record_path, self.metrics_path, self.samples_path)):
+            shutil.copy2(path, aside.path)
+        if self.model.exists():
+            self.model.rename(aside.model)
+        for newer in (each for each in list_checkpoints(self.checkpoints) if each.step > step):
+            shutil.move(newer.path, aside.checkpoints)
+        sync_tree(aside.path)
+        return aside.path
 
     def owns(self, name: str) -> bool:
         """Whether this is a run's folder, and `name` an entry that runs write."""
@@ -96,8 +117,11 @@ class RunFolder:
     def clear(self) -> None:
         """Remove what a run writes, and nothing else."""
         for name in _OUR_FOLDERS:
-            if (self.path / name).exists() and self.record_path.exists():
-                shutil.rmtree(self.path / name)
+            if (path := self.path / name).is_symlink():  # the link is the user's, and stays
+                for checkpoint in list_checkpoints(path):
+                    checkpoint.remove()
+            elif path.exists() and self.record_path.exists():
+                shutil.rmtree(path)
         for log in self.path.glob("logs/rank-*.log"):
             log.unlink()
         for name in _OUR_FILES:

@@ -1,19 +1,39 @@
 """The values of an earlier run, as layers under what is given now."""
 
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
-from launcher.config.recipe import RECIPE
+from launcher.config.recipe import RECIPE, Recipe
+from launcher.config.recipe_rules import run_of
 from launcher.config.settings import GROUP_SIZE, SETTINGS
-from launcher.diagnostics import Origin, Source, spelled
+from launcher.diagnostics import LauncherError, Origin, Source, spelled
+from launcher.runs.checkpoints import MANIFEST
+from launcher.runs.folder import RunFolder
 
 _WHERE = "the run's run.json"
 
 
+def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
+    """That of the run which `recipe` continues, if it does."""
+    if not recipe.resume:
+        return None
+    own, named = RunFolder(Path(recipe.output_dir)).record(), recipe.resume_from_checkpoint
+    if not named or (own and own.get("branched_from") == os.path.realpath(named)):
+        return own
+    if not os.path.isfile(Path(named, MANIFEST)):
+        hint = "name a checkpoints/step-N of a run"
+        raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {named}", hint=hint)
+    return RunFolder(run_of(named)).record()
+
+
 def saved_recipe(record: Mapping[str, Any]) -> Layer:
     said = {key: entry for key, entry in record["recipe"].items() if entry["source"] != "default"}
+    if "lora_modules_to_save" not in record["recipe"] and said.get("lora_rank"):
+        said["lora_modules_to_save"] = said["lora_rank"] | {"value": "none"}  # a release had none
     return _layer(said, RECIPE)
 
 

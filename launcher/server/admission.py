@@ -10,7 +10,8 @@ from launcher.config.devices import check_gpus
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import HUB_NAME, as_flags
 from launcher.config.profile import read_profile, shipped_profiles
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task, check_trainable, resolve_recipe
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.diagnostics import (

@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config.recipe import Task
 from launcher.diagnostics import LauncherError
-from launcher.runs.files import read_versioned, sync_folder, write_json
+from launcher.runs.files import read_versioned, sync, write_json
 from launcher.runs.folder import RunFolder
 from launcher.server.models import Status
 
@@ -81,7 +81,7 @@ class JobStore:
         with self.changed:
             job = Job(uuid.uuid4().hex[:12], task, request, settings, self._next_turn())
             (self.folder / job.job_id).mkdir()
-            sync_folder(self.folder)
+            sync(self.folder)
             return self._write(job)
 
     def cancel(self, job_id: str) -> Job:
@@ -115,7 +115,7 @@ class JobStore:
     def _write(self, job: Job) -> Job:
         folder = self.folder / job.job_id
         write_json(folder / "job.json", {"format_version": FORMAT_VERSION, **asdict(job)})
-        sync_folder(folder)
+        sync(folder)
         self._jobs[job.job_id] = job
         self.changed.notify_all()
         return job

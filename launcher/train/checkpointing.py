@@ -3,14 +3,20 @@
 import time
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
+from launcher import terminal
+from launcher.checkpoint.choosing import first_sound_checkpoint
 from launcher.checkpoint.parts import OptimizerState
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
+from launcher.diagnostics import warning
+from launcher.fsdp.ranks import from_first_rank, is_first_rank
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.train.best import Best
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 from launcher.train.result import describe
@@ -21,6 +27,8 @@ class Checkpointing:
     def __init__(self, run: PreparedRun, learner: Learner, folder: RunFolder) -> None:
         self._recipe, self._learner, self._folder = run.recipe, learner, folder
         self._last_save = time.monotonic()
+        self._places = [folder.checkpoints]  # where the best checkpoint may lie
+        self.best = Best(" ".join(corpus.digest for corpus in run.data.evaluation.values()))
         self.store = CheckpointStore(
             folder.checkpoints,
             {
@@ -38,6 +46,30 @@ class Checkpointing:
         manifest = checkpoint.manifest()
         if manifest["loss_scale"]:
             self._learner.scaler.load_state_dict(manifest["loss_scale"])
+        origin = from_first_rank((self._folder.record() or {}).get("branched_from"))
+        self._places += [Path(origin).parent] if origin else []
+        if (saved := manifest.get("best")) and saved["data"] == self.best.data:
+            self.best = Best(**saved)
+        if self._recipe.load_best_model_at_end and self.best.step and not self._best_checkpoint():
+            message = f"the best step, {self.best.step}, has no checkpoint, so the search restarts"
+            terminal.report([warning("best-not-kept", message)] * is_first_rank())
+            self.best = Best(self.best.data)
+
+    def restore_best(self) -> None:
+        """Its weights alone, for the result."""
+        if not (self._recipe.load_best_model_at_end and (checkpoint := self._best_checkpoint())):
+            return
+        first_sound_checkpoint([checkpoint], lambda _: ())
+        self.store.restore(checkpoint, "model")
+        record(self._folder, best_step=self.best.step, best_eval_loss=self.best.loss)
+        if is_first_rank():
+            terminal.err.print(
+                f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
+            )
+
+    def _best_checkpoint(self) -> Checkpoint | None:
+        found = (Checkpoint.at(place, self.best.step or 0) for place in self._places)
+        return from_first_rank(next((each for each in found if each.path.exists()), None))
 
     def is_due(self, step: int, last_step: int) -> bool:
         """By this rank's own clock."""
@@ -46,10 +78,11 @@ class Checkpointing:
             is_due(step, every=recipe.save_steps)
             or 0 < recipe.save_minutes <= minutes
             or (step == last_step and recipe.save_at_end)
+            or (step == self.best.step and recipe.load_best_model_at_end)
         )
 
     def save(self, position: Position) -> None:
-        began, place, names = time.monotonic(), asdict(position), self._learner.draft.product.names
+        began, place, product = time.monotonic(), asdict(position), self._learner.draft.product
         seed = place.pop("seed")
         facts = {
             "position": place,
@@ -57,9 +90,12 @@ class Checkpointing:
             "tokens_version": TOKENS_VERSION,
             "loss_scale": self._learner.scaler.state_dict(),
             "save_dtype": self._recipe.save_dtype,
-            "saved_as": {live: saved for live, saved in names.items() if live != saved},
+            "saved_as": product.names if product.adapter_config else None,
+            "best": asdict(self.best),
         }
-        self.store.save(position.step, facts)
+        self.store.save(
+            position.step, facts, self.best.step if self._recipe.load_best_model_at_end else None
+        )
         self._last_save = time.monotonic()
         pause = self._last_save - began
         record(self._folder, last_save={"step": position.step, "pause_seconds": pause})

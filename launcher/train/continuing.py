@@ -9,16 +9,22 @@ from typing import Any
 from launcher.checkpoint.identity import START_OVER, differences
 from launcher.config.options import declared
 from launcher.config.recipe import DataOptions
+from launcher.config.recipe_rules import run_of
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
+from launcher.runs.folder import RunFolder
 from launcher.runs.saved import changes_since
 from launcher.train.preparation import PreparedRun
+
+_LAYERS = "set of trained layers"
 
 
 def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     identity = {key: value for key, value in run.identity().items() if key != "data"}
+    if _text_layers(run, checkpoint) == run.census.trained_layers:
+        del identity[_LAYERS]
     yield from differences(identity, checkpoint)
     if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
@@ -27,7 +33,7 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         return
     if not _is_the_same_data_read_better(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
-        saved = (run.folder.record() or {}).get("recipe", {})
+        saved = (RunFolder(run_of(checkpoint.path)).record() or {}).get("recipe", {})
         of_the_data = {key: saved[key] for key in declared(DataOptions) if key in saved}
         changes = "".join(f"\n  {each}" for each in changes_since(of_the_data, run.recipe))
         yield error("other-job", message + changes, hint=START_OVER)
@@ -51,6 +57,13 @@ def start_of(run: PreparedRun, checkpoint: Checkpoint | None) -> Position:
     return _saved_position(checkpoint)
 
 
+def _text_layers(run: PreparedRun, checkpoint: Checkpoint) -> list[str]:
+    """The first release counted a vision tower as trained, though text left it alone."""
+    idle = tuple(f"{path}." for path in run.census.idle_parts)
+    saved = checkpoint.manifest()["identity"][_LAYERS]
+    return [name for name in saved if not name.removeprefix("base_model.model.").startswith(idle)]
+
+
 def _saved_position(checkpoint: Checkpoint) -> Position:
     manifest = checkpoint.manifest()
     return Position(**manifest["position"], seed=manifest["seed"])
@@ -64,8 +77,8 @@ def _is_the_same_data_read_better(run: PreparedRun, checkpoint: Checkpoint) -> b
     """No old reader is kept to prove it: the options must match, and no file may be newer."""
     if checkpoint.manifest().get("tokens_version", 0) >= TOKENS_VERSION:
         return False
-    then = (run.folder.record() or {}).get("recipe", {})
-    for key in (*declared(DataOptions), "tokenizer"):
+    then = (RunFolder(run_of(checkpoint.path)).record() or {}).get("recipe", {})
+    for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
         before = then[key]["value"] if key in then else run.recipe.declarations[key].default
         if _meaning(before) != _meaning(getattr(run.recipe, key)):
             return False
@@ -87,5 +100,9 @@ def _meaning(value: Any) -> str:
 def _rows_have_shifted(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     """The step's share of its epoch tells how many rows there were."""
     position = _saved_position(checkpoint)
-    epochs = [row["epoch"] for row in run.folder.metrics() if row["step"] == position.step]
+    epochs = [
+        row["epoch"]
+        for row in RunFolder(run_of(checkpoint.path)).metrics()
+        if row["step"] == position.step
+    ]
     return position.offset > 0 and epochs != [run.data.order.epochs_done(position)]

@@ -35,6 +35,8 @@ def dry_run(task: Task, request: Request, recipe: Recipe, sample_rows: int | Non
         if too_little := run.data.too_little():
             raise LauncherError(too_little)
         check_folder_is_free(run.folder, intent_of(recipe))
-        choice = choose_start(run.folder, placement, partial(objections, run), {"recipe": recipe})
+        choice = choose_start(
+            run.folder, intent_of(recipe), placement, partial(objections, run), {"recipe": recipe}
+        )
     diagnostics = [*placement.asked.diagnostics, *recipe.diagnostics, *run.remarks, *choice.remarks]
     return DryRun(run, audit(run, start_of(run, choice.checkpoint), sample_rows), diagnostics)

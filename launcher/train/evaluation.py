@@ -8,6 +8,7 @@ from statistics import fmean
 from launcher.data.corpus import Corpus
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
+from launcher.train.sampling import show_samples
 from launcher.train.schedule import is_due
 
 
@@ -23,6 +24,8 @@ class Evaluation:
         wanted = step == last_step or is_due(step, every=recipe.eval_steps)
         if not (corpora and (wanted if step else recipe.eval_on_start)):
             return {}
+        if recipe.eval_samples:
+            show_samples(self.run, self.learner, step, self.beat)
         losses = {name: self._loss(corpus) for name, corpus in corpora.items()}
         loss = fmean(losses.values(), [int(each.labels.sum()) for each in corpora.values()])
         metrics = {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}

@@ -29,7 +29,9 @@ class Learner:
             roles.data_rank, roles.data_size, recipe.batch_size, built.draft.packs_rows
         )
         self.model: Any = built.shard(accelerator)
-        self.weights = ModelState(self.model, built.draft.product.names, built.aliases)
+        self.weights = ModelState(
+            self.model, set(built.draft.product.names.values()), built.aliases
+        )
         # FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag.
         fused = recipe.tuned and not isinstance(accelerator.scaler, ShardedGradScaler)
         self.optimizer = optimizer_kind(recipe).build(self.model, recipe, fused)
@@ -80,17 +82,22 @@ class Learner:
         else:
             yield
 
-    @torch.no_grad()
     def evaluation_losses(self, corpus: Corpus) -> Iterator[float]:
         """The running mean over the labels, after each pass. The last covers every row once."""
         total, labels = 0.0, 0
+        with self.evaluating():
+            for portion in self.feed.once_through(corpus):
+                (batch,) = portion.batches
+                loss = self._losses(batch)[1].double().cpu()
+                dist.all_reduce(loss, group=self.roles.loss_group)
+                total, labels = total + loss.item(), labels + portion.labels
+                yield total / labels
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        for portion in self.feed.once_through(corpus):
-            (batch,) = portion.batches
-            loss = self._losses(batch)[1].double().cpu()
-            dist.all_reduce(loss, group=self.roles.loss_group)
-            total, labels = total + loss.item(), labels + portion.labels
-            yield total / labels
+        with torch.no_grad():
+            yield
         self.model.train()
         self._reshard()
 

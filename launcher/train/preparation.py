@@ -13,17 +13,21 @@ from launcher.data.loading import RunData, load_data
 from launcher.data.samples import Tokenizing
 from launcher.data.selection import select_sources
 from launcher.data.steps import Position
-from launcher.diagnostics import Diagnostic, LauncherError, warning
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.plugin import build_plugin
 from launcher.fsdp.readying import choose_units
+from launcher.model.belongings import Belongings
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.census import Census
-from launcher.model.stored import find_model
+from launcher.model.finding import find_model, has_weights, weight_files
+from launcher.model.layout import Layout
+from launcher.model.stored import StoredModel, address_of
 from launcher.model.tokenizer import load_tokenizer
 from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
 from launcher.runs.folder import RunFolder
+from launcher.runs.saved import earlier_record
 from launcher.train.reporting import check_trackers
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
@@ -35,13 +39,19 @@ class PreparedRun:
     placement: Placement
     blueprint: Blueprint
     weights: Weights
+    layout: Layout | None  # of the source's weights, if the run starts from them
     census: Census
-    tokenizer: Any
+    belongings: Belongings
     data: RunData
+    remarks: tuple[Diagnostic, ...]
 
     @property
     def recipe(self) -> Recipe:
         return self.blueprint.recipe
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.belongings.tokenizer
 
     @property
     def folder(self) -> RunFolder:
@@ -51,25 +61,17 @@ class PreparedRun:
         return self.recipe.max_steps or self.data.order.last_step(self.recipe.epochs, start)
 
     def identity(self) -> Identity:
-        config = self.blueprint.stored.config.to_dict()
+        stored = self.blueprint.stored
+        config, start = stored.config.to_dict(), stored.adapter or stored
         return {
-            "model": self.blueprint.stored.address,
+            "model": address_of(start.name),
+            "model revision": start.commit,
             "model config": {key: config[key] for key in sorted(config) if key in _SHAPE_KEYS},
             "task": self.task,
             "lora_rank": self.recipe.lora_rank,
             "set of trained layers": self.census.trained_layers,
             **self.data.identity(),
         }
-
-    @property
-    def remarks(self) -> Iterator[Diagnostic]:
-        stored = self.blueprint.stored
-        if self.task == "pretrain" and stored.has_weights():
-            message = f"pretrain starts from random weights: those of {stored.name} are not used"
-            yield warning("weights-unused", message, hint="`launcher train` continues from them")
-        if too_little := self.data.too_little():  # only a dry run gets this far
-            yield replace(too_little, severity="warning")
-        yield from self.data.remarks
 
 
 def prepare_run(
@@ -78,39 +80,78 @@ def prepare_run(
     check_trackers(recipe)
     cache = cache_folder(recipe.cache_dir)
     selection = select_sources(recipe, outputs=[cache])
-    stored = find_model(recipe.model, trust_remote_code=recipe.trust_remote_code)
-    tokenizer = load_tokenizer(recipe)
-    blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
-    census = _rehearse(blueprint, placement)
-    if len(tokenizer) > census.vocabulary and recipe.tokenizer:
-        message = (
-            f"the tokenizer has {len(tokenizer):,} tokens, and the model {census.vocabulary:,}"
-        )
-        raise LauncherError.of("bad-value", message, hint="raise vocab_size in the config")
-
-    global_batch = (
-        placement.settings.data_ranks * recipe.batch_size * recipe.gradient_accumulation_steps
+    stored = find_model(
+        recipe.model, revision=_revision(recipe), trust_remote_code=recipe.trust_remote_code
     )
+    if task == "pretrain" and stored.adapter:
+        raise LauncherError.of(
+            "cannot-work", f"{recipe.model} is an adapter", hint="use `launcher train`"
+        )
+    words = load_tokenizer(recipe, stored)
+    tokenizer = words.tokenizer
+    if recipe.tokenizer or recipe.add_tokens:
+        stored = stored.with_vocabulary(len(tokenizer))
+    blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
+    blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
+    census, said = _rehearse(blueprint, placement)
+
+    per_rank = recipe.batch_size * recipe.gradient_accumulation_steps
     tokenizing = Tokenizing(
         recipe, tokenizer, blueprint.max_length, census.vocabulary, stored.stop_ids
     )
-    data = load_data(selection, recipe, tokenizing, cache, global_batch, recipe.seed)
+    data = load_data(
+        selection, recipe, tokenizing, cache, placement.settings.data_ranks * per_rank, recipe.seed
+    )
     if for_training and (too_little := data.too_little()):
         raise LauncherError(too_little, *data.remarks)
-    weights = _first_weights(task, blueprint) if for_training else meta_weights
-    return PreparedRun(task, placement, blueprint, weights, census, tokenizer, data)
+    if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses
+        blueprint = replace(blueprint, stored=(stored := stored.with_vocabulary(len(tokenizer))))
+        census, said = _rehearse(blueprint, placement)
+
+    weights, layout = _first_weights(task, blueprint) if for_training else (meta_weights, None)
+    inherited = () if task == "pretrain" and recipe.tokenizer else stored.stop_ids
+    taught = [tokenizer.eos_token] * bool(recipe.eos_token or not inherited) + data.stop_tokens
+    stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
+    belongings = Belongings(stored, tokenizer, words.is_the_sources, stop_ids)
+    remarks = (*_remarks(task, stored, data), *said, *(layout.remarks() if layout else ()))
+    return PreparedRun(
+        task, placement, blueprint, weights, layout, census, belongings, data, remarks
+    )
 
 
-def _rehearse(blueprint: Blueprint, placement: Placement) -> Census:
+def _revision(recipe: Recipe) -> str | None:
+    """A resume holds the commit of the run's first start, even if the branch has moved since."""
+    record = earlier_record(recipe) or {}
+    said = {
+        key: record.get("recipe", {}).get(key, {}).get("value")
+        for key in ("model", "model_revision")
+    }
+    is_the_same = all(getattr(recipe, key) == value for key, value in said.items())
+    return (is_the_same and record.get("model_commit")) or recipe.model_revision
+
+
+def _rehearse(blueprint: Blueprint, placement: Placement) -> tuple[Census, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
     draft = build_model(blueprint, meta_weights).draft
     if placement.settings.use_fsdp:
         choose_units(draft.model, build_plugin(placement), placement.settings)
-    return Census.of(draft)
+    return Census.of(draft), draft.remarks
 
 
-def _first_weights(task: Task, blueprint: Blueprint) -> Weights:
+def _first_weights(task: Task, blueprint: Blueprint) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
-        return random_weights
-    files = blueprint.stored.weight_files(safetensors_only=blueprint.recipe.safetensors_only)
-    return partial(stored_weights, files)
+        return random_weights, None
+    files = weight_files(blueprint.stored, safetensors_only=blueprint.recipe.safetensors_only)
+    return partial(stored_weights, files), Layout.of(blueprint.stored, files)
+
+
+def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:
+    if task == "pretrain" and has_weights(stored):
+        message = f"pretrain starts from random weights: those of {stored.name} are not used"
+        yield warning("weights-unused", message, hint="`launcher train` continues from them")
+    if before := stored.vocabulary_in_files:
+        after = stored.config.get_text_config().vocab_size
+        yield note("vocabulary", f"the embeddings grow from {before:,} to {after:,} tokens")
+    if too_little := data.too_little():  # only a dry run gets this far
+        yield replace(too_little, severity="warning")
+    yield from data.remarks

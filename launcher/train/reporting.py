@@ -18,6 +18,7 @@ from launcher.checkpoint.recording import record
 from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
 
 
@@ -98,7 +99,7 @@ class Reporter:
         print(line, flush=True)
         if not self._accelerator.is_main_process:
             return
-        self._folder.append_metrics(metrics)
+        append_line(self._folder.metrics_path, metrics)
         self._accelerator.log({k: v for k, v in metrics.items() if v is not None}, step=step)
         self._bar.update(self._task, completed=step, description=summary(metrics))
         is_due = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
@@ -113,6 +114,10 @@ class Reporter:
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}{sources}")
+
+    def stopped_early(self, step: int, patience: int) -> None:
+        record(self._folder, stopped_early=True, last_step=step)
+        self.say(f"stopping early at step {step}, after {patience} evaluations with no lower loss")
 
     def say(self, line: str) -> None:
         print(line, flush=True)

@@ -1,40 +1,55 @@
 """The end of a run: its `model/` folder."""
 
 from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
+import torch
 
 from launcher import terminal
 from launcher.checkpoint.copies import gathered
 from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.ranks import is_first_rank
+from launcher.fsdp.ranks import on_first_rank
 from launcher.model.blueprint import Product
-from launcher.model.writing import holds_an_adapter, write_adapter, write_model
-from launcher.runs.files import appearing_whole
-from launcher.runs.folder import RunFolder
+from launcher.model.writing import model_folder, write_adapter, write_afresh, write_like_the_source
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 
 
 def describe(run: PreparedRun, product: Product, folder: Path) -> None:
     """Everything of a model folder but the weights."""
-    run.tokenizer.save_pretrained(folder)
-    product.describe(folder)
+    run.belongings.write(folder, with_config=product.adapter_config is None)
+    if product.adapter_config:
+        product.adapter_config.save_pretrained(folder)
 
 
-def save_result(run: PreparedRun, learner: Learner, folder: RunFolder) -> None:
-    product = learner.draft.product
-    dtype = DTYPES.get(run.recipe.save_dtype, product.dtype)
+def save_result(run: PreparedRun, learner: Learner) -> None:
+    product, stored, asked = (
+        learner.draft.product,
+        run.blueprint.stored,
+        DTYPES.get(run.recipe.save_dtype),
+    )
+    layout = None if product.adapter_config else run.layout
+    dtypes = layout.dtypes_by_name(asked) if layout else {}
+    usual = asked or (torch.float32 if product.adapter_config else stored.stored_dtype)
     learner.optimizer.state.clear()  # room for the gathered weights
-    weights = gathered(learner.weights.state_dict(), dtype)
-    if is_first_rank():
-        weights = {product.names[name]: value for name, value in weights.items()}
-        with appearing_whole(folder.model) as partial:
-            describe(run, product, partial)
-            if holds_an_adapter(partial):
-                write_adapter(partial, weights)
+    state = learner.weights.state_dict()
+    weights: dict[str, Any] = {
+        saved: gathered({live: state[live]}, dtypes.get(saved, usual)).get(live)
+        for saved, live in sorted(product.names.items())
+    }
+
+    def write() -> None:
+        with model_folder(run.folder.model) as folder:
+            describe(run, product, folder)
+            if product.adapter_config:
+                write_adapter(folder, weights)
+            elif layout:
+                terminal.report(write_like_the_source(folder, weights, layout, asked))
             else:
-                write_model(partial, weights, run.blueprint.stored, dtype)
-        folder.update_record(status="succeeded")
-        terminal.err.print(f"done: the {product.noun} is in {folder.model}")
-    dist.barrier()
+                write_afresh(
+                    folder, {product.names[name]: weights[name] for name in weights}, stored, usual
+                )
+        run.folder.update_record(status="succeeded")
+        terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
+
+    on_first_rank(write)

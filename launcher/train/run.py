@@ -30,7 +30,9 @@ from launcher.train.result import save_result
 
 
 def intent_of(recipe: Recipe) -> Intent:
-    return Intent(recipe.resume, recipe.overwrite_output_dir, recipe.inputs())
+    return Intent(
+        recipe.resume, recipe.overwrite_output_dir, recipe.resume_from_checkpoint, recipe.inputs()
+    )
 
 
 def run_on_this_rank(run: PreparedRun) -> int:
@@ -40,8 +42,10 @@ def run_on_this_rank(run: PreparedRun) -> int:
     join_ranks(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
     claim = (folder, intent_of(recipe), placement, partial(objections, run))
+    facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
+    facts |= {"prompt_form": run.data.prompt_form, "best_step": None, "best_eval_loss": None}
     with (
-        claim_folder(*claim, task=run.task, recipe=recipe) as checkpoint,
+        claim_folder(*claim, **facts, stopped_early=False) as checkpoint,
         output_to_log(folder.log(dist.get_rank()), keep_stderr=settings.debug),
         Interruptions(settings.hang_timeout).watching() as interruptions,
     ):
@@ -58,7 +62,8 @@ def run_on_this_rank(run: PreparedRun) -> int:
             record(folder, status="stopped")
             reporter.say(f"stopped after step {step}, with a checkpoint; --resume continues")
             return 128 + signal
-        save_result(run, learner, folder)
+        checkpoints.restore_best()
+        save_result(run, learner)
     return 0
 
 
@@ -95,13 +100,21 @@ def _train(
 ) -> tuple[int, int]:
     """Returns the step that it reached, and the signal that stopped it or 0."""
     last, evaluation = run.last_step(start), Evaluation(run, learner, interruptions.beat)
+    patience = run.recipe.early_stopping_patience
+    if checkpoints.best.has_run_out_of(patience):
+        reporter.stopped_early(start.step, patience)
+        return start.step, 0
     reporter.start(evaluation.after(0, last) if start.step == 0 else {})
     interruptions.beat()
     traces = run.recipe.trace and is_first_rank()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
         for step in train_steps(run, learner, start):
             number = step.position.step
-            reporter.step(step.metrics | evaluation.after(number, last))
+            reporter.step(metrics := step.metrics | evaluation.after(number, last))
+            if "eval_loss" in metrics:
+                checkpoints.best = checkpoints.best.after(number, metrics["eval_loss"])
+            if number < last and checkpoints.best.has_run_out_of(patience):
+                reporter.stopped_early(last := number, patience)
             checkpoints.store.raise_if_failed()
             # Signals and clocks differ between ranks, so they decide together.
             signals, due = across_ranks(interruptions.signal, checkpoints.is_due(number, last))
@@ -110,6 +123,6 @@ def _train(
                 checkpoints.save(step.position)
             interruptions.beat()
             trace_step()
-            if signal:
+            if signal or number == last:
                 return number, signal
     return last, 0
