@@ -20,7 +20,7 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train lint test quick docs bench bench-data faults slurm-test
+.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data faults slurm-test
 
 install: $(INSTALLED)
 
@@ -47,11 +47,25 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-logo
 
 # Two workers: one computes while the other waits for a process or a collective.
+PYTEST := pytest --numprocesses 2 --dist loadfile
+
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not ranks" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not ranks" $(ARGS)
+
+# The lowest versions that pyproject.toml admits, and the newest. Each takes several GB.
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: $(INSTALLED)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$*
+	$(BIN)/uv pip compile --quiet pyproject.toml --upgrade --resolution $(RESOLUTION) \
+		--extra lora --extra plot --extra server --extra tensorboard -o .venv-$*/versions.txt
+	$(BIN)/uv pip install --quiet --python .venv-$* --constraint .venv-$*/versions.txt \
+		--compile-bytecode --editable '.[dev]'
+	.venv-$*/bin/$(PYTEST) $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/launcher schema > accelerate_configs/profile.schema.json

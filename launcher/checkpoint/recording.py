@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from importlib.metadata import version
 from typing import Any
 
 import psutil
@@ -17,8 +16,7 @@ from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import changes_since
-
-_LIBRARIES = ("fsdp-launcher", "torch", "accelerate", "transformers", "datasets")
+from launcher.versions import library_versions
 
 
 def launch_id() -> str:
@@ -43,7 +41,7 @@ def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any
         adapted=[asdict(each) for each in placement.adapted],
         device=placement.device,
         observed=None,
-        versions={name: version(name) for name in _LIBRARIES},
+        versions=library_versions(),
         **as_json,
     )
 

@@ -23,13 +23,18 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def as_json(content: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2) + "\n")
+    write_atomically(path, as_json(content, indent=2) + "\n")
 
 
 def append_line(path: Path, row: dict[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+        file.write(as_json(row) + "\n")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

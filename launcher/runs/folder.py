@@ -122,7 +122,7 @@ class RunFolder:
                     checkpoint.remove()
             elif path.exists() and self.record_path.exists():
                 shutil.rmtree(path)
-        for log in self.path.glob("logs/rank-*.log"):
+        for log in self.path.glob("logs/rank-*"):
             log.unlink()
         for name in _OUR_FILES:
             (self.path / name).unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from itertools import takewhile
 from typing import Annotated, Any
 
@@ -21,6 +20,7 @@ from launcher.server.guard import TOO_LARGE, Guard, refusal
 from launcher.server.jobs import Job, JobStore, NoSuchJob, QueueFull, WrongState
 from launcher.server.models import JobRequest
 from launcher.server.worker import Worker
+from launcher.versions import __version__
 
 PAGE_ROWS, PAGE_BYTES = 10_000, 2**20
 
@@ -47,9 +47,7 @@ def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
         yield
         worker.stop()
 
-    app = FastAPI(
-        title="fsdp-launcher", version=version("fsdp-launcher"), lifespan=working, redoc_url=None
-    )
+    app = FastAPI(title="fsdp-launcher", version=__version__, lifespan=working, redoc_url=None)
     app.add_middleware(Guard, token=token)
     for kind in (LauncherError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
