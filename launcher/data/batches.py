@@ -1,22 +1,29 @@
 """A rank's rows as tensors, packed into one sequence or padded."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from launcher.data.corpus import IGNORED_LABEL, TokenRow
 
-# A rank without rows must still take part in every collective.
-_IDLE_ROW = (np.zeros(2, dtype=np.int64), np.full(2, IGNORED_LABEL))
+_ROWS_A_SHAPE = 64
+
+
+@dataclass(frozen=True)
+class Shaping:
+    packed: bool  # whether the model takes a batch's rows as one sequence
+    max_length: int
+    few_shapes: bool = False  # for CUDA graphs, which are recorded for each
 
 
 class RowLengths:
     """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
 
-    def __init__(self, lengths: list[int]) -> None:
-        self.lengths = lengths
+    def __init__(self, lengths: list[int], longest: int, device: Any = "cpu") -> None:
+        self.lengths, self.longest = lengths, longest
+        self.starts = _moved(torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32), device)
 
 
 @dataclass(frozen=True)
@@ -24,33 +31,57 @@ class Batch:
     inputs: dict[str, Any]  # for the model
     positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
     targets: torch.Tensor
+    is_full: bool  # every row has the greatest length
 
-    def to(self, device: torch.device) -> "Batch":
-        def move(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or device.type != "cuda":
-                return value
-            return value.pin_memory().to(device, non_blocking=True)
+    def to(self, device: torch.device) -> Self:
+        return replace(
+            self,
+            inputs={name: _moved(value, device) for name, value in self.inputs.items()},
+            positions=_moved(self.positions, device),
+            targets=_moved(self.targets, device),
+        )
 
-        inputs = {name: move(value) for name, value in self.inputs.items()}
-        return Batch(inputs, move(self.positions), move(self.targets))
 
-
-def collate(rows: list[TokenRow], *, packed: bool) -> Batch:
-    rows = rows or [_IDLE_ROW]
-    lengths = [len(ids) for ids, _ in rows]
-    if packed and len(set(lengths)) > 1:
-        ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
-        positions = np.concatenate([np.arange(length) for length in lengths])[None]
-        extras = {"position_ids": torch.tensor(positions), "row_lengths": RowLengths(lengths)}
-    else:
-        real = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
-        ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
-        extras = {} if real.all() else {"attention_mask": torch.tensor(real).long()}
+def collate(rows: list[TokenRow], shaping: Shaping) -> Batch:
+    rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
+    is_full = all(len(ids) == shaping.max_length for ids, _ in rows)
+    ids, labels, extras = (_packed if shaping.packed and not is_full else _padded)(rows, shaping)
     # Never a row's first token, so the one before is in its row.
     trained = np.flatnonzero(labels != IGNORED_LABEL)
     return Batch(
         {"input_ids": torch.tensor(ids, dtype=torch.long), **extras},
         torch.tensor(trained - 1),
         torch.tensor(labels.ravel()[trained], dtype=torch.long),
+        is_full,
     )
+
+
+def _packed(rows: list[TokenRow], shaping: Shaping) -> tuple[Any, Any, dict[str, Any]]:
+    if shaping.few_shapes:
+        rows = [*rows, _idle_row(-sum(len(ids) for ids, _ in rows) % shaping.max_length)]
+        rows += [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
+    lengths = [len(ids) for ids, _ in rows]
+    ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
+    positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])
+    longest = shaping.max_length if shaping.few_shapes else max(lengths)
+    return ids, labels, {"position_ids": positions, "row_lengths": RowLengths(lengths, longest)}
+
+
+def _padded(rows: list[TokenRow], shaping: Shaping) -> tuple[Any, Any, dict[str, Any]]:
+    lengths = np.array([len(ids) for ids, _ in rows])
+    real = np.arange(shaping.max_length if shaping.few_shapes else lengths.max()) < lengths[:, None]
+    ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
+    ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
+    return ids, labels, {} if real.all() else {"attention_mask": torch.tensor(real).long()}
+
+
+def _idle_row(length: int) -> TokenRow:
+    return np.zeros(length, dtype=np.int64), np.full(length, IGNORED_LABEL)
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, RowLengths):
+        return RowLengths(value.lengths, value.longest, device)
+    if torch.device(device).type == "cuda":
+        return value.pin_memory().to(device, non_blocking=True)
+    return value.to(device)

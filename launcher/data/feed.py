@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from launcher.data.batches import Batch, collate
+from launcher.data.batches import Batch, Shaping, collate
 from launcher.data.corpus import Corpus
 from launcher.data.spreading import spread, spread_packs, spread_padded
 from launcher.data.steps import DataOrder, Position
@@ -30,19 +30,17 @@ class Feed:
     data_rank: int
     data_size: int
     batch_size: int
-    packed: bool  # whether the model takes a batch's rows as one sequence
+    shaping: Shaping
 
     def portion(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> Portion:
         rows, ranks, size = np.concatenate(items), self.data_size, self.batch_size
         if not pack_tokens:
-            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.packed)
-        elif self.packed:
+            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.shaping.packed)
+        elif self.shaping.packed:
             shares = spread_packs(items, ranks, size)
         else:
             shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
-        batches = [
-            collate(corpus.read(share), packed=self.packed) for share in shares[self.data_rank]
-        ]
+        batches = [collate(corpus.read(share), self.shaping) for share in shares[self.data_rank]]
         return Portion(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
     def steps(

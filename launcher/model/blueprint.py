@@ -11,6 +11,7 @@ from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
+from launcher.data.batches import Shaping
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.model.earlier_adapter import with_the_adapters_options
 from launcher.model.loss import Loss
@@ -84,3 +85,8 @@ class Draft:
     @property
     def packs_rows(self) -> bool:
         return self.fast_path["packed"]
+
+    @property
+    def shaping(self) -> Shaping:
+        blueprint = self.blueprint
+        return Shaping(self.packs_rows, blueprint.max_length, blueprint.settings.records_graphs)

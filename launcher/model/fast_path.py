@@ -9,9 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.config.settings import Settings
 from launcher.fsdp.claims import Claim
+from launcher.fsdp.placement import DTYPES
 from launcher.fsdp.units import class_names, repeated_blocks
-from launcher.model.attention import PACKED_ATTENTION, register_packed_attention
+from launcher.model.attention import register_packed_attention
 from launcher.model.blueprint import Draft
+from launcher.model.kernel_trial import kernel_serves, try_the_kernel
 from launcher.model.loss import ChunkedLoss
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
@@ -38,18 +40,17 @@ TUNED_FAMILIES = frozenset(
 
 def pack_attention(draft: Draft) -> Iterator[Claim]:
     config = draft.base.config
-    window = getattr(config, "sliding_window", None)
     draft.fast_path["packed"] = (
         _is_served(draft)
         and config._attn_implementation == "sdpa"
-        and not (window and window < draft.blueprint.max_length)
         and not getattr(config, "use_bidirectional_attention", False)
         and not _forbids_graph_breaks(draft.blueprint.settings)
     )
     expected: str | None = draft.blueprint.recipe.attn_implementation
     if draft.packs_rows:
-        register_packed_attention()
-        config._attn_implementation = expected = PACKED_ATTENTION
+        if with_kernel := _has_a_sound_kernel(draft):
+            draft.fast_path["varlen"] = True
+        config._attn_implementation = expected = register_packed_attention(with_kernel=with_kernel)
     if expected:
         yield Claim(
             ("attn_implementation",),
@@ -85,6 +86,16 @@ def recompute_norms(draft: Draft) -> Iterable[Claim]:
                 options: Any = {"use_reentrant": False, "preserve_rng_state": False}
                 module.forward = partial(checkpoint, module.forward, **options)
     return ()
+
+
+def _has_a_sound_kernel(draft: Draft) -> bool:
+    """Only a rank may ask: the process that forks them must leave CUDA alone."""
+    config, blueprint = draft.base.config, draft.blueprint
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    case = (blueprint.device, DTYPES[blueprint.settings.compute_dtype], size)
+    if serves := draft.has_values and kernel_serves(*case):
+        try_the_kernel(*case)
+    return serves
 
 
 def _is_served(draft: Draft) -> bool:

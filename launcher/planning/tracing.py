@@ -16,7 +16,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.initialization import no_init_weights
 
-from launcher.data.batches import collate
+from launcher.data.batches import Batch, collate
 from launcher.data.corpus import IGNORED_LABEL
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.placement import Placement
@@ -74,18 +74,22 @@ def trace_step(blueprint: Blueprint) -> Trace:
         enable_cpu_affinity=False,
     )
     accelerator, recipe = _Unverified(Placement(settings, "cpu")), blueprint.recipe
-    ids = np.zeros(length := blueprint.max_length, dtype=np.int64)
-    rows = [(ids, np.where(np.arange(length) > 0, ids, IGNORED_LABEL))] * recipe.batch_size
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     with FakeTensorMode(allow_non_fake_inputs=True), staying:
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
         watch = _Watch(built.draft.base)
         learner = Learner(built, accelerator)
-        passes = min(recipe.gradient_accumulation_steps, 2)
+        passes = min(recipe.gradient_accumulation_steps, 3)  # the first, the last and one between
         with watch:
-            learner.accumulate([collate(rows, packed=True) for _ in range(passes)], 1)
+            learner.accumulate(full_batches(learner, passes), 1)
     return Trace(watch.before_head, *(watch.peaks[phase] for phase in ("head", "early", "late")))
+
+
+def full_batches(learner: Learner, passes: int) -> list[Batch]:
+    ids = np.zeros(length := learner.feed.shaping.max_length, dtype=np.int64)
+    rows = [(ids, np.where(np.arange(length) > 0, ids, IGNORED_LABEL))] * learner.recipe.batch_size
+    return [collate(rows, learner.feed.shaping) for _ in range(passes)]
 
 
 def _fake_weights(blueprint: Blueprint) -> Base:

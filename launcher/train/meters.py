@@ -34,6 +34,8 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(gpu_name: str) -> float | None:
+    if "MIG" in gpu_name:  # a part of a GPU
+        return None
     return next((1e12 * peak for name, peak in _PEAK_TERAFLOPS.items() if name in gpu_name), None)
 
 
