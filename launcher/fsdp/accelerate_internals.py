@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, fsdp_utils
@@ -35,6 +37,22 @@ def switch_to_fsdp(accelerator: Any, plugin: Any) -> None:
         state.distributed_type = DistributedType.FSDP
         if state.device.type == "cpu":
             state.device = torch.device("cpu")
+
+
+@contextmanager
+def numbered_by_device(accelerator: Any) -> Iterator[None]:
+    """accelerate takes a rank's local number for its GPU's. Bound by SLURM, all see GPU 0."""
+    index = accelerator.device.index
+    index = accelerator.local_process_index if index is None else index
+    with patch.object(accelerator.state, "local_process_index", index):
+        yield
+
+
+def wait_on_the_own_device(accelerator: Any) -> None:
+    """accelerate's barrier makes the same mistake."""
+    state = PartialState()
+    if accelerator.device.index not in (None, state.local_process_index):
+        state.wait_for_everyone = partial(dist.barrier, device_ids=[accelerator.device.index])
 
 
 @contextmanager

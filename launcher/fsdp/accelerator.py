@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -54,9 +55,12 @@ class ShardingAccelerator(Accelerator):
             cpu=placement.device == "cpu",
             mixed_precision=self.settings.mixed_precision,
             fsdp_plugin=plugin,
-            dynamo_plugin=build_dynamo_plugin(self.settings),
+            dynamo_plugin=TorchDynamoPlugin(backend="no"),
             **kwargs,
         )
+        # Only now: for a compiled model, accelerate's constructor would turn TF32 on.
+        self.state.dynamo_plugin = build_dynamo_plugin(self.settings)
+        accelerate_internals.wait_on_the_own_device(self)
         if plugin:
             accelerate_internals.switch_to_fsdp(self, plugin)
             parallelism = build_parallelism(self.settings)
@@ -66,6 +70,10 @@ class ShardingAccelerator(Accelerator):
             self.state.device_mesh = parallelism.device_mesh = self._mesh
         if self.settings.mixed_precision == "fp16" and placement.device == "cpu":
             self._scale_losses_on_cpu()
+        if self.scaler and self.settings.use_fsdp and self.settings.fsdp_offload_params:
+            # A scaler lives where its first loss does. From a GPU it would send its factor and its
+            # overflow flag to the offloaded gradients, and not wait for them to arrive.
+            self.scaler.scale(torch.ones(()))
 
     def _scale_losses_on_cpu(self) -> None:
         options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
@@ -104,7 +112,8 @@ class ShardingAccelerator(Accelerator):
                 model = fsdp1.wrap_with_fsdp1(
                     model, plugin, chosen, ignored, self._mesh, self.device, self._read_rows
                 )
-            model = super().prepare_model(model, device_placement)
+            with accelerate_internals.numbered_by_device(self):
+                model = super().prepare_model(model, device_placement)
         self._verify(model)
         return model
 
@@ -117,6 +126,13 @@ class ShardingAccelerator(Accelerator):
             return self.prepare(model)
         finally:
             self._claims, self._read_rows = (), None
+
+    @contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        """accelerate's does nothing in one process, so offload would keep the last pass alone."""
+        is_fsdp1 = isinstance(model, FullyShardedDataParallel)
+        with model.no_sync() if is_fsdp1 else super().no_sync(model):
+            yield
 
     def _is_new(self, model: nn.Module) -> bool:
         return not getattr(model, "_is_accelerate_prepared", False)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import psutil
@@ -31,7 +32,7 @@ def join_ranks(settings: Settings, device: Device) -> None:
         _pin_to_cores(device, local_rank, settings.ranks_per_machine)
     if device == "cuda":
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    atexit.register(_leave)
+    atexit.register(_leave, device)
     # Offload, checkpoints and our own bookkeeping all send CPU tensors.
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
     if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
@@ -42,9 +43,16 @@ def join_ranks(settings: Settings, device: Device) -> None:
         )
 
 
-def _leave() -> None:
+def leave_ranks() -> None:
+    """Only after a success: NCCL makes it wait for peers that are in a collective."""
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _leave(device: Device) -> None:
+    """At exit, where we cannot know whether this rank has failed."""
+    if device == "cpu":
+        leave_ranks()
     # gloo's threads abort the process if they free a last tensor while Python shuts down.
     time.sleep(0.1)
 
@@ -57,12 +65,22 @@ def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:
     if device == "cuda":
         from accelerate.utils import set_numa_affinity
 
-        set_numa_affinity(local_rank)
+        set_numa_affinity(local_rank % torch.cuda.device_count())
         return
     cores = process.cpu_affinity()
     share = max(len(cores) // local_ranks, 1)
     first = local_rank * share % len(cores)
     process.cpu_affinity(cores[first : first + share])
+
+
+def patient_group() -> dist.ProcessGroup:
+    """For waiting on a disk. It has no timeout to speak of, so use it only under a `Watch`."""
+    return _patient_group_of(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)
+def _patient_group_of(_: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
 def is_first_rank() -> bool:
@@ -77,10 +95,10 @@ def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]
     return values
 
 
-def from_first_rank(value: T) -> T:
+def from_first_rank(value: T, group: dist.ProcessGroup | None = None) -> T:
     box = [value]
     if dist.is_initialized():
-        dist.broadcast_object_list(box, src=0)
+        dist.broadcast_object_list(box, src=0, group=group)
     return box[0]
 
 
@@ -92,7 +110,7 @@ def across_ranks(*numbers: float, group: dist.ProcessGroup | None = None) -> lis
     return torch.stack(everyones).T.tolist()
 
 
-def on_first_rank(action: Callable[[], Any]) -> None:
+def on_first_rank(action: Callable[[], Any], group: dist.ProcessGroup | None = None) -> None:
     """The others wait, and share its refusal."""
     refusal = None
     if is_first_rank():
@@ -100,7 +118,7 @@ def on_first_rank(action: Callable[[], Any]) -> None:
             action()
         except LauncherError as raised:
             refusal = raised
-    if refusal := from_first_rank(refusal):
+    if refusal := from_first_rank(refusal, group):
         raise refusal
 
 

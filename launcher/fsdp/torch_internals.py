@@ -1,5 +1,6 @@
 """The private state of FSDP, torch.compile, autocast and process groups."""
 
+import json
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -202,9 +203,37 @@ def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
     model.register_state_dict_pre_hook(restore)
 
 
+def widen_unreduced_shards(model: nn.Module) -> None:
+    """FSDP2 adds the next pass to these in place, and rounds once when the replicas reduce them."""
+    for module in model.modules():
+        group: Any = isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group
+        if group and group._partial_reduce_output is not None:
+            group._partial_reduce_output = wide = group._partial_reduce_output.float()
+            if wide.is_cuda:  # or its memory could be reused while that stream still reads it
+                wide.record_stream(group.comm_ctx.reduce_scatter_stream)
+
+
+def unreduced_flat_gradients(model: nn.Module) -> list[torch.Tensor]:
+    """FSDP1's, after a pass under `no_sync`."""
+    handles = (each._handle for each in FullyShardedDataParallel.fsdp_modules(model))
+    gradients = (handle.flat_param.grad for handle in handles if handle)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
 def set_timeout(timeout: timedelta) -> None:
     """For the groups that a device mesh makes later, and for a default group that exists."""
     c10d = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     if dist.is_initialized() and dist.get_backend() != "fake":
-        c10d._set_pg_timeout(timeout)
+        change = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # public from 2.14
+        change(timeout)
+
+
+def open_collective() -> str | None:
+    """The oldest that this rank has begun and not finished, by torch's flight recorders."""
+    c10d = torch._C._distributed_c10d
+    dumps = (getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"))
+    records = (json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump)
+    entries = (each for record in records for each in record.get("entries", ()))
+    entry = next((each for each in entries if not each["retired"]), None)
+    return entry and f"{entry['profiling_name']} number {entry['collective_seq_id']}"

@@ -4,6 +4,7 @@ from functools import partial
 
 from launcher.config.resolve import Request
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
+from launcher.fsdp.ranks import leave_ranks
 from launcher.launch.machines import meet
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
@@ -21,4 +22,6 @@ def run(script: Script, request: Request) -> int:
 
 
 def _run_rank(script: Script, request: Request) -> int:
-    return run_script(script, request, is_first_rank=speaks_for_all())
+    status = run_script(script, request, is_first_rank=speaks_for_all())
+    leave_ranks()
+    return status

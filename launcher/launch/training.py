@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from launcher import terminal
 from launcher.checkpoint.claiming import check_folder_is_free
@@ -15,6 +14,7 @@ from launcher.data.steps import Position
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
+from launcher.fsdp.ranks import leave_ranks
 from launcher.launch.machines import meet
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
@@ -65,7 +65,7 @@ def _prepare_and_run(task: Task, placement: Placement, recipe: Recipe) -> int:
 
 def _run(run: PreparedRun) -> int:
     status = run_on_this_rank(run)
-    dist.destroy_process_group()
+    leave_ranks()
     return status
 
 

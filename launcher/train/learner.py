@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from launcher.checkpoint.parts import ModelState
-from launcher.config.settings import Strategy
 from launcher.data.batches import Batch
 from launcher.data.corpus import Corpus
 from launcher.data.feed import Feed
 from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.accumulation import Accumulation
 from launcher.fsdp.mesh import Roles
+from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
 from launcher.train.optimizer import optimizer_kind
 
@@ -25,9 +26,7 @@ class Learner:
         self.accelerator, self.draft = accelerator, built.draft
         self.recipe = recipe = built.draft.blueprint.recipe
         self.roles = roles = Roles.of(accelerator.settings)
-        self.feed = Feed(
-            roles.data_rank, roles.data_size, recipe.batch_size, built.draft.packs_rows
-        )
+        self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, built.draft.shaping)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
             self.model, set(built.draft.product.names.values()), built.aliases
@@ -43,9 +42,9 @@ class Learner:
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
         weight = self.roles.loss_size / labels  # the reduction takes the ranks' mean
-        losses = []
-        for batch in batches:
-            with self._accumulating(is_last=batch is batches[-1]):
+        losses, accumulation = [], Accumulation(self.model, self.accelerator, len(batches))
+        for index, batch in enumerate(batches):
+            with accumulation.of_pass(index), cudnn_attention(allowed=batch.is_full):
                 objective, loss = self._losses(batch)
                 self.scaler.scale(objective * weight).backward()
             losses.append(loss)
@@ -64,24 +63,6 @@ class Learner:
         self.optimizer.zero_grad()
         return loss, norm
 
-    @contextmanager
-    def _accumulating(self, *, is_last: bool) -> Iterator[None]:
-        """Skip the traffic that a further pass makes needless, if that costs no sharded memory."""
-        settings = self.accelerator.settings
-        strategy = settings.effective_strategy
-        # FSDP1 drops offloaded gradient shards between passes, and torch.compile trips on shards.
-        needs_whole_gradients = settings.fsdp_offload_params or settings.dynamo_backend != "no"
-        if self.accelerator.is_fsdp2:
-            self.model.set_reshard_after_backward(is_last or strategy.reshards)
-            if settings.mesh.replicas > 1:
-                self.model.set_requires_all_reduce(is_last)
-            yield
-        elif not is_last and (strategy is Strategy.NO_SHARD or needs_whole_gradients):
-            with self.accelerator.no_sync(self.model):
-                yield
-        else:
-            yield
-
     def evaluation_losses(self, corpus: Corpus) -> Iterator[float]:
         """The running mean over the labels, after each pass. The last covers every row once."""
         total, labels = 0.0, 0
@@ -96,12 +77,14 @@ class Learner:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), cudnn_attention(allowed=False):
             yield
         self.model.train()
         self._reshard()
 
     def _losses(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.feed.shaping.few_shapes:
+            torch.compiler.cudagraph_mark_step_begin()  # torch cannot tell, with a graph a block
         return self.draft.loss(self.model, batch.to(self.accelerator.device))
 
     def _reshard(self) -> None:
