@@ -330,6 +330,12 @@ class Settings(Options):
         return (self.fsdp_reduce_dtype or self.compute_dtype) if self.use_fsdp else "fp32"
 
     @property
+    def records_graphs(self) -> bool:
+        """CUDA graphs, that is."""
+        is_tuned = self.dynamo_backend == "inductor" and self.dynamo_mode != "default"
+        return is_tuned or self.dynamo_backend == "cudagraphs"
+
+    @property
     def data_ranks(self) -> int:
         """Ranks that take rows of their own. Tensor and context parallel ranks share theirs."""
         return self.parallelism_config_dp_replicate_size * self.parallelism_config_dp_shard_size

@@ -27,6 +27,7 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from launcher import terminal
 from launcher.diagnostics import error, note
 from launcher.launch import failures
+from launcher.launch.lookout import Lookout
 from launcher.launch.rank import Work, run_own_rank, tell
 from launcher.runs.failure import Failure
 from launcher.signals import STOP_SIGNALS
@@ -82,7 +83,9 @@ class Agent(SimpleElasticAgent):
             process = self._context.Process(target=run_own_rank, args=arguments)
             process.start()
             self._ranks[worker.global_rank] = process
-        return {each.local_rank: self._ranks[each.global_rank].pid for each in worker_group.workers}
+        pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
+        self._lookout = Lookout(self._work, str(shared["MASTER_PORT"]), pids)
+        return {each.local_rank: pids[each.global_rank] for each in worker_group.workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         if time.monotonic() > self._kill_at:
@@ -97,19 +100,19 @@ class Agent(SimpleElasticAgent):
         if any(code and code not in stops for code in codes) or self._elsewhere():
             return self._fail()
         if None in codes:
-            return RunResult(WorkerState.HEALTHY)
+            hang = self._lookout.look()
+            return self._fail(hang) if hang else RunResult(WorkerState.HEALTHY)
         stopped = max((code - 128 for code in codes if code and code > 0), default=0)
         self.signal = stopped or (self.signal if any(codes) else 0)
         return self._ended(WorkerState.SUCCEEDED, restartable=False)
 
-    def _fail(self) -> RunResult:
+    def _fail(self, seen: Failure | None = None) -> RunResult:
         deadline = time.monotonic() + _SECONDS_FOR_LAST_WORDS
         while self._alive() and time.monotonic() < deadline:
             time.sleep(0.05)
         told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
-        failure = min(filter(None, [*told, self._elsewhere()]), key=lambda each: each.time)
-        if failure.timed_out and (silent := list(self._alive())):
-            failure = failures.hang(silent, self._work.settings, self._work.log_of(silent[0]))
+        first = min(filter(None, [*told, self._elsewhere(), seen]), key=lambda each: each.time)
+        failure = self._lookout.explain(first, list(self._alive()))
         with suppress(DistError):
             self._store.set(self._key("failure"), failure.to_json())
         self.failure = failure

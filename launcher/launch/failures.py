@@ -1,13 +1,16 @@
 """What the launcher adds to a rank's failure: where its log is, and what to try next."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.settings import Settings
-from launcher.diagnostics import error
+from launcher.diagnostics import Diagnostic, error, warning
 from launcher.runs.failure import Failure
+from launcher.runs.stalls import Blame
+
+_FRAMES_SHOWN = 8
 
 
 def from_exception(
@@ -32,7 +35,7 @@ def from_exit(code: int, rank: int, settings: Settings, log: Path | None) -> Fai
     machine = settings.machine_of(rank)
     if code > 0:
         if log and log.exists() and b"Timeout (" in log.read_bytes()[-65536:]:  # faulthandler's
-            return hang([rank], settings, log)
+            return hang(Blame([rank], "its log has its stack", []), settings, lambda _: log)
         found = error("rank-failed", f"rank {rank} exited with status {code}{_see(log)}")
         return Failure(code, (found,), rank, machine)
     name = signal.Signals(-code).name
@@ -44,11 +47,31 @@ def from_exit(code: int, rank: int, settings: Settings, log: Path | None) -> Fai
     return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
 
 
-def hang(ranks: Sequence[int], settings: Settings, log: Path | None) -> Failure:
-    names = ", ".join(map(str, ranks))
-    message = f"rank {names} hung: no progress for {settings.hang_timeout:g} s{_see(log)}"
+def hang(culprit: Blame, settings: Settings, log_of: Callable[[int], Path | None]) -> Failure:
+    rank = next(iter(culprit.ranks), None)
+    what = f"hung: no progress for {settings.hang_timeout:g} s"
+    message = _accusation(culprit, what, settings, log_of)
     found = error("rank-hung", message, hint="if it is only slow, raise --hang_timeout")
-    return Failure(1, (found,), ranks[0], settings.machine_of(ranks[0]))
+    return Failure(1, (found,), rank, None if rank is None else settings.machine_of(rank))
+
+
+def stall(
+    culprit: Blame, seconds: float, settings: Settings, log_of: Callable[[int], Path | None]
+) -> Diagnostic:
+    message = _accusation(culprit, f"made no progress for {seconds:.0f} s", settings, log_of)
+    hint = f"the job ends after --hang_timeout, {settings.hang_timeout:g} s"
+    return warning("rank-stalled", message, hint=hint)
+
+
+def _accusation(
+    culprit: Blame, what: str, settings: Settings, log_of: Callable[[int], Path | None]
+) -> str:
+    who = f"rank {', '.join(map(str, culprit.ranks))}" if culprit.ranks else "all ranks"
+    if culprit.ranks and settings.num_machines > 1:
+        machines = sorted({settings.machine_of(rank) for rank in culprit.ranks})
+        who += f" on machine {', '.join(map(str, machines))}"
+    frames = "".join(f"\n    {frame}" for frame in culprit.stack[-_FRAMES_SHOWN:])
+    return f"{who} {what}; {culprit.reason}{frames}{_see(log_of(next(iter(culprit.ranks), 0)))}"
 
 
 def next_thing_to_try(settings: Settings) -> str:

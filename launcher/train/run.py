@@ -14,6 +14,7 @@ from launcher.diagnostics import spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.banner import banner
 from launcher.fsdp.ranks import across_ranks, check_ranks_agree, is_first_rank, join_ranks
+from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.runs.folder import RunFolder
 from launcher.train.checkpointing import Checkpointing
@@ -46,24 +47,25 @@ def run_on_this_rank(run: PreparedRun) -> int:
     facts |= {"prompt_form": run.data.prompt_form, "best_step": None, "best_eval_loss": None}
     with (
         claim_folder(*claim, **facts, stopped_early=False) as checkpoint,
-        output_to_log(folder.log(dist.get_rank()), keep_stderr=settings.debug),
-        Interruptions(settings.hang_timeout).watching() as interruptions,
+        output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
+        Interruptions().caught() as interruptions,
+        Watch(log, settings.hang_timeout) as watch,
     ):
         learner = _load(run, folder)
-        checkpoints = Checkpointing(run, learner, folder)
+        checkpoints = Checkpointing(run, learner, watch)
         if checkpoint:
             checkpoints.restore(checkpoint)
         start = start_of(run, checkpoint)
         reporter = Reporter(learner.accelerator, folder, start.step, run.last_step(start))
         with reporter, checkpoints.store:
-            step, signal = _train(run, learner, start, reporter, checkpoints, interruptions)
-        interruptions.beat()
+            step, signal = _train(run, learner, start, reporter, checkpoints, interruptions, watch)
+        watch.beat()
         if signal:
             record(folder, status="stopped")
             reporter.say(f"stopped after step {step}, with a checkpoint; --resume continues")
             return 128 + signal
         checkpoints.restore_best()
-        save_result(run, learner)
+        save_result(run, learner, watch)
     return 0
 
 
@@ -97,15 +99,16 @@ def _train(
     reporter: Reporter,
     checkpoints: Checkpointing,
     interruptions: Interruptions,
+    watch: Watch,
 ) -> tuple[int, int]:
     """Returns the step that it reached, and the signal that stopped it or 0."""
-    last, evaluation = run.last_step(start), Evaluation(run, learner, interruptions.beat)
+    last, evaluation = run.last_step(start), Evaluation(run, learner, watch.beat)
     patience = run.recipe.early_stopping_patience
     if checkpoints.best.has_run_out_of(patience):
         reporter.stopped_early(start.step, patience)
         return start.step, 0
     reporter.start(evaluation.after(0, last) if start.step == 0 else {})
-    interruptions.beat()
+    watch.beat()
     traces = run.recipe.trace and is_first_rank()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
         for step in train_steps(run, learner, start):
@@ -121,7 +124,7 @@ def _train(
             signal = int(max(signals)) if number < last else 0
             if signal or any(due):
                 checkpoints.save(step.position)
-            interruptions.beat()
+            watch.beat(metrics["step_seconds"])
             trace_step()
             if signal or number == last:
                 return number, signal
