@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+from launcher.checkpoint.fsdp1_state import copying_to_the_host
 from launcher.diagnostics import LauncherError
 
 # Takes entries to load into, and returns those of them that the checkpoint has, loaded.
@@ -34,11 +35,13 @@ class ModelState:
     aliases: Mapping[str, str]  # the second name of each tied weight, and its first
 
     def state_dict(self) -> dict[str, Any]:
-        state = get_model_state_dict(self.model)
+        with copying_to_the_host(is_saved=self.names.__contains__):
+            state = get_model_state_dict(self.model)
         return {name: value for name, value in state.items() if name in self.names}
 
     def restore(self, fill: Fill) -> None:
-        weights = get_model_state_dict(self.model)
+        with copying_to_the_host(is_saved=None):
+            weights = get_model_state_dict(self.model)
         saved = fill({name: value for name, value in weights.items() if name in self.names})
         if absent := sorted(set(self.names) - saved.keys()):
             raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
@@ -55,11 +58,13 @@ class OptimizerState:
     optimizer: torch.optim.Optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+        with copying_to_the_host(is_saved=lambda _: True):
+            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
         return whole["state"]
 
     def restore(self, fill: Fill) -> None:
-        whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+        with copying_to_the_host(is_saved=None):
+            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
         saved = fill(whole["state"])
         for name in whole["state"].keys() - saved.keys():  # it has never had a gradient
             for value in filter(torch.is_tensor, whole["state"][name].values()):

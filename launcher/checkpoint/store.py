@@ -16,7 +16,8 @@ from launcher.checkpoint.copies import gathered, own_shards
 from launcher.checkpoint.identity import Identity
 from launcher.checkpoint.parts import Stateful
 from launcher.diagnostics import LauncherError, RunError
-from launcher.fsdp.ranks import from_every_rank, is_first_rank
+from launcher.fsdp.ranks import from_every_rank, is_first_rank, patient_group
+from launcher.fsdp.watch import Watch
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     TENSORS,
@@ -33,13 +34,13 @@ class CheckpointStore:
     folder: Path
     parts: Mapping[str, Stateful]
     identity: Identity
+    watch: Watch
     sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
     keep: int = 0  # the newest so many; 0 keeps all
     describe: Callable[[Path], None] = Path.mkdir  # on rank 0: adds files that hold no state
 
     def __enter__(self) -> Self:
-        # Its own group, so that a save's collectives cannot interleave with training's.
-        self._group = dist.new_group(backend="gloo")
+        self._group = patient_group()  # and apart, so that a save cannot interleave with training
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
         return self
@@ -52,13 +53,12 @@ class CheckpointStore:
             self.wait()
         finally:
             self._thread.shutdown()
-            dist.destroy_process_group(self._group)
 
     def save(self, step: int, facts: Mapping[str, Any], spare: int | None = None) -> None:
         """`facts` go into the manifest. The checkpoint of step `spare` is not pruned."""
         self.wait()
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state = own_shards(state) if self.sharded else gathered(state)
+        state = own_shards(state) if self.sharded else gathered(state, self.watch.beat)
         self._writing = self._thread.submit(
             self._write, Checkpoint.at(self.folder, step), state, facts, spare
         )
@@ -94,33 +94,47 @@ class CheckpointStore:
     ) -> None:
         folder = checkpoint.partial
         with _naming_the_cause(checkpoint):
-            writer = _Writer(folder / TENSORS, per_thread_copy_ahead=0)
+            writer = _Writer(folder / TENSORS, self.watch)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_first_rank():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
-            written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
-            if is_first_rank():
-                self.describe(folder / DESCRIPTION)
-                written += [
-                    folder / TENSORS / ".metadata",
-                    *filter(Path.is_file, (folder / DESCRIPTION).rglob("*")),
-                ]
-            listed = from_every_rank(describe_files(folder, written), self._group)
+            with self.watch.at_the_disk():
+                own_files = self._finish_own_files(folder)
+            listed = from_every_rank(own_files, self._group)
             if is_first_rank():
                 files = {name: entry for part in listed for name, entry in part.items()}
-                checkpoint.commit(files, **facts, identity=self.identity)
-                for old in list_checkpoints(self.folder)[self.keep :] if self.keep else ():
-                    if old.step != spare:
-                        old.remove()
+                with self.watch.at_the_disk():
+                    checkpoint.commit(files, **facts, identity=self.identity)
+                    self._prune(spare)
             dist.barrier(self._group)
+
+    def _finish_own_files(self, folder: Path) -> dict[str, Any]:
+        written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
+        if is_first_rank():
+            self.describe(folder / DESCRIPTION)
+            written += [
+                folder / TENSORS / ".metadata",
+                *filter(Path.is_file, (folder / DESCRIPTION).rglob("*")),
+            ]
+        return describe_files(folder, written)
+
+    def _prune(self, spare: int | None) -> None:
+        for old in list_checkpoints(self.folder)[self.keep :] if self.keep else ():
+            if old.step != spare:
+                old.remove()
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path, watch: Watch) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)
+        self._watch = watch
+
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:
-            return super().write_data(plan, planner)
+            with self._watch.at_the_disk():
+                return super().write_data(plan, planner)
         except RuntimeError as failure:  # torch.save buries a failed write under its own check
             raise (
                 failure.__context__ if isinstance(failure.__context__, OSError) else failure

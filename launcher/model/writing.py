@@ -40,6 +40,8 @@ def model_folder(folder: Path) -> Iterator[Path]:
     try:
         with appearing_whole(folder) as partial:
             yield partial
+            for weights in partial.glob("*.safetensors"):  # safetensors lets only their owner read
+                weights.chmod(partial.stat().st_mode & 0o666)
     except (OSError, SafetensorError) as failure:
         cause = getattr(failure, "strerror", None) or failure
         raise RunError.of("save-failed", f"cannot write {folder}: {cause}") from None

@@ -14,8 +14,8 @@ from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
 from launcher.diagnostics import warning
 from launcher.fsdp.ranks import from_first_rank, is_first_rank
+from launcher.fsdp.watch import Watch
 from launcher.runs.checkpoints import Checkpoint
-from launcher.runs.folder import RunFolder
 from launcher.train.best import Best
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
@@ -24,7 +24,8 @@ from launcher.train.schedule import is_due
 
 
 class Checkpointing:
-    def __init__(self, run: PreparedRun, learner: Learner, folder: RunFolder) -> None:
+    def __init__(self, run: PreparedRun, learner: Learner, watch: Watch) -> None:
+        folder = run.folder
         self._recipe, self._learner, self._folder = run.recipe, learner, folder
         self._last_save = time.monotonic()
         self._places = [folder.checkpoints]  # where the best checkpoint may lie
@@ -36,6 +37,7 @@ class Checkpointing:
                 "optimizer": OptimizerState(learner.model, learner.optimizer),
             },
             run.identity(),
+            watch,
             sharded=run.placement.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
             keep=run.recipe.save_total_limit,
             describe=partial(describe, run, learner.draft.product),

@@ -8,7 +8,8 @@ import torch
 from launcher import terminal
 from launcher.checkpoint.copies import gathered
 from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.ranks import on_first_rank
+from launcher.fsdp.ranks import on_first_rank, patient_group
+from launcher.fsdp.watch import Watch
 from launcher.model.blueprint import Product
 from launcher.model.writing import model_folder, write_adapter, write_afresh, write_like_the_source
 from launcher.train.learner import Learner
@@ -22,7 +23,7 @@ def describe(run: PreparedRun, product: Product, folder: Path) -> None:
         product.adapter_config.save_pretrained(folder)
 
 
-def save_result(run: PreparedRun, learner: Learner) -> None:
+def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
     product, stored, asked = (
         learner.draft.product,
         run.blueprint.stored,
@@ -34,12 +35,12 @@ def save_result(run: PreparedRun, learner: Learner) -> None:
     learner.optimizer.state.clear()  # room for the gathered weights
     state = learner.weights.state_dict()
     weights: dict[str, Any] = {
-        saved: gathered({live: state[live]}, dtypes.get(saved, usual)).get(live)
+        saved: gathered({live: state[live]}, watch.beat, dtypes.get(saved, usual)).get(live)
         for saved, live in sorted(product.names.items())
     }
 
     def write() -> None:
-        with model_folder(run.folder.model) as folder:
+        with watch.at_the_disk(), model_folder(run.folder.model) as folder:
             describe(run, product, folder)
             if product.adapter_config:
                 write_adapter(folder, weights)
@@ -52,4 +53,4 @@ def save_result(run: PreparedRun, learner: Learner) -> None:
         run.folder.update_record(status="succeeded")
         terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
 
-    on_first_rank(write)
+    on_first_rank(write, patient_group())
