@@ -1,0 +1,90 @@
+"""The tiny model and data that the doctor trains. Every machine writes the same."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from launcher.config.layers import Layer
+from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe_rules import resolve_recipe
+from launcher.config.settings import WRAP_CLASSES, WRAP_THRESHOLD, Settings
+from launcher.diagnostics import Diagnostic, Source, note
+from launcher.fsdp.placement import Placement
+from launcher.train.preparation import PreparedRun, prepare_run
+
+HEAD_SIZE = 32
+_WORDS = ["<eos>", *(f"w{number}" for number in range(1, 512))]
+_SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD_SIZE}
+_TRAINING = {
+    "max_length": 48,
+    "batch_size": 2,
+    "gradient_accumulation_steps": 3,  # a first pass, a last, and one between
+    "max_steps": 4,
+    "learning_rate": 1e-3,
+    "lr_scheduler_type": "constant",
+    "eval_fraction": 0.1,
+    "save_at_end": False,
+}
+# These speak of the user's model.
+_STAND_INS = {WRAP_CLASSES: (), WRAP_THRESHOLD: 30_000, "fsdp_ignored_modules": None}
+_HANG_TIMEOUT = 300.0
+
+
+def for_the_specimen(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
+    changes: dict[str, Any] = _STAND_INS | {"max_restarts": 0}
+    remarks = [
+        note("not-examined", f"{key} is left out: the doctor trains its own model, once")
+        for key, value in changes.items()
+        if asked.given(key) and getattr(asked, key) not in (value, (), None)
+    ]
+    if not asked.given("hang_timeout"):
+        changes["hang_timeout"] = _HANG_TIMEOUT
+    return replace(asked, **changes), remarks
+
+
+@dataclass(frozen=True)
+class Specimen:
+    run: PreparedRun
+
+    @classmethod
+    def write(cls, folder: Path, placement: Placement) -> Self:
+        _write_model(folder / "model")
+        rows = _rows(32 * placement.settings.data_ranks)
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        paths = {"model": "model", "data": "rows.jsonl", "cache_dir": "cache", "output_dir": "run"}
+        options = _TRAINING | {key: str(folder / name) for key, name in paths.items()}
+        said = ((key, value, key) for key, value in options.items())
+        recipe = resolve_recipe("train", [Layer.of(Source.RECIPE, RECIPE_BY_ANY_NAME, said)])
+        return cls(prepare_run("train", placement, recipe))
+
+    def run_with(self, **options: Any) -> PreparedRun:
+        recipe = replace(self.run.recipe, **options)
+        return replace(self.run, blueprint=replace(self.run.blueprint, recipe=recipe))
+
+
+def _write_model(folder: Path) -> None:
+    config = LlamaConfig(vocab_size=len(_WORDS), tie_word_embeddings=True, **_SHAPE, **_HEADS)
+    config.bos_token_id, config.eos_token_id = None, 0
+    model, generator = LlamaForCausalLM(config), np.random.default_rng(0)
+    for weight in model.parameters():  # large enough for attention to matter
+        values = generator.normal(weight.ndim == 1, 0.06, weight.shape)
+        weight.data.copy_(torch.from_numpy(values))
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(_WORDS)}, "<eos>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
+
+
+def _rows(count: int) -> Iterator[dict[str, str]]:
+    generator = np.random.default_rng(1)
+    for lengths in generator.integers(2, 22, (count, 2)):
+        prompt, completion = (" ".join(generator.choice(_WORDS[1:], each)) for each in lengths)
+        yield {"prompt": prompt, "completion": f" {completion}"}
