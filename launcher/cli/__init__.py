@@ -8,6 +8,7 @@ from importlib import import_module
 
 from launcher import terminal
 from launcher.diagnostics import LauncherError, did_you_mean
+from launcher.versions import __version__
 
 COMMANDS = {
     "check": "validate profiles, and say where plain accelerate would differ",
@@ -20,6 +21,7 @@ COMMANDS = {
     "export": "turn a checkpoint into a model folder",
     "generate": "answer a prompt with a model, an adapter or a run's result",
     "plan": "estimate the memory of each profile, and recommend one",
+    "doctor": "prove the settings on this hardware, with no data, model or network",
     "compare": "train a few steps under several profiles",
     "plot": "draw loss, speed and memory of runs",
     "slurm": "print a batch script that requeues and resumes",
@@ -31,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if name in ("-h", "--help", "--version"):
-            terminal.out.print(_version() if name == "--version" else _overview())
+            terminal.out.print(
+                f"fsdp-launcher {__version__}" if name == "--version" else _overview()
+            )
             return 0
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or "`launcher --help` lists the commands"
@@ -61,9 +65,3 @@ def _overview() -> str:
         "Train with accelerate and FSDP. Every setting is applied, or refused by name.\n\n"
         f"{lines}\n\n`launcher COMMAND --help` lists a command's flags."
     )
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return f"fsdp-launcher {version('fsdp-launcher')}"

@@ -1,7 +1,5 @@
-import gc
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
+from launcher.process import without_garbage_collection
 from launcher.runs.saved import earlier_record, saved_recipe, saved_settings
 
 
@@ -29,7 +28,7 @@ def main(words: list[str], task: Task = "train") -> int:
         adopt_slurm_task()
         request, recipe = read_job(args, task)
         # torch is imported only now, so that bad input is refused at once.
-        with _without_garbage_collection():
+        with without_garbage_collection():
             from launcher.launch.training import train
         return (
             _dry_run(args, task, request, recipe) if args.dry_run else train(task, request, recipe)
@@ -109,14 +108,3 @@ def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return request, recipe
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Imports make millions of objects and no garbage. Frozen, forked ranks keep sharing them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
