@@ -6,6 +6,7 @@ from importlib import import_module
 gc.disable()
 for name in [
     "launcher.launch.training",
+    "launcher.launch.doctoring",
     "launcher.launch.scripting",
     "launcher.cli.train",
     "launcher.planning.plan",

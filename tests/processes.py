@@ -16,6 +16,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest.mock import patch
 
+from pytest import approx
+
 from launcher.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -163,6 +165,10 @@ class Ranks:
             self.close()
             raise
         return [results[pipe] for pipe in pipes]
+
+    def repeated(self, values, rounding=1e-5):
+        """To compare a repetition with. CUDA's attention backward adds in no fixed order."""
+        return values if self.device == "cpu" else approx(values, abs=rounding)
 
     def _start(self):
         size = str(self.size)

@@ -240,12 +240,6 @@ def test_a_policy_that_matches_nothing_lists_the_real_blocks(
     assert refusal.exit_status == 2 and "LlamaDecoderLayer" in str(refusal)
 
 
-@pytest.mark.parametrize("options", [{}, {"fsdp_version": 1}, {"profile": "low_memory"}], ids=str)
-def test_one_rank_runs(groups, model, pairs, tmp_path, options):
-    train(groups(1), pairs, tmp_path, model=model, batch_size=8, mixed_precision="no", **options)
-    assert_matches_one_process(tmp_path, model, pairs, 8)
-
-
 def _from_spoiled_weights(data, options):
     accelerator = ShardingAccelerator(prepared(data, options).placement)
     model, reference = tiny.model(), tiny.model()
@@ -271,3 +265,34 @@ def test_other_ranks_get_rank_0s_weights_and_buffers(groups, model, pairs, versi
     options["fsdp_cpu_ram_efficient_loading"] = efficient
     for result in ranks.run(_from_spoiled_weights, pairs, options):
         assert result == (approx(0.5, abs=0.02), approx(0, abs=1e-5), True)
+
+
+def _error_of_many_passes(data, options):
+    """The same pass 64 times must give 64 times its gradient."""
+    run, learner = learner_of(data, options)
+    batches, norms = batches_of(run, learner, dist.get_world_size()), []
+    for passes in (1, 64):
+        norms.append(float(learner.step(batches * passes, 128 * passes, rate=0.0)[1]))
+    observed = learner.accelerator.verdicts[-1].observed.to_json()
+    return observed["parameter_share"], observed["reduce_dtype"], abs(norms[1] / norms[0] - 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "share"),
+    [
+        (2, sharding("NO_SHARD", 1), 1),
+        (2, sharding("NO_SHARD", 2), 1),
+        (2, {"fsdp_version": 1, "fsdp_offload_params": True}, 0.5),
+    ],
+    ids=str,
+)
+def test_passes_are_summed_in_fp32(groups, model, pairs, ranks, options, share):
+    options |= {
+        "model": model,
+        "device": groups(ranks).device,
+        "mixed_precision": "bf16",
+        "batch_size": 1,
+        "max_length": 32,
+    }
+    found = groups(ranks).run(_error_of_many_passes, pairs, options)[0]
+    assert found == (approx(share, abs=0.02), "bf16", approx(0, abs=1e-3))

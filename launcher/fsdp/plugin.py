@@ -50,7 +50,8 @@ def build_plugin(placement: Placement) -> FullyShardedDataParallelPlugin:
 def _fsdp1_fields(placement: Placement) -> dict[str, Any]:
     settings = placement.settings
     one_rank = settings.num_processes == 1
-    strategy = settings.fsdp_sharding_strategy if one_rank else settings.effective_strategy
+    keeps_its_name = one_rank and not settings.fsdp_sharding_strategy.is_hybrid
+    strategy = settings.fsdp_sharding_strategy if keeps_its_name else settings.effective_strategy
     return {
         "reshard_after_forward": TORCH_STRATEGIES[strategy],
         "cpu_offload": settings.fsdp_offload_params,

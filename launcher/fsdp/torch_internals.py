@@ -203,6 +203,14 @@ def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
     model.register_state_dict_pre_hook(restore)
 
 
+def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
+    """Between passes FSDP1 gives them 16-bit gradients, which torch's own check then refuses."""
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        flat: Any = module._handle and module._handle.flat_param
+        for tied in (flat is not None and flat._shared_params) or ():
+            tied.grad_dtype = None
+
+
 def widen_unreduced_shards(model: nn.Module) -> None:
     """FSDP2 adds the next pass to these in place, and rounds once when the replicas reduce them."""
     for module in model.modules():
