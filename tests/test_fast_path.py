@@ -1,13 +1,17 @@
 """Each piece of the tuned path gives the plain path's loss and gradients."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
 import torch
+import varlen
 from resolving import recipe_of
 
 import launcher
 from launcher.data.batches import collate
+from launcher.diagnostics import RunError
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.fast_path import TUNED_FAMILIES
@@ -23,17 +27,21 @@ def rows_of(*lengths):
     ]
 
 
-def loss_and_gradients(model, rows, *, tuned):
-    stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=64)
-    blueprint = Blueprint.for_training(stored, recipe, launcher.resolve(), "cpu")
-    draft = build_model(blueprint, lambda _: Base(model)).draft
-    objective, loss = draft.loss(model, collate(rows, packed=draft.packs_rows))
+def draft_of(model, *, tuned=True, **settings):
+    stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=32)
+    blueprint = Blueprint.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
+    return build_model(blueprint, lambda _: Base(model)).draft
+
+
+def loss_and_gradients(model, rows, **options):
+    draft = draft_of(model, **options)
+    objective, loss = draft.loss(model, collate(rows, draft.shaping))
     (objective / 7).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     return draft.fast_path, loss, gradients
 
 
-@pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (16, 16)], ids=["ragged", "even"])
+@pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
 @pytest.mark.parametrize("family", sorted(TUNED_FAMILIES))
 def test_tuned_equals_plain(family, lengths, monkeypatch):
     monkeypatch.setattr("launcher.model.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
@@ -52,7 +60,7 @@ def test_tuned_equals_plain(family, lengths, monkeypatch):
         ("gemma2", {}, False, False),
         ("granite", {"logits_scaling": 4.0}, False, False),
         ("gemma3_text", {"final_logit_softcapping": 0.1}, True, False),
-        ("mistral", {"sliding_window": 4}, False, True),
+        ("mistral", {"sliding_window": 4}, True, True),
         ("mixtral", {"output_router_logits": True}, False, False),
     ],
 )
@@ -65,3 +73,57 @@ def test_models_that_do_not_fit_keep_their_own_loss(family, options, packed, chu
     assert pieces == {"packed": packed, "chunked_loss": chunked}
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-5)
+
+
+WINDOWS = {
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "mixtral": {"sliding_window": 4},
+    "phi3": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    **{
+        family: {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+        for family in ("qwen2", "qwen3", "qwen3_moe")
+    },
+    "smollm3": {"use_sliding_window": True, "sliding_window": 4, "no_rope_layers": [1, 0]},
+}
+
+
+@pytest.mark.parametrize("with_kernel", [False, True], ids=["loop", "kernel"])
+@pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
+@pytest.mark.parametrize("family", sorted({*WINDOWS, "gpt2", "gpt_neox", "opt"}))
+def test_windows_and_the_kernel_keep_the_numbers(family, lengths, with_kernel, monkeypatch):
+    def model():
+        return tiny.model(family, num_hidden_layers=2, **WINDOWS.get(family, {}))
+
+    _, *plain = loss_and_gradients(model(), rows_of(*lengths), tuned=False)
+    if with_kernel:
+        varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
+    pieces, *tuned = loss_and_gradients(model(), rows_of(*lengths))
+    assert pieces["packed"] and pieces.get("varlen", False) == with_kernel
+    torch.testing.assert_close(tuned, plain, rtol=1e-4, atol=1e-5)
+
+
+def test_a_kernel_that_sees_the_future_stops_the_start(monkeypatch):
+    varlen.install(varlen.never_causal, monkeypatch.setattr)
+    with pytest.raises(RunError, match="varlen_attn differs from plain attention"):
+        draft_of(tiny.model())
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
+    varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
+    model, rng = tiny.model(), np.random.default_rng(0)
+    draft = draft_of(model, tuned=tuned)
+    shaping, shapes = replace(draft.shaping, few_shapes=True), set()
+    for lengths in rng.integers(2, 32, (12, 3)):
+        rows = rows_of(*lengths)
+        batch = collate(rows, shaping)
+        packing = batch.inputs.get("row_lengths")
+        shapes.add(
+            (batch.inputs["input_ids"].shape, packing and (packing.longest, len(packing.starts)))
+        )
+        torch.testing.assert_close(
+            draft.loss(model, batch), draft.loss(model, collate(rows, draft.shaping))
+        )
+    assert len(shapes) <= (3 if tuned else 1)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +10,7 @@ import torch
 from processes import Ranks, launcher, metrics
 from pytest import approx
 from resolving import recipe_of
-from torch.distributed._tools.mem_tracker import MemTracker
-from training import STRATEGIES, batches_of, learner_of, prepared, sharding
+from training import STRATEGIES, learner_of, prepared, sharding
 
 import launcher as api
 from launcher.cli import main
@@ -23,6 +21,7 @@ from launcher.model.stored import StoredModel
 from launcher.model.weights import meta_weights
 from launcher.planning import trials
 from launcher.planning.estimate import Planner
+from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
 from launcher.train.footprint import check_state_fits, state_bytes
 from launcher.train.meters import peak_flops
@@ -60,17 +59,8 @@ def _planned(data, options):
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
     run, learner = learner_of(data, options)
-    batches = batches_of(run, learner, run.data.order.global_batch)
-    learner.step(batches, 100, rate=0.0)
-    tracker = MemTracker()
-    tracker._mod_tracker.register_user_hooks = lambda *_: None  # they allow one pass only
-    weights = (parameter.detach() for parameter in learner.model.parameters())
-    tracker.track_external(*weights, learner.optimizer)
-    with tracker if learner.accelerator.is_main_process else nullcontext():
-        learner.step(batches, 100, rate=0.0)
     share = learner.accelerator.verdicts[-1].observed.parameter_share
-    peak = sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values())
-    return share * run.placement.settings.mesh.shards, peak
+    return share * run.placement.settings.mesh.shards, peak_of_a_step(learner)
 
 
 CASES = [

@@ -16,10 +16,13 @@ from launcher.data.batches import RowLengths
 # Query, key and value, each as [batch, heads, tokens, size]. Outputs have tokens before heads.
 States = tuple[torch.Tensor, ...]
 
-# torch 2.11 takes grouped heads unasked, and later versions refuse them unless asked.
-_GROUPED: dict[str, Any] = dict.fromkeys(
-    inspect.signature(varlen_attn).parameters.keys() & {"enable_gqa"}, True
-)
+
+def grouped_heads_option(signature: inspect.Signature) -> dict[str, Any]:
+    """torch 2.11 takes grouped heads unasked, and later versions refuse them unless asked."""
+    return {"enable_gqa": True} if "enable_gqa" in signature.parameters else {}
+
+
+_GROUPED = grouped_heads_option(inspect.signature(varlen_attn))
 
 
 def register_packed_attention(*, with_kernel: bool) -> str:
