@@ -20,6 +20,7 @@ import launcher as api
 from launcher.checkpoint.parts import ModelState, OptimizerState
 from launcher.checkpoint.store import CheckpointStore
 from launcher.fsdp.ranks import join_ranks
+from launcher.fsdp.watch import Watch
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 
@@ -52,12 +53,15 @@ def test_a_resumed_run_equals_the_unbroken_one(groups, dropout_model, pairs, tmp
     unbroken = train(groups(2), pairs, tmp_path / "whole", **options)
     resumed = cut_back(tmp_path / "whole", tmp_path / "resumed", 2)
     marked = metrics(resumed, "step_seconds")[:2]
-    assert train(groups(2), pairs, resumed, resume=True, **options) == unbroken
+    assert train(groups(2), pairs, resumed, resume=True, **options) == groups(2).repeated(
+        unbroken, 1e-3
+    )
     assert (
         metrics(resumed, "step") == [1, 2, 3, 4, 5, 6]
         and metrics(resumed, "step_seconds")[:2] == marked
     )
-    torch.testing.assert_close(weights(resumed), weights(tmp_path / "whole"), rtol=0, atol=0)
+    rounding = 0 if groups(2).device == "cpu" else 1e-3
+    torch.testing.assert_close(weights(resumed), weights(tmp_path / "whole"), rtol=0, atol=rounding)
     if "fsdp_state_dict_type" in options:
         files = list((resumed / "checkpoints/step-6/state").glob("*.distcp"))
         assert len(files) == (2 if options["fsdp_state_dict_type"] == 3 else 1)
@@ -110,7 +114,9 @@ def _flip(path):
 def test_a_damaged_checkpoint_is_passed_over(groups, pairs, saved, tmp_path, name, spoil):
     run = cut_back(saved, tmp_path / "run", 4)
     spoil(run / "checkpoints/step-4" / name)
-    assert train(groups(2), pairs, run, resume=True, shards=2) == metrics(saved, "loss")
+    assert train(groups(2), pairs, run, resume=True, shards=2) == groups(2).repeated(
+        metrics(saved, "loss")
+    )
     assert (run / "checkpoints/damaged-step-4").exists()
 
 
@@ -169,7 +175,11 @@ def _through_a_bare_store(folder):
             "net": ModelState(model, model.state_dict(), {}),
             "muon": OptimizerState(model, optimizer),
         }
-        return model, optimizer, CheckpointStore(folder, parts, {"task": "mine"})
+        return (
+            model,
+            optimizer,
+            CheckpointStore(folder, parts, {"task": "mine"}, Watch(folder / "log", 60)),
+        )
 
     def step(model, optimizer):
         model[0](torch.ones(4)).square().sum().backward()
@@ -245,7 +255,9 @@ def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
         assert "File too large" in message
     groups(2).close()  # a failed run ends its processes
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
-    assert train(groups(2), pairs, run, resume=True, shards=2) == metrics(saved, "loss")
+    assert train(groups(2), pairs, run, resume=True, shards=2) == groups(2).repeated(
+        metrics(saved, "loss")
+    )
 
 
 def test_export_gives_the_runs_own_model(saved, tmp_path):

@@ -22,6 +22,7 @@ from processes import (
     until,
 )
 from pytest import approx
+from torch.distributed.checkpoint import FileSystemWriter
 from training import plain_training
 
 from launcher.checkpoint.store import CheckpointStore
@@ -265,7 +266,9 @@ def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, 
     )
     until(lambda: len(metrics(tmp_path)) == 2)
     done = command.wait(seconds=10)
-    ending = "\n".join(done.output.splitlines()[-3:])
+    ending = done.output[done.output.index("error[") :]
+    assert len(ending.splitlines()) <= (11 if action is _hang else 3), ending
+    assert action is not _hang or "in _hang" in ending
     assert done.status == 1 and words in ending and str(tmp_path / "logs/rank-1.log") in ending, (
         done.output
     )
@@ -276,6 +279,17 @@ def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, 
         1,
         0,
     ]
+
+
+def _write_slowly():
+    write = FileSystemWriter.write_data
+    FileSystemWriter.write_data = lambda *arguments: (time.sleep(9), write(*arguments))[1]
+
+
+def test_a_slow_gathered_save_is_no_hang(unbroken, tmp_path):
+    flags = ["--hang_timeout", 3, "--fsdp_state_dict_type", "FULL_STATE_DICT"]
+    done = launcher(*unbroken[0], *flags, "--output_dir", tmp_path, before=_write_slowly).ok()
+    assert (tmp_path / "checkpoints/step-6").exists() and "no progress" not in done.output
 
 
 def test_a_model_that_differs_gives_status_3(job):

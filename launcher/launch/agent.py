@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,9 @@ class Agent(SimpleElasticAgent):
         while self._alive() and time.monotonic() < deadline:
             time.sleep(0.05)
         told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
-        first = min(filter(None, [*told, self._elsewhere(), seen]), key=lambda each: each.time)
+        first = min(
+            filter(None, [*told, self._elsewhere(), seen]), key=attrgetter("is_echo", "time")
+        )
         failure = self._lookout.explain(first, list(self._alive()))
         with suppress(DistError):
             self._store.set(self._key("failure"), failure.to_json())

@@ -20,6 +20,7 @@ NO_FAILURE = dict.fromkeys(["failure", "failure_code", "failure_rank", "failure_
 # torch's CPU allocator raises a bare RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_PEER_IS_GONE = re.compile(r"(closed|reset) by peer|remote process exited|ncclRemoteError")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Failure:
     machine: int | None = None
     stack: str = ""
     timed_out: bool = False
+    is_echo: bool = False  # a broken connection, so another rank or machine has the cause
     time: float = field(default_factory=time.time)
 
     @classmethod
@@ -42,6 +44,7 @@ class Failure:
             *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
             stack="".join(traceback.format_exception(raised)),
             timed_out=isinstance(raised, RuntimeError) and bool(_TIMED_OUT.search(said)),
+            is_echo=isinstance(raised, RuntimeError) and bool(_PEER_IS_GONE.search(said)),
         )
 
     @classmethod
