@@ -1,0 +1,155 @@
+"""`launcher doctor` passes a sound machine, and fails the right check on a faulty one."""
+
+import json
+import os
+
+import pytest
+import varlen
+from processes import launcher
+from pytest import approx
+
+from launcher.checkpoint.parts import OptimizerState
+from launcher.config.profile import shipped_profiles
+from launcher.doctor import examination, numbers, speed
+from launcher.train.learner import Learner
+
+pytestmark = pytest.mark.ranks
+
+PROOFS = {"sharding", "attention", "gradients", "tuned_path", "checkpoint", "export"}
+
+
+def doctor(*words, before=None):
+    done = launcher("doctor", "--device", "cpu", "--json", *words, before=before)
+    report, _ = json.JSONDecoder().raw_decode(done.output, done.output.index('{\n  "checks"'))
+    return done.status, {check["name"]: check for check in report["checks"]}
+
+
+def with_status(checks, status):
+    return {name for name, check in checks.items() if check["status"] == status}
+
+
+class Only:
+    """Runs these checks alone, after planting `fault`."""
+
+    def __init__(self, *names, fault=None):
+        self.names, self.fault = names, fault
+
+    def __call__(self):
+        for name in examination.CHECKS.keys() - set(self.names):
+            del examination.CHECKS[name]
+        if self.fault:
+            self.fault()
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_every_shipped_profile_passes(name):
+    """Speeds are those of the machine, which other tests are using, so one profile measures them."""
+    others = [check for check in examination.CHECKS if check not in ("matrix_speed", "links")]
+    status, checks = doctor(
+        "--profile", name, before=None if name == "full_shard" else Only(*others)
+    )
+    assert checks["sharding"]["measured"]["parameter_share"] == approx(
+        1 if name == "no_shard" else 0.5, abs=0.02
+    )
+    assert (status, with_status(checks, "failed")) == (0, set()), checks
+    assert with_status(checks, "passed") >= PROOFS
+    assert with_status(checks, "skipped") >= {"packed_kernel", "shared_memory"}
+
+
+def _a_wrong_gradient():
+    accumulate = Learner.accumulate
+
+    def spoil(self, *arguments):
+        loss = accumulate(self, *arguments)
+        if os.environ["RANK"] == "1":
+            self.draft.base.model.layers[1].mlp.up_proj.weight.grad.mul_(1.5)
+        return loss
+
+    Learner.accumulate = spoil
+
+
+def _a_rank_five_times_slower():
+    matmul = speed.torch.matmul
+
+    def slowly(*matrices):
+        for _ in range(4 * (os.environ["RANK"] == "1")):
+            matmul(*matrices)
+        return matmul(*matrices)
+
+    speed.torch.matmul = slowly
+
+
+def _a_slow_link():
+    measure = speed._link_speed
+    speed._link_speed = lambda link, message: measure(link, message) / (50 if link == (1, 2) else 1)
+
+
+def _a_kernel_that_is_not_causal():
+    varlen.install(varlen.never_causal)
+    numbers.kernel_serves = lambda *_: True
+
+
+def _a_resume_that_forgets_the_optimizer():
+    OptimizerState.restore = lambda *_: None
+
+
+def _a_crash():
+    speed._flops = lambda _: os._exit(9) if os.environ["RANK"] == "1" else 1.0
+
+
+TRAINING = ("packed_kernel", "sharding")
+
+
+@pytest.mark.parametrize(
+    ("before", "ranks", "check", "words", "not_run"),
+    [
+        (
+            Only(*TRAINING, "gradients", "tuned_path", fault=_a_wrong_gradient),
+            2,
+            "gradients",
+            "layers.1.mlp.up_proj",
+            {"tuned_path"},
+        ),
+        (
+            Only("matrix_speed", "bandwidth", fault=_a_rank_five_times_slower),
+            2,
+            "matrix_speed",
+            "slow: rank 1 ",
+            set(),
+        ),
+        (Only("links", fault=_a_slow_link), 4, "links", "rank 1 to rank 2", set()),
+        (
+            Only(*TRAINING, "attention", "gradients", fault=_a_kernel_that_is_not_causal),
+            2,
+            "packed_kernel",
+            "differs from plain",
+            {"sharding", "gradients"},
+        ),
+        (
+            Only(*TRAINING, "checkpoint", "export", fault=_a_resume_that_forgets_the_optimizer),
+            2,
+            "checkpoint",
+            "off the unbroken",
+            {"export"},
+        ),
+        (
+            Only("versions", "matrix_speed", "bandwidth", fault=_a_crash),
+            2,
+            "matrix_speed",
+            "rank 1 exited with status 9",
+            {"bandwidth"},
+        ),
+    ],
+    ids=["gradient", "slow-rank", "slow-link", "kernel", "resume", "crash"],
+)
+def test_a_planted_fault_fails_its_check(before, ranks, check, words, not_run):
+    status, checks = doctor("--profile", "full_shard", "--num_processes", ranks, before=before)
+    assert status and with_status(checks, "failed") == {check}, checks
+    assert words in checks[check]["detail"] and checks[check]["fix"]
+    assert with_status(checks, "skipped") >= not_run
+
+
+def test_bad_settings_are_refused_in_json_too():
+    done = launcher("doctor", "--json", "--fsdp_version", 3)
+    said = json.loads(next(line for line in done.output.splitlines() if line.startswith("{")))
+    assert done.status == 2 and "fsdp_version" in said["diagnostics"][0]["message"]
