@@ -1,6 +1,7 @@
 PROFILE ?= full_shard
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 PYTHON ?= python3
+DEVICE ?= cuda
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
@@ -20,7 +21,7 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data faults slurm-test
+.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -76,6 +77,10 @@ bench: $(INSTALLED)
 
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
+
+# It installs nothing: a GPU machine has its own torch, and may be offline.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults $(ARGS)

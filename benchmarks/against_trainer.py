@@ -48,9 +48,9 @@ class Workload:
 
 
 def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
-    size = "1b" if GPUS else "135m"
+    size = args.size or ("1b" if GPUS else "135m")
     model = args.model or "HuggingFaceTB/SmolLM2-135M"
-    if args.random_weights or (GPUS and not args.model):
+    if args.random_weights or args.size or (GPUS and not args.model):
         model = materials.random_llama(size, scratch / size)
     text = args.text or materials.python_topics(scratch / "text.txt", repeats=4 * GPUS or 1)
     pairs = args.pairs or materials.python_paragraphs(scratch / "pairs.jsonl")
@@ -72,7 +72,9 @@ def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
         "pairs": Workload(
             blocks | columns | {"data": pairs, "batch_size": 32 if GPUS else 4}, {"tokens/s": speed}
         ),
-        "blocks": Workload(blocks, {"tokens/s": speed}),
+        "blocks": Workload(
+            blocks, {"tokens/s": speed} | ({"peak MiB a rank": memory} if GPUS else {})
+        ),
         "memory": Workload(
             blocks | {"max_steps": 2},
             {"peak MiB a rank": memory},
@@ -140,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="by default SmolLM2-135M; on GPUs a random 1B Llama")
     parser.add_argument("--random_weights", action="store_true", help="download nothing")
+    parser.add_argument("--size", choices=materials.LLAMAS, help="of a model with random weights")
     parser.add_argument("--text", type=Path, help="a .txt file; by default Python's own topics")
     parser.add_argument("--pairs", type=Path, help="a .jsonl file with question and answer")
     parser.add_argument("--compile", action="store_true", help="torch.compile on both sides")
@@ -148,7 +151,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="pairs, blocks, memory, start, checkpoint")
     args = parser.parse_args()
 
-    rows, remarks = [], []
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, workload in workloads(args, Path(folder)).items():
             if args.only and name not in args.only:
@@ -170,10 +173,34 @@ def main() -> None:
                     )
                 )
                 print(*rows[-1], sep="  ", file=sys.stderr)
-            remarks.append(_remark(name, runs["ours"][0], runs["Trainer"][0]))
+            print(_remark(name, runs["ours"][0], runs["Trainer"][0]), file=sys.stderr)
+            if name == "blocks":
+                print(_against_the_plan(workload, runs["ours"][0]), file=sys.stderr)
     print_table(("work", "measure", "ours", "Trainer", "ratio", "spread"), rows)
     limit = matrix_product_limit()
-    print(*remarks, f"matrix-product limit of {RANKS} ranks: {limit / 1e9:,.0f} GFLOP/s", sep="\n")
+    print(f"matrix-product limit of {RANKS} ranks: {limit / 1e9:,.0f} GFLOP/s")
+
+
+def _against_the_plan(workload: Workload, ours: Run) -> str:
+    keys = ("model", "mixed_precision", "max_length", "batch_size")
+    command = [
+        sys.executable,
+        "-m",
+        "launcher",
+        "plan",
+        "--json",
+        "--profiles=full_shard",
+        "--gpu_memory=80GB",
+    ]
+    command += [f"--num_processes={RANKS}", *(f"--{key}={workload.flags[key]}" for key in keys)]
+    plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    planned = plan["profiles"]["full_shard"]["peak_bytes"] / 2**20
+    measured = (
+        f"the allocator's is {memory(ours) / planned - 1:+.1%} off"
+        if GPUS
+        else "CPUs have no allocator to ask"
+    )
+    return f"blocks: the planned peak is {planned:,.0f} MiB, and {measured}"
 
 
 def _remark(name: str, ours: Run, theirs: Run) -> str:
