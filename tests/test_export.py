@@ -86,6 +86,7 @@ def test_the_sources_own_class_gives_the_runs_loss(groups, few, tmp_path, number
         assert mean_loss(adapted(load(source), result), source, few) == expected
         assert export(run, result := tmp_path / "merged", "--merge") == 0
     assert mean_loss(load(result), source, few) == expected
+    assert {path.stat().st_mode for path in result.glob("*.*")} == {few.stat().st_mode}
     untrained = ["visual", "vision", "multi_modal", *["norm", "embed", "wte", "lm_head"] * lora]
     assert not [
         key for key in changed_from(source, result) if any(map(key.__contains__, untrained))
