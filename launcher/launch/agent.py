@@ -1,4 +1,4 @@
-"""Our torch elastic agent. Elastic does the rendezvous, the ranks' numbers and the restarts.
+"""Our torch elastic agent. Elastic does the ranks' numbers and the restarts.
 
 Its stock agent ends a failed group with SIGTERM, which to our ranks means "save first", gives a
 stop 30 seconds, and keeps the cause of a failure to itself.
@@ -8,14 +8,14 @@ import os
 import pickle
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from multiprocessing.process import BaseProcess
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -29,6 +29,8 @@ from launcher import terminal
 from launcher.diagnostics import error, note
 from launcher.launch import failures
 from launcher.launch.lookout import Lookout
+from launcher.launch.machines import MeetingPoint
+from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
 from launcher.launch.rank import Work, run_own_rank, tell
 from launcher.runs.failure import Failure
 from launcher.signals import STOP_SIGNALS
@@ -37,11 +39,11 @@ _SECONDS_FOR_LAST_WORDS = 1.0
 
 
 class Agent(SimpleElasticAgent):
-    _store: Any  # set by the rendezvous
-
-    def __init__(self, spec: WorkerSpec, work: Work, context: Any, reports: Path) -> None:
-        super().__init__(spec, exit_barrier_timeout=60)
-        self._work, self._context, self._reports = work, context, reports
+    def __init__(
+        self, spec: WorkerSpec, work: Work, point: MeetingPoint, context: Any, reports: Path
+    ) -> None:
+        super().__init__(spec)
+        self._work, self._point, self._context, self._reports = work, point, context, reports
         self._ranks: dict[int, BaseProcess] = {}
         self._attempt = -1
         self._kill_at = float("inf")
@@ -56,21 +58,21 @@ class Agent(SimpleElasticAgent):
         self.signal, self._kill_at = number, time.monotonic() + self._work.settings.grace_period
         if not self._ranks:
             raise SystemExit(128 + number)
-        if number == signal.SIGINT:
-            os.write(2, b"\nstopping; Ctrl-C again stops at once, without saving\n")
         for process in self._alive().values():
             with suppress(ProcessLookupError):
                 os.kill(process.pid or 0, number)
+        if number == signal.SIGINT:
+            with suppress(OSError):  # the same Ctrl-C has ended a `tee` behind us
+                os.write(2, b"\nstopping; Ctrl-C again stops at once, without saving\n")
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
         self.failure = None
-        # A new store for each attempt: the last one's keys would point at dead ranks.
-        if worker_group.group_rank == 0:
-            self._store.set(self._key("port"), str(get_free_port()))
+        self._others = Neighbours(self._point, self._attempt)
         shared = {
             "MASTER_ADDR": worker_group.master_addr,
-            "MASTER_PORT": self._store.get(self._key("port")).decode(),
+            # A new store for each attempt: the last one's keys would point at dead ranks.
+            "MASTER_PORT": self._others.share("port", str(get_free_port())),
             "GROUP_RANK": worker_group.group_rank,
             "GROUP_WORLD_SIZE": worker_group.group_world_size,
             "LOCAL_WORLD_SIZE": len(worker_group.workers),
@@ -98,51 +100,49 @@ class Agent(SimpleElasticAgent):
         stops = {128 + number for number in STOP_SIGNALS}
         if -self.signal in codes and self.signal:  # still starting, so there is nothing to save
             return self._ended(WorkerState.FAILED, restartable=False)
-        if any(code and code not in stops for code in codes) or self._elsewhere():
-            return self._fail()
+        # Ranks cannot save without a machine, so a stop does not wait long for one.
+        elsewhere = self._others.failure(SECONDS_TO_SUSPECT if self.signal else None)
+        if elsewhere or any(code and code not in stops for code in codes):
+            return self._fail(elsewhere)
         if None in codes:
+            self._others.warn_of_silence()
             hang = self._lookout.look()
             return self._fail(hang) if hang else RunResult(WorkerState.HEALTHY)
+        if not self._others.finish() and not self.signal:
+            return RunResult(WorkerState.HEALTHY)
         stopped = max((code - 128 for code in codes if code and code > 0), default=0)
         self.signal = stopped or (self.signal if any(codes) else 0)
         return self._ended(WorkerState.SUCCEEDED, restartable=False)
 
-    def _fail(self, seen: Failure | None = None) -> RunResult:
-        deadline = time.monotonic() + _SECONDS_FOR_LAST_WORDS
-        while self._alive() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
-        first = min(
-            filter(None, [*told, self._elsewhere(), seen]), key=attrgetter("is_echo", "time")
-        )
-        failure = self._lookout.explain(first, list(self._alive()))
-        with suppress(DistError):
-            self._store.set(self._key("failure"), failure.to_json())
-        self.failure = failure
-        restarts = failure.status not in (2, 3) and not self.signal and self._remaining_restarts > 0
+    def _fail(self, seen: Failure | None) -> RunResult:
+        self.failure = failure = self._cause(seen)
+        self._others.tell(failure)
+        is_final = failure.status in (2, 3) or failure.code == "machine-lost" or self.signal
+        restarts = not is_final and self._remaining_restarts > 0
         if restarts:
             tell(failure)
             attempt = f"{self._attempt + 1} of {self._work.settings.max_restarts}"
             terminal.report([note("restart", f"restarting the ranks, {attempt}")])
-        elif self._work.settings.num_machines > 1:
-            time.sleep(0.5)  # the other machines read the cause from our store
         return self._ended(WorkerState.FAILED, restartable=restarts)
+
+    def _cause(self, seen: Failure | None) -> Failure:
+        _wait(lambda: not self._alive(), _SECONDS_FOR_LAST_WORDS)
+        told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
+        first = min(filter(None, [*told, seen]), key=attrgetter("is_echo", "time"))
+        elsewhere = partial(self._others.failure, SECONDS_TO_SUSPECT)
+        if first.is_echo and self._point.machines > 1:
+            _wait(elsewhere, SECONDS_TO_SUSPECT + 1)
+        if first.status in (2, 3):  # every machine has it, and with its hint
+            return first
+        return elsewhere() or self._lookout.explain(first, list(self._alive()))
 
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._report(rank).exists():
             return pickle.loads(self._report(rank).read_bytes())
         return failures.from_exit(code, rank, self._work.settings, self._work.log_of(rank))
 
-    def _elsewhere(self) -> Failure | None:
-        """A failure on another machine."""
-        if self._work.settings.num_machines == 1:
-            return None
-        try:
-            if not self._store.check([self._key("failure")]):
-                return None
-            return replace(Failure.from_json(self._store.get(self._key("failure"))), time=1)
-        except DistError:
-            return Failure(1, (error("machine-lost", "machine 0 went away"),), machine=0)
+    def _exit_barrier(self) -> None:
+        """`_monitor_workers` has waited for the other machines, where a signal can end it."""
 
     def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
         if not restartable:
@@ -163,8 +163,11 @@ class Agent(SimpleElasticAgent):
     def _alive(self) -> dict[int, BaseProcess]:
         return {rank: process for rank, process in self._ranks.items() if process.is_alive()}
 
-    def _key(self, name: str) -> str:
-        return f"attempt/{self._attempt}/{name}"
-
     def _report(self, rank: int) -> Path:
         return self._reports / f"{self._attempt}-{rank}"
+
+
+def _wait(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)

@@ -21,10 +21,11 @@ from launcher.doctor.findings import Finding
 from launcher.doctor.memory import plan_the_peak
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, for_the_specimen
+from launcher.fsdp.agreement import check_ranks_agree
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import check_ranks_agree, from_first_rank, join_ranks, leave_ranks
-from launcher.launch.machines import meet
+from launcher.fsdp.ranks import from_first_rank, join_ranks, leave_ranks
+from launcher.launch.machines import meeting
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
@@ -68,10 +69,8 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
 
     if ranks_are_running():
         return Outcome(run_as_anothers_rank(work()))
-    point = meet(settings)
-    with point.preparing(settings):
-        prepared = work()
-    return start_ranks(prepared, point)
+    with meeting(settings) as point:
+        return start_ranks(work(), point)
 
 
 def _examine_here(patient: Patient, shows: bool) -> int:

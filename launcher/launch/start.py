@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import WorkerSpec
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
-from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from launcher.diagnostics import RunError
 from launcher.launch.agent import Agent
-from launcher.launch.machines import LOOPBACK, MeetingPoint
+from launcher.launch.machines import MeetingPoint
 from launcher.launch.rank import Work, run_own_rank, tell
 from launcher.runs.failure import Failure, leave_report
 from launcher.signals import catching_stop_signals
@@ -29,18 +27,18 @@ class Outcome:
 
 
 def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
-    if not work.settings.debug:
+    settings = work.settings
+    if not settings.debug:
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.CRITICAL)
     context = multiprocessing.get_context("fork" if _can_fork(work) else "spawn")
     with tempfile.TemporaryDirectory() as reports:
-        try:
-            agent = Agent(_worker_spec(work, point), work, context, Path(reports))
-            with catching_stop_signals(agent.request_stop):
-                result = agent.run()
-        except (DistError, RendezvousError) as lost:
-            message = f"a machine left before the ranks could start: {str(lost).splitlines()[0]}"
-            raise RunError.of("machine-lost", message, hint="its own output says why") from None
+        agent = Agent(_worker_spec(work, point), work, point, context, Path(reports))
+        point.gather("ready", True)
+        # Until now, a machine's pulse may have waited for its tokenizer.
+        point.line.patience = min(max(settings.join_timeout, 10), settings.hang_timeout)
+        with catching_stop_signals(agent.request_stop):
+            result = agent.run()
     if agent.failure:
         tell(agent.failure)
         leave_report(agent.failure)
@@ -50,30 +48,26 @@ def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
     return Outcome(int(result.is_failed()))
 
 
+class _OverOurLine(StaticTCPRendezvous):
+    """The roll call has numbered the machines already."""
+
+    def __init__(self, point: MeetingPoint) -> None:
+        super().__init__(point.host, point.port, point.machine, point.machines, "launcher", 0)
+        self._line: Any = point.line
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        first_rank = RendezvousStoreInfo(self.master_addr, self.master_port)
+        return RendezvousInfo(self._line, self.rank, self.world_size, first_rank)
+
+
 def _worker_spec(work: Work, point: MeetingPoint) -> WorkerSpec:
-    settings = work.settings
-    address = LOOPBACK if point.is_loopback else None
-    timeout = int(max(settings.hang_timeout, settings.join_timeout))  # others may be tokenizing
-    options: dict[str, Any] = {"timeout": timeout, "rank": settings.machine_rank}
-    if settings.rdzv_backend == "c10d":
-        options = {"join_timeout": timeout, "is_host": point.is_host}
-    parameters = RendezvousParameters(
-        backend=settings.rdzv_backend,
-        endpoint=f"{point.host}:{point.port}",
-        run_id="launcher",
-        min_nodes=settings.num_machines,
-        max_nodes=settings.num_machines,
-        local_addr=address,
-        **options,
-    )
     return WorkerSpec(
         role="rank",
-        local_world_size=settings.ranks_per_machine,
+        local_world_size=work.settings.ranks_per_machine,
         entrypoint=run_own_rank,
-        rdzv_handler=get_rendezvous_handler(parameters),
-        max_restarts=settings.max_restarts,
+        rdzv_handler=_OverOurLine(point),
+        max_restarts=work.settings.max_restarts,
         monitor_interval=0.05,
-        local_addr=address,
     )
 
 

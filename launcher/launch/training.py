@@ -15,7 +15,7 @@ from launcher.diagnostics import LauncherError
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import leave_ranks
-from launcher.launch.machines import meet
+from launcher.launch.machines import meeting
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
@@ -35,14 +35,13 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
         main = partial(_prepare_and_run, task, placement, recipe)
         return run_as_anothers_rank(Work(main, settings, placement.device, folder.log))
 
-    point = meet(settings)
-    if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
-        check_folder_is_free(folder, intent_of(recipe))
-    torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
-    with point.preparing(settings):
+    with meeting(settings) as point:
+        if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
+            check_folder_is_free(folder, intent_of(recipe))
+        torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
         main = partial(_run, _prepare(task, placement, recipe))
-    outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
-    if point.is_host:
+        outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
+    if point.machine == 0:
         _close_record(folder, outcome)
     return outcome.status
 
