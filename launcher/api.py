@@ -66,8 +66,8 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     from accelerate import Accelerator
 
     from launcher.fsdp.accelerator import ShardingAccelerator
+    from launcher.fsdp.agreement import check_machines_agree, check_ranks_agree
     from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-    from launcher.fsdp.ranks import check_ranks_agree
 
     theirs = inspect.signature(Accelerator).parameters.keys() - KEYS_BY_ANY_NAME.keys()
     theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
@@ -82,6 +82,7 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
         terminal.report(placement.asked.diagnostics)
     made = ShardingAccelerator(placement, **arguments)
     check_ranks_agree(placement.asked)
+    check_machines_agree(placement.asked, {}, {})
     return made
 
 

@@ -8,3 +8,9 @@ _LIBRARIES = ("torch", "accelerate", "transformers", "tokenizers", "datasets")
 
 def library_versions() -> dict[str, str]:
     return {"fsdp-launcher": __version__, **{name: version(name) for name in _LIBRARIES}}
+
+
+def versions_that_compute() -> dict[str, str]:
+    """Those that machines must share. Of the others only the tokens count."""
+    found = {name: version(name) for name in ("torch", "accelerate", "transformers")}
+    return {"fsdp-launcher": __version__, **found}

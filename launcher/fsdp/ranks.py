@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.devices import Device
-from launcher.config.options import Options
 from launcher.config.settings import Settings
-from launcher.diagnostics import LauncherError, error, spelled
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.network import address_towards, choose_interface
 from launcher.fsdp.torch_internals import set_timeout
 
 T = TypeVar("T")
@@ -36,7 +36,14 @@ def join_ranks(settings: Settings, device: Device) -> None:
     # Offload, checkpoints and our own bookkeeping all send CPU tensors.
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
     if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+        if settings.num_machines > 1:  # under our own launcher, that has chosen already
+            store.set(f"address/{rank}", address := address_towards(os.environ["MASTER_ADDR"]))
+            choose_interface(
+                address, lambda: (store.get(f"address/{each}").decode() for each in range(ranks))
+            )
+        store = dist.PrefixStore("default_pg", store)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
     else:
         dist.init_process_group(
             backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
@@ -120,30 +127,3 @@ def on_first_rank(action: Callable[[], Any], group: dist.ProcessGroup | None = N
             refusal = raised
     if refusal := from_first_rank(refusal, group):
         raise refusal
-
-
-def check_ranks_agree(*resolved: Options) -> None:
-    mine = {
-        key: value
-        for options in resolved
-        for key, value in options.values().items()
-        if not options.declarations[key].per_machine
-    }
-    first, *others = from_every_rank(mine)
-    differing = {
-        key: (rank, theirs[key])
-        for rank, theirs in reversed(list(enumerate(others, start=1)))
-        for key in first.keys() & theirs.keys()
-        if theirs[key] != first[key]
-    }
-    if differing:
-        raise LauncherError(
-            *(
-                error(
-                    "ranks-differ",
-                    f"{key} is {spelled(first[key])} on rank 0 and {spelled(value)} on rank {rank}",
-                    hint="give every machine the same profile and flags",
-                )
-                for key, (rank, value) in sorted(differing.items())
-            )
-        )

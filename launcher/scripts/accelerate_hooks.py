@@ -11,8 +11,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from wrapt import wrap_function_wrapper
 
 from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.agreement import check_machines_agree, check_ranks_agree
 from launcher.fsdp.plugin import build_plugin, is_building_a_plugin
-from launcher.fsdp.ranks import check_ranks_agree, join_ranks
+from launcher.fsdp.ranks import join_ranks
 from launcher.fsdp.units import plain_name
 from launcher.scripts.plugin_reading import (
     objects_for,
@@ -64,6 +65,7 @@ def install(session: Session, accelerate: Any) -> None:
             super().__init__(placement, objects, **arguments)
             if not session.accelerators:
                 check_ranks_agree(placement.asked)
+                check_machines_agree(placement.asked, {}, {})
             session.accelerators.append(self)
 
     wrap_function_wrapper(FullyShardedDataParallelPlugin, "__init__", make_plugin)
