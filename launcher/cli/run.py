@@ -6,6 +6,7 @@ from launcher.diagnostics import LauncherError, error
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request
 from launcher.launch.slurm import adopt_slurm_task
+from launcher.streams import outliving_the_screen
 
 
 def main(words: list[str]) -> int:
@@ -23,7 +24,8 @@ def main(words: list[str]) -> int:
     from launcher.launch.scripting import run
     from launcher.scripts.runner import Script
 
-    return run(Script(args.rest[0], tuple(args.rest[1:]), args.module), request)
+    with outliving_the_screen():
+        return run(Script(args.rest[0], tuple(args.rest[1:]), args.module), request)
 
 
 def parse(words: list[str]) -> Arguments:

@@ -20,6 +20,7 @@ from launcher.launch.request import gather_request, speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
 from launcher.process import without_garbage_collection
 from launcher.runs.saved import earlier_record, saved_recipe, saved_settings
+from launcher.streams import outliving_the_screen
 
 
 def main(words: list[str], task: Task = "train") -> int:
@@ -30,9 +31,10 @@ def main(words: list[str], task: Task = "train") -> int:
         # torch is imported only now, so that bad input is refused at once.
         with without_garbage_collection():
             from launcher.launch.training import train
-        return (
-            _dry_run(args, task, request, recipe) if args.dry_run else train(task, request, recipe)
-        )
+        if args.dry_run:
+            return _dry_run(args, task, request, recipe)
+        with outliving_the_screen():
+            return train(task, request, recipe)
     except LauncherError as refusal:
         if "--json" not in words:
             raise

@@ -20,6 +20,7 @@ from launcher.launch.failures import from_exception
 from launcher.process import follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.signals import STOP_SIGNALS
+from launcher.streams import flush_streams, outliving_the_screen
 
 _SECONDS_FOR_RANK_0_TO_SPEAK = 20
 
@@ -46,13 +47,18 @@ def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: P
     follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
     _share_cores(work)
     try:
-        status = work.main()
+        with outliving_the_screen():  # a spawned rank does not inherit it
+            status = work.main()
     except SystemExit:
         raise
     except BaseException as raised:
         rank = int(variables["RANK"])
         failure = from_exception(raised, rank, work.settings, work.log_of(rank))
-        report.write_bytes(pickle.dumps(failure))
+        try:
+            report.write_bytes(pickle.dumps(failure))
+        except OSError:  # the disk is full
+            report.unlink(missing_ok=True)
+            tell(failure)
         _exit_now(failure.status)
     sys.exit(status)
 
@@ -98,6 +104,5 @@ def _share_cores(work: Work) -> None:
 
 def _exit_now(status: int) -> NoReturn:
     """Threads and process groups would wait for ranks that are gone."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_streams()
     os._exit(status)

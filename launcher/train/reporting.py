@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
+from launcher.streams import Expendable, flush_streams
 
 
 @contextmanager
@@ -27,8 +27,10 @@ def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
     """Libraries write to the log, even from C++. `terminal` keeps the screen."""
     path.parent.mkdir(exist_ok=True)
     streams = {1: terminal.out} if keep_stderr else {1: terminal.out, 2: terminal.err}
-    screens = {number: os.fdopen(os.dup(number), "w", encoding="utf-8") for number in streams}
-    _flush()
+    screens: dict[int, Any] = {
+        number: Expendable(os.fdopen(os.dup(number), "w", encoding="utf-8")) for number in streams
+    }
+    flush_streams()
     with path.open("a", encoding="utf-8") as log:
         for number, console in streams.items():
             console.file = screens[number]
@@ -36,16 +38,11 @@ def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        _flush()
+        flush_streams()
         for number, console in streams.items():
             os.dup2(screens[number].fileno(), number)
             console.file = None  # type: ignore[assignment]
             screens[number].close()
-
-
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
 
 
 def summary(metrics: dict[str, Any]) -> str:
