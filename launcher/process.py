@@ -1,11 +1,16 @@
 """What a worker process needs to know of its parent and its machine."""
 
+import ctypes
 import gc
 import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_PR_SET_PDEATHSIG = 1
 
 
 def follow(parent: int, die: Callable[[], None]) -> None:
@@ -17,6 +22,8 @@ def follow(parent: int, die: Callable[[], None]) -> None:
         die()
 
     threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # a stopped process must wake to notice
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 def usable_cores() -> int:

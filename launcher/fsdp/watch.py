@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any, Self
 
 from launcher.fsdp.torch_internals import open_collective
-from launcher.runs.stalls import Stall, stall_path
+from launcher.runs.stalls import STACK_SIGNAL, Stall, stall_path
 
 USUAL_STEPS, LEAST_SECONDS = 5, 10.0  # a rank reports once both have passed without progress
 
@@ -32,6 +32,7 @@ class Watch:
         self._thread = threading.Thread(target=self._keep_watch, daemon=True)
 
     def __enter__(self) -> Self:
+        faulthandler.register(STACK_SIGNAL, file=1)  # to the log, even if Python itself is stuck
         self._thread.start()
         return self
 

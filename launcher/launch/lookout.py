@@ -10,7 +10,7 @@ from launcher import terminal
 from launcher.launch import failures
 from launcher.launch.rank import Work
 from launcher.runs.failure import Failure
-from launcher.runs.stalls import Blame, Stall, blame, read_stalls
+from launcher.runs.stalls import Blame, Stall, ask_for_stack, blame, read_stalls
 
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report
@@ -61,7 +61,12 @@ class Lookout:
     def _culprit(self, stalls: Mapping[int, Stall]) -> Blame:
         if not stalls:
             return Blame(list(self._pids), "its process is stopped", [])
-        return blame(stalls, self._work.settings.num_processes)
+        found = blame(stalls, self._work.settings.num_processes)
+        rank = next(iter(found.ranks), -1)
+        if found.stack or rank not in self._pids or not (log := self._work.log_of(rank)):
+            return found
+        pid = self._pids[rank]
+        return Blame(found.ranks, f"{found.reason} (process {pid})", ask_for_stack(pid, log))
 
     def _all_are_stopped(self) -> bool:
         with suppress(psutil.Error):

@@ -2,18 +2,16 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.files import read_lines, read_versioned, sync_tree, write_atomically, write_json
+from launcher.runs.lock import LOCK_FILES, locked
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
@@ -67,12 +65,7 @@ class RunFolder:
 
     def latest_metrics(self) -> dict[str, Any]:
         """The last complete line, without reading the others."""
-        if not self.metrics_path.exists():
-            return {}
-        with self.metrics_path.open("rb") as file:
-            file.seek(max(self.metrics_path.stat().st_size - _LONGEST_TWO_LINES, 0))
-            lines = file.read().split(b"\n")[:-1]
-        return json.loads(lines[-1]) if lines else {}
+        return [{}, *read_lines(self.metrics_path, last_bytes=_LONGEST_TWO_LINES)][-1]
 
     def keep_history(self, step: int, of: "RunFolder") -> None:
         """This folder's metrics and samples become those of `of` up to `step`."""
@@ -102,7 +95,12 @@ class RunFolder:
 
     def owns(self, name: str) -> bool:
         """Whether this is a run's folder, and `name` an entry that runs write."""
-        ours = (*_OUR_FILES, *(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", ".lock")
+        ours = (
+            *_OUR_FILES,
+            *(each.partition("/")[0] for each in _OUR_FOLDERS),
+            "logs",
+            *LOCK_FILES,
+        )
         try:
             return name in ours and "recipe" in (self.record() or {})
         except LauncherError:  # a run.json of the user's own
@@ -127,23 +125,5 @@ class RunFolder:
         for name in _OUR_FILES:
             (self.path / name).unlink(missing_ok=True)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock with its process, so it cannot go stale."""
-        lock = FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to follow it
-        except Timeout:
-            message = f"another run is writing to {self.path}"
-            hint = "stop it, or choose another --output_dir"
-            raise LauncherError.of("folder-in-use", message, hint=hint) from None
-        except OSError as failure:
-            message = f"cannot write to {self.path}: {failure.strerror}"
-            raise LauncherError.of(
-                "bad-folder", message, hint="choose another --output_dir"
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path)

@@ -1,6 +1,10 @@
 """What ranks say of themselves when they stand still, and which of them holds up the others."""
 
 import json
+import os
+import re
+import signal
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -8,6 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launcher.runs.files import write_json
+
+STACK_SIGNAL = signal.SIGUSR2
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,23 @@ def read_stalls(log_of: Callable[[int], Path], ranks: int, attempt: str) -> dict
     return {rank: stall for rank, stall in stalls.items() if stall.attempt == attempt}
 
 
+def ask_for_stack(pid: int, log: Path) -> list[str]:
+    """Of a rank too stuck to report. One that is stopped outright gives none."""
+    with suppress(OSError), log.open(encoding="utf-8", errors="replace") as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, STACK_SIGNAL)
+        time.sleep(0.3)
+        main_thread = file.read().rpartition("most recent call first")[2]
+        return [f"{f}:{line} in {name}" for f, line, name in _DUMPED_FRAME.findall(main_thread)][
+            ::-1
+        ]
+    return []
+
+
 def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
     """Who times out first says nothing: under NCCL all do at once."""
     if silent := [rank for rank in range(ranks) if rank not in stalls]:
-        return Blame(silent, "it is frozen or gone, and cannot give its stack", [])
+        return Blame(silent, "it is frozen or gone", [])
     awaited = Counter(stall.collective for stall in stalls.values() if stall.collective)
     absent = [rank for rank, stall in stalls.items() if not stall.collective]
     if awaited and absent:

@@ -1,0 +1,43 @@
+"""Keeping two runs out of one folder, and saying which process is in it."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from launcher.diagnostics import LauncherError
+
+LOCK_FILES = _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock with its process, so it cannot go stale."""
+    lock, holder = FileLock(folder / _LOCK), folder / _HOLDER
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to follow it
+    except Timeout:
+        raise _in_use(folder) from None
+    except OSError as failure:
+        message = f"cannot write to {folder}: {failure.strerror}"
+        raise LauncherError.of("bad-folder", message, hint="choose another --output_dir") from None
+    try:
+        with suppress(OSError):
+            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", encoding="utf-8")
+        yield
+    finally:
+        with suppress(OSError):
+            holder.unlink()
+        lock.release()
+
+
+def _in_use(folder: Path) -> LauncherError:
+    message = f"another run is writing to {folder}"
+    with suppress(OSError):
+        message += f": {(folder / _HOLDER).read_text(encoding='utf-8')} holds its lock"
+    hint = "stop it (`kill -9` if it is frozen), or choose another --output_dir"
+    return LauncherError.of("folder-in-use", message, hint=hint)
