@@ -1,56 +1,121 @@
 import sys
+from difflib import get_close_matches
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli import run, train
+from launcher.cli import doctor, run, train
 from launcher.cli.parser import Parser
-from launcher.config.recipe import Task
-from launcher.config.resolve import resolve
-from launcher.diagnostics import warning
+from launcher.config.layers import canonical
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Task
+from launcher.config.resolve import Request
+from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.diagnostics import LauncherError, did_you_mean, warning
+from launcher.launch.allocation import allocate
+from launcher.launch.batch_script import batch_script
 from launcher.launch.request import gather_request
-from launcher.launch.slurm import batch_script
 
-_DIRECTIVES = {
+_COMMANDS = ("train", "pretrain", "run", "doctor")
+_USUAL = {  # for the help; any other option of sbatch is taken too
     "nodes": "machines; by default the settings' num_machines",
-    "gpus_per_node": "GPUs on each",
-    "cpus_per_task": "cores on each",
-    "mem": "memory on each, such as 200G",
+    "gpus_per_node": "GPUs on each, such as 8 or h100:8",
+    "cpus_per_task": "cores on each; by default to suit the GPUs",
+    "mem": "memory on each, such as 200G; by default to suit the GPUs",
     "time": "the limit of one allocation, such as 4:00:00",
-    "partition": "as for sbatch",
-    "account": "as for sbatch",
-    "qos": "as for sbatch",
-    "job_name": "as for sbatch",
     "output": "the file for the job's output",
+    **dict.fromkeys(["partition", "account", "qos", "job_name"], "as for sbatch"),
 }
-_COMMANDS = ("train", "pretrain", "run")
+_SHORT = {
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "J": "job_name",
+    "N": "nodes",
+    "a": "array",
+    "c": "cpus_per_task",
+    "d": "dependency",
+    "e": "error",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
+_OUR_OWN = ("warning_seconds", "setup")
 
 
 def main(words: list[str]) -> int:
-    parser = Parser("slurm", "[SBATCH OPTIONS] (train | pretrain | run) ...")
-    for name, help in _DIRECTIVES.items():
+    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
+    for name, help in _USUAL.items():
         parser.add_argument(f"--{name}", metavar="X", help=help)
     help = "seconds before the time limit at which to save and requeue [600]"
     parser.add_argument("--warning_seconds", type=int, default=600, metavar="N", help=help)
-    args = parser.read(words, stop_at_operand=True)
-    if not args.rest or args.rest[0] not in _COMMANDS:
+    help = "shell lines to run first, such as `module load` and NCCL's variables"
+    parser.add_argument("--setup", type=Path, metavar="FILE", help=help)
+    options, command = _split(words)
+    ours = [f"--{name}={options.pop(name) or ''}" for name in _OUR_OWN if name in options]
+    args = parser.read([*ours, *["--help"] * ("help" in options)])
+    if not command or command[0] not in _COMMANDS:
         parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
     if not 0 < args.warning_seconds < 65536:
         parser.error("--warning_seconds must be from 1 to 65535")
 
-    command, *rest = args.rest
-    if command == "run":  # bad input is refused now, not after the wait in the queue
-        inner = run.parse(rest)
-        request = gather_request(inner.profile, [inner.settings_layer()])
-    else:
-        task: Task = "train" if command == "train" else "pretrain"
-        rest = ["--resume", *rest]
-        request, recipe = train.read_job(train.parse(rest, task), task)
-        if not recipe.given("output_dir"):
-            message = f"this job will resume whatever run is in {recipe.output_dir}"
-            terminal.report([warning("default-folder", message, hint="pass --output_dir")])
-    settings = resolve(request)
-    directives = {"job_name": "launcher", "nodes": str(settings.num_machines)}
-    directives |= {name: value for name in _DIRECTIVES if (value := getattr(args, name))}
-    named = {name.replace("_", "-"): value for name, value in directives.items()}
-    sys.stdout.write(batch_script([command, *rest], named, args.warning_seconds, Path.cwd()))
+    name, *rest = command
+    rest = ["--resume", *rest] if name in ("train", "pretrain") else rest
+    given = {key.replace("_", "-"): value for key, value in options.items()}
+    allocation = allocate(given, _request_of(name, rest), args.warning_seconds)
+    rest = ["--device=cuda", *rest] if allocation.gpus else rest
+    script = batch_script([name, *rest], allocation.directives, args.warning_seconds, args.setup)
+    terminal.report(allocation.remarks)
+    sys.stdout.write(script)
     return 0
+
+
+def _split(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
+    """The options before the command, and the command."""
+    options: dict[str, str | None] = {}
+    pending = list(words)
+    while pending and pending[0].startswith("-") and (word := pending.pop(0)) != "--":
+        name, value = _option(word)
+        following = pending[0] if pending else "-"
+        needs_one = name in (*_USUAL, *_OUR_OWN)
+        is_a_value = not following.startswith("-") and (needs_one or following not in _COMMANDS)
+        if value is None and is_a_value:
+            value = pending.pop(0)
+        options[name] = "" if value is None and needs_one else value
+    return options, pending
+
+
+def _option(word: str) -> tuple[str, str | None]:
+    if word == "-h":
+        return "help", None
+    if not word.startswith("--"):
+        if word[1:2] not in _SHORT:
+            raise LauncherError.of(
+                "unknown-flag", f"{word} is not a flag", hint="use its long name"
+            )
+        return _SHORT[word[1]], word[2:] or None
+    typed, equals, value = word[2:].partition("=")
+    name, known = canonical(typed), (*_USUAL, *_OUR_OWN)
+    if name in (*KEYS_BY_ANY_NAME, *RECIPE_BY_ANY_NAME, "profile", "config_file", "recipe"):
+        message = f"--{typed} is the launcher's, and not sbatch's"
+        raise LauncherError.of("misplaced-key", message, hint="put it after the command")
+    if name not in known and get_close_matches(name, known, cutoff=0.88):
+        raise LauncherError.of(
+            "unknown-flag", f"--{typed} is not a flag", hint=did_you_mean(name, known)
+        )
+    return name, value if equals else None
+
+
+def _request_of(command: str, words: list[str]) -> Request:
+    """Bad input is refused now, not after the wait in the queue."""
+    if command in ("run", "doctor"):
+        inner = (run if command == "run" else doctor).parse(words)
+        return gather_request(inner.profile, [inner.settings_layer()])
+    task: Task = "train" if command == "train" else "pretrain"
+    request, recipe = train.read_job(train.parse(words, task), task)
+    if not recipe.given("output_dir"):
+        message = f"this job will resume whatever run is in {recipe.output_dir}"
+        terminal.report([warning("default-folder", message, hint="pass --output_dir")])
+    return request

@@ -11,6 +11,7 @@ from launcher.diagnostics import Diagnostic, error, warning
 from launcher.terminal import counted
 
 Device = Literal["cuda", "cpu"]
+_GRANTS = [f"SLURM_GPUS{per}" for per in ("_ON_NODE", "_PER_NODE", "_PER_TASK", "")]
 
 
 def count_gpus_without_torch() -> int:
@@ -30,6 +31,11 @@ def choose_device(settings: Settings, gpus: int) -> Device:
 
 
 def check_gpus(settings: Settings, gpus: int) -> list[Diagnostic]:
+    granted = next((name for name in _GRANTS if os.environ.get(name, "0") != "0"), None)
+    if (settings.device, gpus) == ("auto", 0) and granted:
+        message = f"this SLURM job has GPUs ({granted}), and torch sees none"
+        hint = "check the driver and torch's build, or pass --device cpu"
+        return [error("no-gpu", message, hint=hint)]
     if choose_device(settings, gpus) == "cpu":
         return []
     if gpus == 0:

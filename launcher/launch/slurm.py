@@ -1,13 +1,9 @@
-"""SLURM: the topology of a job step, and a batch script that survives its time limit."""
+"""The topology of the SLURM job step that we run in."""
 
 import os
 import re
-import shlex
-import sys
-from collections.abc import Sequence
-from pathlib import Path
 
-from launcher.diagnostics import LauncherError
+import psutil
 
 _FIRST_PORT, _PORTS = 20_000, 10_000
 _PSEUDO_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell count from here
@@ -18,6 +14,8 @@ def slurm_facts() -> dict[str, tuple[str, str]]:
     environ = os.environ
     step = environ.get("SLURM_STEP_ID", "")
     if not step.isdigit() or int(step) >= _PSEUDO_STEPS or "SLURM_STEP_NUM_NODES" not in environ:
+        return {}
+    if _is_typed_in_a_shell():
         return {}
     facts = {
         "num_machines": (environ["SLURM_STEP_NUM_NODES"], "SLURM_STEP_NUM_NODES"),
@@ -56,39 +54,14 @@ def first_host(node_list: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def batch_script(
-    command: Sequence[str], directives: dict[str, str], warning_seconds: int, folder: Path
-) -> str:
-    """`command` is what follows `launcher`. SIGUSR1 reaches it before the time limit."""
-    directives = directives | {
-        "ntasks-per-node": "1",
-        "signal": f"B:USR1@{warning_seconds}",
-        "open-mode": "append",
-    }
-    lines = [f"#SBATCH --{name}={_directive(name, value)}" for name, value in directives.items()]
-    launch = shlex.join([sys.executable, "-m", "launcher", *command])
-    return "\n".join(["#!/bin/bash", *lines, "#SBATCH --requeue", _BODY]).format_map(
-        {"folder": shlex.quote(str(folder)), "launch": launch}
-    )
-
-
-_BODY = """
-cd {folder} || exit 1
-trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
-srun --kill-on-bad-exit=0 {launch} &
-step=$!
-# A signal interrupts `wait`, so wait again until the step has saved and ended.
-while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
-if [ -n "$warned" ] && [ "$status" -gt 128 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
-"""
-
-
-def _directive(name: str, value: str) -> str:
-    """sbatch has quoting rules of its own, so only what needs none gets through."""
-    if not re.fullmatch(r"[\w.,:%@/+=-]+", value, re.ASCII):
-        message = f"--{name} cannot be {value!r}: use letters, digits and . , : % @ / + = - _"
-        raise LauncherError.of("bad-value", message)
-    return value
+def _is_typed_in_a_shell() -> bool:
+    """As under `srun -n 4 --pty bash`, where no other task will run this command."""
+    if not ("SLURM_PTY_PORT" in os.environ or os.isatty(0)):
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        # An srun from that shell passes the variable on, and gives its tasks no terminal.
+        is_nested = "slurmstepd" in psutil.Process(task.ppid()).name() and not task.terminal()
+        return not (task.pid == os.getpid() or is_nested or "-c" in task.cmdline()[1:3])
+    except (KeyError, ValueError, psutil.Error):
+        return os.environ.get("SLURM_PROCID", "0") == "0"

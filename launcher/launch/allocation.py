@@ -1,0 +1,145 @@
+"""What a batch job asks SLURM for, and whether that suits its settings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from launcher.config.layers import Layer
+from launcher.config.resolve import Request, resolve
+from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
+from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, note, warning
+from launcher.terminal import counted
+
+Directives = Mapping[str, str | None]  # sbatch's long options; None for one without a value
+
+_CORES_A_GPU, _GIGABYTES_A_GPU = 4, 48  # most GPU nodes have that much; offload takes twice
+_ONE_TASK = "the script starts one launcher on each machine, which starts the ranks"
+_OURS = {
+    **{f"ntasks{per}": _ONE_TASK for per in ("", "-per-node", "-per-gpu", "-per-core")},
+    "ntasks-per-socket": _ONE_TASK,
+    **dict.fromkeys(["gpus-per-task", "gpus-per-socket"], "pass --gpus_per_node"),
+    "signal": "pass --warning_seconds",
+    "no-requeue": "the job requeues itself at its time limit",
+    "wrap": "the script is the job",
+    "array": "its jobs would share one run folder",
+}
+_READ = ("nodes", "time", "time-min", "gpus", "gpus-per-node", "gres", "exclusive")
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    directives: Directives
+    gpus: int  # on each machine
+    remarks: list[Diagnostic]
+
+
+def allocate(given: Directives, request: Request, warning_seconds: int) -> Allocation:
+    """Refuses now what would fail, or idle, after the wait in the queue."""
+    for name in given:
+        _check_name(name)
+    nodes = _count("nodes", given["nodes"]) if "nodes" in given else resolve(request).num_machines
+    gpus = _gpus_per_node(given, nodes)
+    running = Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, [("num_machines", nodes, "--nodes")])
+    settings = resolve(replace(request, running=running, gpus=gpus or None))
+    found = [*_check_ranks(settings, gpus), *_check_time(given, warning_seconds)]
+    if has_errors(found):
+        raise LauncherError(*found)
+    if extra := _cores_and_memory(given, settings, gpus):
+        asked = " and ".join(f"--{name}={value}" for name, value in extra.items())
+        found.append(note("resources", f"asking for {asked} on each machine"))
+    return Allocation({"job-name": "launcher", "nodes": str(nodes), **given, **extra}, gpus, found)
+
+
+def _check_name(name: str) -> None:
+    if name in _OURS:
+        raise LauncherError.of("cannot-work", f"--{name} cannot be given", hint=_OURS[name])
+    meant = [each for each in (*_OURS, *_READ) if each.startswith(name)]
+    if meant and name not in _READ:  # sbatch would take the abbreviation, behind our back
+        raise LauncherError.of("unknown-flag", f"--{name} is cut short", hint=f"write --{meant[0]}")
+
+
+def _count(name: str, text: str | None) -> int:
+    if not re.fullmatch(r"0*[1-9]\d{0,5}", text or "", re.ASCII):
+        message = f"--{name} cannot be {text or 'empty'}: it takes one whole number, 1 or more"
+        raise LauncherError.of("bad-value", message)
+    return int(text or "")
+
+
+def _gpus_per_node(given: Directives, nodes: int) -> int:
+    """Each of the three may name kinds, as in `h100:8` or `gpu:a100:2,nvme:1`."""
+    counts = {}
+    for name in given.keys() & {"gpus", "gpus-per-node", "gres"}:
+        kinds = [each.split(":") for each in (given[name] or "").split(",")]
+        if name == "gres":
+            kinds = [kind for kind in kinds if kind[0] in ("gpu", "gres/gpu")]
+            kinds = [kind if kind[-1].isdigit() else ["1"] for kind in kinds]
+        if count := sum(_count(name, kind[-1]) for kind in kinds if kind[-1] != "0"):
+            counts[name] = count
+    if len(counts) > 1:
+        message = f"--{' and --'.join(sorted(counts))} both ask for GPUs"
+        raise LauncherError.of("conflict", message, hint="pass --gpus_per_node alone")
+    if "gpus" in counts and nodes > 1:
+        message = "--gpus lets SLURM give the machines unequal numbers of them"
+        raise LauncherError.of("cannot-work", message, hint="pass --gpus_per_node")
+    return sum(counts.values())
+
+
+def _check_ranks(settings: Settings, gpus: int) -> Iterator[Diagnostic]:
+    nodes, ranks = settings.num_machines, settings.ranks_per_machine
+    for key in ("machine_rank", "main_process_ip"):
+        if settings.origin(key).source is Source.COMMAND_LINE:
+            yield error("cannot-work", f"{key} is for SLURM to choose", hint="leave it out")
+    if not gpus and settings.device != "cpu":
+        hint = "pass --gpus_per_node, or --device cpu if you mean it"
+        yield warning("no-gpus", "the job asks for no GPUs, and may get none", hint=hint)
+    if gpus and settings.device == "cpu":
+        message = "the job asks for GPUs, and device: cpu would leave them idle"
+        yield error("allocation-differs", message, settings.origin("device"))
+    elif gpus and (ranks != gpus or max(settings.gpu_ids, default=0) >= gpus):
+        key = "gpu_ids" if settings.gpu_ids else "num_processes"
+        message = (
+            f"the job asks for {counted(nodes, 'machine')} with {counted(gpus, 'GPU')}, "
+            f"and {key} gives each {counted(ranks, 'rank')}"
+        )
+        fix = "--gpu_ids all" if settings.gpu_ids else f"--num_processes {nodes * gpus}"
+        hint = f"pass {fix} after the command, or ask for what it uses"
+        yield error("allocation-differs", message, settings.origin(key), hint=hint)
+
+
+def _check_time(given: Directives, warning_seconds: int) -> Iterator[Diagnostic]:
+    for name in sorted(given.keys() & {"time", "time-min"}):
+        limit = _seconds(name, given[name] or "")
+        message = (
+            f"--{name} {given[name]} is {limit:,} s, and the job stops {warning_seconds} s early"
+        )
+        hint = "SLURM reads 5:00 as minutes; give more time, or lower --warning_seconds"
+        if 0 < limit <= warning_seconds:
+            yield error("no-time", f"{message}, so it would never train", hint=hint)
+        elif 0 < limit <= warning_seconds + 60:
+            yield warning("little-time", f"{message}, or a minute before that", hint=hint)
+
+
+def _seconds(name: str, text: str) -> int:
+    """0 is no limit."""
+    if text.lower() in ("unlimited", "infinite", "-1"):
+        return 0
+    if not (match := _TIME.fullmatch(text)):
+        message = f"--{name} cannot be {text or 'empty'}"
+        hint = "write MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS"
+        raise LauncherError.of("bad-value", message, hint=hint)
+    days, *parts = match.groups()
+    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
+    return int(days or 0) * 86400 + sum(int(n or 0) * u for n, u in zip(parts, units, strict=True))
+
+
+def _cores_and_memory(given: Directives, settings: Settings, gpus: int) -> dict[str, str]:
+    """SLURM's own default is one core, and that core's memory."""
+    whole, share = "exclusive" in given and not given["exclusive"], gpus
+    share *= 2 if settings.fsdp_offload_params else 1
+    extra = {}
+    if gpus and not (whole or given.keys() & {"cpus-per-task", "cpus-per-gpu"}):
+        extra["cpus-per-task"] = str(_CORES_A_GPU * share)
+    if gpus and not given.keys() & {"mem", "mem-per-gpu", "mem-per-cpu"}:
+        extra["mem"] = "0" if whole else f"{_GIGABYTES_A_GPU * share}G"  # 0 is all of it
+    return extra

@@ -1,0 +1,68 @@
+"""A SLURM batch script that survives its time limit."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.diagnostics import LauncherError
+from launcher.launch.allocation import Directives
+
+_SETUP = """
+# The text of {name}. A command that fails in it ends the job.
+trap 'echo "the set-up failed at: $BASH_COMMAND" >&2; exit 1' ERR
+eval {text}
+trap - ERR
+set +eu
+"""
+
+_BODY = """
+cd {folder} || exit 1
+# srun does not inherit it from SLURM 22.05 on.
+[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+srun --export=ALL --kill-on-bad-exit=0 {launch} &
+step=$!
+# A signal interrupts `wait`, so wait again until the step has saved and ended.
+while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
+if [ -n "$warned" ] && [ "$status" -gt 128 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+
+
+def batch_script(
+    command: Sequence[str], directives: Directives, warning_seconds: int, setup: Path | None
+) -> str:
+    """`command` is what follows `launcher`. SIGUSR1 reaches it before the time limit."""
+    ours = {"ntasks-per-node": "1", "signal": f"B:USR1@{warning_seconds}", "requeue": None}
+    lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
+    launch = shlex.join([sys.executable, "-m", "launcher", *command])
+    body = _BODY.format(folder=shlex.quote(str(Path.cwd())), launch=launch)
+    return "\n".join(["#!/bin/bash", *lines, ""]) + (_set_up(setup) if setup else "") + body
+
+
+def _directive(name: str, value: str | None) -> str:
+    """sbatch reads these lines itself, and has no sure way to escape a quote."""
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+        raise LauncherError.of("unknown-flag", f"{name!r} is no option of sbatch")
+    if value is None:
+        return f"#SBATCH --{name}"
+    if not value or not value.isprintable() or set(value) & set("\"'\\"):
+        message = f"--{name} cannot be {value!r}: it takes one line, without quotes or backslashes"
+        raise LauncherError.of("bad-value", message)
+    is_plain = re.fullmatch(r"[\w.,:%@/+=-]+", value, re.ASCII)
+    return f"#SBATCH --{name}={value}" if is_plain else f'#SBATCH --{name}="{value}"'
+
+
+def _set_up(path: Path) -> str:
+    """Copied in, so that a later edit cannot change a job between two of its requeues."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as failure:
+        cause = getattr(failure, "strerror", "it is not UTF-8")
+        raise LauncherError.of("bad-value", f"--setup: cannot read {path}: {cause}") from None
+    # The last `:` is for a file that ends in a test, such as `[ -f x ] && . x`.
+    return _SETUP.format(name=ascii(str(path)), text=shlex.quote(f"\n{text.rstrip()}\n\n:"))
