@@ -2,9 +2,10 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from launcher.checkpoint.recording import launch_id, open_record, recording_fail
 from launcher.config.recipe_rules import run_of
 from launcher.diagnostics import LauncherError, note
 from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank
+from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
@@ -31,6 +32,13 @@ class Intent:
     inputs: Sequence[tuple[str, str]] = ()  # paths that must survive, each with its option
 
 
+@dataclass(frozen=True)
+class Claim:
+    checkpoint: Checkpoint | None  # to start from
+    origin: str | None  # the checkpoint that this line of training branched from
+    begin: Callable[[], None]  # until all ranks call it, the run being continued is untouched
+
+
 @contextmanager
 def claim_folder(
     folder: RunFolder,
@@ -38,29 +46,10 @@ def claim_folder(
     placement: Placement,
     objections: Objections,
     **facts: Any,
-) -> Iterator[Checkpoint | None]:
-    """Call on every rank. Yields the checkpoint to start from. `facts` go into run.json."""
+) -> Iterator[Claim]:
+    """Call on every rank. `facts` go into run.json."""
     if from_first_rank(_is_a_restart(folder)):
         intent = replace(intent, resume=True, overwrite=False)
-
-    def start() -> None:
-        checkpoint, origin = choice.checkpoint, _origin(folder, intent)
-        terminal.report(choice.remarks)
-        for damaged in choice.damaged:
-            damaged.set_aside()
-        if checkpoint and choice.branches:
-            aside = folder.set_aside_after(checkpoint.step)
-            terminal.report(
-                [note("branch", f"what came after step {checkpoint.step} is now in {aside}")]
-            )
-        if not intent.resume:
-            folder.clear()
-        remove_partial_checkpoints(folder.checkpoints)
-        open_record(folder, placement, {**facts, "branched_from": origin})
-        is_own = checkpoint is None or _is_in(folder, checkpoint)
-        history = folder if is_own or not origin else RunFolder(run_of(origin))
-        folder.keep_history(checkpoint.step if checkpoint else 0, of=history)
-
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(folder.locked()))
         on_first_rank(lambda: check_folder_is_free(folder, intent))
@@ -70,9 +59,35 @@ def claim_folder(
             if intent.resume
             else Choice()
         )
-        on_first_rank(start)
-        with recording_failure(folder):
-            yield choice.checkpoint
+        origin = from_first_rank(_origin(folder, intent))
+        terminal.report(choice.remarks if is_first_rank() else ())
+
+        def start() -> None:
+            _make_way(folder, intent, choice)
+            open_record(folder, placement, {**facts, "branched_from": origin})
+            is_own = choice.checkpoint is None or _is_in(folder, choice.checkpoint)
+            history = folder if is_own or not origin else RunFolder(run_of(origin))
+            folder.keep_history(choice.checkpoint.step if choice.checkpoint else 0, of=history)
+
+        @cache
+        def begin() -> None:
+            on_first_rank(start)
+            stack.enter_context(recording_failure(folder))
+
+        if not from_first_rank(intent.resume and folder.holds_results()):
+            begin()  # so that a failure to load is recorded too
+        yield Claim(choice.checkpoint, origin, begin)
+
+
+def _make_way(folder: RunFolder, intent: Intent, choice: Choice) -> None:
+    for damaged in choice.damaged:
+        damaged.set_aside()
+    if choice.checkpoint and choice.branches:
+        aside = folder.set_aside_after(step := choice.checkpoint.step)
+        terminal.report([note("branch", f"what came after step {step} is now in {aside}")])
+    if not intent.resume:
+        folder.clear()
+    remove_partial_checkpoints(folder.checkpoints)
 
 
 def choose_start(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +16,7 @@ from launcher.fsdp.ranks import is_first_rank
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
+from launcher.runs.paths import record_from_here
 from launcher.runs.saved import changes_since
 from launcher.versions import library_versions
 
@@ -37,6 +39,7 @@ def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any
         status="running",
         **NO_FAILURE,
         launch_id=launch_id(),
+        working_directory=str(Path.cwd()),
         settings=placement.asked.to_json(),
         adapted=[asdict(each) for each in placement.adapted],
         device=placement.device,
@@ -51,7 +54,7 @@ def resume_note(
 ) -> Diagnostic:
     if checkpoint is None:
         return note("resume", "there is no checkpoint yet, so the run starts afresh")
-    saved = folder.record() or {}
+    saved = record_from_here(folder) or {}
     changed = "".join(
         f"\n  {change}"
         for key, now in facts.items()

@@ -49,6 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `launcher schema | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as failure:
+        from launcher.runs.failure import full_disk
+
+        if not (full := full_disk(failure)):
+            raise
+        _tell(full)
+        return full.exit_status
 
 
 def _tell(refusal: LauncherError) -> None:

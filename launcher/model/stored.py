@@ -16,8 +16,9 @@ from transformers.initialization import no_init_weights
 
 from launcher.diagnostics import LauncherError
 from launcher.model.vocabulary import grow_embeddings
+from launcher.runs.failure import NO_ROOM
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_DISK_ERRORS = (*NO_ROOM, errno.EROFS, errno.EACCES)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 

@@ -1,5 +1,6 @@
 """Why a run ended badly, as data. Nobody has to read its output to find out."""
 
+import errno
 import json
 import os
 import re
@@ -10,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from launcher.diagnostics import Diagnostic, LauncherError, error
+from launcher.diagnostics import Diagnostic, LauncherError, RunError, error
 from launcher.runs.files import write_atomically
 
 # Names a file for the failure, which also gets a refusal that comes before there is a run folder.
 REPORT_VARIABLE = "LAUNCHER_FAILURE_FILE"
 NO_FAILURE = dict.fromkeys(["failure", "failure_code", "failure_rank", "failure_machine"])
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # torch's CPU allocator raises a bare RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError", re.IGNORECASE)
@@ -38,6 +40,8 @@ class Failure:
     def of(cls, raised: BaseException, rank: int, machine: int) -> Self:
         if isinstance(raised, LauncherError):
             return cls(raised.exit_status, raised.diagnostics)
+        if full := full_disk(raised):
+            return cls(1, full.diagnostics, rank, machine)
         said = traceback.format_exception_only(raised)[0].strip()[:1000]
         code = "out-of-memory" if _OUT_OF_MEMORY.search(said) else "rank-failed"
         return cls(
@@ -66,6 +70,14 @@ class Failure:
 
     def to_json(self) -> str:
         return json.dumps({"status": self.status, **self.fields()})
+
+
+def full_disk(raised: BaseException) -> RunError | None:
+    """Any write may meet it, and none is to blame."""
+    if not (isinstance(raised, OSError) and raised.errno in NO_ROOM):
+        return None
+    message = f"cannot write {raised.filename or 'to the disk'}: {raised.strerror}"
+    return RunError.of("disk-full", message, hint="checkpoints are whole; make room, then --resume")
 
 
 def leave_report(failure: Failure) -> None:

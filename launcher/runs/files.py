@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from launcher.diagnostics import LauncherError
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
+        with _named(path), partial.open("w", encoding="utf-8", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
@@ -33,14 +33,29 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def append_line(path: Path, row: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with _named(path), path.open("a", encoding="utf-8") as file:
         file.write(as_json(row) + "\n")
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The complete ones. The last may be half written."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+def read_lines(path: Path, *, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """The whole ones, which each have a step. A crash can leave others cut short or blank."""
+    rows = []
+    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        file.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
+        for line in file:
+            with suppress(ValueError):
+                rows.append(json.loads(line, parse_constant=lambda _: None))
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+
+
+@contextmanager
+def _named(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file."""
+    try:
+        yield
+    except OSError as failure:
+        failure.filename = str(path)
+        raise
 
 
 def read_versioned(path: Path, known_version: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loss, speed and memory of runs, in one picture."""
 
+import math
 from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
@@ -22,7 +23,7 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         for rows, dashes in zip(
             runs.values(), cycle(["-", "--", ":", "-."])
         ):  # lines often coincide
-            values = [row[key] / unit for row in rows]
+            values = [math.nan if row.get(key) is None else row[key] / unit for row in rows]
             axes.plot([row["step"] for row in rows], values, dashes, marker="." * (len(rows) < 30))
         axes.set(title=title, xlabel="step")
         if key != "loss":
@@ -31,7 +32,7 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         axes.grid(alpha=0.3)
     lines = list(panels[0].lines)
     for line, rows in zip(lines, runs.values(), strict=True):
-        points = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
+        points = {row["step"]: row["eval_loss"] for row in rows if row.get("eval_loss") is not None}
         panels[0].scatter(list(points), list(points.values()), color=line.get_color(), marker="x")
     panels[0].autoscale()
     for label in panels[0].legend(lines, list(runs)).get_texts():

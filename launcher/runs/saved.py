@@ -13,6 +13,7 @@ from launcher.config.settings import GROUP_SIZE, SETTINGS
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST
 from launcher.runs.folder import RunFolder
+from launcher.runs.paths import record_from_here
 
 _WHERE = "the run's run.json"
 
@@ -21,13 +22,13 @@ def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
     """That of the run which `recipe` continues, if it does."""
     if not recipe.resume:
         return None
-    own, named = RunFolder(Path(recipe.output_dir)).record(), recipe.resume_from_checkpoint
+    own, named = record_from_here(RunFolder(Path(recipe.output_dir))), recipe.resume_from_checkpoint
     if not named or (own and own.get("branched_from") == os.path.realpath(named)):
         return own
     if not os.path.isfile(Path(named, MANIFEST)):
         hint = "name a checkpoints/step-N of a run"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {named}", hint=hint)
-    return RunFolder(run_of(named)).record()
+    return record_from_here(RunFolder(run_of(named)))
 
 
 def saved_recipe(record: Mapping[str, Any]) -> Layer:

@@ -43,12 +43,12 @@ class Checkpointing:
             describe=partial(describe, run, learner.draft.product),
         )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, origin: str | None) -> None:
+        """`origin` is the checkpoint that the run branched from."""
         self.store.restore(checkpoint)
         manifest = checkpoint.manifest()
         if manifest["loss_scale"]:
             self._learner.scaler.load_state_dict(manifest["loss_scale"])
-        origin = from_first_rank((self._folder.record() or {}).get("branched_from"))
         self._places += [Path(origin).parent] if origin else []
         if (saved := manifest.get("best")) and saved["data"] == self.best.data:
             self.best = Best(**saved)

@@ -15,6 +15,7 @@ from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.runs.paths import record_from_here
 from launcher.runs.saved import changes_since
 from launcher.train.preparation import PreparedRun
 
@@ -33,7 +34,7 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         return
     if not _is_the_same_data_read_better(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
-        saved = (RunFolder(run_of(checkpoint.path)).record() or {}).get("recipe", {})
+        saved = _saved_recipe(checkpoint)
         of_the_data = {key: saved[key] for key in declared(DataOptions) if key in saved}
         changes = "".join(f"\n  {each}" for each in changes_since(of_the_data, run.recipe))
         yield error("other-job", message + changes, hint=START_OVER)
@@ -64,6 +65,10 @@ def _text_layers(run: PreparedRun, checkpoint: Checkpoint) -> list[str]:
     return [name for name in saved if not name.removeprefix("base_model.model.").startswith(idle)]
 
 
+def _saved_recipe(checkpoint: Checkpoint) -> dict[str, Any]:
+    return (record_from_here(RunFolder(run_of(checkpoint.path))) or {}).get("recipe", {})
+
+
 def _saved_position(checkpoint: Checkpoint) -> Position:
     manifest = checkpoint.manifest()
     return Position(**manifest["position"], seed=manifest["seed"])
@@ -77,7 +82,7 @@ def _is_the_same_data_read_better(run: PreparedRun, checkpoint: Checkpoint) -> b
     """No old reader is kept to prove it: the options must match, and no file may be newer."""
     if checkpoint.manifest().get("tokens_version", 0) >= TOKENS_VERSION:
         return False
-    then = (RunFolder(run_of(checkpoint.path)).record() or {}).get("recipe", {})
+    then = _saved_recipe(checkpoint)
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
         before = then[key]["value"] if key in then else run.recipe.declarations[key].default
         if _meaning(before) != _meaning(getattr(run.recipe, key)):

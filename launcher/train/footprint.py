@@ -20,6 +20,12 @@ def state_bytes(blueprint: Blueprint, census: Census) -> dict[str, int]:
     return {part: int(count // blueprint.settings.mesh.shards) for part, count in whole.items()}
 
 
+def checkpoint_bytes(blueprint: Blueprint, census: Census) -> int:
+    """Of all ranks together."""
+    per_parameter = _MASTER_BYTES + optimizer_kind(blueprint.recipe).bytes_per_parameter
+    return int(per_parameter * census.trained)
+
+
 def check_state_fits(blueprint: Blueprint, census: Census, gpu_memory: int) -> Iterator[Diagnostic]:
     state = sum(state_bytes(blueprint, census).values())
     if state > gpu_memory and not blueprint.settings.fsdp_offload_params:

@@ -12,18 +12,21 @@ from launcher.config.recipe import Recipe
 from launcher.data.steps import Position
 from launcher.diagnostics import spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.agreement import check_ranks_agree
 from launcher.fsdp.banner import banner
-from launcher.fsdp.ranks import across_ranks, check_ranks_agree, is_first_rank, join_ranks
+from launcher.fsdp.ranks import across_ranks, is_first_rank, join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.runs.folder import RunFolder
 from launcher.train.checkpointing import Checkpointing
 from launcher.train.continuing import objections, start_of
+from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
 from launcher.train.footprint import check_state_fits
 from launcher.train.interruptions import Interruptions
 from launcher.train.learner import Learner
 from launcher.train.loop import train_steps
+from launcher.train.materials import check_materials_agree
 from launcher.train.meters import profiling
 from launcher.train.preparation import PreparedRun
 from launcher.train.reporting import Reporter, output_to_log
@@ -42,20 +45,23 @@ def run_on_this_rank(run: PreparedRun) -> int:
     settings, folder = placement.settings, run.folder
     join_ranks(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
-    claim = (folder, intent_of(recipe), placement, partial(objections, run))
+    check_materials_agree(run)
+    wishes = (folder, intent_of(recipe), placement, partial(objections, run))
     facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
     facts |= {"prompt_form": run.data.prompt_form, "best_step": None, "best_eval_loss": None}
     with (
-        claim_folder(*claim, **facts, stopped_early=False) as checkpoint,
+        claim_folder(*wishes, **facts, stopped_early=False) as claim,
         output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
         Interruptions().caught() as interruptions,
         Watch(log, settings.hang_timeout) as watch,
     ):
         learner = _load(run, folder)
         checkpoints = Checkpointing(run, learner, watch)
-        if checkpoint:
-            checkpoints.restore(checkpoint)
-        start = start_of(run, checkpoint)
+        if claim.checkpoint:
+            checkpoints.restore(claim.checkpoint, claim.origin)
+        start = start_of(run, claim.checkpoint)
+        claim.begin()
+        _introduce(run, learner, start)
         reporter = Reporter(learner.accelerator, folder, start.step, run.last_step(start))
         with reporter, checkpoints.store:
             step, signal = _train(run, learner, start, reporter, checkpoints, interruptions, watch)
@@ -77,11 +83,15 @@ def _load(run: PreparedRun, folder: RunFolder) -> Learner:
     if accelerator.device.type == "cuda" and is_first_rank():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
         terminal.report(check_state_fits(run.blueprint, run.census, memory))
-    learner = Learner(build_model(run.blueprint, run.weights), accelerator)
+    return Learner(build_model(run.blueprint, run.weights), accelerator)
+
+
+def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
+    accelerator = learner.accelerator
     verdict = accelerator.verdicts[-1]
     print(banner(run.placement, verdict).plain, flush=True)
     record(
-        folder,
+        run.folder,
         observed=verdict.observed.to_json(),
         differences=[difference.to_json() for difference in verdict.differences],
         verification_seconds=verdict.seconds,
@@ -89,7 +99,8 @@ def _load(run: PreparedRun, folder: RunFolder) -> Learner:
     )
     values = run.placement.asked.values() | run.recipe.values()
     accelerator.init_trackers("fsdp-launcher", {k: spelled(v) for k, v in values.items()})
-    return learner
+    if is_first_rank():
+        terminal.report(check_disk_holds(run, start))
 
 
 def _train(
