@@ -158,15 +158,3 @@ def test_make_passes_only_what_the_user_gives():
     assert {"it's $HOME; x.txt", "my profile.yaml", "3"} <= {
         *words("DATA=it's $HOME; x.txt", "PROFILE=my profile.yaml", "NPROC=3")
     }
-
-
-def test_the_batch_script_keeps_text_as_text(capsys, tmp_path):
-    data = "it's $(touch x) {0}; data.txt"
-    status, script, _ = run(
-        capsys, "slurm", "--nodes", 2, "--time", "1:00:00", "train", data, "--model", "m"
-    )
-    line = next(line for line in script.splitlines() if line.startswith("srun"))
-    assert status == 0 and {data, "--resume"} <= set(shlex.split(line))
-    assert all(f"#SBATCH --{each}" in script for each in ["nodes=2", "signal=B:USR1@", "requeue"])
-    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
-    assert run(capsys, "slurm", "--job_name", "a\nrm x", "train", data, "--model", "m")[0] == 2

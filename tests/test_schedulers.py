@@ -1,0 +1,132 @@
+"""The batch script, the shell of an interactive job, and the Kubernetes example."""
+
+import os
+import shlex
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+from processes import ROOT
+from resolving import said, settings_of
+
+from launcher.cli import main
+from launcher.cli.train import parse, read_job
+from launcher.config.devices import check_gpus
+from launcher.config.resolve import resolve
+from launcher.launch.slurm import slurm_facts
+
+
+@pytest.fixture
+def slurm(capsys):
+    def script_for(options, flags="", data="d.txt"):
+        job = ["train", data, "--model", "m", "--output_dir", "run", *shlex.split(flags)]
+        return main(["slurm", *shlex.split(options), *job]), *capsys.readouterr()
+
+    return script_for
+
+
+@pytest.fixture
+def submit(tmp_path):
+    """Runs a script with an srun that prints its words."""
+    (tmp_path / "srun").write_text('#!/bin/bash\nprintf "%s\\n" "$NCCL_DEBUG" "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    return lambda script: subprocess.run(
+        ["bash", "-c", script], env=env, capture_output=True, text=True, cwd=tmp_path
+    )
+
+
+def directives(script):
+    return {line[10:] for line in script.splitlines() if line.startswith("#SBATCH --")}
+
+
+def test_the_batch_script_keeps_text_as_text(slurm, submit):
+    data = "it's $(touch x) {0}; data.txt"
+    status, script, _ = slurm("--nodes 2 --time 1:00:00 --comment '{a} $b'", data=data)
+    assert status == 0 and {data, "--resume"} <= set(submit(script).stdout.splitlines())
+    assert {"nodes=2", "signal=B:USR1@600", "requeue", 'comment="{a} $b"'} <= directives(script)
+    assert slurm("--job_name 'a\nrm x'")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "words"),
+    [
+        ("--nodes 2 --gpus_per_node 8", "--num_processes 8", "gives each 4 ranks"),
+        ("--nodes 2 --gres gpu:h100:8", "--num_processes 32", "--num_processes 16"),
+        ("--gpus_per_node 8", "--gpu_ids 0,1", "gpu_ids gives each 2 ranks"),
+        ("--gpus_per_node 8", "--device cpu", "would leave them idle"),
+        ("--nodes 3", "--profile hybrid_shard", "does not divide"),
+        ("--nodes 3", "--num_machines 2", "num_machines"),
+        ("--nodes 2", "--machine_rank 0", "for SLURM to choose"),
+        *[(f"--nodes {text}", "", "--nodes cannot be") for text in ("abc", "0", "2-4", "''", "²")],
+        ("--gpus_per_node eight", "", "cannot be eight"),
+        ("-N2 --gpus 16", "", "unequal"),
+        *[(f"--time {text}", "", "never train") for text in ("5:00", "10", "0:10:00", "0-0:9")],
+        ("--time 4h", "", "--time cannot be 4h"),
+        ("--ntasks-per-node 8", "", "one launcher on each machine"),
+        ("--nod 2", "", "--nodes"),
+        ("--gpus_per_nodes 8", "", "did you mean gpus_per_node"),
+        ("--profile full_shard", "", "after the command"),
+        ("--setup absent.sh", "", "cannot read absent.sh"),
+    ],
+)
+def test_an_allocation_that_cannot_work_is_refused_before_the_queue(slurm, options, flags, words):
+    status, script, told = slurm(options, flags)
+    assert (status, script) == (2, "") and words in told, told
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--nodes 2 --gpus_per_node 8 --time 1-0", {"cpus-per-task=32", "mem=384G", "time=1-0"}),
+        ("--gres=gpu --mem-per-gpu 20G -c 6", {"gres=gpu", "mem-per-gpu=20G", "cpus-per-task=6"}),
+        ("-C 'a100|h100' -G 4 --exclusive", {'constraint="a100|h100"', "exclusive", "mem=0"}),
+    ],
+)
+def test_it_asks_for_what_its_gpus_need_and_takes_any_option(slurm, options, expected):
+    status, script, told = slurm(options, "--profile full_shard")
+    assert status == 0 and expected <= directives(script) and "--device=cuda" in script, told
+    assert sum(each.startswith("mem") for each in directives(script)) == 1
+
+
+def test_the_set_up_runs_first_and_its_failure_ends_the_job(slurm, submit, tmp_path):
+    setup = tmp_path / "setup.sh"
+    setup.write_bytes(b"\xef\xbb\xbfexport NCCL_DEBUG='IN FO'\r\n[ -f absent ] && . absent")
+    assert submit(slurm(f"--setup {setup}")[1]).stdout.startswith("IN FO\n")
+    setup.write_text("no_such_module load cuda\nexport NCCL_DEBUG=INFO\n")
+    done = submit(slurm(f"--setup {setup}")[1])
+    assert (done.returncode, done.stdout) == (1, "") and "no_such_module load cuda" in done.stderr
+
+
+def test_a_job_with_gpus_never_falls_back_to_cpu_ranks(monkeypatch):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
+    assert "torch sees none" in said(check_gpus(settings_of(), 0), "error")
+    assert not check_gpus(settings_of("--device cpu"), 0)
+
+
+def test_a_command_typed_in_sruns_shell_starts_its_own_ranks(monkeypatch):
+    step = {"STEP_ID": 0, "STEP_NUM_NODES": 1, "STEP_NUM_TASKS": 4, "NODEID": 0, "PROCID": 0}
+    for name, value in (step | {"STEP_NODELIST": "gpu1", "PTY_PORT": 4000}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    with subprocess.Popen(["bash"], stdin=subprocess.PIPE) as shell:
+        monkeypatch.setenv("SLURM_TASK_PID", str(shell.pid))
+        assert slurm_facts() == {}
+    monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))
+    assert slurm_facts()["num_processes"][0] == "4"
+
+
+def test_the_kubernetes_example_fits_the_api_and_the_launcher():
+    documents = list(yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text()))
+    for document in documents:
+        kubernetes_validate.validate(document, "1.31", strict=True)
+    job = documents[-1]["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    words = [word.replace("$(INDEX)", "1") for word in container["args"]]
+    settings = resolve(read_job(parse(words, "train"), "train")[0])
+    assert settings.num_machines == job["completions"] == job["parallelism"]
+    assert settings.ranks_per_machine == int(container["resources"]["limits"]["nvidia.com/gpu"])
+    assert settings.grace_period < job["template"]["spec"]["terminationGracePeriodSeconds"]
+    container["volumeMount"] = container.pop("volumeMounts")
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(documents[-1], "1.31", strict=True)
