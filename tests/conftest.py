@@ -79,6 +79,19 @@ def pairs(tmp_path_factory):
     return tiny.write_pairs(tmp_path_factory.mktemp("data") / "pairs.jsonl")
 
 
+@pytest.fixture(scope="session")
+def unbroken(dropout_model, pairs, tmp_path_factory):
+    """A command without its --output_dir, its losses on 2 ranks, and its folder."""
+    from processes import launcher, metrics
+    from training import assert_sharded
+
+    words = ["train", pairs, "--model", dropout_model, "--use_fsdp", "--max_steps", 6]
+    words += ["--device", "cpu"]
+    launcher(*words, "--output_dir", out := tmp_path_factory.mktemp("unbroken")).ok()
+    assert_sharded(out, 2)
+    return words, metrics(out, "loss"), out
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def groups(request):
     """`groups(4)` is the session's group of 4 ranks, on gloo or on NCCL."""

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 import torch
+from planting import Fault, Send
 from processes import (
     ROOT,
     Command,
@@ -27,7 +28,6 @@ from training import plain_training
 
 from launcher.checkpoint.store import CheckpointStore
 from launcher.config.profile import shipped_profiles
-from launcher.train.learner import Learner
 
 pytestmark = pytest.mark.ranks
 
@@ -150,34 +150,6 @@ def test_a_real_fsdp1_profile(corpus, job, tmp_path):
         assert record(tmp_path / "run")["observed"]["fsdp_backward_prefetch"] == "BACKWARD_PRE"
 
 
-class Fault:
-    """Planted in the launcher before it forks: at a rank's step number `step`, do `action`."""
-
-    def __init__(self, action, step=3, rank=1):
-        self.action, self.step, self.rank = action, step, rank
-
-    def __call__(self):
-        original, calls = Learner.step, []
-
-        def step(*arguments):
-            calls.append(None)
-            first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-            if (len(calls), int(os.environ["RANK"])) == (self.step, self.rank) and first_attempt:
-                self.action()
-            return original(*arguments)
-
-        Learner.step = step
-
-
-class Send:
-    def __init__(self, number, to_launcher=True):
-        self.number, self.to_launcher = number, to_launcher
-
-    def __call__(self):
-        os.kill(os.getppid() if self.to_launcher else os.getpid(), self.number)
-        time.sleep(0.3)
-
-
 def _raise():
     raise ValueError("a planted fault")
 
@@ -212,25 +184,6 @@ def _ignore_the_settings():
     )[0]
 
 
-@pytest.fixture(scope="module")
-def unbroken(dropout_model, pairs, tmp_path_factory):
-    words = [
-        "train",
-        pairs,
-        "--model",
-        dropout_model,
-        "--use_fsdp",
-        "--max_steps",
-        6,
-        "--device",
-        "cpu",
-    ]
-    out = tmp_path_factory.mktemp("unbroken")
-    launcher(*words, "--output_dir", out).ok()
-    assert_ran(out, "FULL_SHARD", 2, 0.5)
-    return words, metrics(out, "loss")
-
-
 @pytest.mark.parametrize(
     ("before", "number"),
     [
@@ -241,7 +194,7 @@ def unbroken(dropout_model, pairs, tmp_path_factory):
     ids=["SIGTERM-and-a-slow-save", "SIGINT", "SIGUSR1-to-one-rank"],
 )
 def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, number):
-    words, losses = unbroken
+    words, losses, _ = unbroken
     stopped = launcher(*words, "--output_dir", tmp_path, before=before)
     assert (stopped.status, record(tmp_path)["status"]) == (128 + number, "stopped"), stopped.output
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-3"]
@@ -300,7 +253,7 @@ def test_a_model_that_differs_gives_status_3(job):
 
 
 def test_max_restarts_resumes(unbroken, tmp_path):
-    words, losses = unbroken
+    words, losses, _ = unbroken
     flags = ["--output_dir", tmp_path, "--max_restarts", 1, "--save_steps", 1]
     report = {"LAUNCHER_FAILURE_FILE": str(tmp_path / "failure.json")}
     done = launcher(*words, *flags, env=report, before=Fault(_raise, step=4)).ok()

@@ -1,0 +1,34 @@
+"""Faults to plant in a launcher before it forks its ranks."""
+
+import os
+import time
+
+from launcher.train.learner import Learner
+
+
+class Fault:
+    """Planted in the launcher before it forks: at a rank's step number `step`, do `action`."""
+
+    def __init__(self, action, step=3, rank=1):
+        self.action, self.step, self.rank = action, step, rank
+
+    def __call__(self):
+        original, calls = Learner.step, []
+
+        def step(*arguments):
+            calls.append(None)
+            first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+            if (len(calls), int(os.environ["RANK"])) == (self.step, self.rank) and first_attempt:
+                self.action()
+            return original(*arguments)
+
+        Learner.step = step
+
+
+class Send:
+    def __init__(self, number, to_launcher=True):
+        self.number, self.to_launcher = number, to_launcher
+
+    def __call__(self):
+        os.kill(os.getppid() if self.to_launcher else os.getpid(), self.number)
+        time.sleep(0.3)
