@@ -1,0 +1,203 @@
+"""Two machines in network namespaces, each with its own host name and Debian's hosts file."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack
+from dataclasses import replace
+
+import psutil
+import pytest
+import tiny
+from namespaces import ADDRESSES, NAMES, two_machines
+from planting import Fault
+from processes import Command, launcher, metrics, record, until
+from pytest import approx
+from safetensors.torch import load_file, save_file
+from training import assert_sharded
+
+from launcher import versions
+
+pytestmark = pytest.mark.ranks
+
+ENDLESS = ("--max_steps", 100_000)
+
+
+class Cluster:
+    """One rank on each machine, so that the model is sharded across the wire."""
+
+    def __init__(self, machines, words):
+        self.machines, self.words, self.started = machines, words, []
+
+    def start(self, *flags, host=ADDRESSES[0], env=({}, {}), **second):
+        words = [*self.words, "--num_machines", 2, "--num_processes", 2, "--main_process_ip", host]
+        machines = [self.machines[0], replace(self.machines[1], **second)]
+        self.started = [
+            Command(*words, *flags, "--machine_rank", each.number, before=each, env=variables)
+            for each, variables in zip(machines, env, strict=True)
+        ]
+        return self.started
+
+    def run(self, *flags, **options):
+        return [command.wait() for command in self.start(*flags, **options)]
+
+
+@pytest.fixture
+def cluster(unbroken, tmp_path):
+    with ExitStack() as stack:
+        try:
+            machines = stack.enter_context(two_machines(tmp_path))
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        made = Cluster(machines, [*unbroken[0], "--output_dir", tmp_path / "run"])
+        yield made
+        for command in made.started:
+            command.wait(seconds=0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+def is_training(run):
+    until(lambda: len(metrics(run)) > 1)
+    assert_sharded(run, 2)
+
+
+def ending(done):
+    assert "Traceback" not in done.output and "frame #" not in done.output, done.output
+    assert done.output.count("error[") == 1, done.output
+    return done.output[done.output.index("error[") :]
+
+
+@pytest.mark.parametrize(("host", "backend"), [(ADDRESSES[0], "static"), (NAMES[0], "c10d")])
+def test_it_trains_as_one_machine_does(cluster, unbroken, dropout_model, run, host, backend):
+    copy = shutil.copytree(dropout_model, run.with_name("copy"))
+    for done in cluster.run("--rdzv_backend", backend, host=host, own_files={dropout_model: copy}):
+        done.ok()
+    assert_sharded(run, 2)
+    assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
+
+
+def test_ranks_that_another_launcher_started_find_the_interface_too(cluster, unbroken, run):
+    shared = {"MASTER_ADDR": NAMES[0], "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+    env = [shared | {"RANK": number, "GROUP_RANK": number} for number in "01"]
+    for done in cluster.run(host=NAMES[0], env=env):
+        done.ok()
+    assert_sharded(run, 2)
+    assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
+
+
+def test_the_doctor_sees_the_interface_and_its_mtu(cluster, run):
+    cluster.words = ["doctor", "--use_fsdp", "--device", "cpu", "--json", "--output_dir", run]
+    cluster.machines[1].ip("link set wire mtu 1510")
+    first, _ = cluster.run()
+    checks = json.loads(first.output[first.output.index("{") :])["checks"]
+    (failed,) = [check for check in checks if check["status"] == "failed"]
+    assert failed["detail"] == "node-a uses wire (MTU 1500); node-b uses wire (MTU 1510)"
+
+
+def test_the_users_interface_is_kept_or_refused(cluster):
+    for done in cluster.run(env=({}, {"GLOO_SOCKET_IFNAME": "ib7"})):
+        assert done.status and "names ib7, and node-b has no such interface" in ending(done)
+
+
+def _another_torch():
+    real = versions.version
+    versions.version = lambda name: "2.12.0" if name == "torch" else real(name)
+
+
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [
+        ("data", "the data's tokens"),
+        ("weights", "the weights in model.safetensors"),
+        ("tokenizer", "the tokenizer"),
+        ("config", "the config's rms_norm_eps: 0.1, not 1e-06"),
+        ("library", "the version of torch: 2.12.0"),
+    ],
+)
+def test_another_thing_at_the_same_path_is_refused(cluster, dropout_model, pairs, run, what, words):
+    model = shutil.copytree(dropout_model, run.with_name("copy"))
+    (data := run.with_name("pairs.jsonl")).write_text(pairs.read_text())
+    if what == "data":
+        data.write_text(pairs.read_text().replace("?", "!", 1))
+    elif what == "weights":
+        weights = load_file(model / "model.safetensors")
+        weights["model.norm.weight"][-1] += 1e-3
+        save_file(weights, model / "model.safetensors", {"format": "pt"})
+    elif what == "tokenizer":
+        tiny.tokenizer(more_special=["<unused>"]).save_pretrained(model)
+    elif what == "config":
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    own = {dropout_model: model, pairs: data}
+    for done in cluster.run(own_files=own, then=_another_torch if what == "library" else None):
+        assert done.status == 2 and "machine 1 (node-b) differs" in ending(done)
+        assert f"\n  {words}" in done.output and "verified" not in done.output
+    assert not run.exists()
+
+
+@pytest.mark.parametrize("number", [0, signal.SIGTERM])
+def test_machine_0_drops_off_the_network(cluster, run, number):
+    flags = [] if number else ["--hang_timeout", 10]
+    first, second = cluster.start(*ENDLESS, *flags)
+    is_training(run)
+    cluster.machines[0].ip("link set wire down")
+    os.kill(second.process.pid, number)
+    done = second.wait(seconds=30)
+    assert done.status == 1 and "machine 0 (node-a) has not answered" in ending(done)
+    if not number:
+        assert "machine 1 (node-b) has not answered" in ending(first.wait(seconds=20))
+
+
+@pytest.mark.parametrize("with_its_rank", [True, False])
+def test_machine_1_is_killed(cluster, run, with_its_rank):
+    first, second = cluster.start(*ENDLESS, "--max_restarts", 1)
+    is_training(run)
+    victim = psutil.Process(second.process.pid)
+    for process in [*(victim.children() if with_its_rank else ()), victim]:
+        process.kill()
+    done = first.wait(seconds=10)
+    assert done.status == 1 and "machine 1 (node-b) went away" in ending(done)
+    assert (record(run)["failure_code"], record(run)["failure_machine"]) == ("machine-lost", 1)
+
+
+def _raise():
+    raise ValueError("a planted fault")
+
+
+def test_a_failure_on_machine_1_restarts_both(cluster, unbroken, run):
+    for done in cluster.run("--max_restarts", 1, "--save_steps", 1, then=Fault(_raise)):
+        assert "rank 1 failed: ValueError: a planted fault" in ending(done.ok())
+    assert_sharded(run, 2)
+    assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
+
+
+def test_a_frozen_rank_is_named_and_so_is_the_holder_of_the_lock(cluster, unbroken, run):
+    first, second = cluster.start(*ENDLESS)
+    is_training(run)
+    (frozen,) = psutil.Process(first.process.pid).children()
+    frozen.suspend()
+    until(lambda: "rank 0 on machine 0 made no progress" in first.output, seconds=30)
+    refused = launcher(*unbroken[0], "--output_dir", run, "--resume", *ENDLESS)
+    assert refused.status == 2 and f"process {frozen.pid} on node-a holds" in ending(refused)
+    first.process.kill()
+    assert "machine 0 (node-a) went away" in ending(second.wait(seconds=10))
+    until(lambda: not frozen.is_running() or frozen.status() == "zombie", seconds=5)
+
+
+def _hold_the_interpreter():
+    sum(range(10**13))
+
+
+def test_a_rank_that_is_stuck_in_c_is_shown_with_its_stack(cluster, run):
+    _, second = cluster.start(then=Fault(_hold_the_interpreter))
+    is_training(run)
+    until(lambda: "in _hold_the_interpreter" in second.output, seconds=30)
+    assert "warning[rank-stalled]: rank 1 on machine 1" in second.output
+    psutil.Process(second.process.pid).children()[0].kill()
