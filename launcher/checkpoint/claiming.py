@@ -30,6 +30,8 @@ class Intent:
     overwrite: bool = False
     checkpoint: str | None = None  # to go on from, in place of the newest
     inputs: Sequence[tuple[str, str]] = ()  # paths that must survive, each with its option
+    writes_samples: bool = False
+    steers_anew: bool = False  # whether it would train otherwise than the folder's run did
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ def claim_folder(
 
         def start() -> None:
             _make_way(folder, intent, choice)
-            open_record(folder, placement, {**facts, "branched_from": origin})
+            own = {
+                "branched_from": origin,
+                "has_samples": intent.writes_samples or folder.has_samples,
+            }
+            open_record(folder, placement, facts | own)
             is_own = choice.checkpoint is None or _is_in(folder, choice.checkpoint)
             history = folder if is_own or not origin else RunFolder(run_of(origin))
             folder.keep_history(choice.checkpoint.step if choice.checkpoint else 0, of=history)
@@ -119,9 +125,8 @@ def _origin(folder: RunFolder, intent: Intent) -> str | None:
 
 def _goes_back(folder: RunFolder, intent: Intent) -> bool:
     """False when the same command is repeated, which continues the branch."""
-    return bool(intent.checkpoint) and _origin(folder, intent) != (folder.record() or {}).get(
-        "branched_from"
-    )
+    is_a_new_origin = _origin(folder, intent) != (folder.record() or {}).get("branched_from")
+    return bool(intent.checkpoint) and (is_a_new_origin or intent.steers_anew)
 
 
 def _is_in(folder: RunFolder, checkpoint: Checkpoint) -> bool:
@@ -134,6 +139,7 @@ def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
         replaced = (
             folder.model,
             folder.checkpoints,
+            folder.metrics_path,
             *[folder.path / "branches"] * intent.overwrite,
         )
         is_the_run = key == "model" and path == folder.path.resolve() and folder.record()
@@ -141,6 +147,9 @@ def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
             message = f"the {key} lies in {folder.path}, where this run would replace it"
             raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     check_replaceable(folder.model)
+    if intent.writes_samples and folder.samples_path.exists() and not folder.has_samples:
+        message = f"eval_samples would write to {folder.samples_path}, which we did not make"
+        raise LauncherError.of("folder-taken", message, hint="move it")
     is_anothers = intent.checkpoint and not _is_in(folder, Checkpoint(Path(intent.checkpoint)))
     if is_anothers and _goes_back(folder, intent) and folder.holds_results():
         message = f"{folder.path} holds another run than that of {intent.checkpoint}"

@@ -148,29 +148,36 @@ class Recipe(DataOptions):
     )
     gradient_accumulation_steps: PositiveInt = option(1, "Passes per optimizer step.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(
-        42, "Of the data order, dropout and new weights."
+        42, "Of the data order, dropout and new weights.", steers=True
     )
 
     learning_rate: NonNegativeFloat = option(
-        5e-5, "The peak. LoRA defaults to 2e-4, and pretrain to 6e-4.", aliases=("lr",)
+        5e-5, "The peak. LoRA defaults to 2e-4, and pretrain to 6e-4.", aliases=("lr",), steers=True
     )
     lr_scheduler_type: Literal[
         "linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"
-    ] = option("linear", "How the learning rate falls after the warm-up.")
+    ] = option("linear", "How the learning rate falls after the warm-up.", steers=True)
     warmup_steps: NonNegativeFloat | Literal["all"] = option(
-        0.03, "Steps of warm-up, below 1 their share of the run, or all.", spellings={"all": "all"}
+        0.03,
+        "Steps of warm-up, below 1 their share of the run, or all.",
+        spellings={"all": "all"},
+        steers=True,
     )
-    weight_decay: NonNegativeFloat = option(0.0, "AdamW's. Norms and biases are spared.")
-    adam_beta1: Fraction = option(0.9, "AdamW's first beta.")
-    adam_beta2: Fraction = option(0.999, "AdamW's second beta.")
-    adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.")
-    max_grad_norm: NonNegativeFloat = option(1.0, "Clip the global gradient norm; 0 does not.")
+    weight_decay: NonNegativeFloat = option(
+        0.0, "AdamW's. Norms and biases are spared.", steers=True
+    )
+    adam_beta1: Fraction = option(0.9, "AdamW's first beta.", steers=True)
+    adam_beta2: Fraction = option(0.999, "AdamW's second beta.", steers=True)
+    adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.", steers=True)
+    max_grad_norm: NonNegativeFloat = option(
+        1.0, "Clip the global gradient norm; 0 does not.", steers=True
+    )
 
     lora_rank: NonNegativeInt = option(
         0, "Train a LoRA adapter of this rank; 0 trains all weights.", aliases=("lora_r",)
     )
     lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.")
-    lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.")
+    lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", steers=True)
     lora_target_modules: tuple[str, ...] = option(
         (),
         "Names such as q_proj,v_proj. By default every linear layer but the head.",

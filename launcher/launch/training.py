@@ -23,9 +23,10 @@ from launcher.quiet import quiet_libraries
 from launcher.runs.failure import NO_FAILURE
 from launcher.runs.folder import RunFolder
 from launcher.train.audit import audit
+from launcher.train.intent import intent_of
 from launcher.train.preparation import PreparedRun, prepare_run
 from launcher.train.preview import size_of_the_run
-from launcher.train.run import intent_of, run_on_this_rank
+from launcher.train.run import run_on_this_rank
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:

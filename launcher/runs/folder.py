@@ -15,8 +15,8 @@ from launcher.runs.lock import LOCK_FILES, locked
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
-_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher", "branches")
-_OUR_FILES = ("metrics.jsonl", "samples.jsonl", "trace.json", "run.json")
+_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher")
+_OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class RunFolder:
     @property
     def samples_path(self) -> Path:
         return self.path / "samples.jsonl"
+
+    @property
+    def has_samples(self) -> bool:
+        """Otherwise a file of that name is the user's."""
+        return bool((self.record() or {}).get("has_samples"))
 
     @property
     def checkpoints(self) -> Path:
@@ -69,13 +74,11 @@ class RunFolder:
 
     def keep_history(self, step: int, of: "RunFolder") -> None:
         """This folder's metrics and samples become those of `of` up to `step`."""
-        for ours, theirs in (
-            (self.metrics_path, of.metrics_path),
-            (self.samples_path, of.samples_path),
-        ):
-            if ours == self.metrics_path or ours.exists() or theirs.exists():
-                kept = (row for row in read_lines(theirs) if step and row["step"] <= step)
-                write_atomically(ours, "".join(json.dumps(row) + "\n" for row in kept))
+        histories = {self.metrics_path: of.metrics_path}
+        histories |= {self.samples_path: of.samples_path} if self.has_samples else {}
+        for ours, theirs in histories.items():
+            kept = (row for row in read_lines(theirs) if step and row["step"] <= step)
+            write_atomically(ours, "".join(json.dumps(row) + "\n" for row in kept))
 
     def set_aside_after(self, step: int) -> Path:
         """Moves what came after `step` into a run folder of its own, which it returns."""
@@ -95,13 +98,14 @@ class RunFolder:
 
     def owns(self, name: str) -> bool:
         """Whether this is a run's folder, and `name` an entry that runs write."""
-        ours = (
-            *_OUR_FILES,
-            *(each.partition("/")[0] for each in _OUR_FOLDERS),
-            "logs",
-            *LOCK_FILES,
-        )
+        folders = (*(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", "branches")
         try:
+            ours = (
+                *_OUR_FILES,
+                *folders,
+                *LOCK_FILES,
+                *[self.samples_path.name] * self.has_samples,
+            )
             return name in ours and "recipe" in (self.record() or {})
         except LauncherError:  # a run.json of the user's own
             return False
@@ -120,6 +124,10 @@ class RunFolder:
                     checkpoint.remove()
             elif path.exists() and self.record_path.exists():
                 shutil.rmtree(path)
+        for branch in list(self.path.glob("branches/*/run.json")) if self.record() else ():
+            shutil.rmtree(branch.parent)
+        if self.has_samples:
+            self.samples_path.unlink(missing_ok=True)
         for log in self.path.glob("logs/rank-*"):
             log.unlink()
         for name in _OUR_FILES:

@@ -14,8 +14,8 @@ from launcher.fsdp.placement import place
 from launcher.quiet import quiet_libraries
 from launcher.train.audit import audit
 from launcher.train.continuing import objections, start_of
+from launcher.train.intent import intent_of
 from launcher.train.preparation import PreparedRun, prepare_run
-from launcher.train.run import intent_of
 
 
 @dataclass(frozen=True)

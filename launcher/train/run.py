@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.checkpoint.claiming import Intent, claim_folder
+from launcher.checkpoint.claiming import claim_folder
 from launcher.checkpoint.recording import record
-from launcher.config.recipe import Recipe
 from launcher.data.steps import Position
 from launcher.diagnostics import spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
@@ -23,6 +22,7 @@ from launcher.train.continuing import objections, start_of
 from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
 from launcher.train.footprint import check_state_fits
+from launcher.train.intent import intent_of
 from launcher.train.interruptions import Interruptions
 from launcher.train.learner import Learner
 from launcher.train.loop import train_steps
@@ -33,12 +33,6 @@ from launcher.train.reporting import Reporter, output_to_log
 from launcher.train.result import save_result
 
 
-def intent_of(recipe: Recipe) -> Intent:
-    return Intent(
-        recipe.resume, recipe.overwrite_output_dir, recipe.resume_from_checkpoint, recipe.inputs()
-    )
-
-
 def run_on_this_rank(run: PreparedRun) -> int:
     """Returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
     recipe, placement = run.recipe, run.placement
@@ -46,9 +40,9 @@ def run_on_this_rank(run: PreparedRun) -> int:
     join_ranks(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
     check_materials_agree(run)
-    wishes = (folder, intent_of(recipe), placement, partial(objections, run))
+    wishes = (folder, intent_of(recipe, run.blueprint.stored), placement, partial(objections, run))
     facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
-    facts |= {"prompt_form": run.data.prompt_form, "best_step": None, "best_eval_loss": None}
+    facts |= {"best_step": None, "best_eval_loss": None}
     with (
         claim_folder(*wishes, **facts, stopped_early=False) as claim,
         output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
