@@ -33,7 +33,7 @@ class Step:
 def steps(device: str, gpus: int) -> list[Step]:
     on_gpu = device == "cuda"
     doctor = ["launcher", "doctor", f"--device={device}"]
-    pytest = ["pytest", "-q", "--tb=short", "-m", "gpu" if on_gpu else "not gpu"]
+    pytest = ["pytest", "-v", "--tb=short", "-m", "gpu" if on_gpu else "not gpu"]
     bench = ["benchmarks.against_trainer", "--rounds=1", "--random_weights"]
     bench += ["--steps=15"] if on_gpu else ["--size=tiny"]
     testing = ("pytest", "hypothesis")

@@ -7,13 +7,16 @@ import pytest
 import tiny
 import torch
 import varlen
+from resolving import settings_of
 from test_fast_path import draft_of, rows_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
 
 from launcher.data.batches import collate
+from launcher.doctor import speed
 from launcher.fsdp import accelerate_internals, ranks
 from launcher.model import attention, fast_path, loss
+from launcher.train.meters import peak_flops
 
 GROUPED = dict(attention._GROUPED)
 
@@ -113,3 +116,24 @@ def test_an_exit_does_not_wait_for_nccl(monkeypatch, device, left):
     monkeypatch.setattr(ranks, "leave_ranks", lambda: calls.append(True))
     ranks._leave(device)
     assert calls == left
+
+
+def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
+    draft = draft_of(model := tiny.model())
+    batch, heads = collate(rows_of(9, 20), draft.shaping), set()
+    expected, sdpa = draft.loss(model, batch)[1], torch.nn.functional.scaled_dot_product_attention
+
+    def counting(*states, **options):
+        heads.update(each.shape[1] for each in states)
+        return sdpa(*states, **options)
+
+    monkeypatch.setattr(attention, "_lacks_flash", lambda _: True)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    assert draft.loss(model, batch)[1] == pytest.approx(expected) and heads == {4}
+
+
+def test_islands_of_gpus_are_no_slow_links_and_an_a1000_is_no_a100():
+    eight = settings_of("--num_processes 8")
+    assert speed._join_islands([(0, 7), (3, 4)], eight)
+    assert not speed._join_islands([(2, 3), (3, 4)], eight)
+    assert peak_flops("NVIDIA A100-SXM4-80GB") and not peak_flops("NVIDIA RTX A1000")

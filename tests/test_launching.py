@@ -26,6 +26,7 @@ from pytest import approx
 from torch.distributed.checkpoint import FileSystemWriter
 from training import plain_training
 
+from launcher.checkpoint import copies
 from launcher.checkpoint.store import CheckpointStore
 from launcher.config.profile import shipped_profiles
 
@@ -243,6 +244,20 @@ def test_a_slow_gathered_save_is_no_hang(unbroken, tmp_path):
     flags = ["--hang_timeout", 3, "--fsdp_state_dict_type", "FULL_STATE_DICT"]
     done = launcher(*unbroken[0], *flags, "--output_dir", tmp_path, before=_write_slowly).ok()
     assert (tmp_path / "checkpoints/step-6").exists() and "no progress" not in done.output
+
+
+def _gather_slowly():
+    is_first_holder = copies.is_first_holder
+    copies.is_first_holder = lambda each: (
+        time.sleep(0.45 * (os.environ["RANK"] == "0")),
+        is_first_holder(each),
+    )[1]
+
+
+def test_nor_is_a_replica_that_waits_for_a_slow_gather(unbroken, tmp_path):
+    flags = ["--hang_timeout", 3, "--fsdp_sharding_strategy", "NO_SHARD", "--save_at_end", "false"]
+    done = launcher(*unbroken[0], *flags, "--output_dir", tmp_path, before=_gather_slowly).ok()
+    assert "no progress" not in done.output
 
 
 def test_a_model_that_differs_gives_status_3(job):

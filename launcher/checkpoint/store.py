@@ -58,7 +58,11 @@ class CheckpointStore:
         """`facts` go into the manifest. The checkpoint of step `spare` is not pruned."""
         self.wait()
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state = own_shards(state) if self.sharded else gathered(state, self.watch.beat)
+        if self.sharded:
+            with self.watch.at_the_disk():
+                state = own_shards(state)
+        else:
+            state = gathered(state, self.watch.beat_for_all)
         self._writing = self._thread.submit(
             self._write, Checkpoint.at(self.folder, step), state, facts, spare
         )

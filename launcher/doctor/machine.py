@@ -63,6 +63,8 @@ def interfaces(patient: Patient) -> Finding:
         if not any(address.startswith("127.") for each in up.values() for address in each["ipv4"]):
             return failed("loopback is down", "run `ip link set lo up`", machines=machines)
         return passed(f"one machine, with {', '.join(up)}", machines=machines)
+    if not all(each["used"] in each["interfaces"] for each in machines):
+        return skipped("the interface that gloo uses is unknown", machines=machines)
     used = [each["interfaces"].get(each["used"], {}) for each in machines]
     detail = "; ".join(
         f"{each['host']} uses {each['used']} (MTU {interface.get('mtu')})"

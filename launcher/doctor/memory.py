@@ -60,7 +60,9 @@ def memory(patient: Patient) -> Finding:
         f"planned {size(planned)}, and {counter} counts {size(peak)} ({peak / planned - 1:+.1%})"
     )
     measured = {"planned_bytes": planned, "peak_bytes": peak}
-    may_need_less = settings.dynamo_backend != "no"  # `plan` does not compile
+    # `plan` does not compile, and counts an fp32 copy of the logits that CUDA spares fp16.
+    spares_a_copy = (patient.device, settings.mixed_precision) == ("cuda", "fp16")
+    may_need_less = settings.dynamo_backend != "no" or spares_a_copy
     if peak > (1 + _TOLERANCE) * planned or (
         peak < (1 - _TOLERANCE) * planned and not may_need_less
     ):

@@ -101,7 +101,8 @@ def links(patient: Patient) -> Finding:
             (median_low if len(kind) > 2 else max)(map(speeds.__getitem__, kind)) for kind in kinds
         ]
         pairs = zip(kinds, usual, strict=True)
-        return [link for kind, speed in pairs for link in kind if speeds[link] < _SLOW_LINK * speed]
+        slow = [link for kind, speed in pairs for link in kind if speeds[link] < _SLOW_LINK * speed]
+        return [] if patient.device == "cuda" and _join_islands(slow, patient.settings) else slow
 
     speeds, slow = _best_of_rounds(measure, slow_among)
     measured = {f"{a}-{b}": speed for (a, b), speed in speeds.items()}
@@ -150,6 +151,12 @@ def _links_by_kind(settings: Settings) -> list[list[Link]]:
     return [
         sorted({(min(a, b), max(a, b)) for a, b in kind if a != b}) for kind in (inside, between)
     ]
+
+
+def _join_islands(slow: list[Link], settings: Settings) -> bool:
+    """Bridges join GPUs in twos or fours, and just the links between those go over PCIe."""
+    inside = _links_by_kind(settings)[0]
+    return any(slow == [(a, b) for a, b in inside if a // size != b // size] for size in (2, 4))
 
 
 def _in_turns(all_links: list[Link]) -> list[list[Link]]:

@@ -26,6 +26,8 @@ def checkpoint(patient: Patient) -> Finding:
     resumed = _train(patient, "resumed", resume=True, resume_from_checkpoint=str(saved))
     if not is_first_rank():
         return skipped("the first rank judges")
+    if resumed.metrics()[:_SAVED_STEP] != unbroken.metrics()[:_SAVED_STEP]:  # timings and all
+        return failed("the resumed run trained its first steps again", _REPORT)
     start = _weights(Path(patient.specimen.run.recipe.model))
     error = relative_error(_weights(resumed.model) - start, _weights(unbroken.model) - start)
     outcome = f"{error:.1e} off the unbroken run's update" if error else "as the unbroken run"

@@ -27,7 +27,7 @@ class Watch:
         self._disk_sign, self._last_sign = log.with_name(".at-the-disk"), b""
         self._steps: deque[float] = deque(maxlen=9)
         self._last_beat, self._last_report = time.monotonic(), 0.0
-        self._is_at_the_disk = False
+        self._is_at_the_disk = self._has_news = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_watch, daemon=True)
 
@@ -49,6 +49,11 @@ class Watch:
         # Later than a collective's timeout. It needs no Python, which the rank may be blocking.
         faulthandler.dump_traceback_later(self._timeout + 5, exit=True, file=sys.__stderr__ or 2)
 
+    def beat_for_all(self) -> None:
+        """For work that leaves other ranks idle, as a gather leaves the replicas."""
+        self._has_news = True
+        self.beat()
+
     @contextmanager
     def at_the_disk(self) -> Iterator[None]:
         """However long this takes, no rank counts it as a hang while the disk still answers."""
@@ -60,6 +65,7 @@ class Watch:
 
     def _keep_watch(self) -> None:
         while not self._ended.wait(min(self._timeout / 10, 1)):
+            self._give_a_sign()
             if self._still_for() > self._patience() / 2 and self._a_disk_is_busy():
                 self.beat()
             if self._still_for() < self._patience():
@@ -74,12 +80,17 @@ class Watch:
         usual = median(self._steps.copy() or [self._timeout])
         return min(max(USUAL_STEPS * usual, LEAST_SECONDS), self._timeout / 2)
 
+    def _give_a_sign(self) -> None:
+        """It lies in the run folder, which all machines share."""
+        is_long = self._still_for() > self._patience() / 2
+        if self._has_news or (self._is_at_the_disk and is_long):
+            self._has_news = False
+            with suppress(OSError):
+                self._disk_sign.write_text(str(time.time()))
+
     def _a_disk_is_busy(self) -> bool:
-        """The sign lies in the run folder, which all machines share."""
         before = self._last_sign
         with suppress(OSError):
-            if self._is_at_the_disk:
-                self._disk_sign.write_text(str(time.time()))
             self._last_sign = self._disk_sign.read_bytes()
         return self._last_sign != before
 

@@ -85,7 +85,17 @@ def _attend_plainly(
     if window and _cuts(window, query):
         mask = query.new_ones((1, 1, *[query.shape[2]] * 2), dtype=torch.bool)
         mask = mask.tril().triu(1 - window)
+    if _lacks_flash(query):  # only flash takes grouped heads; sdpa would store all the scores
+        heads, module = query.shape[1], None
+        states = query, *(each.repeat_interleave(heads // each.shape[1], 1) for each in states[1:])
     return sdpa_attention_forward(module, *states, mask, **options)[0]
+
+
+def _lacks_flash(query: torch.Tensor) -> bool:
+    if not query.is_cuda:
+        return False
+    is_fp32 = query.dtype is torch.float32 and not torch.is_autocast_enabled("cuda")
+    return is_fp32 or torch.cuda.get_device_properties(query.device).major < 8
 
 
 def _cuts(window: int | None, query: torch.Tensor) -> bool:

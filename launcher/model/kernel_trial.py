@@ -33,11 +33,12 @@ def try_the_kernel(device: str, dtype: torch.dtype, head_size: int) -> float:
 def try_sdpa(device: str, dtype: torch.dtype, head_size: int) -> float:
     def attend(states: States, rows: RowLengths, window: int | None, scale: float) -> torch.Tensor:
         module = SimpleNamespace(num_key_value_groups=_HEADS // _KEY_HEADS, is_causal=True)
-        with cudnn_attention(allowed=False):
-            return attend_row_by_row(module, states, rows, window, {"scaling": scale})
+        return attend_row_by_row(module, states, rows, window, {"scaling": scale})
 
     hint = "pass --attn_implementation eager, or use another build of torch"
-    return _try("sdpa", attend, hint, device, dtype, head_size)
+    with cudnn_attention(allowed=False):
+        without = _try("sdpa", attend, hint, device, dtype, head_size)
+    return max(without, _try("sdpa on full blocks", attend, hint, device, dtype, head_size))
 
 
 def _try(

@@ -59,6 +59,11 @@ class Planner:
         if settings.fsdp_offload_params:
             early, late = early - accumulated, late - state["gradients"]
             offloaded, resting, state = sum(state.values()), 0, dict.fromkeys(state, 0)
+        whole, sums = self._unreduced(settings)
+        if settings.fsdp_offload_params:
+            resting, offloaded = whole, offloaded + sums
+        elif whole:
+            resting += whole - accumulated + sums
         held_at_head = gathered if not settings.effective_strategy.reshards else 0
         memory = state | {
             "gathered_units": gathered,
@@ -68,6 +73,15 @@ class Planner:
         return Estimate(
             settings, memory, int(resting + max(early, late)), offloaded, *self._sent(settings)
         )
+
+    def _unreduced(self, settings: Settings) -> tuple[int, int]:
+        """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
+        passes, trained = self._recipe.gradient_accumulation_steps, self.census(settings).trained
+        is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
+        if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):
+            return 0, 0
+        has_sums = passes > 2 and settings.mixed_precision != "no"
+        return trained * _size(settings.compute_dtype), 4 * trained * has_sums
 
     def _trace(self, settings: Settings) -> Trace:
         key = replace(

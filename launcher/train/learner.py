@@ -43,6 +43,8 @@ class Learner:
         """
         weight = self.roles.loss_size / labels  # the reduction takes the ranks' mean
         losses, accumulation = [], Accumulation(self.model, self.accelerator, len(batches))
+        if self.feed.shaping.few_shapes and len(batches) > 1:
+            self._own_the_gradients()
         for index, batch in enumerate(batches):
             with accumulation.of_pass(index), cudnn_attention(allowed=batch.is_full):
                 objective, loss = self._losses(batch)
@@ -81,6 +83,12 @@ class Learner:
             yield
         self.model.train()
         self._reshard()
+
+    def _own_the_gradients(self) -> None:
+        """Without FSDP they are a CUDA graph's outputs, which the next pass overwrites."""
+        for parameter in () if self.accelerator.settings.use_fsdp else self.model.parameters():
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def _losses(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         if self.feed.shaping.few_shapes:

@@ -1,5 +1,6 @@
 """Memory, the share of a GPU's arithmetic that training uses, and the profiler."""
 
+import re
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -36,7 +37,8 @@ def peak_memory(device: torch.device) -> int:
 def peak_flops(gpu_name: str) -> float | None:
     if "MIG" in gpu_name:  # a part of a GPU
         return None
-    return next((1e12 * peak for name, peak in _PEAK_TERAFLOPS.items() if name in gpu_name), None)
+    names = (name for name in _PEAK_TERAFLOPS if re.search(rf"{name}(?!\d)", gpu_name))
+    return next((1e12 * _PEAK_TERAFLOPS[name] for name in names), None)
 
 
 class Utilisation:
