@@ -21,6 +21,8 @@ from training import attempt, load, mean_loss, train
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
 from launcher.model.finding import find_model, weight_files
+from launcher.model.layout import Layout
+from launcher.model.writing import write_like_the_source
 
 FAMILIES = "llama mistral qwen2 qwen3 gemma2 gpt2 gpt_neox opt phi3 olmo2 mixtral qwen3_moe lfm2 glm4_moe qwen3_next qwen3_5 gemma3"
 ENGINES = [{}, {"fsdp_version": 1}, {"fsdp_version": 2}]
@@ -33,7 +35,9 @@ def few(tmp_path_factory):
 
 
 def source_of(tmp_path, family="llama", **changes):
-    return tiny.save(tmp_path / "source", family, **{"num_hidden_layers": 2} | changes)
+    source = tiny.save(tmp_path / "source", family, **{"num_hidden_layers": 2} | changes)
+    (source / "special_tokens_map.json").write_text('{"eos_token": "<eos>"}')  # no longer written
+    return source
 
 
 def tensors(folder):
@@ -55,6 +59,7 @@ def adapted(base, adapter):
 def changed_from(source, folder):
     """The keys whose bytes differ, after showing that the two folders are alike in all else."""
     ours, theirs = tensors(folder), tensors(source)
+    assert {path.name for path in source.iterdir()} <= {path.name for path in folder.iterdir()}
     assert {k: (v.shape, v.dtype) for k, v in ours.items()} == {
         k: (v.shape, v.dtype) for k, v in theirs.items()
     }
@@ -266,3 +271,19 @@ def test_a_full_disk_during_a_download_is_the_cause_given(model, monkeypatch):
     monkeypatch.setattr("launcher.model.finding.cached_file", download)
     with pytest.raises(LauncherError, match=r"the weights of .*No space left on device"):
         weight_files(stored)
+
+
+def test_a_router_beside_an_adapter_is_not_adapted_and_keeps_its_bias(groups, few, tmp_path):
+    source, run = source_of(tmp_path, "glm4_moe"), tmp_path / "run"
+    options = TWO_STEPS | {"model": source, "lora_rank": 2, "lora_modules_to_save": "gate"}
+    assert "both adapted and in" in str(attempt(groups(1), few, run, **options))
+    train(groups(1), few, run, lora_target_modules="q_proj", save_dtype="bf16", **options)
+    dtypes = {key.rpartition(".")[2]: each.dtype for key, each in tensors(run / "model").items()}
+    assert dtypes == {"weight": torch.bfloat16, "e_score_correction_bias": torch.float32}
+
+
+def test_weights_under_a_wrong_name_are_not_written(model, tmp_path):
+    layout = Layout.of(stored := find_model(str(model)), weight_files(stored))
+    misnamed = {f"_orig_mod.{key}": each for key, each in tensors(model).items()}
+    with pytest.raises(LauncherError, match="its class has no _orig_mod"):
+        write_like_the_source(tmp_path, misnamed, layout, None)

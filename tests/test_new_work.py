@@ -314,3 +314,70 @@ def test_a_hub_models_commit_is_held_on_resume_and_merge(model, pairs, tmp_path)
     assert metrics(run, "eval_loss")[-1] == approx(mean_loss(load(model), model, pairs), abs=0.1)
     refused = launcher(*words, "--model_revision", new, "--dry_run")
     assert refused.status == 2 and "another model revision" in refused.output
+
+
+def test_a_base_that_was_replaced_or_would_be_is_refused(groups, model, pairs, tmp_path, capsys):
+    base, lora, ranks = tmp_path / "base", tmp_path / "lora", groups(1)
+    train(ranks, pairs, base, model=model, max_steps=2, save_steps=1)
+    train(ranks, pairs, lora, model=base, lora_rank=2, max_steps=1, save_steps=1)
+    assert "would replace it" in str(
+        attempt(ranks, pairs, base, model=lora, overwrite_output_dir=True)
+    )
+    back = {"resume_from_checkpoint": base / "checkpoints/step-1"}
+    for rate in (0.01, 0.02):
+        train(ranks, [], base, learning_rate=rate, **back)
+    assert (base / "branches/2/model").is_dir(), "another rate is another try"
+    assert "another set of frozen weights" in str(
+        attempt(ranks, [], lora, resume=True, max_steps=2)
+    )
+    for words in (["export", lora, tmp_path / "out", "--merge"], ["generate", lora, "--prompt=a"]):
+        assert main(list(map(str, words))) == 2 and "other weights" in capsys.readouterr().err
+
+
+def test_the_users_files_in_a_run_folder_stay(groups, model, pairs, tmp_path):
+    data, notes = tmp_path / "samples.jsonl", tmp_path / "branches/mine/notes"
+    shutil.copy(pairs, data), notes.parent.mkdir(parents=True), notes.touch()
+    for _ in range(2):
+        train(
+            groups(1),
+            data,
+            tmp_path,
+            model=model,
+            max_steps=1,
+            save_steps=1,
+            overwrite_output_dir=True,
+        )
+    (card := tmp_path / "model/README.md").write_text("mine")
+    train(groups(1), data, tmp_path, resume=True, max_steps=2)
+    refusal = attempt(groups(1), data, tmp_path, resume=True, eval_data=data, eval_samples=1)
+    assert "which we did not make" in str(refusal)
+    assert (data.read_text(), card.read_text(), notes.exists()) == (pairs.read_text(), "mine", True)
+
+
+@pytest.mark.parametrize("kind", ["pissa", "embedding"])
+def test_an_adapter_that_changes_its_base_is_refused(groups, model, pairs, tmp_path, kind):
+    options = (
+        {"init_lora_weights": kind} if kind == "pissa" else {"target_modules": ["embed_tokens"]}
+    )
+    theirs = get_peft_model(load(model), LoraConfig(r=2, **options))
+    theirs.get_input_embeddings().weight.data += 1
+    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=kind != "pissa")
+    refusal = attempt(groups(1), pairs, tmp_path / "run", model=tmp_path / "theirs")
+    assert ("init_lora_weights" if kind == "pissa" else "holds another") in str(refusal)
+
+
+def test_an_export_of_a_run_is_its_result_in_its_prompt_form(
+    groups, model, pairs, tmp_path, capsys
+):
+    old, new, out = tmp_path / "old", tmp_path / "new", tmp_path / "out"
+    options = {"eval_data": pairs, "eval_steps": 1, "load_best_model_at_end": True, "save_steps": 1}
+    train(groups(1), pairs, old, model=model, max_steps=1, **options)
+    back = {"resume_from_checkpoint": old / "checkpoints/step-1", "learning_rate": 3.0}
+    train(groups(1), [], new, max_steps=3, **back)
+    assert record(new)["best_step"] == 1 and main(["export", str(new), str(out)]) == 0
+    assert (out / "model.safetensors").read_bytes() == (
+        new / "model/model.safetensors"
+    ).read_bytes()
+    capsys.readouterr()
+    assert main(["generate", str(out), "--prompt=cat", "--max_new_tokens=1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["prompt"] == "cat"

@@ -40,8 +40,8 @@ def main(words: list[str]) -> int:
                     f"stopped by itself at {answer.stop_token}, after {tokens}", style="dim"
                 )
             else:
-                hint = (
-                    "raise --max_new_tokens; a model that never stops has not learned its end token"
-                )
+                is_ours = answer.tokens == args.max_new_tokens
+                limit = "raise --max_new_tokens" if is_ours else "the model has no more positions"
+                hint = f"{limit}; a model that never stops has not learned its end token"
                 terminal.report([warning("no-stop", f"it did not stop within {tokens}", hint=hint)])
     return 0

@@ -38,6 +38,7 @@ def add_adapter(draft: Draft) -> Iterator[Claim]:
         config.exclude_modules = _or_excluded(config, excluded)
     draft.model = model = _wrap(peft, draft, config)
     _refuse_bare_parameters_on_fsdp1(draft, model.peft_config["default"])
+    _refuse_what_is_adapted_and_saved(draft, whole)
     if draft.has_values:
         _initialize(model, recipe.seed)
     for path in whole:
@@ -72,6 +73,11 @@ def _trained_whole(draft: Draft) -> list[str]:
     )
     is_ours_to_say = recipe.lora_modules_to_save is None and not is_targeted
     if blueprint.stored.vocabulary_in_files or (blueprint.has_new_tokens and is_ours_to_say):
+        if not set(edges) <= set(paths) and (is_targeted or recipe.lora_modules_to_save == ()):
+            key = "lora_target_modules" if is_targeted else "lora_modules_to_save"
+            message = f"{' and '.join(edges)} grow, so they are trained whole, against {key}"
+            hint = "leave them out of it" if is_targeted else "leave it out"
+            raise LauncherError.of("cannot-work", message, recipe.origin(key), hint=hint)
         if not set(edges) <= set(paths):
             message = (
                 f"the model has new tokens to learn, so {' and '.join(edges)} are trained whole"
@@ -139,6 +145,16 @@ def _refuse_bare_parameters_on_fsdp1(draft: Draft, config: Any) -> None:
             hint="pass --fsdp_version 2, or name other layers, as in "
             "--lora_target_modules q_proj,k_proj,v_proj,o_proj",
         )
+
+
+def _refuse_what_is_adapted_and_saved(draft: Draft, whole: list[str]) -> None:
+    """peft adapts a router as a bare parameter, excluded or not, and then cannot load it."""
+    for path in whole:
+        if any("LoraLayer" in class_names(m) for m in draft.base.get_submodule(path).modules()):
+            origin = draft.blueprint.recipe.origin("lora_modules_to_save")
+            message = f"{path} cannot be both adapted and in lora_modules_to_save"
+            hint = "name the other layers in --lora_target_modules"
+            raise LauncherError.of("cannot-work", message, origin, hint=hint)
 
 
 def _saved_names(peft: Any, draft: Draft, whole: list[str]) -> dict[str, str]:

@@ -23,6 +23,12 @@ def check_finite(written: TensorFiles, keys: Iterable[str]) -> None:
             )
 
 
+def check_names(names: Iterable[str], layout: Layout) -> None:
+    """A trained tensor under a wrong name would leave the source's untrained one in its place."""
+    if strange := set(names) - layout.stored.outline().state_dict().keys():
+        raise _unfaithful(f"its class has no {min(strange)}")
+
+
 def check_against_source(
     folder: Path,
     written: TensorFiles,

@@ -11,6 +11,7 @@ from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError, Source, error, has_errors, spelled
 from launcher.fsdp.weights import materialize
+from launcher.model.layout import Layout
 from launcher.model.stored import ADAPTER_CONFIG, StoredAdapter
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.text_part import TextPart, all_outside
@@ -25,12 +26,17 @@ _PLAIN = {
     "trainable_token_indices": None,
     "layer_replication": None,
 }
+# With PiSSA, OLoRA and their like, peft changes the base's weights as it loads the adapter.
+_STARTS_THAT_SPARE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: Settings) -> Recipe:
     """Its shape is fixed, so an option that says otherwise is refused."""
     config = adapter.config
-    for key in (key for key, plain in _PLAIN.items() if (config.get(key) or plain) != plain):
+    unusual = [key for key, plain in _PLAIN.items() if (config.get(key) or plain) != plain]
+    if config.get("init_lora_weights") not in _STARTS_THAT_SPARE_THE_BASE:
+        unusual.append("init_lora_weights")
+    for key in unusual:
         message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA trains on"
         raise LauncherError.of("cannot-work", message, hint=_MERGE_IT)
     fixed = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
@@ -74,6 +80,21 @@ def with_names(config: Any, renamed: Callable[[str], str]) -> Any:
         if isinstance(names := getattr(config, key), set | list):
             setattr(config, key, sorted(map(renamed, names)))
     return config
+
+
+def check_frozen_copies(layout: Layout) -> None:
+    """peft saves the embedding beneath an adapted one, and would load it over the model's."""
+    if not (adapter := layout.stored.adapter):
+        return
+    files = TensorFiles.open([adapter.weights_file])
+    keys = {layout.first_name(key): key for key in layout.names}
+    for key in (key for key in files.entries if ".base_layer." in key):
+        name = key.removeprefix("base_model.model.").replace(".base_layer", "")
+        if own_key := keys.get(layout.aliases.get(name, name)):
+            copy, own = files.read(key), layout.files.read(own_key)
+            if not torch.equal(copy, own.to(copy.dtype)):
+                message = f"{adapter.name} holds another {name} than its model"
+                raise LauncherError.of("cannot-work", message, hint=_MERGE_IT)
 
 
 def load_adapter_weights(

@@ -1,5 +1,6 @@
 """`launcher export`: a model folder from a checkpoint, a run or an adapter."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -40,40 +41,52 @@ def export(
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise LauncherError.of("folder-taken", f"{out} is not empty", hint="name a new folder")
     dtype = DTYPES.get(dtype_name or "")
-    path = _find_input(path, merge)
+    if out.parent.name == "checkpoints" and RunFolder(out.parent.parent).owns(out.parent.name):
+        message = f"{out.parent} belongs to a run, which could mistake the export for its own"
+        raise LauncherError.of("folder-taken", message, hint="name a folder outside it")
+    path, said = _find_input(path, merge)
     if merge and not (holds_an_adapter(path) or holds_an_adapter(path / DESCRIPTION)):
         raise LauncherError.of("no-adapter", f"--merge needs a LoRA adapter, and {path} has none")
     with model_folder(out) as folder:
         if holds_an_adapter(path):
             return path, merge_adapter(path, folder, dtype, trust_remote_code)
         if not merge:
-            return path, _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
+            return path, said + _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
         _from_checkpoint(Checkpoint(path), folder / "adapter", torch.float32, trust_remote_code)
         remarks = merge_adapter(folder / "adapter", folder, dtype, trust_remote_code)
         shutil.rmtree(folder / "adapter")
-        return path, remarks
+        return path, said + remarks
 
 
-def _find_input(path: Path, merge: bool) -> Path:
-    run = RunFolder(path)
-    if merge and holds_an_adapter(path):
-        return path
+def _find_input(path: Path, merge: bool) -> tuple[Path, list[Diagnostic]]:
+    run, remarks = RunFolder(path), []
+    if holds_an_adapter(path) and not merge:
+        raise LauncherError.of(
+            "no-checkpoint", f"{path} is an adapter already", hint="--merge merges it"
+        )
     record = run.record() or {}
     is_finished = record.get("status") == "succeeded"
-    if merge and is_finished and holds_an_adapter(run.model):
-        return run.model
+    if holds_an_adapter(path) or (merge and is_finished and holds_an_adapter(run.model)):
+        return (path if holds_an_adapter(path) else run.model), []
     if checkpoints := list_checkpoints(run.checkpoints):
-        best = (
-            each for each in checkpoints if is_finished and each.step == record.get("best_step")
-        )
-        path = next(best, checkpoints[0]).path
+        wanted = is_finished and (record.get("best_step") or record.get("last_step"))
+        if (origin := record.get("branched_from")) and os.path.exists(
+            origin
+        ):  # it may have the best
+            earlier = list_checkpoints(Path(origin).parent)
+            checkpoints += [each for each in earlier if each.step <= Checkpoint(Path(origin)).step]
+        chosen = next((each for each in checkpoints if each.step == wanted), checkpoints[0])
+        if wanted and chosen.step != wanted:
+            message = f"the run's result is step {wanted}, which has no checkpoint"
+            remarks = [warning("not-the-result", message, hint=f"it is in {run.model}")]
+        path = chosen.path
     elif not ((path / MANIFEST).exists() or (path / TENSORS).exists()):
         hint = "name a run folder, or a checkpoints/step-N in one"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {path}", hint=hint)
     if damage := Checkpoint(path).damage():
         hint = "name an earlier checkpoint"
         raise LauncherError.of("damaged-checkpoint", f"{path} is damaged: {damage}", hint=hint)
-    return path
+    return path, remarks
 
 
 def _from_checkpoint(
@@ -83,10 +96,10 @@ def _from_checkpoint(
     manifest = checkpoint.manifest()
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     if holds_an_adapter(folder):
-        weights = _read_weights(checkpoint, lambda _: dtype or torch.float32)
+        weights = _read_weights(checkpoint, lambda _: torch.float32)
         # Without that key, an adapter holds LoRA's two matrices alone.
         names = manifest.get("saved_as") or {name.replace(".default", ""): name for name in weights}
-        write_adapter(folder, {saved: weights[live] for saved, live in names.items()})
+        write_adapter(folder, {saved: weights[live] for saved, live in names.items()}, dtype)
         return []
     stored = find_model(str(folder), trust_remote_code=trust_remote_code)
     layout, remarks = _layout_of_the_source(stored, manifest["identity"], folder)

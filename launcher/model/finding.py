@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from launcher.diagnostics import LauncherError
 from launcher.model.belongings import BELONGINGS
+from launcher.model.provenance import PROVENANCE, Provenance
 from launcher.model.stored import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -22,6 +23,7 @@ from launcher.model.stored import (
     explained,
 )
 from launcher.model.tensor_files import TensorFiles
+from launcher.runs.checkpoints import MANIFEST, TENSORS
 from launcher.runs.folder import RunFolder
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
@@ -70,12 +72,25 @@ def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> Tens
                 failures.append(failure)
                 continue
             if paths:
-                return TensorFiles.open(paths)
+                return _as_the_adapter_knew_them(stored, TensorFiles.open(paths))
     wanted = "safetensors weights" if safetensors_only else "weights"
     hint = "`launcher pretrain` starts from random weights"
     raise next(
         iter(failures), LauncherError.of("no-weights", f"{stored.name} has no {wanted}", hint=hint)
     )
+
+
+def _as_the_adapter_knew_them(stored: StoredModel, files: TensorFiles) -> TensorFiles:
+    adapter = stored.adapter
+    known = Provenance.read(adapter.folder).base_weights if adapter else None
+    if adapter and known and known != files.fingerprint:
+        message = f"{stored.name} now holds other weights than {adapter.name} was trained on"
+        hint = (
+            f"name the old ones in its {ADAPTER_CONFIG} (going back moves them to branches/), "
+            f"or delete its {PROVENANCE} to take these"
+        )
+        raise LauncherError.of("other-base", message, hint=hint)
+    return files
 
 
 def has_weights(stored: StoredModel) -> bool:
@@ -86,6 +101,9 @@ def has_weights(stored: StoredModel) -> bool:
 
 
 def _in_a_run(name: str) -> str:
+    if os.path.isfile(Path(name, MANIFEST)) and os.path.isdir(Path(name, TENSORS)):
+        hint = f"make one of it with `launcher export {name} OUT`, or use --resume_from_checkpoint"
+        raise LauncherError.of("no-model", f"{name} is a checkpoint, not a model", hint=hint)
     run = RunFolder(Path(name))
     if not os.path.isfile(run.record_path) or os.path.exists(run.path / "config.json"):
         return name
@@ -106,7 +124,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
         return Path(name) if os.path.isdir(name) else None
     if name.startswith((".", "/", "~")) or name.endswith(".json"):
         raise LauncherError.of("no-model", f"there is no model at {name}")
-    with explained(f"the model {name}", hint=_CHECK_THE_NAME):
+    with explained(f"the model {name}", hint=f"there is no such folder here; {_CHECK_THE_NAME}"):
         try:
             config = cached_file(name, "config.json", revision=revision)
         except OSError as absent:
@@ -119,7 +137,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
         snapshot_download(
             name,
             revision=_commit_of(name, folder),
-            allow_patterns=list(BELONGINGS),
+            allow_patterns=[*BELONGINGS, PROVENANCE],
             ignore_patterns=["*/*/*"],
         )
     return folder

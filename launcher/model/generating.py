@@ -1,10 +1,7 @@
 """Answering a prompt greedily, in the form in which the model was trained."""
 
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,9 +13,9 @@ from launcher.data.chat.turns import Chat, Turn
 from launcher.data.loading import check_template_arguments
 from launcher.diagnostics import LauncherError
 from launcher.model.finding import find_model, weight_files
+from launcher.model.provenance import Provenance
 from launcher.model.tokenizer import own_tokenizer
 from launcher.model.whole import load_whole
-from launcher.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -38,15 +35,11 @@ class Generator:
         self._tokenizer, self._limit = own_tokenizer(stored), stored.max_positions
         self._stop_ids = stored.stop_ids or (self._tokenizer.eos_token_id,)
         check_template_arguments(options, self._tokenizer, f"the chat template of {name}")
-        trained = _training_record(name)
-        self._arguments = (
-            options.chat_template_kwargs
-            or trained.get("recipe", {}).get("chat_template_kwargs", {}).get("value")
-            or {}
-        )
-        self._form = options.prompt_format
+        trained = Provenance.read((stored.adapter or stored).folder)
+        self._arguments = options.chat_template_kwargs or trained.chat_template_kwargs or {}
+        self._form: str = options.prompt_format
         if self._form == "auto":
-            self._form = trained.get("prompt_form") or (
+            self._form = trained.prompt_form or (
                 "chat" if self._tokenizer.chat_template else "plain"
             )
         weight_files(stored)  # to name one that is damaged
@@ -71,6 +64,9 @@ class Generator:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(max_new_tokens, (self._limit or math.inf) - ids.shape[1]),
             do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
             eos_token_id=list(self._stop_ids),
             pad_token_id=self._stop_ids[0],
         )[0, ids.shape[1] :].tolist()
@@ -94,9 +90,3 @@ class Generator:
             raise LauncherError.of(
                 "chat-template", f"the chat template cannot write this prompt: {refusal}"
             ) from None
-
-
-def _training_record(name: str) -> dict[str, Any]:
-    """That of the run, if `name` is one or its result."""
-    path = Path(os.path.realpath(name))
-    return RunFolder(path.parent if path.name == "model" else path).record() or {}

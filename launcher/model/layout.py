@@ -76,7 +76,7 @@ class Layout:
         stored = self.files.entries[key].dtype
         if asked is None or not stored.is_floating_point:
             return stored
-        is_special = stored.itemsize > self._usual_dtype.itemsize
+        is_special = stored.itemsize > self.usual_dtype.itemsize
         is_special |= any(part in self.names.get(key, key) for part in self.kept_in_fp32)
         return stored if is_special and stored.itemsize > asked.itemsize else asked
 
@@ -98,7 +98,7 @@ class Layout:
         return revert_weight_conversion(self.stored.outline(), weights) if weights else {}
 
     @cached_property
-    def _usual_dtype(self) -> torch.dtype:
+    def usual_dtype(self) -> torch.dtype:
         sizes: Counter[torch.dtype] = Counter()
         for entry in self.files.entries.values():
             sizes[entry.dtype] += math.prod(entry.shape)

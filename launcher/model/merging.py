@@ -1,5 +1,7 @@
 """Merging a LoRA adapter into its model."""
 
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ from launcher.fsdp.units import class_names
 from launcher.model.belongings import Belongings, edit_config
 from launcher.model.finding import find_model, weight_files
 from launcher.model.layout import Layout
+from launcher.model.provenance import Provenance
 from launcher.model.text_part import TextPart, tied_names
-from launcher.model.tokenizer import own_tokenizer
+from launcher.model.tokenizer import is_the_bases, own_tokenizer
 from launcher.model.whole import load_whole
 from launcher.model.writing import require_room, write_like_the_source
 
@@ -24,9 +27,8 @@ def merge_adapter(
     stored = find_model(str(adapter), trust_remote_code=trust_remote_code)
     layout = Layout.of(stored, weight_files(stored))
     require_room(folder, layout.size(dtype))
-    adapted = load_whole(
-        stored, torch.promote_types(stored.stored_dtype, dtype or stored.stored_dtype)
-    )
+    dtypes = (stored.stored_dtype, layout.usual_dtype, dtype or stored.stored_dtype)
+    adapted = load_whole(stored, reduce(torch.promote_types, dtypes))
     base = adapted.get_base_model()
     paths = tuple(
         f"{path}." for path, module in base.named_modules() if class_names(module) & _ADAPTED
@@ -37,9 +39,10 @@ def merge_adapter(
     weights = {own_name(name): value for name, value in model.state_dict().items()}
     changed = {own_name(name) for name in model.state_dict() if name.startswith(paths)}
 
-    Belongings(stored, own_tokenizer(stored), False, stored.stop_ids).write(
-        folder, with_config=True
-    )
+    tokenizer = own_tokenizer(stored)
+    belongings = Belongings(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
+    belongings.write(folder, with_config=True)
+    replace(Provenance.read(adapter), base_weights=None).write(folder)
     remarks = []
     for alias, name in layout.aliases.items():
         if alias in weights and torch.equal(weights[alias], weights[name]):

@@ -1,7 +1,9 @@
 """A model's weight files: what each holds, and its tensors one at a time."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from zipfile import is_zipfile
@@ -40,6 +42,19 @@ class TensorFiles:
     @property
     def can_be_sliced(self) -> bool:
         return all(entry.file.suffix == ".safetensors" for entry in self.entries.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of every tensor's first and last row, which is quick and shows further training."""
+        digest, unpickled = hashlib.sha256(), cache(_unpickled)
+        for key, entry in sorted(self.entries.items()):
+            is_a_matrix = len(entry.shape) > 1
+            for rows in (slice(1), slice(entry.shape[0] - 1, None)) if is_a_matrix else (...,):
+                part = (
+                    self.read(key, rows) if self.can_be_sliced else unpickled(entry.file)[key][rows]
+                )
+                digest.update(part.detach().flatten()[: 2**16].float().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def read(self, key: str, rows: Any = ...) -> torch.Tensor:
         path = self.entries[key].file

@@ -22,7 +22,21 @@ def own_tokenizer(stored: StoredModel) -> Any:
     """An adapter's, if it has one."""
     has_its_own = stored.adapter and (stored.adapter.folder / "tokenizer_config.json").exists()
     owner = stored.adapter if stored.adapter and has_its_own else stored
-    return _load(owner.name, owner.commit, stored.trust_remote_code)
+    # The model's type may choose the tokenizer's class, and an adapter's folder does not say it.
+    return _load(owner.name, owner.commit, stored.trust_remote_code, config=stored.config)
+
+
+def is_the_bases(tokenizer: Any, stored: StoredModel) -> bool:
+    """Whether an adapter's tokenizer is still that of the model beneath it."""
+    try:
+        theirs = _load(stored.name, stored.commit, stored.trust_remote_code)
+    except LauncherError:
+        return False
+    ours, bases = (
+        (each.get_vocab(), each.special_tokens_map, each.chat_template)
+        for each in (tokenizer, theirs)
+    )
+    return ours == bases
 
 
 def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
@@ -46,17 +60,18 @@ def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
     if recipe.chat_template:
         with explained(f"the chat template {recipe.chat_template}"):
             tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
-    changes = (recipe.tokenizer, stored.adapter, new, recipe.eos_token, recipe.chat_template)
+    has_its_own = stored.adapter and not is_the_bases(tokenizer, stored)
+    changes = (recipe.tokenizer, has_its_own, new, recipe.eos_token, recipe.chat_template)
     has_a_new_end = bool(recipe.eos_token) and tokenizer.eos_token_id not in stored.stop_ids
     return RunTokenizer(tokenizer, not any(changes), bool(new) or has_a_new_end or learns_chats)
 
 
-def _load(name: str, commit: str | None, trust_remote_code: bool) -> Any:
+def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
     with explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
         if Path(name).is_file():
             raise ValueError("a config file comes with none")
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=commit, trust_remote_code=trust_remote_code
+            name, revision=commit, trust_remote_code=trust_remote_code, **options
         )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ValueError("there are no tokenizer files")

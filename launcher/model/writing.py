@@ -15,7 +15,7 @@ from launcher.diagnostics import Diagnostic, RunError, warning
 from launcher.model.belongings import GENERATION_CONFIG, edit_config
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.checking import check_against_source, check_finite
+from launcher.model.checking import check_against_source, check_finite, check_names
 from launcher.model.layout import Layout
 from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
 from launcher.model.tensor_files import TensorFiles
@@ -54,7 +54,12 @@ def require_room(folder: Path, needed: int) -> None:
         )
 
 
-def write_adapter(folder: Path, weights: Weights) -> None:
+def write_adapter(folder: Path, weights: Weights, dtype: torch.dtype | None) -> None:
+    """Vectors stay in fp32: they are small, and a router's bias needs it."""
+    weights = {
+        key: each.to(saved_dtype(each.dtype, dtype)) if dtype and each.ndim > 1 else each
+        for key, each in weights.items()
+    }
     _save(weights, folder / ADAPTER_WEIGHTS)
     check_finite(TensorFiles.open([folder / ADAPTER_WEIGHTS]), weights)
 
@@ -67,6 +72,7 @@ def write_like_the_source(
     changed: Collection[str] | None = None,
 ) -> list[Diagnostic]:
     """`weights` go by name, of which `changed` differ from the source's. The rest is copied."""
+    check_names(weights, layout)
     changed = weights.keys() if changed is None else changed
     new, used = {}, set()
     for key in layout.names.keys() - layout.converted:

@@ -68,6 +68,10 @@ class Checkpointing:
             terminal.err.print(
                 f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
             )
+            before = (self._folder.record() or {}).get("eval_on_start", {}).get("eval_loss")
+            if before and self.best.loss and before < self.best.loss:
+                message = f"no step beat the eval loss at the start, {before:.4f}"
+                terminal.report([warning("no-better", message, hint="lower --learning_rate")])
 
     def _best_checkpoint(self) -> Checkpoint | None:
         found = (Checkpoint.at(place, self.best.step or 0) for place in self._places)

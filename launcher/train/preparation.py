@@ -21,6 +21,7 @@ from launcher.model.belongings import Belongings
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.census import Census
+from launcher.model.earlier_adapter import check_frozen_copies
 from launcher.model.finding import find_model, has_weights, weight_files
 from launcher.model.layout import Layout
 from launcher.model.stored import StoredModel, address_of
@@ -71,7 +72,14 @@ class PreparedRun:
             "lora_rank": self.recipe.lora_rank,
             "set of trained layers": self.census.trained_layers,
             **self.data.identity(),
+            **({"set of frozen weights": self.base_weights} if self.base_weights else {}),
         }
+
+    @property
+    def base_weights(self) -> str | None:
+        """What stays frozen is in no checkpoint, so it must not change beneath one."""
+        needs_it = self.recipe.lora_rank and self.blueprint.stored.commit is None
+        return self.layout.files.fingerprint if self.layout and needs_it else None
 
 
 def prepare_run(
@@ -142,7 +150,8 @@ def _first_weights(task: Task, blueprint: Blueprint) -> tuple[Weights, Layout | 
     if task == "pretrain":
         return random_weights, None
     files = weight_files(blueprint.stored, safetensors_only=blueprint.recipe.safetensors_only)
-    return partial(stored_weights, files), Layout.of(blueprint.stored, files)
+    check_frozen_copies(layout := Layout.of(blueprint.stored, files))
+    return partial(stored_weights, files), layout
 
 
 def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:

@@ -110,7 +110,7 @@ class Reporter:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
-        self.say(f"step {step}: eval loss {loss:.4f}, perplexity {perplexity:.2f}{sources}")
+        self.say(f"step {step}: eval loss {loss:.4f}, perplexity {round(perplexity, 2):g}{sources}")
 
     def stopped_early(self, step: int, patience: int) -> None:
         record(self._folder, stopped_early=True, last_step=step)
