@@ -1,56 +1,81 @@
 #!/usr/bin/env bash
-# Runs the script of `launcher slurm` on a private single-node SLURM, through one requeue.
-# Needs root, and Debian's slurm-wlm and munge. It touches no system configuration.
+# Runs the script of `launcher slurm` on a private SLURM of two nodes, through one requeue.
+# Each node has its own network namespace, host name and Debian's hosts file.
+# Needs root, and Debian's slurm-wlm, munge and iproute2. It touches no system configuration.
 set -euo pipefail
 
 work=$(mktemp -d)
 chmod 755 "$work"
 daemons=()
+space=fsdp-slurm-$$
+# on NODE COMMAND...: becomes that command, on that node.
+on() {
+    local node=$1
+    shift
+    exec nsenter --net="/run/netns/$space-$node" unshare --uts --mount bash -c \
+        'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"' \
+        "$node" "$work/hosts-$node" "$@"
+}
+client() { (on node1 "$@"); }
 stop() {
     set +e
-    scancel --user root 2> /dev/null
+    client scancel --user root 2> /dev/null
     # A step whose controller has gone would wait for it for ever.
     for _ in $(seq 60); do
-        [ -n "$(squeue --noheader 2> /dev/null)" ] || break
+        [ -n "$(client squeue --noheader 2> /dev/null)" ] || break
         sleep 1
     done
     kill "${daemons[@]}" 2> /dev/null
     wait
+    ip netns delete "$space-node1"
+    ip netns delete "$space-node2"
     rm -rf "$work"
 }
 trap stop EXIT
 export SLURM_CONF=$work/slurm.conf
-host=$(hostname -s)
+
+ip netns add "$space-node1"
+ip netns add "$space-node2"
+ip -n "$space-node1" link add wire type veth peer name wire netns "$space-node2"
+for n in 1 2; do
+    ip -n "$space-node$n" address add "10.78.0.$n/24" dev wire
+    ip -n "$space-node$n" link set lo up
+    ip -n "$space-node$n" link set wire up
+    printf '127.0.0.1 localhost\n127.0.1.1 node%s\n10.78.0.%s node%s\n' \
+        "$n" $((3 - n)) $((3 - n)) > "$work/hosts-node$n"
+done
 
 cat > "$SLURM_CONF" <<CONF
 ClusterName=test
-SlurmctldHost=$host(127.0.0.1)
+SlurmctldHost=node1(10.78.0.1)
 SlurmctldPort=16817
 SlurmdPort=16818
 SlurmUser=root
 AuthInfo=socket=$work/munge.socket,cred_expire=10
 StateSaveLocation=$work/state
-SlurmdSpoolDir=$work/spool
+SlurmdSpoolDir=$work/spool-%n
 SlurmctldPidFile=$work/slurmctld.pid
-SlurmdPidFile=$work/slurmd.pid
+SlurmdPidFile=$work/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
-NodeName=$host NodeAddr=127.0.0.1 CPUs=2
+NodeName=node[1-2] NodeAddr=10.78.0.[1-2] CPUs=2
 PartitionName=main Nodes=ALL Default=YES
 CONF
 echo CgroupPlugin=cgroup/v1 > "$work/cgroup.conf"
-mkdir "$work/state" "$work/spool"
+mkdir "$work/state" "$work"/spool-node{1,2}
 mungekey --create --keyfile "$work/munge.key"
 munged --foreground --force --key-file "$work/munge.key" --socket "$work/munge.socket" \
     --pid-file "$work/munge.pid" --seed-file "$work/munge.seed" &> "$work/munge.log" &
 daemons+=($!)
 sleep 1
-slurmctld -D &> "$work/slurmctld.log" &
+on node1 slurmctld -D &> "$work/slurmctld.log" &
 daemons+=($!)
-slurmd -D &> "$work/slurmd.log" &
-daemons+=($!)
+for node in node1 node2; do
+    on "$node" slurmd -D &> "$work/slurmd-$node.log" &
+    daemons+=($!)
+done
 
 wait_for() {
     for _ in $(seq 600); do
@@ -61,7 +86,7 @@ wait_for() {
     tail -n 20 "$work"/*.log
     exit 1
 }
-wait_for 'sinfo --noheader | grep idle'
+wait_for '[ "$(client sinfo --noheader --format "%D %t")" = "2 idle" ]'
 
 python - "$work" <<'PYTHON'
 import sys
@@ -74,15 +99,36 @@ materials.python_topics(Path(sys.argv[1], "it's $data.txt"))
 PYTHON
 cd "$work"
 
+echo 'echo "set up on $(hostname)"' > setup.sh
+
 # The run is far longer than its time limit, so SLURM's own warning has to stop it.
-launcher slurm --time 2 --warning_seconds 45 --cpus_per_task 2 --output job.log \
-    train "it's \$data.txt" --model model --profile shard_grad_op --max_length 32 \
-    --max_steps 1000000 --output_dir run > job.sh
-sbatch job.sh
+launcher slurm --nodes 2 --time 3 --warning_seconds 60 --exclusive --comment 'a #1 | job' \
+    --setup setup.sh --output job.log \
+    train "it's \$data.txt" --model model --profile shard_grad_op --num_processes 2 \
+    --device cpu --max_length 32 --max_steps 1000000 --output_dir run > job.sh
+client sbatch job.sh
 wait_for 'grep "continuing from" job.log'
 stopped_at=$(grep -oP 'stopped after step \K\d+' job.log)
 wait_for "[ \$(wc -l < run/metrics.jsonl) -gt $stopped_at ]"
 grep -v '^step' job.log
-scontrol show job | grep -o 'Restarts=1'
+client scontrol show job > job.txt
+grep -q 'Restarts=1' job.txt
+grep -q 'Comment=a #1 | job' job.txt
+grep -q 'set up on node1' job.log
 grep -q "continuing from run/checkpoints/step-$stopped_at" job.log
-echo "ok: warned, saved at step $stopped_at, requeued and resumed"
+python - <<'PYTHON'
+import json
+
+run = json.load(open("run/run.json"))
+assert run["settings"]["num_machines"]["value"] == 2
+assert abs(run["observed"]["parameter_share"] - 0.5) < 0.02
+PYTHON
+echo "ok: sharded over two nodes, warned, saved at step $stopped_at, requeued and resumed"
+client scancel --user root
+
+# A command that is typed into srun's shell starts its own ranks.
+typed="launcher train it*.txt --model model --use_fsdp --max_steps 2 --output_dir typed; exit"
+client timeout 200 script --quiet --return --command 'srun -N 1 -n 2 --pty bash --norc' \
+    typed.log <<< "$typed" > /dev/null
+grep -q '"status": "succeeded"' typed/run.json
+echo "ok: trained from srun's shell"
