@@ -1,112 +1,149 @@
-"""SIGKILL a run at random moments, damage its checkpoints, and check that nothing is lost.
+"""Break runs at random moments and in seven ways, and check that nothing is lost.
 
-Every trial resumes a run and kills it again. When a run reaches its end, its weights must equal the
-unbroken run's, and the next trial starts a new one.
+Each run is started with `--resume` until it has met its share of the faults, and then finishes.
+Its weights must be the unbroken run's, and no process may be left after any start.
 """
 
 import argparse
+import os
 import random
-import sys
+import signal
 import tempfile
-import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import psutil
+from safetensors.torch import load_file
 
 from benchmarks import materials
+from benchmarks.fault_trial import STEPS, Trial
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.folder import RunFolder
 
-STEPS = 60
+ROUNDING = 1e-3  # of the whole update, where the ranks' sums were made in another order
 
 
-def start(scratch: Path, run: RunFolder) -> psutil.Popen:
-    words = [
-        scratch / "text.txt",
-        "--model",
-        scratch / "model",
-        "--output_dir",
-        run.path,
-        "--resume",
-    ]
-    words += ["--use_fsdp", "--num_processes", 2, "--max_length", 64, "--max_steps", STEPS]
-    words += ["--save_steps", 2, "--learning_rate", 1e-3, "--save_dtype", "fp32"]
-    with (scratch / "output.log").open("a") as log:
-        command = [sys.executable, "-m", "launcher", "train", *map(str, words)]
-        return psutil.Popen(command, stdout=log, stderr=log)
+def sigkill(trial: Trial) -> None:
+    trial.start()
+    trial.wait_for_a_moment()
+    trial.rng.choice(trial.family).kill()
+    trial.ends_with(1, -signal.SIGKILL)
 
 
-def kill_at_random(
-    process: psutil.Popen, run: RunFolder, rng: random.Random, tally: Counter[str]
-) -> None:
-    """Once the ranks exist: while they load, or a random time into training."""
-    while len(process.children()) < 2:
-        time.sleep(0.01)
-    if rng.random() < 0.85:
-        last = run.latest_metrics()
-        while run.latest_metrics() in (last, {}) and process.poll() is None:
-            time.sleep(0.005)
-    time.sleep(rng.uniform(0, 0.6))
-    with suppress(psutil.NoSuchProcess):
-        family = [process, *process.children()]
-        victim = rng.choice(family)
-        victim.kill()
-        tally["launchers killed" if victim is process else "ranks killed"] += 1
-        process.wait(timeout=20)
-        deadline = time.monotonic() + 5
-        while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family):
-            assert time.monotonic() < deadline, "a process was left"
-            time.sleep(0.05)
-    process.wait()
-    tally["kills in mid-save"] += any(run.checkpoints.glob(".partial-*"))
+def sigterm(trial: Trial) -> None:
+    trial.start()
+    trial.wait_for_a_moment(in_training=True)
+    trial.rng.choice(trial.family).terminate()
+    trial.stops_and_saves(signal.SIGTERM)
 
 
-def damage_newest(run: RunFolder, rng: random.Random, tally: Counter[str]) -> None:
-    """Only while an older sound one exists: with none, a resume rightly refuses."""
-    checkpoints = list_checkpoints(run.checkpoints)
-    if any(older.damage() is None for older in checkpoints[1:]) and rng.random() < 0.5:
-        victim = rng.choice(
-            sorted(path for path in checkpoints[0].path.rglob("*") if path.is_file())
-        )
-        if rng.random() < 0.5:
-            victim.write_bytes(victim.read_bytes()[: victim.stat().st_size // 2])
-            tally["files cut short"] += 1
-        else:
-            victim.unlink()
-            tally["files deleted"] += 1
+def ctrl_c_behind_a_dead_pipe(trial: Trial) -> None:
+    os.mkfifo(pipe := trial.scratch / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    trial.start(output=pipe)
+    trial.wait_for_a_moment(in_training=True)
+    os.close(reader), pipe.unlink()
+    os.killpg(trial.family[0].pid, signal.SIGINT)
+    trial.stops_and_saves(signal.SIGINT)
 
 
-def outcome(run: RunFolder) -> tuple[bytes, list[tuple[int, float]]]:
-    losses = [(row["step"], row["loss"]) for row in run.metrics()]
-    return (run.model / "model.safetensors").read_bytes(), losses
+def frozen_rank(trial: Trial) -> None:
+    """Half the time the user loses patience, and kills the launcher."""
+    trial.start()
+    trial.wait_for_a_moment(in_training=True)
+    trial.rng.choice(trial.family[1:]).suspend()
+    if is_killed := trial.rng.random() < 0.5:
+        trial.family[0].kill()
+    trial.ends_with(-signal.SIGKILL if is_killed else 1)
+    trial.require(is_killed or "rank-hung" in trial.log.read_text(), "the hang is named")
+
+
+def full_disk(trial: Trial) -> None:
+    """By a limit on files' size, which needs no root. It strikes the record, a log or a save."""
+    trial.start(largest_file=trial.rng.choice([4_000, 30_000, 100_000]))
+    trial.wait_for_its_ranks()
+    trial.ends_with(1)
+    said = trial.log.read_text()
+    trial.require("File too large" in said and "Traceback" not in said, "the cause is told")
+
+
+def damaged_file(trial: Trial) -> None:
+    """With no older sound checkpoint a resume rightly refuses, so first there must be one."""
+    while sum(each.damage() is None for each in list_checkpoints(trial.run.checkpoints)) < 2:
+        sigterm(trial)
+    newest = list_checkpoints(trial.run.checkpoints)[0].path
+    victim = trial.rng.choice([*sorted(filter(Path.is_file, newest.rglob("*"))), None])
+    if victim is None:
+        with trial.run.metrics_path.open("a") as file:
+            file.write('\n{"step": 9, "lo')
+    elif (way := trial.rng.choice(["deleted", "cut", "flipped"])) == "deleted":
+        victim.unlink()
+    else:
+        content = bytearray(victim.read_bytes())
+        content[middle := len(content) // 2] ^= 1
+        victim.write_bytes(content[:middle] if way == "cut" else content)
+
+
+def change_of_rank_count(trial: Trial) -> None:
+    trial.ranks = trial.rng.choice([count for count in (1, 2, 3) if count != trial.ranks])
+    trial.has_changed_ranks = True
+    sigterm(trial)
+
+
+FAULTS = [sigkill, sigterm, ctrl_c_behind_a_dead_pipe, frozen_rank, full_disk, damaged_file]
+
+
+def finish(trial: Trial) -> tuple[dict[str, Any], list[float]]:
+    trial.start()
+    trial.wait_for_its_ranks()
+    trial.ends_with(0)
+    rows, observed = trial.run.metrics(), (trial.run.record() or {})["observed"]
+    trial.require(abs(observed["parameter_share"] * trial.ranks - 1) < 0.1, "it is sharded")
+    trial.require([row["step"] for row in rows] == [*range(1, STEPS + 1)], "each step is there")
+    return load_file(trial.run.model / "model.safetensors"), [row["loss"] for row in rows]
+
+
+def distance(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
+    return sum((ours[key].double() - theirs[key]).square().sum().item() for key in theirs) ** 0.5
+
+
+def compare(trial: Trial, weights: dict[str, Any], losses: list[float]) -> float:
+    """With the unbroken run. Returns the distance, as a share of its update."""
+    our_weights, our_losses = finish(trial)
+    update = distance(weights, load_file(trial.scratch / "model/model.safetensors"))
+    error, allowed = distance(our_weights, weights) / update, ROUNDING * trial.has_changed_ranks
+    trial.require(error <= allowed, f"it has the unbroken run's weights, and not {error:.1e} off")
+    worst = max(abs(a - b) for a, b in zip(our_losses, losses, strict=True))
+    trial.require(worst <= allowed, "it has the unbroken run's losses")
+    return error
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--faults", "--kills", type=int, default=150, help="over all runs")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, tally = random.Random(args.seed), Counter[str]()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    tally = Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        materials.random_llama("tiny", scratch / "model", attention_dropout=0.1)
+        scratch, unbroken = Path(folder), {}
         materials.python_topics(scratch / "text.txt")
-        unbroken = RunFolder(scratch / "unbroken")
-        assert start(scratch, unbroken).wait() == 0
-
-        def kills() -> int:
-            return tally["launchers killed"] + tally["ranks killed"]
-
-        while kills() < args.kills:
-            run = RunFolder(Path(tempfile.mkdtemp(dir=scratch)))
-            while kills() < args.kills and run.latest_metrics().get("step", 0) < STEPS:
-                kill_at_random(start(scratch, run), run, rng, tally)
-                damage_newest(run, rng, tally)
-            assert start(scratch, run).wait() == 0, (scratch / "output.log").read_text()[-2000:]
-            assert outcome(run) == outcome(unbroken), "a resumed run differs from the unbroken one"
-            tally["runs that ended with the unbroken run's weights"] += 1
+        for number in range(args.runs):
+            # Dropout is drawn by rank, so it and a change of ranks take turns.
+            changes_ranks, rng = number % 2, random.Random(f"{args.seed} {number}")
+            dropout = 0.0 if changes_ranks else 0.1
+            materials.random_llama("tiny", scratch / "model", attention_dropout=dropout)
+            if dropout not in unbroken:
+                whole = RunFolder(scratch / f"unbroken-{number}")
+                unbroken[dropout] = finish(Trial(scratch, whole, rng))
+            trial = Trial(scratch, RunFolder(scratch / str(number)), rng)
+            kinds = FAULTS + [change_of_rank_count] * 2 * changes_ranks
+            for fault in rng.choices(kinds, k=len(range(number, args.faults, args.runs))):
+                fault(trial)
+                tally[fault.__name__.replace("_", " ")] += 1
+            error = compare(trial, *unbroken[dropout])
+            print(f"run {number}: {error:.1e} of the update from the unbroken run", flush=True)
     print(*(f"{count:3} {name}" for name, count in sorted(tally.items())), sep="\n")
 
 

@@ -1,0 +1,102 @@
+"""One run under the fault test: starting it, and what must hold when it ends."""
+
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from launcher.cli import main
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.folder import RunFolder
+
+STEPS, ROWS = 300, 12
+
+_fresh = multiprocessing.get_context("forkserver")  # which does the slow imports once
+_fresh.set_forkserver_preload(
+    ["launcher.launch.training", "benchmarks.materials", "transformers.models.llama.modeling_llama"]
+)
+
+
+def _launch(words: list[str], output: Path, largest_file: int | None) -> None:
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    screen = os.open(output, os.O_WRONLY)
+    os.dup2(screen, 1), os.dup2(screen, 2)
+    if largest_file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    sys.exit(main(words))
+
+
+@dataclass
+class Trial:
+    scratch: Path
+    run: RunFolder
+    rng: random.Random
+    ranks: int = 2
+    has_changed_ranks: bool = False
+
+    @property
+    def log(self) -> Path:
+        return self.scratch / "output.log"
+
+    def start(self, output: Path | None = None, largest_file: int | None = None) -> None:
+        words = ["train", self.scratch / "text.txt", "--model", self.scratch / "model", "--resume"]
+        words += ["--output_dir", self.run.path, "--use_fsdp", "--device", "cpu"]
+        words += ["--num_processes", self.ranks, "--batch_size", ROWS // self.ranks]
+        words += ["--max_length", 32, "--max_steps", STEPS, "--save_steps", 2, "--lr", 1e-3]
+        words += ["--save_dtype", "fp32", "--hang_timeout", 6]
+        self.family: list[psutil.Process] = []
+        self._old_steps = [{}, *self.run.metrics()]
+        self.log.write_text("")
+        arguments = (list(map(str, words)), output or self.log, largest_file)
+        self.process = _fresh.Process(target=_launch, args=arguments)
+        self.process.start()
+
+    def wait_for_its_ranks(self) -> None:
+        parent = psutil.Process(self.process.pid)
+        self._until(lambda: len(parent.children()) == self.ranks, "the ranks start")
+        self.family = [parent, *parent.children()]
+
+    def wait_for_a_moment(self, *, in_training: bool = False) -> None:
+        """Mostly a random time into training, and else while the ranks load."""
+        self.wait_for_its_ranks()
+        if in_training or self.rng.random() < 0.85:
+            self._until(lambda: self.run.latest_metrics() not in self._old_steps, "it trains")
+        time.sleep(self.rng.uniform(0, 0.3))
+
+    def ends_with(self, *statuses: int) -> None:
+        self.process.join(600)
+        self.require(self.process.exitcode in statuses, f"{self.process.exitcode} in {statuses}")
+        self._until(lambda: not any(map(_is_alive, self.family)), "no process is left", seconds=5)
+
+    def stops_and_saves(self, number: int) -> None:
+        self.ends_with(128 + number)
+        step = list_checkpoints(self.run.checkpoints)[0].step
+        self.require(step == self.run.latest_metrics()["step"], "a stop saves its step")
+        self.require((self.run.record() or {})["status"] == "stopped", "its status is stopped")
+
+    def require(self, holds: object, what: str) -> None:
+        if not holds:
+            self.process.kill()
+            sys.exit(f"not so: {what}\n{self.log.read_text()[-3000:]}")
+
+    def _until(self, condition: Callable[[], object], what: str, seconds: float = 90) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            self.require(time.monotonic() < deadline, what)
+            time.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
