@@ -33,8 +33,10 @@ spec:
   podReplacementPolicy: Failed  # an evicted pod saves before the next one starts
   podFailurePolicy:
     rules:
-      - action: FailJob  # a refusal, or a model that is not what was asked for
-        onExitCodes: {containerName: train, operator: In, values: [2, 3]}
+      - action: FailJob  # the model is not what was asked for
+        onExitCodes: {containerName: train, operator: In, values: [3]}
+      - action: Ignore  # it saved and stopped beside an evicted pod
+        onExitCodes: {containerName: train, operator: In, values: [143]}
       - action: Ignore
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}

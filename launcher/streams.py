@@ -54,3 +54,12 @@ def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
+
+
+def tell_the_keyboard(text: str) -> None:
+    """Safe in a signal handler. The Ctrl-C that it answers may have ended a `tee` behind us."""
+    with suppress(OSError):
+        os.write(2, text.encode())
+    if not os.isatty(2):
+        with suppress(OSError), open("/dev/tty", "wb", buffering=0) as screen:  # noqa: PTH123
+            screen.write(text.encode())

@@ -34,6 +34,7 @@ from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
 from launcher.launch.rank import Work, run_own_rank, tell
 from launcher.runs.failure import Failure
 from launcher.signals import STOP_SIGNALS
+from launcher.streams import tell_the_keyboard
 
 _SECONDS_FOR_LAST_WORDS = 1.0
 
@@ -62,8 +63,7 @@ class Agent(SimpleElasticAgent):
             with suppress(ProcessLookupError):
                 os.kill(process.pid or 0, number)
         if number == signal.SIGINT:
-            with suppress(OSError):  # the same Ctrl-C has ended a `tee` behind us
-                os.write(2, b"\nstopping; Ctrl-C again stops at once, without saving\n")
+            tell_the_keyboard("\nsaving and stopping; Ctrl-C again stops at once, without saving\n")
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
@@ -100,8 +100,7 @@ class Agent(SimpleElasticAgent):
         stops = {128 + number for number in STOP_SIGNALS}
         if -self.signal in codes and self.signal:  # still starting, so there is nothing to save
             return self._ended(WorkerState.FAILED, restartable=False)
-        # Ranks cannot save without a machine, so a stop does not wait long for one.
-        elsewhere = self._others.failure(SECONDS_TO_SUSPECT if self.signal else None)
+        elsewhere = self._others.failure()
         if elsewhere or any(code and code not in stops for code in codes):
             return self._fail(elsewhere)
         if None in codes:
