@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from planting import Fault
+from planting import Fault, Send
 from processes import Command, launcher, metrics, record, until
 from training import assert_sharded
 
@@ -145,6 +145,35 @@ def test_a_resume_from_another_directory(model, text, tmp_path, is_released):
     assert metrics(run, "step") == [1, 2] and done.output.count(" -> ") == 1, done.output
 
 
+def test_a_resume_after_the_project_has_moved_and_lost_its_record(model, text, tmp_path):
+    shutil.copytree(model, tmp_path / "old/m")
+    words = ["train", text, "--model", "m", "--output_dir", "run", "--num_processes", 1, "--resume"]
+    launcher(*words, "--max_steps", 1, before=partial(os.chdir, tmp_path / "old")).ok()
+    project = (tmp_path / "old").rename(tmp_path / "new")
+    (project / "run/run.json").unlink()
+    done = launcher(*words, "--max_steps", 2, before=partial(os.chdir, project)).ok()
+    assert "model-moved" in done.output and metrics(project / "run", "step") == [1, 2]
+
+    shutil.copytree(project / "run", tmp_path / "scratch/run")
+    words = ["train", "--output_dir", "run", "--resume", "--max_steps", 3]
+    launcher(*words, before=partial(os.chdir, tmp_path / "scratch")).ok()
+
+
+def _hear_ctrl_c_behind_a_dead_pipe(terminal):
+    os.setsid()
+    fcntl.ioctl(os.open(terminal, os.O_RDWR), termios.TIOCSCTTY, 0)
+    _without_a_reader()
+    Fault(Send(signal.SIGINT))()
+
+
+def test_ctrl_c_is_answered_on_the_terminal_when_tee_is_gone(unbroken, tmp_path):
+    screen, other_end = pty.openpty()
+    before = partial(_hear_ctrl_c_behind_a_dead_pipe, os.ttyname(other_end))
+    assert launcher(*unbroken[0], "--output_dir", tmp_path, before=before).status == 130
+    os.set_blocking(screen, False)
+    assert b"Ctrl-C again" in os.read(screen, 1000)
+
+
 def _evaluate_to_nan():
     nothing = dict.fromkeys(["eval_loss", "eval_perplexity"], float("nan"))
     Evaluation.after = lambda *_: nothing
@@ -152,6 +181,7 @@ def _evaluate_to_nan():
 
 def test_damaged_metrics_are_read_and_a_nan_is_written_as_json(finished, unbroken, pairs, tmp_path):
     lines = (finished / "metrics.jsonl").read_text().splitlines()
+    lines[0] = json.dumps(json.loads(lines[0]) | {"loss": "bad"})
     damaged = [lines[0], "", lines[1][:30], "\0\0", "7", *lines[2:], '{"step": 7, "lo', ""]
     (finished / "metrics.jsonl").write_text("\r\n".join(damaged))
     assert RunFolder(finished).latest_metrics()["step"] == 6

@@ -14,7 +14,7 @@ from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.checkpoint.identity import START_OVER, Objections
 from launcher.checkpoint.recording import launch_id, open_record, recording_failure, resume_note
 from launcher.config.recipe_rules import run_of
-from launcher.diagnostics import LauncherError, note
+from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
@@ -55,7 +55,8 @@ def claim_folder(
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(folder.locked()))
         on_first_rank(lambda: check_folder_is_free(folder, intent))
-        _check_folder_is_shared(folder)
+        if refusal := unshared(folder):
+            raise LauncherError(refusal)
         choice = (
             choose_start(folder, intent, placement, objections, facts)
             if intent.resume
@@ -156,7 +157,8 @@ def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
         raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     if intent.overwrite and folder.record():
         return
-    if folder.record() is None and folder.holds_results():
+    has_one_to_resume = intent.resume and list_checkpoints(folder.checkpoints)
+    if folder.record() is None and folder.holds_results() and not has_one_to_resume:
         message = f"{folder.path} holds a model, checkpoints or metrics that we did not write"
         raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
     if intent.resume and folder.model.exists() and not list_checkpoints(folder.checkpoints):
@@ -173,13 +175,15 @@ def _is_a_restart(folder: RunFolder) -> bool:
     return restarted and (folder.record() or {}).get("launch_id") == launch_id()
 
 
-def _check_folder_is_shared(folder: RunFolder) -> None:
+def unshared(folder: RunFolder) -> Diagnostic | None:
+    """Call on every rank."""
     probe = folder.path / f".probe-{from_first_rank(uuid.uuid4().hex)}"
     on_first_rank(probe.touch)
     # Listing the folder makes a network file system look again.
     seen = from_every_rank(folder.path.is_dir() and probe in list(folder.path.iterdir()))
     on_first_rank(probe.unlink)
-    if not all(seen):
-        message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder.path}"
-        hint = "give an --output_dir on a file system that all machines share"
-        raise LauncherError.of("folder-not-shared", message, hint=hint)
+    if all(seen):
+        return None
+    message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder.path}"
+    hint = "give an --output_dir on a file system that all machines share"
+    return error("folder-not-shared", message, hint=hint)

@@ -59,7 +59,8 @@ class RunFolder:
             return read_versioned(self.record_path, FORMAT_VERSION)
         except (OSError, ValueError) as damage:
             message = f"{self.record_path} is not the record of a run: {damage}"
-            raise LauncherError.of("bad-run", message, hint="use another folder") from None
+            hint = "use another folder; or delete it, and repeat the whole command with --resume"
+            raise LauncherError.of("bad-run", message, hint=hint) from None
 
     def update_record(self, **changes: Any) -> None:
         record = self.record() or {"format_version": FORMAT_VERSION}

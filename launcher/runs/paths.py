@@ -34,14 +34,14 @@ def _homes(record: dict[str, Any], folder: RunFolder) -> list[Path]:
         now, depth = Path(os.path.normpath(now)), len(said.parts)
         if not said.is_absolute() and now.parts[len(now.parts) - depth :] == said.parts:
             homes.insert(0, [now, *now.parents][depth])
-    return [] if Path.cwd() in map(Path.resolve, homes) else homes
+    return [Path(), *homes] if Path.cwd() in map(Path.resolve, homes) else homes
 
 
 def _from_here(name: str, homes: list[Path]) -> str:
     """A Hub name is found nowhere, and stays."""
     for home in homes:
         if os.path.exists(home / name):
-            return str(home / name)
+            return name if home == Path() else str(home / name)
         if any(glob.iglob(name, root_dir=home, recursive=True)):  # noqa: PTH207
-            return str(Path(glob.escape(str(home)), name))
+            return name if home == Path() else str(Path(glob.escape(str(home)), name))
     return name

@@ -23,8 +23,9 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         for rows, dashes in zip(
             runs.values(), cycle(["-", "--", ":", "-."])
         ):  # lines often coincide
-            values = [math.nan if row.get(key) is None else row[key] / unit for row in rows]
-            axes.plot([row["step"] for row in rows], values, dashes, marker="." * (len(rows) < 30))
+            points = _points(rows, key)
+            values = [value / unit for value in points.values()]
+            axes.plot(list(points), values, dashes, marker="." * (len(points) < 30))
         axes.set(title=title, xlabel="step")
         if key != "loss":
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
@@ -32,7 +33,7 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         axes.grid(alpha=0.3)
     lines = list(panels[0].lines)
     for line, rows in zip(lines, runs.values(), strict=True):
-        points = {row["step"]: row["eval_loss"] for row in rows if row.get("eval_loss") is not None}
+        points = _points(rows, "eval_loss")
         panels[0].scatter(list(points), list(points.values()), color=line.get_color(), marker="x")
     panels[0].autoscale()
     for label in panels[0].legend(lines, list(runs)).get_texts():
@@ -41,3 +42,9 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         figure.savefig(path, dpi=120)
     except (OSError, ValueError) as failure:
         raise LauncherError.of("unwritable", f"cannot write {path}: {failure}") from None
+
+
+def _points(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """What is there and no number, as after a NaN, leaves a gap."""
+    values = {row["step"]: row[key] for row in rows if key in row}
+    return {step: v if isinstance(v, int | float) else math.nan for step, v in values.items()}

@@ -26,6 +26,8 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
     identity = {key: value for key, value in run.identity().items() if key != "data"}
     if _text_layers(run, checkpoint) == run.census.trained_layers:
         del identity[_LAYERS]
+    if _has_moved(then := checkpoint.manifest()["identity"]["model"], identity["model"]):
+        yield warning("model-moved", f"{then} is gone, and {identity.pop('model')} stands for it")
     yield from differences(identity, checkpoint)
     if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
@@ -56,6 +58,13 @@ def start_of(run: PreparedRun, checkpoint: Checkpoint | None) -> Position:
     if not _has_the_same_tokens(run, checkpoint) and _rows_have_shifted(run, checkpoint):
         return replace(_saved_position(checkpoint), offset=0)
     return _saved_position(checkpoint)
+
+
+def _has_moved(then: str, now: str) -> bool:
+    """The layers are compared as well, and so are the weights under an adapter."""
+    old, new = Path(then), Path(now)
+    is_gone = not old.exists() or old.resolve() == new
+    return old != new and old.is_absolute() and is_gone and old.name == new.name
 
 
 def _text_layers(run: PreparedRun, checkpoint: Checkpoint) -> list[str]:
