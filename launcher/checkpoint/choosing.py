@@ -1,5 +1,6 @@
 """Choosing the checkpoint to continue from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -18,7 +19,7 @@ class Choice:
     branches: bool = False  # whether what the folder holds after the checkpoint must move aside
 
 
-def first_sound_checkpoint(candidates: list[Checkpoint], objections: Objections) -> Choice:
+def first_sound_checkpoint(candidates: Sequence[Checkpoint], objections: Objections) -> Choice:
     """Changes nothing. Call on every rank, if there are any: they share the checksums."""
     share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     damaged = {}

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from launcher.diagnostics import LauncherError
 from launcher.fsdp.ranks import is_first_rank
 
 _copies = WeakTensorKeyDictionary()
@@ -42,6 +43,19 @@ def gathered(
 
     whole_state = tree_map_only(torch.Tensor, gather, state)
     return whole_state if is_first_rank() else {}
+
+
+def split_like(entry: Any, whole: Any) -> Any:
+    """The other way: this rank's part of a whole tensor that every rank can read."""
+    if not (torch.is_tensor(entry) and torch.is_tensor(whole)):
+        return whole
+    if entry.shape != whole.shape:
+        message = f"the checkpoint has a tensor of {list(whole.shape)} for {list(entry.shape)}"
+        raise LauncherError.of("other-job", message)
+    if not isinstance(entry, DTensor):
+        return whole.to(entry, copy=True)
+    own = distribute_tensor(whole, entry.device_mesh, entry.placements, src_data_rank=None)
+    return with_local(entry, lambda local: own.to_local().to(local, copy=True))
 
 
 def is_first_holder(value: Any) -> bool:

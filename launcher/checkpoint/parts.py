@@ -71,3 +71,10 @@ class OptimizerState:
                 value.zero_()  # torch took an empty step to make the state, and counted it
         whole["state"] |= saved
         set_optimizer_state_dict(self.model, self.optimizer, whole)
+
+
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    """accelerate wraps one anew at each `prepare`."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -1,6 +1,7 @@
 """The private parts of accelerate that we touch. `tests/test_upstream.py` watches them."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,8 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, fsdp_utils
 from torch import nn
+
+_ENDS = ("get_input_embeddings", "get_output_embeddings")
 
 
 def forget_earlier_accelerators() -> None:
@@ -75,3 +78,34 @@ def sharding_only(
         # They concern how accelerate calls torch, which no user can change.
         warnings.filterwarnings("ignore", "Slicing a flattened dim|The `NO_SHARD` sharding")
         yield
+
+
+@contextmanager
+def keeping_the_ties(model: nn.Module) -> Iterator[None]:
+    """An adapter's copies of the embedding and the head hide the tied originals from accelerate.
+
+    It would put those in two units, and to load from rank 0 it would tie anew by the config.
+    """
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            places[id(parameter)].append((module, name))
+
+    def tie_again() -> None:
+        for first, *others in places.values():
+            for module, name in others:
+                setattr(module, name, getattr(*first))
+
+    stand_ins: dict[str, Any] = {"tie_weights": tie_again}
+    if _has_a_hidden_tie(model):  # both then stay in the root unit
+        stand_ins |= dict.fromkeys(_ENDS, lambda: None)
+    with patch.multiple(model, create=True, **stand_ins):
+        yield
+
+
+def _has_a_hidden_tie(model: nn.Module) -> bool:
+    embedding, head = (getattr(model, name, lambda: None)() for name in _ENDS)
+    if embedding is None or head is None:
+        return False
+    is_seen = getattr(embedding, "weight", None) is getattr(head, "weight", ...)
+    return not is_seen and not set(embedding.parameters()).isdisjoint(head.parameters())

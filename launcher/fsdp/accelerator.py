@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
@@ -28,6 +29,7 @@ from launcher.fsdp.plugin import (
 )
 from launcher.fsdp.ranks import join_ranks
 from launcher.fsdp.readying import Readied, ready_for_sharding
+from launcher.fsdp.units import plain_name, trained_names
 from launcher.fsdp.verify import Verdict, verify
 
 
@@ -42,6 +44,10 @@ class ShardingAccelerator(Accelerator):
     ) -> None:
         self.placement, self.settings = placement, placement.settings
         self.verdicts: list[Verdict] = []
+        self.second_verdicts: list[Verdict] = []
+        self.trained: dict[str, str] = {}  # the last model's trained names, and each one's first
+        self.saved_names: list[str] = []  # those of its state dict
+        self._is_second = False
         self._read_rows: weights.ReadRows | None = None
         self._claims: Sequence[Claim] = ()
         join_ranks(self.settings, placement.device)
@@ -87,7 +93,7 @@ class ShardingAccelerator(Accelerator):
         self._refuse_optimizer_of_flat_parameters(models, args)
         if not (models and self.is_fsdp2):  # every other model passes through `prepare_model`
             return super().prepare(*args, device_placement=device_placement)
-        with self._sharding(models[0]) as chosen:
+        with self._sharding(models[0]) as chosen, accelerate_internals.keeping_the_ties(models[0]):
             prepared = super().prepare(*args, device_placement=device_placement)
         if self._read_rows:
             offload = self.settings.fsdp_offload_params
@@ -127,6 +133,14 @@ class ShardingAccelerator(Accelerator):
         finally:
             self._claims, self._read_rows = (), None
 
+    def prepare_second_model(self, model: nn.Module) -> nn.Module:
+        """A reference, a reward model or a teacher: frozen, and no part of what is saved."""
+        with (
+            patch.object(self, "_models", []),
+            patch.multiple(self, _is_second=True, verdicts=self.second_verdicts),
+        ):
+            return self.prepare(model.requires_grad_(False)).eval()
+
     @contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
         """accelerate's does nothing in one process, so offload would keep the last pass alone."""
@@ -153,6 +167,9 @@ class ShardingAccelerator(Accelerator):
         """Ready `model` for accelerate, and yield the modules that are to become units."""
         readied = Readied()
         if not isinstance(model, FSDPModule | FullyShardedDataParallel):  # those are only verified
+            if not self._is_second:
+                self.trained = trained_names(model)
+                self.saved_names = list(map(plain_name, model.state_dict()))
             reads = self._read_rows is not None
             readied = ready_for_sharding(model, self.settings, self.state, reads_own_shards=reads)
         is_unit = set(readied.units).__contains__
@@ -169,7 +186,7 @@ class ShardingAccelerator(Accelerator):
             self.verdicts[index : index + 1] = [verdict := verify(model, self.settings, claims)]
             if self.is_main_process:
                 terminal.report(verdict.differences)
-                terminal.err.print(banner(self.placement, verdict))
+                terminal.err.print(banner(self.placement, verdict, is_second=self._is_second))
 
         judge()
         if self.verdicts[index].pending:

@@ -15,7 +15,7 @@ _IMPLIED = {"use_fsdp", "distributed_type", "main_process_ip", "main_process_por
 _GO_WITHOUT_SAYING = (("num_machines", 1), ("max_restarts", 0))
 
 
-def banner(placement: Placement, verdict: Verdict) -> Text:
+def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -> Text:
     settings, observed = placement.asked, verdict.observed
     engine = f"FSDP{observed.fsdp_version}" if observed.fsdp_version else "DDP"
     ranks = counted(settings.num_processes, "GPU" if placement.device == "cuda" else "CPU rank")
@@ -29,6 +29,8 @@ def banner(placement: Placement, verdict: Verdict) -> Text:
         lines.append("one rank shards nothing")
     if placement.device == "cpu" and settings.device == "auto":
         lines.append("no GPU was found, so the ranks run on the CPU, over gloo")
+    if is_second:  # the trained model's banner says the rest
+        engine, lines = f"second model: {engine}", lines[:1]
     return Text.assemble(
         (f"{engine} {observed.fsdp_sharding_strategy} on {ranks}: ", "bold"),
         _state(verdict),

@@ -1,7 +1,11 @@
-"""Resolving a request against the GPUs that this process can use."""
+"""The GPUs that this process can use: resolving a request against them, and their memory."""
 
 import os
+import resource
+import sys
 from dataclasses import replace
+
+import torch
 
 from launcher.config.devices import check_gpus
 from launcher.config.resolve import Request, resolve, resolve_leniently
@@ -22,3 +26,11 @@ def place_request(request: Request) -> Placement:
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return place(replace(settings, diagnostics=diagnostics), gpus)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Of tensors on a GPU; of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

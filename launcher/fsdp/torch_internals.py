@@ -1,12 +1,13 @@
 """The private state of FSDP, torch.compile, autocast and process groups."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -201,6 +202,22 @@ def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
 
     model.register_forward_pre_hook(restore)
     model.register_state_dict_pre_hook(restore)
+
+
+def keep_units_trainable_across_a_reference_pass(model: nn.Module) -> None:
+    """peft freezes the adapter for DPO's reference pass, between forward and backward.
+
+    FSDP1 would take that over for its flat parameters, and recompute with that pass's frozen views.
+    """
+
+    def reset_for_training_only(reset: Callable[[], None]) -> None:
+        if torch.is_grad_enabled():
+            reset()
+
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        if handle := cast(Any, module._handle):
+            reset = handle._reset_flat_param_grad_info_if_needed
+            handle._reset_flat_param_grad_info_if_needed = partial(reset_for_training_only, reset)
 
 
 def let_tied_weights_take_any_gradient(model: nn.Module) -> None:

@@ -119,6 +119,13 @@ def parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
 
+def trained_names(model: nn.Module) -> dict[str, str]:
+    """Every name of a trained parameter, with its first. A tied one has several."""
+    first = {each: plain_name(name) for name, each in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {plain_name(name): first[each] for name, each in named if each.requires_grad}
+
+
 def can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
     has_forward = type(module).forward is not nn.Module.forward
     return has_forward and all(uses[key] == count for key, count in parameter_uses(module).items())

@@ -32,7 +32,9 @@ class Watch:
         self._thread = threading.Thread(target=self._keep_watch, daemon=True)
 
     def __enter__(self) -> Self:
-        faulthandler.register(STACK_SIGNAL, file=1)  # to the log, even if Python itself is stuck
+        self._log.parent.mkdir(exist_ok=True)
+        self._stacks = self._log.open("a")  # faulthandler keeps it open
+        faulthandler.register(STACK_SIGNAL, self._stacks)  # answers even if Python is stuck
         self._thread.start()
         return self
 
@@ -47,7 +49,7 @@ class Watch:
         self._last_beat = time.monotonic()
         self._steps.extend([step_seconds] if step_seconds else [])
         # Later than a collective's timeout. It needs no Python, which the rank may be blocking.
-        faulthandler.dump_traceback_later(self._timeout + 5, exit=True, file=sys.__stderr__ or 2)
+        faulthandler.dump_traceback_later(self._timeout + 5, exit=True, file=self._stacks)
 
     def beat_for_all(self) -> None:
         """For work that leaves other ranks idle, as a gather leaves the replicas."""

@@ -26,7 +26,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        named = re.fullmatch(r"step-(\d+)", self.path.name)
+        named = re.fullmatch(r"(?:step|checkpoint)-(\d+)", self.path.name)
         return int(named[1]) if named else self.manifest()["position"]["step"]
 
     @property
@@ -55,9 +55,7 @@ class Checkpoint:
         return None
 
     def commit(self, files: dict[str, Any], **state: Any) -> None:
-        manifest = {"format_version": FORMAT_VERSION, **state, "files": files}
-        write_json(self.partial / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
-        sync_tree(self.partial)
+        write_manifest(self.partial, files, **state)
         self.partial.rename(self.path)
         sync(self.path.parent)
 
@@ -72,9 +70,15 @@ class Checkpoint:
         shutil.rmtree(self.partial)
 
 
-def list_checkpoints(folder: Path) -> list[Checkpoint]:
+def write_manifest(folder: Path, files: dict[str, Any], **state: Any) -> None:
+    manifest = {"format_version": FORMAT_VERSION, **state, "files": files}
+    write_json(folder / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
+    sync_tree(folder)
+
+
+def list_checkpoints(folder: Path, prefix: str = "step") -> list[Checkpoint]:
     """The newest first."""
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    found = [path for path in folder.glob("*-*") if re.fullmatch(rf"{prefix}-\d+", path.name)]
     return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
 

@@ -11,9 +11,10 @@ import torch
 
 from launcher.data.steps import Position
 from launcher.diagnostics import RunError
+from launcher.fsdp.hardware import peak_memory
 from launcher.fsdp.ranks import across_ranks
 from launcher.train.learner import Learner
-from launcher.train.meters import Utilisation, peak_memory
+from launcher.train.meters import Utilisation
 from launcher.train.preparation import PreparedRun
 from launcher.train.schedule import learning_rate
 

@@ -1,8 +1,6 @@
-"""Memory, the share of a GPU's arithmetic that training uses, and the profiler."""
+"""The share of a GPU's arithmetic that training uses, and the profiler."""
 
 import re
-import resource
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,14 +22,6 @@ _PEAK_TERAFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-
-
-def peak_memory(device: torch.device) -> int:
-    """Of tensors on a GPU; of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def peak_flops(gpu_name: str) -> float | None:

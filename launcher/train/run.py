@@ -17,13 +17,13 @@ from launcher.fsdp.ranks import across_ranks, is_first_rank, join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.runs.folder import RunFolder
+from launcher.signals import Interruptions
 from launcher.train.checkpointing import Checkpointing
 from launcher.train.continuing import objections, start_of
 from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
 from launcher.train.footprint import check_state_fits
 from launcher.train.intent import intent_of
-from launcher.train.interruptions import Interruptions
 from launcher.train.learner import Learner
 from launcher.train.loop import train_steps
 from launcher.train.materials import check_materials_agree
