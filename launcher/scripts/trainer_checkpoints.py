@@ -1,0 +1,114 @@
+"""Trainer's `checkpoint-N` folders: sealing them with a manifest, and telling the sound ones.
+
+They are written in place, since subclasses and callbacks add to them by that name.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+
+from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank, patient_group
+from launcher.runs.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    describe_files,
+    list_checkpoints,
+    write_manifest,
+)
+from launcher.runs.files import sync
+
+STATE = "trainer_state.json"
+_UNFINISHED = ".unfinished"
+_NEEDED = {  # any one of each
+    STATE: [STATE],
+    "the weights": ["*model*.safetensors", "*model*.bin", "pytorch_model_fsdp_0/.metadata"],
+    "the optimizer": ["optimizer.pt", "optimizer.bin", "optimizer_0/.metadata"],
+    "scheduler.pt": ["scheduler.pt"],
+    "the random state": ["rng_state*.pth"],
+}
+
+
+class TrainerCheckpoint(Checkpoint):
+    @property
+    def is_sealed(self) -> bool:
+        """Else stock Trainer wrote it."""
+        return (self.path / MANIFEST).exists()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return (self.path / _UNFINISHED).exists() or not any(self.path.glob("*"))
+
+    def state(self) -> dict[str, Any]:
+        return json.loads((self.path / STATE).read_bytes())
+
+    def damage(self, share: int = 0, shares: int = 1) -> str | None:
+        if self.is_unfinished:
+            return "its save did not finish" if self.path.exists() else "it does not exist"
+        if self.is_sealed:
+            return super().damage(share, shares) or next(self.lacks(), None)
+        return next(self.lacks(), None) or next(self._cut_short(share, shares), None)
+
+    def lacks(self) -> Iterator[str]:
+        for what, patterns in _NEEDED.items():
+            if not any(path for pattern in patterns for path in self.path.glob(pattern)):
+                yield f"it lacks {what}"
+
+    def begin(self) -> None:
+        """On rank 0. It appears with its mark, and in place of an earlier one of its step."""
+        shutil.rmtree(self.partial, ignore_errors=True)
+        self.partial.mkdir(parents=True)
+        (self.partial / _UNFINISHED).touch()
+        if self.path.exists():
+            (self.path / _UNFINISHED).touch()
+            shutil.rmtree(self.path)
+        self.partial.rename(self.path)
+
+    def seal(self, **facts: Any) -> None:
+        """On every rank. They share the checksums."""
+        group, mark = patient_group(), self.path / _UNFINISHED
+        dist.barrier(group)
+        paths = sorted(path for path in self.path.rglob("*") if path.is_file() and path != mark)
+        own = from_first_rank(paths, group)[dist.get_rank() :: dist.get_world_size()]
+        listed = from_every_rank(describe_files(self.path, own), group)
+
+        def finish() -> None:
+            write_manifest(self.path, {k: v for part in listed for k, v in part.items()}, **facts)
+            mark.unlink()
+            sync(self.path)
+            sync(self.path.parent)
+
+        on_first_rank(finish, group)
+
+    def _cut_short(self, share: int, shares: int) -> Iterator[str]:
+        """Without checksums, each format's own table of contents must serve."""
+        for path in sorted(self.path.rglob("*"))[share::shares]:
+            try:
+                _read_contents(path)
+            except Exception:  # each format has its own
+                yield f"{path.relative_to(self.path)} is cut short, or names a file that is"
+
+
+def list_trainer_checkpoints(output_dir: Path) -> list[TrainerCheckpoint]:
+    return [TrainerCheckpoint(each.path) for each in list_checkpoints(output_dir, "checkpoint")]
+
+
+def _read_contents(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        safe_open(path, "pt")
+    elif path.suffix in (".pt", ".pth", ".bin"):
+        ZipFile(path).close()
+    elif path.suffix == ".json":
+        said = json.loads(path.read_bytes())
+        for name in set(said["weight_map"].values()) if path.name.endswith(".index.json") else ():
+            (path.parent / name).stat()
+    elif path.name == ".metadata":
+        for piece in dcp.FileSystemReader(path.parent).read_metadata().storage_data.values():
+            if (path.parent / piece.relative_path).stat().st_size < piece.offset + piece.length:
+                raise EOFError

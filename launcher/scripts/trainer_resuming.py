@@ -1,0 +1,120 @@
+"""Which checkpoint a Trainer goes on from, and with which batch. Call it all on every rank."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
+from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
+from launcher.fsdp.ranks import from_first_rank
+from launcher.runs.checkpoints import Checkpoint
+from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
+from launcher.terminal import counted
+
+_START_OVER = "move the checkpoints away, or leave out --resume, to start over"
+
+
+def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> Choice:
+    """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
+    listed = from_first_rank(list_trainer_checkpoints(output_dir))
+    superseded = record.get("superseded_checkpoints", ())
+    own = [each for each in listed if not (each.is_unfinished or each.path.name in superseded)]
+    if isinstance(named, str | os.PathLike):
+        path = os.path.realpath(named)
+        # Many a script names the highest number that it finds, sound or not.
+        if not (listed and os.path.realpath(listed[0].path) == path):
+            return _the_named(TrainerCheckpoint(Path(named)))
+        own = [each for each in listed if not each.is_unfinished]
+        own = [each for each in own if each is listed[0] or each.path.name not in superseded]
+        if own and own[0] is listed[0] and not (own[0].is_sealed or own[1:]):
+            return _the_named(own[0])
+    try:
+        choice = first_sound_checkpoint(own, lambda each: _objections(each, stage))
+    except LauncherError as refusal:
+        found = (replace(each, hint=_START_OVER) for each in refusal.diagnostics)
+        raise LauncherError(*found) from None
+    if choice.checkpoint is None and named is True:
+        raise LauncherError.of("no-checkpoint", f"there is no checkpoint in {output_dir}")
+    return choice
+
+
+def _the_named(checkpoint: TrainerCheckpoint) -> Choice:
+    """The script may want the weights alone, so only real damage is refused."""
+    damage = from_first_rank(None if any(checkpoint.lacks()) else checkpoint.damage())
+    if damage or from_first_rank(checkpoint.is_unfinished):
+        cause = damage or checkpoint.damage()
+        raise LauncherError.of(
+            "damaged-checkpoint", f"cannot go on from {checkpoint.path}: {cause}"
+        )
+    lacks = (
+        warning("incomplete-checkpoint", f"{checkpoint.path}: {each}")
+        for each in checkpoint.lacks()
+    )
+    return Choice(checkpoint, remarks=tuple(lacks))
+
+
+def _objections(checkpoint: Checkpoint, stage: int) -> Iterator[Diagnostic]:
+    if not TrainerCheckpoint(checkpoint.path).is_sealed:
+        message = f"{checkpoint.path} is stock Trainer's: its files are complete, with no checksums"
+        yield warning("unsealed-checkpoint", message)
+    elif checkpoint.manifest()["stage"] > stage:
+        message = f"{checkpoint.path} is from a later call of train() with the same output_dir"
+        yield error("other-job", f"{message}; give each call its own")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one optimizer step."""
+
+    ranks: int
+    rows: int  # of all ranks
+    asked: int  # by the script, for each rank
+
+    @classmethod
+    def of(cls, args: Any, ranks: int) -> Self:
+        ranks = 1 if args.accelerator_config.split_batches else ranks
+        asked = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        return cls(ranks, ranks * asked, asked)
+
+    def facts(self) -> dict[str, int]:
+        return asdict(self)
+
+
+def keep_the_batch(
+    checkpoint: TrainerCheckpoint, args: Any, now: Batch
+) -> tuple[Batch, list[Diagnostic]]:
+    """Changes the accumulation in `args`. Trainer finds its place in the data by that batch."""
+    then = from_first_rank(_saved_batch(checkpoint, args, now))
+    if then.rows == now.rows:
+        return now, []
+    was = f"{checkpoint.path} took {counted(then.rows, 'row')} a step"
+    if then.ranks == now.ranks and then.asked != now.asked:
+        message = f"{was}, and the script now asks for {now.rows}, so this epoch's rows will shift"
+        return now, [warning("batch-changed", message)]
+    passes, rest = divmod(then.rows, now.ranks * args.per_device_train_batch_size)
+    # Trainers that generate have derived more from the accumulation already.
+    if rest or hasattr(args, "generation_batch_size"):
+        message = f"{was}, and on {counted(now.ranks, 'rank')} the script would take {now.rows}"
+        hint = (
+            "make per_device_train_batch_size x gradient_accumulation_steps x ranks "
+            f"equal {then.rows}"
+        )
+        raise LauncherError.of("batch-differs", message, hint=hint)
+    change = f"gradient_accumulation_steps: {args.gradient_accumulation_steps} -> {passes}"
+    args.gradient_accumulation_steps = passes
+    return replace(now, rows=then.rows), [note("batch-kept", f"{was}, so {change}")]
+
+
+def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch:
+    if checkpoint.is_sealed:
+        return Batch(**checkpoint.manifest()["batch"])
+    ranks = len(list(checkpoint.path.glob("rng_state*.pth"))) or now.ranks
+    if (arguments := checkpoint.path / "training_args.bin").exists():
+        with suppress(Exception):  # its class may be gone
+            return Batch.of(torch.load(arguments, weights_only=False), ranks)
+    return Batch.of(args, ranks)  # the same script, on the ranks of then

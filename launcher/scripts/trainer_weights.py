@@ -1,0 +1,162 @@
+"""Weights between a Trainer checkpoint and a sharded model.
+
+A gathered checkpoint is written as one plain process would, so that a plain Trainer can load it.
+Each form loads under any settings, and by name: accelerate's loader needs the form that the
+settings write, and peft's passes over an adapter on FSDP1.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+
+from launcher.checkpoint.copies import split_like
+from launcher.checkpoint.parts import ModelState
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.ranks import from_first_rank
+
+_SHARDS, _WHOLE = "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
+
+
+@dataclass(frozen=True)
+class _Stored:
+    keys: Collection[str]
+    fill: Callable[[dict[str, Any]], dict[str, Any]]  # of entries by those keys
+
+    def keys_for(self, names: Iterable[str], model: Any) -> dict[str, str]:
+        """The key of each of the model's names that is here. peft drops the adapter's name."""
+        if not hasattr(model, "peft_config"):
+            return {name: name for name in names if name in self.keys}
+        adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(_adapter_of(model))}(?=\.|$)")
+        return {
+            name: key
+            for name in names
+            for key in (adapter.sub("", name.removesuffix(".weight")), adapter.sub("", name), name)
+            if key in self.keys
+        }
+
+
+def save_model(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+    _, accelerator, model, folder = args
+    if not can_be_plain(accelerator, model, Path(folder)):
+        original(*args, **kwargs)
+
+
+def can_be_plain(accelerator: Any, model: Any, folder: Path) -> bool:
+    """Whether the files that Trainer has just saved hold all that is trained, by its live name."""
+    settings = accelerator.settings
+    if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
+        return False
+    return from_first_rank(
+        not _absent(accelerator, _plain(folder).keys_for(accelerator.trained, model))
+    )
+
+
+def load_from_checkpoint(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+    from transformers import trainer as module
+
+    folder, model, accelerator = Path(args[0]), trainer.model, trainer.accelerator
+    if trainer.is_fsdp_enabled:
+        options = module.get_fsdp_ckpt_kwargs()
+        module.load_fsdp_model(accelerator.state.fsdp_plugin, accelerator, model, folder, **options)
+    elif _is_fsdps(folder):
+        hint = "keep FSDP on; --fsdp_sharding_strategy NO_SHARD shards nothing"
+        raise LauncherError.of("other-job", f"only FSDP can read {folder}", hint=hint)
+    else:
+        original(*args, **kwargs)
+        is_renamed = dict(model.named_parameters()).keys() - set(_plain(folder).keys)
+        if is_renamed and _is_transformers(folder):  # Trainer has passed over those
+            model.load_state_dict(_converted(model, folder))
+
+
+def load_model(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+    plugin, accelerator, model, path = args
+    folder, stored = Path(path), _stored(Path(path))
+    keys = stored.keys_for(accelerator.saved_names, model)
+    is_another_kind = hasattr(model, "peft_config") and not keys and accelerator.is_fsdp2
+    if _is_fsdps(folder) and is_another_kind:  # of adapter, whose names only peft knows
+        with as_saved(plugin, sharded=(folder / _SHARDS).exists()):
+            original(*args, **kwargs)
+        return
+    if _absent(accelerator, keys) and _is_transformers(folder):
+        stored = _whole(_converted(accelerator.unwrap_model(model), folder))
+        keys = stored.keys_for(accelerator.saved_names, model)
+    if absent := _absent(accelerator, keys):
+        raise LauncherError.of("other-job", f"{folder} has no {min(absent)}")
+    aliases = {name: first for name, first in accelerator.trained.items() if name != first}
+
+    def fill(entries: dict[str, Any]) -> dict[str, Any]:
+        filled = stored.fill({keys[name]: entry for name, entry in entries.items()})
+        return {name: filled[keys[name]] for name in entries}
+
+    ModelState(model, keys.keys(), aliases).restore(fill)
+
+
+def as_saved(plugin: Any, *, sharded: bool) -> Any:
+    """For accelerate's loaders."""
+    other = copy(plugin)
+    other.state_dict_config = other.optim_state_dict_config = None
+    other.set_state_dict_type("SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT")
+    is_the_same = other.state_dict_type == plugin.state_dict_type
+    return patch.dict(vars(plugin), {} if is_the_same else vars(other))
+
+
+def _adapter_of(model: Any) -> str:
+    """A method where transformers itself holds the adapter."""
+    active = model.active_adapters
+    return (active() if callable(active) else active)[0]
+
+
+def _absent(accelerator: Any, keys: dict[str, str]) -> set[str]:
+    return set(accelerator.trained.values()) - keys.keys()
+
+
+def _is_fsdps(folder: Path) -> bool:
+    return (folder / _SHARDS).exists() or (folder / _WHOLE).exists()
+
+
+def _is_transformers(folder: Path) -> bool:
+    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))
+
+
+def _stored(folder: Path) -> _Stored:
+    if (folder / _SHARDS).exists():
+        paths = dcp.FileSystemReader(folder / _SHARDS).read_metadata().planner_data.values()
+        return _Stored({path[1] for path in paths}, partial(_fill_from_shards, folder / _SHARDS))
+    if (folder / _WHOLE).exists():
+        return _whole(torch.load(folder / _WHOLE, "cpu", weights_only=True, mmap=True))
+    return _plain(folder)
+
+
+def _fill_from_shards(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
+    dcp.load({"model": entries}, checkpoint_id=folder)
+    return entries
+
+
+def _whole(state: dict[str, Any]) -> _Stored:
+    return _Stored(state.keys(), partial(_fill, state.__getitem__))
+
+
+def _plain(folder: Path) -> _Stored:
+    opened = (safe_open(path, "pt") for path in folder.glob("*model*.safetensors"))
+    files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+    return _Stored(files.keys(), partial(_fill, lambda key: files[key].get_tensor(key)))
+
+
+def _fill(read: Callable[[str], Any], entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: split_like(entry, read(key)) for key, entry in entries.items()}
+
+
+def _converted(model: Any, folder: Path) -> dict[str, torch.Tensor]:
+    """transformers saves some models under other names, and only it can undo that."""
+    loader: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        return loader.from_pretrained(folder, dtype=torch.float32).state_dict()
