@@ -1,13 +1,19 @@
 """A hand-written loop on the Python API, with a model that is not from transformers.
 
-accelerate launch --config_file accelerate_configs/shard_grad_op.yaml examples/accelerate_loop.py
+    accelerate launch --config_file accelerate_configs/shard_grad_op.yaml \
+        examples/accelerate_loop.py runs/loop
+
+Stop it, and the same command goes on from there.
 """
+
+import sys
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import launcher
+
+STEPS, ROWS = 32, 64
 
 
 class Block(nn.Module):
@@ -19,31 +25,38 @@ class Block(nn.Module):
         return hidden + self.layers(hidden)
 
 
-def main() -> None:
+def main(output_dir: str = "runs/loop") -> None:
     # The profile and any typed flags are found from the command that started us.
     accelerator = launcher.accelerator(fsdp_transformer_layer_cls_to_wrap="Block")
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 64), Block(64), Block(64), nn.Linear(64, 2))
-    inputs = torch.randn(2048, 8)
-    loader = DataLoader(TensorDataset(inputs, (inputs[:, 0] > inputs[:, 1]).long()), batch_size=32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    rank, ranks = accelerator.process_index, accelerator.num_processes
+    batches = torch.randn(STEPS, ROWS, 8)[:, rank::ranks].to(accelerator.device)
 
-    losses = []
-    for features, labels in loader:
-        loss = nn.functional.cross_entropy(model(features).float(), labels)
-        accelerator.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    with launcher.resumable(accelerator, output_dir, **parts) as run:
+        for step in range(run.restore() + 1, STEPS + 1):
+            features = batches[step - 1]
+            labels = (features[:, 0] > features[:, 1]).long()
+            loss = nn.functional.cross_entropy(model(features).float(), labels)
+            accelerator.backward(loss)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
 
-    observed = launcher.verify(model, accelerator.settings)
-    accelerator.print(
-        f"{observed.fsdp_sharding_strategy}: loss {losses[0]:.3f} -> {losses[-1]:.3f}"
-    )
+            must_stop = run.should_stop()
+            run.log(step, loss=accelerator.reduce(loss.detach(), "mean").item())
+            if run.should_save() or step == STEPS:
+                run.save(step)
+            if must_stop:
+                break
+
     accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         accelerator,
         fsdp_plugin,
         resolve,
+        resumable,
         verify,
     )
 
@@ -24,6 +25,7 @@ __all__ = [
     "accelerator",
     "fsdp_plugin",
     "resolve",
+    "resumable",
     "verify",
 ]
 

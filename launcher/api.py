@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from launcher.fsdp.observe import Observation
+    from launcher.scripts.resumable import Resumable
 
 __all__ = ["LauncherError", "Settings", "VerificationError"]
 
@@ -99,6 +101,29 @@ def verify(model: nn.Module, settings: Settings) -> Observation:
             hint = "launcher.accelerator() and `launcher run` check it there"
             terminal.report([warning("not-verified", message, hint=hint)])
     return verdict.observed
+
+
+def resumable(
+    accelerator: Accelerator,
+    output_dir: str | Path,
+    *,
+    model: nn.Module,
+    optimizer: Any,
+    save_total_limit: int = 3,
+    **others: Any,
+) -> AbstractContextManager[Resumable]:
+    """A run folder with stops and sound checkpoints, for a loop over a prepared model.
+
+    `others` are saved too, such as a scheduler. Each has `state_dict` and `load_state_dict`.
+    """
+    from launcher.fsdp.accelerator import ShardingAccelerator
+    from launcher.scripts.resumable import supervised_loop
+
+    if not (isinstance(accelerator, ShardingAccelerator) and accelerator.trained):
+        hint = "make it with launcher.accelerator(), or under `launcher run`, and prepare the model"
+        raise LauncherError.of("cannot-work", "this accelerator has no model of ours", hint=hint)
+    parts = {"model": model, "optimizer": optimizer, **others}
+    return supervised_loop(accelerator, Path(output_dir), save_total_limit, parts)
 
 
 def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, accelerate_launch, launcher, python, torchrun
+from processes import ROOT, accelerate_launch, launcher, metrics, python, torchrun
 from pytest import approx
 from resolving import said
 from safetensors.torch import load_file
@@ -259,11 +259,15 @@ def test_the_trainer_example_under_accelerate_launch(model, text, tmp_path):
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def test_the_api_example_finds_the_profile_and_the_typed_flags():
+def test_the_api_example_finds_the_profile_and_the_typed_flags(tmp_path):
     outer = ["--config_file", PROFILES / "fsdp1.yaml", "--num_processes", 2, f"--{STRATEGY}", 2]
-    output = accelerate_launch(*outer, ROOT / "examples/accelerate_loop.py", env=NO_GPU).ok().output
+    output = (
+        accelerate_launch(*outer, ROOT / "examples/accelerate_loop.py", tmp_path, env=NO_GPU)
+        .ok()
+        .output
+    )
     assert "FSDP1 SHARD_GRAD_OP on 2 CPU ranks: verified" in output and "50% of" in output
-    first, last = map(float, output.split("SHARD_GRAD_OP: loss ")[1].splitlines()[0].split(" -> "))
+    first, *_, last = metrics(tmp_path, "loss")
     assert last < first / 2
 
 

@@ -1,6 +1,8 @@
 """Launching a user's script: start or be a rank."""
 
+import tempfile
 from functools import partial
+from pathlib import Path
 
 from launcher.config.resolve import Request
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
@@ -8,21 +10,36 @@ from launcher.fsdp.ranks import leave_ranks
 from launcher.launch.machines import meeting
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import start_ranks
+from launcher.launch.start import close_record, start_ranks
+from launcher.runs.folder import RunFolder
 from launcher.scripts.runner import Script, run_script
 
 
 def run(script: Script, request: Request) -> int:
     request = with_this_machines_gpus(request)
     placement = place_request(request)
-    work = Work(partial(_run_rank, script, request), placement.asked, placement.device)
-    if ranks_are_running():
-        return run_as_anothers_rank(work)
-    with meeting(placement.asked) as point:
-        return start_ranks(work, point).status
+    with tempfile.TemporaryDirectory() as scratch:
+        pointer = Path(scratch, "run")  # only the script knows its output_dir
+        main = partial(_run_rank, script, request, pointer)
+        work = Work(main, placement.asked, placement.device, partial(_log, pointer))
+        if ranks_are_running():
+            return run_as_anothers_rank(work)
+        with meeting(placement.asked) as point:
+            outcome = start_ranks(work, point)
+        if point.machine == 0 and pointer.exists():
+            close_record(_folder(pointer), outcome)
+    return outcome.status
 
 
-def _run_rank(script: Script, request: Request) -> int:
-    status = run_script(script, request, is_first_rank=speaks_for_all())
+def _folder(pointer: Path) -> RunFolder:
+    return RunFolder(Path(pointer.read_text(encoding="utf-8")) if pointer.exists() else pointer)
+
+
+def _log(pointer: Path, rank: int) -> Path:
+    return _folder(pointer).log(rank)
+
+
+def _run_rank(script: Script, request: Request, pointer: Path) -> int:
+    status = run_script(script, request, pointer, is_first_rank=speaks_for_all())
     leave_ranks()
     return status

@@ -1,6 +1,5 @@
 """Launching the built-in trainer: prepare the run once a machine, then start or be a rank."""
 
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +10,14 @@ from launcher.checkpoint.claiming import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request
 from launcher.data.steps import Position
-from launcher.diagnostics import LauncherError
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import leave_ranks
 from launcher.launch.machines import meeting
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import Outcome, start_ranks
+from launcher.launch.start import close_record, start_ranks
 from launcher.quiet import quiet_libraries
-from launcher.runs.failure import NO_FAILURE
 from launcher.runs.folder import RunFolder
 from launcher.train.audit import audit
 from launcher.train.intent import intent_of
@@ -43,7 +40,7 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
         main = partial(_run, _prepare(task, placement, recipe))
         outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
     if point.machine == 0:
-        _close_record(folder, outcome)
+        close_record(folder, outcome)
     return outcome.status
 
 
@@ -67,13 +64,3 @@ def _run(run: PreparedRun) -> int:
     status = run_on_this_rank(run)
     leave_ranks()
     return status
-
-
-def _close_record(folder: RunFolder, outcome: Outcome) -> None:
-    """Ranks that were killed could not, and rank 0 may have seen only a closed connection."""
-    if outcome.status in (0, 2):
-        return
-    with suppress(LauncherError, OSError), folder.locked():
-        if (folder.record() or {}).get("status") in ("running", "failed"):
-            fields = outcome.failure.fields() if outcome.failure else NO_FAILURE
-            folder.update_record(status="failed" if outcome.failure else "stopped", **fields)

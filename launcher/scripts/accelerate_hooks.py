@@ -3,18 +3,14 @@
 import inspect
 from dataclasses import fields
 from typing import Any
-from unittest.mock import patch
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
-from accelerate.utils import fsdp_utils
-from torch.distributed.fsdp import FullyShardedDataParallel
 from wrapt import wrap_function_wrapper
 
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.agreement import check_machines_agree, check_ranks_agree
 from launcher.fsdp.plugin import build_plugin, is_building_a_plugin
 from launcher.fsdp.ranks import join_ranks
-from launcher.fsdp.units import plain_name
 from launcher.scripts.plugin_reading import (
     objects_for,
     read_accelerator_arguments,
@@ -47,6 +43,8 @@ def install(session: Session, accelerate: Any) -> None:
         original(**kwargs | {"cpu": placement.device == "cpu"})
 
     class ScriptAccelerator(ShardingAccelerator):
+        trainer: Any = None  # that made it
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             arguments = _ACCELERATOR_SIGNATURE.bind(*args, **kwargs).arguments
             layer = script_layer()
@@ -68,21 +66,19 @@ def install(session: Session, accelerate: Any) -> None:
                 check_machines_agree(placement.asked, {}, {})
             session.accelerators.append(self)
 
+        def prepare_model(
+            self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+        ) -> Any:
+            """This is how TRL's trainers pass a reward model or a teacher."""
+            is_second = evaluation_mode and self.trainer and model is not self.trainer.model
+            if is_second and self.settings.use_fsdp:
+                return self.prepare_second_model(model)
+            return super().prepare_model(model, device_placement, evaluation_mode)
+
     wrap_function_wrapper(FullyShardedDataParallelPlugin, "__init__", make_plugin)
-    wrap_function_wrapper(fsdp_utils, "_set_model_state_dict", _load_with_plain_names)
     wrap_function_wrapper(PartialState, "__init__", make_state)
     ScriptAccelerator.__signature__ = _ACCELERATOR_SIGNATURE
     accelerate.Accelerator = accelerate.accelerator.Accelerator = ScriptAccelerator
-
-
-def _load_with_plain_names(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """peft misreads FSDP1's parameter names, and resumes with an untrained adapter."""
-    model = args[0]
-    if not isinstance(model, FullyShardedDataParallel):
-        return original(*args, **kwargs)
-    named = [(plain_name(name), parameter) for name, parameter in model.named_parameters()]
-    with patch.object(model, "named_parameters", lambda *_, **__: iter(named)):
-        return original(*args, **kwargs)
 
 
 def _fields_of(plugin: Any) -> dict[str, Any]:
@@ -93,3 +89,12 @@ def _arguments_of(plugin: Any) -> dict[str, Any]:
     """What the script passed or has set since. A plugin from our API has been heard already."""
     said, as_made = getattr(plugin, "as_constructed", ({}, _fields_of(plugin)))
     return said | {key: value for key, value in _fields_of(plugin).items() if value != as_made[key]}
+
+
+def hook_trl(_: Session, module: Any) -> None:
+    """TRL would shard a reference model itself: as one unit, and on no mesh."""
+
+    def prepare(model: Any, accelerator: ShardingAccelerator) -> Any:
+        return accelerator.prepare_second_model(model)
+
+    wrap_function_wrapper(module, "prepare_fsdp", lambda _, __, args, kw: prepare(*args, **kw))

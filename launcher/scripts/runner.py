@@ -11,8 +11,8 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from launcher.config.environment import export
-from launcher.config.resolve import Request
-from launcher.diagnostics import error
+from launcher.config.resolve import Request, resolve
+from launcher.diagnostics import error, warning
 from launcher.fsdp.verify import hold_to
 from launcher.scripts import session as sessions
 from launcher.scripts.session import Session
@@ -23,6 +23,7 @@ _HOOKS = {
     "transformers.training_args": ("trainer_hooks", "hook_arguments"),
     "transformers.hf_argparser": ("trainer_hooks", "hook_parser"),
     "transformers.trainer": ("trainer_hooks", "hook_trainer"),
+    "trl.models.utils": ("accelerate_hooks", "hook_trl"),
 }
 
 
@@ -31,15 +32,29 @@ class Script:
     target: str
     arguments: tuple[str, ...]
     is_module: bool
+    resumes: bool = False
+    save_minutes: float = 0.0
 
 
-def run_script(script: Script, request: Request, *, is_first_rank: bool) -> int:
-    session = sessions.current = Session(request, is_first_rank)
+def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank: bool) -> int:
+    resumes = script.resumes or resolve(request).max_restarts > 0
+    session = Session(request, is_first_rank, resumes, script.save_minutes, pointer)
+    sessions.current = session
     export({})
     for library, hook in _HOOKS.items():
         register_post_import_hook(partial(_install, session, *hook), library)
     sys.argv = [script.target, *script.arguments]
     sys.path[0] = str(Path.cwd() if script.is_module else Path(script.target).resolve().parent)
+    with session.ending:
+        _run(script)
+        _require_a_verified_model(script, session)
+    if (script.resumes or script.save_minutes) and not session.runs:
+        message = "--resume and --save_minutes act only through Trainer or launcher.resumable"
+        session.tell((warning("no-effect", message),))
+    return 0
+
+
+def _run(script: Script) -> None:
     try:
         if script.is_module:
             runpy.run_module(script.target, run_name="__main__", alter_sys=True)
@@ -48,8 +63,6 @@ def run_script(script: Script, request: Request, *, is_first_rank: bool) -> int:
     except SystemExit as exit_:
         if exit_.code not in (None, 0) or {"-h", "--help"} & set(script.arguments):
             raise
-    _require_a_verified_model(script, session)
-    return 0
 
 
 def _install(session: Session, module: str, function: str, library: Any) -> None:

@@ -1,6 +1,8 @@
 """What a running script has said so far. Imports no accelerate: the script does that first."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from launcher import terminal
@@ -9,17 +11,35 @@ from launcher.config.resolve import Request
 from launcher.diagnostics import Diagnostic
 from launcher.fsdp.hardware import place_request
 from launcher.fsdp.placement import Placement
+from launcher.runs.files import write_atomically
+from launcher.runs.folder import RunFolder
 
 
 @dataclass
 class Session:
     request: Request
     is_first_rank: bool
+    resumes: bool = False
+    save_minutes: float = 0.0
+    pointer: Path | None = None  # a file in which the launcher looks for the run folder's path
     # The latest word of each speaker (Trainer's arguments, an accelerator), the newest last.
     said: dict[str, Layer] = field(default_factory=dict)
     plugin_objects: dict[str, Any] = field(default_factory=dict)
     accelerators: list[Any] = field(default_factory=list)
     _told: set[Diagnostic] = field(default_factory=set)
+    ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
+    runs: dict[Path, tuple[RunFolder, int]] = field(default_factory=dict)
+
+    def run_in(self, output_dir: Path) -> tuple[RunFolder, int]:
+        """The run folder there, and how often the script has trained in it before."""
+        from launcher.scripts.supervision import script_folder
+
+        path = output_dir.resolve()
+        folder, stage = self.runs.get(path) or (self.ending.enter_context(script_folder(path)), -1)
+        self.runs[path] = folder, stage + 1
+        if self.pointer:
+            write_atomically(self.pointer, str(folder.path))
+        return self.runs[path]
 
     def hear(self, speaker: str, layer: Layer) -> None:
         self.said.pop(speaker, None)

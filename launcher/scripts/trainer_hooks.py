@@ -3,23 +3,25 @@
 import argparse
 import inspect
 import sysconfig
+import weakref
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from torch.distributed.fsdp import StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from wrapt import wrap_function_wrapper
 
 from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
 from launcher.config.resolve import resolve_leniently
-from launcher.config.settings import Settings
+from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
-from launcher.diagnostics import Origin, Source
+from launcher.diagnostics import LauncherError, Origin, Source
 from launcher.fsdp.accelerate_internals import restore_state, snapshot_state
 from launcher.fsdp.plugin import export_variables
+from launcher.scripts import trainer_optimizer, trainer_weights
 from launcher.scripts.plugin_reading import read_parallelism, script_layer
 from launcher.scripts.session import Session
 
@@ -164,6 +166,8 @@ def hook_parser(_: Session, module: Any) -> None:
 
 
 def hook_trainer(session: Session, module: Any) -> None:
+    from launcher.scripts.trainer_training import train_supervised  # it imports that module
+
     def keep_defaults_out(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if id(trainer.args) in _read:
             said, left = _read[id(trainer.args)]
@@ -172,6 +176,7 @@ def hook_trainer(session: Session, module: Any) -> None:
                 "trainer", _layer(session, said | {k: v for k, v in now.items() if v != left[k]})
             )
         settings = session.placement().settings
+        _refuse_model_parallelism(settings)
         if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(trainer.args)
         arguments = original(*args, **kwargs)
@@ -199,6 +204,35 @@ def hook_trainer(session: Session, module: Any) -> None:
         with patch.object(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT):
             original(*args, **kwargs)
 
+    def introduce(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+        original(*args, **kwargs)
+        trainer.accelerator.trainer = weakref.proxy(trainer)
+
+    def supervise(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(trainer.model, FullyShardedDataParallel):  # an evaluation has wrapped it,
+            trainer.model_wrapped = trainer.model  # and Trainer would then make no optimizer
+        given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+        if given.get("trial") is not None:  # a search makes a folder for each trial
+            return original(*args, **kwargs)
+        named = given.pop("resume_from_checkpoint", None)
+        return train_supervised(session, trainer, named, lambda start: original(start, **given))
+
+    wrap_function_wrapper(module, "save_fsdp_model", trainer_weights.save_model)
+    wrap_function_wrapper(module, "load_fsdp_model", trainer_weights.load_model)
+    wrap_function_wrapper(module, "save_fsdp_optimizer", trainer_optimizer.save_optimizer)
+    wrap_function_wrapper(module, "load_fsdp_optimizer", trainer_optimizer.load_optimizer)
+    wrap_function_wrapper(
+        module.Trainer, "_load_from_checkpoint", trainer_weights.load_from_checkpoint
+    )
+    wrap_function_wrapper(module.Trainer, "train", supervise)
+    wrap_function_wrapper(module.Trainer, "create_accelerator_and_postprocess", introduce)
     wrap_function_wrapper(module.Trainer, "_build_accelerator_args", keep_defaults_out)
     wrap_function_wrapper(module, "update_fsdp_plugin_peft", keep_wrap_policy)
     wrap_function_wrapper(module.Trainer, "save_model", always_write_weights)
+
+
+def _refuse_model_parallelism(settings: Settings) -> None:
+    """accelerate cannot split transformers' layers, and drops the mask of a row that it splits."""
+    for key in (key for key in MODEL_PARALLEL_SIZES if getattr(settings, key) > 1):
+        message = f"Trainer cannot train rightly with {key}: {getattr(settings, key)}"
+        raise LauncherError.of("cannot-work", message, settings.origin(key), hint=f"pass --{key} 1")

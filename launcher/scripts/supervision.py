@@ -1,0 +1,139 @@
+"""A script's training as a run: its folder and record, its stop signals, and a watch on it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from launcher import terminal
+from launcher.checkpoint.recording import open_record, record
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.hardware import peak_memory
+from launcher.fsdp.ranks import across_ranks, from_first_rank, is_first_rank, on_first_rank
+from launcher.fsdp.watch import Watch
+from launcher.runs.failure import Failure
+from launcher.runs.files import append_line
+from launcher.runs.folder import RunFolder
+from launcher.signals import Interruptions
+
+TASK = "run"
+
+
+@contextmanager
+def script_folder(output_dir: Path) -> Iterator[RunFolder]:
+    """Locks it, and records how the script ends. Call on every rank."""
+    folder = from_first_rank(_beside_the_scripts_files(output_dir))
+    with ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(folder.locked()))
+        ending: dict[str, Any] = {"status": "succeeded"}
+        try:
+            yield folder
+        except BaseException as raised:
+            if not (isinstance(raised, SystemExit) and not raised.code):
+                failure = Failure.of(raised, 0, 0).fields()
+                ending = failure | {
+                    "status": "failed",
+                    "failure_rank": None,
+                    "failure_machine": None,
+                }
+            raise
+        finally:
+            with suppress(OSError, LauncherError):  # the first cause is the one to tell
+                if (folder.record() or {}).get("status") == "running":
+                    record(folder, **ending)
+
+
+def _beside_the_scripts_files(output_dir: Path) -> RunFolder:
+    """One that has a run.json or metrics.jsonl of its own keeps it."""
+    own, aside = RunFolder(output_dir), RunFolder(output_dir / "launcher")
+    with suppress(LauncherError):
+        task = (own.record() or {}).get("task")
+        is_free = not (task or own.metrics_path.exists() or aside.record_path.exists())
+        if task == TASK or is_free:
+            return own
+    return aside
+
+
+class Supervision:
+    """For one stretch of training, on every rank."""
+
+    def __init__(self, folder: RunFolder, accelerator: ShardingAccelerator, minutes: float) -> None:
+        self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
+        self._log = folder.log(dist.get_rank())
+        self.watch = Watch(self._log, accelerator.settings.hang_timeout)
+        self.signal = 0  # once all ranks have agreed on it
+        self._interruptions, self._row = Interruptions(), dict[str, Any]()
+        self._last_save = self._last_step = time.monotonic()
+        self._measured: dict[str, float] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._interruptions.caught(), self.watch:
+            try:
+                yield
+            finally:
+                self._write_row()
+
+    def begin(self, step: int, **facts: Any) -> None:
+        """Once the model and any checkpoint are loaded."""
+        accelerator, verdicts = self._accelerator, self._accelerator.verdicts
+        if is_first_rank():
+            open_record(self.folder, accelerator.placement, {"task": TASK, **facts})
+            self.folder.update_record(
+                observed=verdicts[-1].observed.to_json() if verdicts else None,
+                differences=[each.to_json() for found in verdicts for each in found.differences],
+                second_models=[each.observed.to_json() for each in accelerator.second_verdicts],
+            )
+            self.folder.keep_history(step, of=self.folder)
+        self._interruptions.catch_again()
+        self._last_step = time.monotonic()
+        self.watch.beat()
+
+    def after_step(self) -> bool:
+        """Whether a signal or the clock calls for a save. All ranks answer alike."""
+        self._write_row()
+        self._interruptions.catch_again()
+        is_due = 0 < self._minutes * 60 <= time.monotonic() - self._last_save
+        memory = peak_memory(self._accelerator.device)
+        signals, due, peaks = across_ranks(self._interruptions.signal, is_due, memory)
+        seconds, self._last_step = time.monotonic() - self._last_step, time.monotonic()
+        self.signal = int(max(signals))
+        self._measured = {"step_seconds": seconds, "peak_memory_bytes": int(max(peaks))}
+        self.watch.beat(seconds)
+        return bool(self.signal or any(due))
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        """What is logged for one step becomes one line."""
+        if self._row.get("step") != step:
+            self._write_row()
+        numbers = {key: each for key, each in values.items() if isinstance(each, int | float)}
+        self._row |= {"step": step} | self._measured | numbers | {"step": step}
+
+    def before_save(self) -> None:
+        self._write_row()
+
+    def after_save(self, step: int) -> None:
+        self._last_save = time.monotonic()
+        record(self.folder, last_save={"step": step})
+
+    def exit_if_stopped(self, saved_step: int | None) -> None:
+        if not self.signal:
+            return
+        record(self.folder, status="stopped")
+        if is_first_rank():
+            kept = "no checkpoint" if saved_step is None else f"a checkpoint of step {saved_step}"
+            terminal.err.print(f"stopped with {kept}; --resume continues")
+        dist.barrier()
+        raise SystemExit(128 + self.signal)
+
+    def _write_row(self) -> None:
+        row, self._row = self._row, {}
+        if row:
+            with self._log.open("a", encoding="utf-8") as log:
+                print(*(f"{key} {value:g}" for key, value in row.items()), sep="  ", file=log)
+        if row and is_first_rank():
+            append_line(self.folder.metrics_path, row)

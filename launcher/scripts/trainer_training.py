@@ -1,0 +1,165 @@
+"""`Trainer.train` under supervision: a callback that stops, seals and records."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from transformers import TrainerCallback
+from transformers import trainer as trainer_module
+
+from launcher.checkpoint.choosing import Choice
+from launcher.checkpoint.claiming import unshared
+from launcher.checkpoint.recording import record
+from launcher.diagnostics import LauncherError, note, warning
+from launcher.fsdp.ranks import from_first_rank, on_first_rank
+from launcher.scripts.session import Session
+from launcher.scripts.supervision import Supervision
+from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
+from launcher.scripts.trainer_resuming import Batch, choose, keep_the_batch
+
+
+def train_supervised(
+    session: Session, trainer: Any, named: Any, train: Callable[[Any], Any]
+) -> Any:
+    """`train` takes the checkpoint to go on from. `named` is the script's own."""
+    args, output_dir = trainer.args, Path(trainer.args.output_dir)
+    folder, stage = session.run_in(output_dir)
+    if problem := unshared(folder):
+        if session.resumes:
+            raise LauncherError(problem)
+        hint = "so a stop signal will not save, and checkpoints are not sealed"
+        session.tell((replace(problem, severity="warning", hint=hint),))
+        return train(named)
+    earlier = from_first_rank(folder.record() or {})
+    origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
+    resumes = session.resumes and stage == 0
+    if resumes and origin and origin == earlier.get("branched_from"):
+        named = None  # the same command again, as after a requeue, continues its branch
+    choice = choose(output_dir, named, earlier, stage) if named or resumes else Choice()
+    start = TrainerCheckpoint(choice.checkpoint.path) if choice.checkpoint else None
+    batch, remarks = Batch.of(args, trainer.accelerator.settings.data_ranks), list(choice.remarks)
+    if start:
+        batch, said = keep_the_batch(start, args, batch)
+        remarks += [note("resume", f"continuing from {start.path}"), *said]
+    elif resumes:
+        remarks.append(note("resume", "there is no checkpoint yet, so the run starts afresh"))
+    if start and getattr(args, "sync_ref_model", False):
+        message = "sync_ref_model: no checkpoint holds the reference model, so it starts anew"
+        remarks.append(warning("not-restored", message))
+    session.tell(tuple(remarks))
+
+    supervision = Supervision(folder, trainer.accelerator, session.save_minutes)
+    facts = {"stage": stage, "batch": batch.facts()}
+    branch = earlier.get("branched_from") if start else None
+    keeper = _Keeper(trainer, supervision, choice, facts, branch, origin or branch)
+    trainer.add_callback(keeper)
+    try:
+        with (
+            supervision.running(),
+            patch.object(
+                trainer, "_save_checkpoint", partial(keeper.save, trainer._save_checkpoint)
+            ),
+            patch.object(trainer, "_run_epoch", partial(keeper.run_epoch, trainer._run_epoch)),
+        ):
+            return train(start and str(start.path))
+    finally:
+        trainer.remove_callback(keeper)
+
+
+@dataclass(eq=False)
+class _Keeper(TrainerCallback):
+    """It comes last, so it has the last word, and seals what other callbacks have saved."""
+
+    trainer: Any
+    run: Supervision
+    choice: Choice
+    facts: dict[str, Any]  # for each manifest
+    branch: str | None  # the checkpoint that the script named, as recorded so far
+    branch_once_saved: str | None
+
+    def __post_init__(self) -> None:
+        self._folder, self._is_due = Path(self.trainer.args.output_dir), False
+        self._prune: Callable[[], None] = lambda: None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        on_first_rank(self._clear_the_way)
+        facts = {"last_step": state.max_steps, "batch": self.facts["batch"]}
+        self.run.begin(state.global_step, **facts, branched_from=self.branch)
+
+    def _clear_the_way(self) -> None:
+        for damaged in self.choice.damaged:
+            damaged.set_aside()
+        for unfinished in (c for c in list_trainer_checkpoints(self._folder) if c.is_unfinished):
+            shutil.rmtree(unfinished.path)
+
+    def run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """From a checkpoint of its last step, Trainer would take one more."""
+        state = self.trainer.state
+        if self.choice.checkpoint and state.global_step >= state.max_steps:
+            self.trainer.control.should_training_stop = True
+        else:
+            original(*args, **kwargs)
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self.run.watch.beat()
+
+    on_prediction_step = on_substep_end
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_due = self.run.after_step()
+        if self._is_due and state.epoch % 1:  # else after the epoch's own evaluation
+            self._ask_for_a_save(args, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_due:
+            self._ask_for_a_save(args, control)
+
+    def _ask_for_a_save(self, args: Any, control: Any) -> None:
+        control.should_save = True
+        if args.save_strategy == "best":  # where the evaluation would decide
+            control.should_evaluate &= not self.run.signal
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "train_runtime" not in logs:
+            self.run.log(state.global_step, logs)
+
+    def save(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Trainer prunes as it saves. That must wait until the new one is sound."""
+
+        def prune_later(*args: Any, **kwargs: Any) -> None:
+            self._prune = partial(rotate, *args, **kwargs)
+
+        rotate, arguments = trainer_module.rotate_checkpoints, self.trainer.args
+        self.run.before_save()
+        on_first_rank(self._current().begin)
+        with (
+            self.run.watch.at_the_disk(),
+            patch.object(trainer_module, "rotate_checkpoints", prune_later),
+            patch.object(
+                arguments, "save_only_model", arguments.save_only_model and not self._is_due
+            ),
+        ):
+            original(*args, **kwargs)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        with self.run.watch.at_the_disk():
+            self._current().seal(**self.facts)
+            on_first_rank(self._take_the_lead)
+        self._is_due = False
+        self.run.after_save(state.global_step)
+        self.run.exit_if_stopped(state.global_step)
+
+    def _take_the_lead(self) -> None:
+        """Higher numbers are from an earlier start, and a resume must not go to them."""
+        listed = list_trainer_checkpoints(self._folder)
+        higher = [each.path.name for each in listed if each.step > self._current().step]
+        record(self.run.folder, superseded_checkpoints=higher, branched_from=self.branch_once_saved)
+        self._prune()
+
+    def _current(self) -> TrainerCheckpoint:
+        return TrainerCheckpoint(self._folder / f"checkpoint-{self.trainer.state.global_step}")
