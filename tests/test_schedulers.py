@@ -68,6 +68,11 @@ def test_the_batch_script_keeps_text_as_text(slurm, submit):
         ("--nod 2", "", "--nodes"),
         ("--gpus_per_nodes 8", "", "did you mean gpus_per_node"),
         ("--profile full_shard", "", "after the command"),
+        ("--gpus-per-task 8", "", "pass --gpus_per_node"),
+        ("--tres-per-task gres/gpu:4", "", "pass --gpus_per_node"),
+        ("--gres gpu:4 --gres nvme:1", "", "given twice"),
+        ("--chdir /scratch", "", "where this command is typed"),
+        ("", "--resume false", "must resume"),
         ("--setup absent.sh", "", "cannot read absent.sh"),
     ],
 )
@@ -80,6 +85,7 @@ def test_an_allocation_that_cannot_work_is_refused_before_the_queue(slurm, optio
     ("options", "expected"),
     [
         ("--nodes 2 --gpus_per_node 8 --time 1-0", {"cpus-per-task=32", "mem=384G", "time=1-0"}),
+        ("--account '' --reservation train -G 1", {"reservation=train"}),
         ("--gres=gpu --mem-per-gpu 20G -c 6", {"gres=gpu", "mem-per-gpu=20G", "cpus-per-task=6"}),
         ("-C 'a100|h100' -G 4 --exclusive", {'constraint="a100|h100"', "exclusive", "mem=0"}),
     ],
@@ -97,6 +103,20 @@ def test_the_set_up_runs_first_and_its_failure_ends_the_job(slurm, submit, tmp_p
     setup.write_text("no_such_module load cuda\nexport NCCL_DEBUG=INFO\n")
     done = submit(slurm(f"--setup {setup}")[1])
     assert (done.returncode, done.stdout) == (1, "") and "no_such_module load cuda" in done.stderr
+    setup.write_text("test -f pyproject.toml\nexit 0\n")  # in the folder of the command
+    done = submit(slurm(f"--setup {setup}")[1])
+    assert done.returncode == 1 and done.stderr == "the set-up has ended the job\n"
+    for text in ("#SBATCH --account=abc", "export A='b"):
+        setup.write_text(text)
+        assert slurm(f"--setup {setup}")[:2] == (2, "")
+
+
+def test_it_says_when_a_script_may_not_resume(capsys, tmp_path):
+    (tmp_path / "loop.py").write_text("import accelerate")
+    for target, warns in ([tmp_path / "loop.py"], True), (["-m", "trl.scripts.sft"], False):
+        assert main(["slurm", "--time", "60", "run", *map(str, target)]) == 0
+        script, told = capsys.readouterr()
+        assert "run --resume" in script and ("no-resume" in told) == warns
 
 
 def test_a_job_with_gpus_never_falls_back_to_cpu_ranks(monkeypatch):

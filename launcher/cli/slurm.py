@@ -1,4 +1,6 @@
+import re
 import sys
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from launcher.config.recipe import RECIPE_BY_ANY_NAME, Task
 from launcher.config.resolve import Request
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, did_you_mean, warning
-from launcher.launch.allocation import allocate
+from launcher.launch.allocation import RESERVED, allocate
 from launcher.launch.batch_script import batch_script
 from launcher.launch.request import gather_request
 
@@ -62,7 +64,7 @@ def main(words: list[str]) -> int:
         parser.error("--warning_seconds must be from 1 to 65535")
 
     name, *rest = command
-    rest = ["--resume", *rest] if name in ("train", "pretrain") else rest
+    rest = ["--resume", *rest] if name != "doctor" else rest
     given = {key.replace("_", "-"): value for key, value in options.items()}
     allocation = allocate(given, _request_of(name, rest), args.warning_seconds)
     rest = ["--device=cuda", *rest] if allocation.gpus else rest
@@ -79,11 +81,15 @@ def _split(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
     while pending and pending[0].startswith("-") and (word := pending.pop(0)) != "--":
         name, value = _option(word)
         following = pending[0] if pending else "-"
-        needs_one = name in (*_USUAL, *_OUR_OWN)
+        needs_one = name in (*_USUAL, *_OUR_OWN, "reservation")
         is_a_value = not following.startswith("-") and (needs_one or following not in _COMMANDS)
         if value is None and is_a_value:
             value = pending.pop(0)
-        options[name] = "" if value is None and needs_one else value
+        if options.get(name, value) != value:
+            message = f"--{name} is given twice: {options[name]} and {value}"
+            raise LauncherError.of("conflict", message, hint="give it once")
+        if value != "" or name == "nodes":  # as from a variable that is not set
+            options[name] = "" if value is None and needs_one else value
     return options, pending
 
 
@@ -101,7 +107,8 @@ def _option(word: str) -> tuple[str, str | None]:
     if name in (*KEYS_BY_ANY_NAME, *RECIPE_BY_ANY_NAME, "profile", "config_file", "recipe"):
         message = f"--{typed} is the launcher's, and not sbatch's"
         raise LauncherError.of("misplaced-key", message, hint="put it after the command")
-    if name not in known and get_close_matches(name, known, cutoff=0.88):
+    is_real = name in known or name.replace("_", "-") in RESERVED
+    if not is_real and get_close_matches(name, known, cutoff=0.88):
         raise LauncherError.of(
             "unknown-flag", f"--{typed} is not a flag", hint=did_you_mean(name, known)
         )
@@ -112,10 +119,26 @@ def _request_of(command: str, words: list[str]) -> Request:
     """Bad input is refused now, not after the wait in the queue."""
     if command in ("run", "doctor"):
         inner = (run if command == "run" else doctor).parse(words)
+        if command == "run" and inner.rest and not _seems_resumable(inner.rest[0], inner.module):
+            message = f"a resume cannot be promised: {inner.rest[0]} names no Trainer"
+            hint = "without one, or launcher.resumable, each requeue starts it from its beginning"
+            terminal.report([warning("no-resume", message, hint=hint)])
         return gather_request(inner.profile, [inner.settings_layer()])
     task: Task = "train" if command == "train" else "pretrain"
     request, recipe = train.read_job(train.parse(words, task), task)
+    if not recipe.resume:
+        raise LauncherError.of("conflict", "a job that requeues itself must resume")
     if not recipe.given("output_dir"):
         message = f"this job will resume whatever run is in {recipe.output_dir}"
         terminal.report([warning("default-folder", message, hint="pass --output_dir")])
     return request
+
+
+def _seems_resumable(target: str, is_module: bool) -> bool:
+    """By its text. A module is found without importing its packages."""
+    stem = target.replace(".", "/")
+    places = [Path(root, stem + end) for root in ("", *sys.path) for end in (".py", "/__main__.py")]
+    for path in places if is_module else [Path(target)]:
+        with suppress(OSError):
+            return bool(re.search(rb"Trainer\b|\bresumable\(", path.read_bytes()))
+    return False

@@ -14,12 +14,13 @@ Directives = Mapping[str, str | None]  # sbatch's long options; None for one wit
 
 _CORES_A_GPU, _GIGABYTES_A_GPU = 4, 48  # most GPU nodes have that much; offload takes twice
 _ONE_TASK = "the script starts one launcher on each machine, which starts the ranks"
-_OURS = {
+RESERVED = {
     **{f"ntasks{per}": _ONE_TASK for per in ("", "-per-node", "-per-gpu", "-per-core")},
     "ntasks-per-socket": _ONE_TASK,
-    **dict.fromkeys(["gpus-per-task", "gpus-per-socket"], "pass --gpus_per_node"),
+    **dict.fromkeys(["gpus-per-task", "gpus-per-socket", "tres-per-task"], "pass --gpus_per_node"),
     "signal": "pass --warning_seconds",
     "no-requeue": "the job requeues itself at its time limit",
+    "chdir": "the job runs where this command is typed",
     "wrap": "the script is the job",
     "array": "its jobs would share one run folder",
 }
@@ -52,9 +53,9 @@ def allocate(given: Directives, request: Request, warning_seconds: int) -> Alloc
 
 
 def _check_name(name: str) -> None:
-    if name in _OURS:
-        raise LauncherError.of("cannot-work", f"--{name} cannot be given", hint=_OURS[name])
-    meant = [each for each in (*_OURS, *_READ) if each.startswith(name)]
+    if name in RESERVED:
+        raise LauncherError.of("cannot-work", f"--{name} cannot be given", hint=RESERVED[name])
+    meant = [each for each in (*RESERVED, *_READ) if each.startswith(name)]
     if meant and name not in _READ:  # sbatch would take the abbreviation, behind our back
         raise LauncherError.of("unknown-flag", f"--{name} is cut short", hint=f"write --{meant[0]}")
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +13,15 @@ from launcher.launch.allocation import Directives
 _SETUP = """
 # The text of {name}. A command that fails in it ends the job.
 trap 'echo "the set-up failed at: $BASH_COMMAND" >&2; exit 1' ERR
+trap 'echo "the set-up has ended the job" >&2; exit 1' EXIT
 eval {text}
-trap - ERR
+trap - ERR EXIT
 set +eu
 """
 
+_ENTER = "cd {folder} || exit 1\n"
 _BODY = """
-cd {folder} || exit 1
-# srun does not inherit it from SLURM 22.05 on.
+{enter}# srun does not inherit it from SLURM 22.05 on.
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 srun --export=ALL --kill-on-bad-exit=0 {launch} &
@@ -40,8 +42,9 @@ def batch_script(
     ours = {"ntasks-per-node": "1", "signal": f"B:USR1@{warning_seconds}", "requeue": None}
     lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
     launch = shlex.join([sys.executable, "-m", "launcher", *command])
-    body = _BODY.format(folder=shlex.quote(str(Path.cwd())), launch=launch)
-    return "\n".join(["#!/bin/bash", *lines, ""]) + (_set_up(setup) if setup else "") + body
+    enter = _ENTER.format(folder=shlex.quote(str(Path.cwd())))
+    start = enter + _set_up(setup) if setup else ""
+    return "\n".join(["#!/bin/bash", *lines, start]) + _BODY.format(enter=enter, launch=launch)
 
 
 def _directive(name: str, value: str | None) -> str:
@@ -64,5 +67,12 @@ def _set_up(path: Path) -> str:
     except (OSError, UnicodeError) as failure:
         cause = getattr(failure, "strerror", "it is not UTF-8")
         raise LauncherError.of("bad-value", f"--setup: cannot read {path}: {cause}") from None
+    if re.search(r"^#SBATCH", text, re.MULTILINE):
+        message = f"--setup: sbatch would not read the #SBATCH lines of {path}"
+        raise LauncherError.of("bad-value", message, hint="give those options before the command")
+    checked = subprocess.run(["bash", "-n"], input=text.encode(), capture_output=True, check=False)
+    if checked.returncode:
+        cause = checked.stderr.decode(errors="replace").strip()
+        raise LauncherError.of("bad-value", f"--setup: {path} does not parse: {cause}")
     # The last `:` is for a file that ends in a test, such as `[ -f x ] && . x`.
     return _SETUP.format(name=ascii(str(path)), text=shlex.quote(f"\n{text.rstrip()}\n\n:"))
