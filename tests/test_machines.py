@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -13,9 +14,10 @@ import pytest
 import tiny
 from namespaces import ADDRESSES, NAMES, two_machines
 from planting import Fault
-from processes import Command, launcher, metrics, record, until
+from processes import ROOT, Command, launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file, save_file
+from scripting import Forked
 from training import assert_sharded
 
 from launcher import versions
@@ -144,15 +146,25 @@ def test_another_thing_at_the_same_path_is_refused(cluster, dropout_model, pairs
 
 @pytest.mark.parametrize("number", [0, signal.SIGTERM])
 def test_machine_0_drops_off_the_network(cluster, run, number):
-    flags = [] if number else ["--hang_timeout", 10]
-    first, second = cluster.start(*ENDLESS, *flags)
+    first, second = cluster.start(*ENDLESS, "--join_timeout", 10)
     is_training(run)
     cluster.machines[0].ip("link set wire down")
     os.kill(second.process.pid, number)
     done = second.wait(seconds=30)
     assert done.status == 1 and "machine 0 (node-a) has not answered" in ending(done)
-    if not number:
-        assert "machine 1 (node-b) has not answered" in ending(first.wait(seconds=20))
+    assert "warning[machine-silent]" in done.output
+    assert "machine 1 (node-b) has not answered" in ending(first.wait(seconds=20))
+
+
+def test_a_stop_outlasts_a_short_silence(cluster, run):
+    first, second = cluster.start(*ENDLESS)
+    is_training(run)
+    cluster.machines[0].ip("link set wire down")
+    os.kill(first.process.pid, signal.SIGUSR1)
+    time.sleep(4)
+    cluster.machines[0].ip("link set wire up")
+    assert [each.wait().status for each in (first, second)] == [128 + signal.SIGUSR1] * 2
+    assert any(run.glob("checkpoints/step-*"))
 
 
 @pytest.mark.parametrize("with_its_rank", [True, False])
@@ -165,6 +177,31 @@ def test_machine_1_is_killed(cluster, run, with_its_rank):
     done = first.wait(seconds=10)
     assert done.status == 1 and "machine 1 (node-b) went away" in ending(done)
     assert (record(run)["failure_code"], record(run)["failure_machine"]) == ("machine-lost", 1)
+
+
+def test_a_script_is_compared_between_machines_and_names_a_lost_one(cluster, model, run):
+    script = [ROOT / "tests/scripts/plain.py", "--model", model, "--output_dir", run, *ENDLESS]
+    ours = ["run", "--use_fsdp", "--device", "cpu", "--num_machines", 2, "--num_processes", 2]
+
+    def start(*second):
+        cluster.started = [
+            Command(
+                *(*ours, *own, "--main_process_ip", ADDRESSES[0], "--machine_rank", machine.number),
+                *(*script, "--logging_steps", 1),
+                before=replace(machine, then=Forked()),
+            )
+            for machine, own in zip(cluster.machines, [(), second], strict=True)
+        ]
+        return cluster.started
+
+    for done in [each.wait() for each in start("--fsdp_sharding_strategy", "SHARD_GRAD_OP")]:
+        assert done.status == 2 and "fsdp_sharding_strategy" in ending(done)
+    first, second = start()
+    is_training(run)
+    second.process.kill()
+    done = first.wait(seconds=15)
+    assert done.status == 1 and "machine 1 (node-b) went away" in ending(done)
+    assert record(run)["failure_code"] == "machine-lost"
 
 
 def _raise():

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from dataclasses import fields
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -45,6 +46,28 @@ def test_strategies_have_torchs_order():
 def test_the_places_that_we_patch_are_still_used():
     assert "fsdp2_prepare_auto_wrap_policy(" in inspect.getsource(fsdp_utils.fsdp2_prepare_model)
     assert "_free_unsharded_flat_param" in inspect.getsource(FlatParamHandle.to_cpu)
+
+
+@pytest.mark.parametrize(
+    ("place", "uses"),
+    [
+        ("accelerate.utils.fsdp_utils:fsdp2_prepare_model", ["model.tie_weights()"]),
+        ("transformers:Trainer._inner_training_loop", ["self._run_epoch("]),
+        ("transformers:Trainer._maybe_log_save_evaluate", ["self._save_checkpoint(", ".on_save("]),
+        ("transformers:Trainer._save_checkpoint", [" rotate_checkpoints("]),
+        ("transformers:Trainer._prepare_for_training", ["self._load_from_checkpoint("]),
+        ("transformers:Trainer._load_best_model", [" load_fsdp_model("]),
+        ("transformers:Trainer._load_optimizer_and_scheduler", [" load_fsdp_optimizer("]),
+        (
+            "transformers:Trainer._save_optimizer_and_scheduler",
+            [" save_fsdp_model(", " save_fsdp_optimizer("],
+        ),
+        ("trl:DPOTrainer.__init__", [" prepare_fsdp(self.ref_model, self.accelerator)"]),
+    ],
+)
+def test_scripts_still_pass_the_places_that_we_patch(place, uses):
+    source = inspect.getsource(resolve_name(place))
+    assert [each for each in uses if each not in source] == []
 
 
 def test_the_plugin_leaves_nothing_to_the_environment(monkeypatch):
