@@ -7,7 +7,7 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +15,12 @@ from pathlib import Path
 import psutil
 
 from launcher.cli import main
-from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.checkpoints import Checkpoint, list_checkpoints
 from launcher.runs.folder import RunFolder
+from launcher.scripts.trainer_checkpoints import list_trainer_checkpoints
 
 STEPS, ROWS = 300, 12
+_SCRIPT = Path(__file__).parents[1] / "examples/trainer_script.py"
 
 _fresh = multiprocessing.get_context("forkserver")  # which does the slow imports once
 _fresh.set_forkserver_preload(
@@ -48,12 +50,23 @@ class Trial:
     def log(self) -> Path:
         return self.scratch / "output.log"
 
-    def start(self, output: Path | None = None, largest_file: int | None = None) -> None:
-        words = ["train", self.scratch / "text.txt", "--model", self.scratch / "model", "--resume"]
-        words += ["--output_dir", self.run.path, "--use_fsdp", "--device", "cpu"]
-        words += ["--num_processes", self.ranks, "--batch_size", ROWS // self.ranks]
+    @property
+    def saved_weights(self) -> Path:
+        return self.run.model / "model.safetensors"
+
+    def checkpoints(self) -> Sequence[Checkpoint]:
+        return list_checkpoints(self.run.checkpoints)
+
+    def command(self) -> list[object]:
+        words = ["train", self.scratch / "text.txt", "--model", self.scratch / "model"]
+        words += ["--output_dir", self.run.path, "--batch_size", ROWS // self.ranks]
         words += ["--max_length", 32, "--max_steps", STEPS, "--save_steps", 2, "--lr", 1e-3]
-        words += ["--save_dtype", "fp32", "--hang_timeout", 6]
+        return [*words, "--save_dtype", "fp32"]
+
+    def start(self, output: Path | None = None, largest_file: int | None = None) -> None:
+        name, *own = self.command()
+        words = [name, "--resume", "--use_fsdp", "--device", "cpu", "--hang_timeout", 6]
+        words += ["--num_processes", self.ranks, *own]
         self.family: list[psutil.Process] = []
         self._old_steps = [{}, *self.run.metrics()]
         self.log.write_text("")
@@ -63,8 +76,12 @@ class Trial:
 
     def wait_for_its_ranks(self) -> None:
         parent = psutil.Process(self.process.pid)
-        self._until(lambda: len(parent.children()) == self.ranks, "the ranks start")
-        self.family = [parent, *parent.children()]
+
+        def ranks() -> list[psutil.Process]:
+            return [each for each in parent.children() if os.getsid(each.pid) == each.pid]
+
+        self._until(lambda: len(ranks()) == self.ranks, "the ranks start")
+        self.family = [parent, *ranks()]
 
     def wait_for_a_moment(self, *, in_training: bool = False) -> None:
         """Mostly a random time into training, and else while the ranks load."""
@@ -80,7 +97,7 @@ class Trial:
 
     def stops_and_saves(self, number: int) -> None:
         self.ends_with(128 + number)
-        step = list_checkpoints(self.run.checkpoints)[0].step
+        step = self.checkpoints()[0].step
         self.require(step == self.run.latest_metrics()["step"], "a stop saves its step")
         self.require((self.run.record() or {})["status"] == "stopped", "its status is stopped")
 
@@ -94,6 +111,24 @@ class Trial:
         while not condition():
             self.require(time.monotonic() < deadline, what)
             time.sleep(0.02)
+
+
+class ScriptTrial(Trial):
+    """The same for the plain Trainer script of the examples."""
+
+    @property
+    def saved_weights(self) -> Path:
+        return self.run.path / "model.safetensors"
+
+    def checkpoints(self) -> Sequence[Checkpoint]:
+        return list_trainer_checkpoints(self.run.path)
+
+    def command(self) -> list[object]:
+        words = ["run", _SCRIPT, "--model_name_or_path", self.scratch / "model"]
+        words += ["--train_file", self.scratch / "text.txt", "--output_dir", self.run.path]
+        words += ["--per_device_train_batch_size", ROWS // self.ranks, "--learning_rate", 1e-3]
+        words += ["--max_steps", STEPS, "--logging_steps", 1]
+        return [*words, "--save_steps", 2, "--save_total_limit", 3]
 
 
 def _is_alive(process: psutil.Process) -> bool:

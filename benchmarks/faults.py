@@ -10,14 +10,14 @@ import random
 import signal
 import tempfile
 from collections import Counter
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 
 from benchmarks import materials
-from benchmarks.fault_trial import STEPS, Trial
-from launcher.runs.checkpoints import list_checkpoints
+from benchmarks.fault_trial import STEPS, ScriptTrial, Trial
 from launcher.runs.folder import RunFolder
 
 ROUNDING = 1e-3  # of the whole update, where the ranks' sums were made in another order
@@ -64,14 +64,15 @@ def full_disk(trial: Trial) -> None:
     trial.wait_for_its_ranks()
     trial.ends_with(1)
     said = trial.log.read_text()
-    trial.require("File too large" in said and "Traceback" not in said, "the cause is told")
+    trial.require("File too large" in said, "the cause is told")
+    trial.require("Traceback" not in said or isinstance(trial, ScriptTrial), "with no traceback")
 
 
 def damaged_file(trial: Trial) -> None:
     """With no older sound checkpoint a resume rightly refuses, so first there must be one."""
-    while sum(each.damage() is None for each in list_checkpoints(trial.run.checkpoints)) < 2:
+    while sum(each.damage() is None for each in trial.checkpoints()) < 2:
         sigterm(trial)
-    newest = list_checkpoints(trial.run.checkpoints)[0].path
+    newest = trial.checkpoints()[0].path
     victim = trial.rng.choice([*sorted(filter(Path.is_file, newest.rglob("*"))), None])
     if victim is None:
         with trial.run.metrics_path.open("a") as file:
@@ -100,7 +101,7 @@ def finish(trial: Trial) -> tuple[dict[str, Any], list[float]]:
     rows, observed = trial.run.metrics(), (trial.run.record() or {})["observed"]
     trial.require(abs(observed["parameter_share"] * trial.ranks - 1) < 0.1, "it is sharded")
     trial.require([row["step"] for row in rows] == [*range(1, STEPS + 1)], "each step is there")
-    return load_file(trial.run.model / "model.safetensors"), [row["loss"] for row in rows]
+    return load_file(trial.saved_weights), [row["loss"] for row in rows]
 
 
 def distance(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
@@ -118,10 +119,21 @@ def compare(trial: Trial, weights: dict[str, Any], losses: list[float]) -> float
     return error
 
 
+def break_a_script(scratch: Path, faults: int, rng: random.Random) -> float:
+    """With each kind in turn, since a script's ranks are slow to start."""
+    materials.random_llama("tiny", scratch / "model", attention_dropout=0.1)
+    unbroken = finish(ScriptTrial(scratch, RunFolder(scratch / "unbroken-script"), rng))
+    trial = ScriptTrial(scratch, RunFolder(scratch / "script"), rng)
+    for fault in islice(cycle(FAULTS), faults):
+        fault(trial)
+    return compare(trial, *unbroken)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--faults", "--kills", type=int, default=150, help="over all runs")
+    parser.add_argument("--script_faults", type=int, default=12, help="in one more run, a script's")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -144,6 +156,9 @@ def main() -> None:
                 tally[fault.__name__.replace("_", " ")] += 1
             error = compare(trial, *unbroken[dropout])
             print(f"run {number}: {error:.1e} of the update from the unbroken run", flush=True)
+        if args.script_faults:
+            error = break_a_script(scratch, args.script_faults, random.Random(args.seed))
+            print(f"a script, after {args.script_faults} faults: {error:.1e}")
     print(*(f"{count:3} {name}" for name, count in sorted(tally.items())), sep="\n")
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the script of `launcher slurm` on a private SLURM of two nodes, through one requeue.
+# Runs the script of `launcher slurm` on a private SLURM of two nodes, through a requeue.
 # Each node has its own network namespace, host name and Debian's hosts file.
 # Needs root, and Debian's slurm-wlm, munge and iproute2. It touches no system configuration.
 set -euo pipefail
@@ -124,6 +124,22 @@ assert run["settings"]["num_machines"]["value"] == 2
 assert abs(run["observed"]["parameter_share"] - 0.5) < 0.02
 PYTHON
 echo "ok: sharded over two nodes, warned, saved at step $stopped_at, requeued and resumed"
+client scancel --user root
+
+# The same for TRL's own script, as installed.
+mkdir rows
+seq -f '{"text": "row number %g"}' 500 > rows/train.jsonl
+launcher slurm --nodes 2 --time 3 --warning_seconds 60 --exclusive --output trl.log \
+    run --profile shard_grad_op --num_processes 2 --device cpu -m trl.scripts.sft \
+    --model_name_or_path model --dataset_name rows --output_dir trl --max_steps 1000000 \
+    --save_strategy no --logging_steps 1 --disable_tqdm true > trl.sh
+client sbatch trl.sh
+wait_for 'grep "continuing from" trl.log'
+stopped_at=$(grep -oP 'stopped with a checkpoint of step \K\d+' trl.log)
+wait_for "[ \$(wc -l < trl/metrics.jsonl) -gt $stopped_at ]"
+grep -q "continuing from trl/checkpoint-$stopped_at" trl.log
+grep -q 'SHARD_GRAD_OP on 2 CPU ranks.*verified' trl.log
+echo "ok: TRL's script was warned, saved at step $stopped_at, requeued and resumed"
 client scancel --user root
 
 # A command that is typed into srun's shell starts its own ranks.
