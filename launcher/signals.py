@@ -24,7 +24,7 @@ class Interruptions:
     """Notes a request to stop. A script's own handlers still run, but cannot cut the save short."""
 
     def __init__(self) -> None:
-        self.signal = 0
+        self.signal, self._pid = 0, os.getpid()
         self._theirs: dict[int, Any] = {}
 
     @contextmanager
@@ -44,6 +44,10 @@ class Interruptions:
                 self._theirs[number] = signal.signal(number, self._note)
 
     def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGTERM and os.getpid() != self._pid:  # a fork, which must still end
+            signal.signal(number, self._theirs.get(number) or signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
         if number == self.signal == signal.SIGINT:
             os._exit(128 + number)
         self.signal = self.signal or number

@@ -47,6 +47,8 @@ class ModelState:
             raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
         weights |= saved
         weights |= {alias: weights[name] for alias, name in self.aliases.items()}
+        # bitsandbytes lists its scales beneath their weight, and will not take them back.
+        weights = {name: each for name, each in weights.items() if not _is_a_scale(name, weights)}
         set_model_state_dict(self.model, weights)
 
 
@@ -71,6 +73,10 @@ class OptimizerState:
                 value.zero_()  # torch took an empty step to make the state, and counted it
         whole["state"] |= saved
         set_optimizer_state_dict(self.model, self.optimizer, whole)
+
+
+def _is_a_scale(name: str, names: Collection[str]) -> bool:
+    return ".weight." in name and name.partition(".weight.")[0] + ".weight" in names
 
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 
 from launcher.checkpoint.copies import gathered, own_shards
 from launcher.checkpoint.identity import Identity
@@ -97,8 +98,8 @@ class CheckpointStore:
         self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any], spare: int | None
     ) -> None:
         folder = checkpoint.partial
-        with _naming_the_cause(checkpoint):
-            writer = _Writer(folder / TENSORS, self.watch)
+        with naming_the_cause(checkpoint):
+            writer = Writer(folder / TENSORS, self.watch)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_first_rank():
@@ -130,8 +131,8 @@ class CheckpointStore:
                 old.remove()
 
 
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, watch: Watch) -> None:
+class Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path | str, watch: Watch) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
         self._watch = watch
 
@@ -146,10 +147,10 @@ class _Writer(dcp.FileSystemWriter):
 
 
 @contextmanager
-def _naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
+def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
-    except (OSError, dcp.CheckpointException) as failure:
+    except (OSError, SafetensorError, dcp.CheckpointException) as failure:
         shutil.rmtree(checkpoint.partial, ignore_errors=True)  # give the space back
         causes = getattr(failure, "failures", {0: (failure, None)})
         cause = next(iter(causes.values()))[0]

@@ -82,8 +82,8 @@ def list_checkpoints(folder: Path, prefix: str = "step") -> list[Checkpoint]:
     return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
 
-def remove_partial_checkpoints(folder: Path) -> None:
-    for path in folder.glob(".partial-step-*"):
+def remove_partial_checkpoints(folder: Path, prefix: str = "step") -> None:
+    for path in folder.glob(f".partial-{prefix}-*"):
         shutil.rmtree(path)
 
 

@@ -24,6 +24,7 @@ from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank,
 from launcher.runs.checkpoints import DESCRIPTION, list_checkpoints, remove_partial_checkpoints
 from launcher.scripts import session as sessions
 from launcher.scripts.supervision import Supervision, script_folder
+from launcher.signals import Interruptions
 
 _REST = "rest.pt"
 
@@ -41,7 +42,10 @@ def supervised_loop(
         )
         if problem := unshared(folder):
             raise LauncherError(problem)
-        run = Supervision(folder, accelerator, session.save_minutes if session else 0.0)
+        shared = (
+            (session.save_minutes, session.interruptions) if session else (0.0, Interruptions())
+        )
+        run = Supervision(folder, accelerator, *shared)
         loop = Resumable(accelerator, run, keep, parts)
         with run.running(), loop.store:
             yield loop
@@ -59,6 +63,7 @@ class Resumable:
             run,
             parts | ({"scaler": accelerator.scaler} if accelerator.scaler else {}),
         )
+        self._accelerator = accelerator
         self._has_begun = self._is_due = False
         self.saved_step: int | None = None
         self.store = CheckpointStore(
@@ -93,24 +98,34 @@ class Resumable:
         return step
 
     def should_stop(self) -> bool:
-        """Ask once a step. All ranks say yes at the same one."""
+        """Ask once a step. All ranks say yes at the same one, and never in mid-accumulation."""
         self._begin_afresh()
+        if not self._accelerator.sync_gradients:
+            self._run.watch.beat()
+            return False
         self._is_due = self._run.after_step()
         return bool(self._run.signal)
 
     def should_save(self) -> bool:
         """Whether `should_stop` has found a stop signal, or `--save_minutes` over."""
-        return self._is_due
+        return self._is_due and self._accelerator.sync_gradients
 
     def log(self, step: int, **metrics: float) -> None:
         self._begin_afresh()
-        self._run.log(step, {name: float(value) for name, value in metrics.items()})
+        numbers = {
+            name: torch.as_tensor(each, dtype=torch.float64).item()
+            for name, each in metrics.items()
+        }
+        self._run.log(step, numbers)
 
     def save(self, step: int) -> None:
         self._begin_afresh()
+        if not self._accelerator.sync_gradients and is_first_rank():
+            message = f"step {step} is in mid-accumulation, and no checkpoint holds gradients"
+            terminal.report([warning("not-restored", message, hint="save when they are synced")])
         rest = {name: part.state_dict() for name, part in self._others.items()}
-        rates = [group["lr"] for group in self._optimizer.param_groups]
-        torch.save((rest, rates, from_every_rank(_random_state())), frozen := io.BytesIO())
+        groups = [group | {"params": None} for group in self._optimizer.param_groups]
+        torch.save((rest, groups, from_every_rank(_random_state())), frozen := io.BytesIO())
         self._run.before_save()
         self.store.wait()
         self.store.describe = partial(_write_the_rest, frozen.getvalue())
@@ -120,11 +135,11 @@ class Resumable:
 
     def _restore_the_rest(self, path: Path) -> int:
         """Returns the number of ranks that saved it."""
-        rest, rates, randoms = torch.load(path, "cpu", weights_only=False)
+        rest, groups, randoms = torch.load(path, "cpu", weights_only=False)
         for name, part in self._others.items():
             part.load_state_dict(rest[name])
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+        for group, then in zip(self._optimizer.param_groups, groups, strict=True):
+            group |= then | {"params": group["params"]}
         if dist.get_rank() < len(randoms):
             _set_random_state(*randoms[dist.get_rank()])
         return len(randoms)

@@ -13,6 +13,7 @@ from launcher.fsdp.hardware import place_request
 from launcher.fsdp.placement import Placement
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
+from launcher.signals import Interruptions
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Session:
     accelerators: list[Any] = field(default_factory=list)
     _told: set[Diagnostic] = field(default_factory=set)
     ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
+    # One for all its training: a signal that comes too late for one stretch stops the next.
+    interruptions: Interruptions = field(default_factory=Interruptions)
     runs: dict[Path, tuple[RunFolder, int]] = field(default_factory=dict)
 
     def run_in(self, output_dir: Path) -> tuple[RunFolder, int]:

@@ -1,5 +1,6 @@
 """A script's training as a run: its folder and record, its stop signals, and a watch on it."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,21 +53,36 @@ def _beside_the_scripts_files(output_dir: Path) -> RunFolder:
     own, aside = RunFolder(output_dir), RunFolder(output_dir / "launcher")
     with suppress(LauncherError):
         task = (own.record() or {}).get("task")
-        is_free = not (task or own.metrics_path.exists() or aside.record_path.exists())
+        is_taken = task or own.metrics_path.exists() or _script_names(own)
+        is_free = not (is_taken or aside.record_path.exists())
         if task == TASK or is_free:
             return own
     return aside
 
 
+def _script_names(folder: RunFolder) -> bool:
+    """It may make such a file only once it trains."""
+    with suppress(OSError):
+        text = Path(sys.argv[0]).read_bytes()
+        return any(path.name.encode() in text for path in (folder.record_path, folder.metrics_path))
+    return False
+
+
 class Supervision:
     """For one stretch of training, on every rank."""
 
-    def __init__(self, folder: RunFolder, accelerator: ShardingAccelerator, minutes: float) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        accelerator: ShardingAccelerator,
+        minutes: float,
+        interruptions: Interruptions,
+    ) -> None:
         self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
         self._log = folder.log(dist.get_rank())
         self.watch = Watch(self._log, accelerator.settings.hang_timeout)
         self.signal = 0  # once all ranks have agreed on it
-        self._interruptions, self._row = Interruptions(), dict[str, Any]()
+        self._interruptions, self._row = interruptions, dict[str, Any]()
         self._last_save = self._last_step = time.monotonic()
         self._measured: dict[str, float] = {}
 

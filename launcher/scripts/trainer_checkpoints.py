@@ -6,6 +6,7 @@ They are written in place, since subclasses and callbacks add to them by that na
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -43,7 +44,17 @@ class TrainerCheckpoint(Checkpoint):
 
     @property
     def is_unfinished(self) -> bool:
-        return (self.path / _UNFINISHED).exists() or not any(self.path.glob("*"))
+        """The mark names its folder, so a copy that a callback has made does not count."""
+        with suppress(FileNotFoundError):
+            return (self.path / _UNFINISHED).read_bytes() in (b"", bytes(self.path.resolve()))
+        return not any(self.path.glob("*"))
+
+    @property
+    def is_weights_only(self) -> bool:
+        """On purpose, as under `save_only_model`."""
+        with suppress(OSError, ValueError, KeyError):
+            return self.manifest()["weights_only"]
+        return False
 
     def state(self) -> dict[str, Any]:
         return json.loads((self.path / STATE).read_bytes())
@@ -52,7 +63,7 @@ class TrainerCheckpoint(Checkpoint):
         if self.is_unfinished:
             return "its save did not finish" if self.path.exists() else "it does not exist"
         if self.is_sealed:
-            return super().damage(share, shares) or next(self.lacks(), None)
+            return super().damage(share, shares)
         return next(self.lacks(), None) or next(self._cut_short(share, shares), None)
 
     def lacks(self) -> Iterator[str]:
@@ -61,26 +72,26 @@ class TrainerCheckpoint(Checkpoint):
                 yield f"it lacks {what}"
 
     def begin(self) -> None:
-        """On rank 0. It appears with its mark, and in place of an earlier one of its step."""
-        shutil.rmtree(self.partial, ignore_errors=True)
-        self.partial.mkdir(parents=True)
-        (self.partial / _UNFINISHED).touch()
-        if self.path.exists():
-            (self.path / _UNFINISHED).touch()
-            shutil.rmtree(self.path)
-        self.partial.rename(self.path)
+        """On rank 0. It replaces an earlier one of its step, but not what a callback put there."""
+        for _ in range(2):  # the earlier one is marked while it goes
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / _UNFINISHED).write_bytes(bytes(self.path.resolve()))
+            if (self.path / STATE).exists():
+                shutil.rmtree(self.path)
 
     def seal(self, **facts: Any) -> None:
         """On every rank. They share the checksums."""
         group, mark = patient_group(), self.path / _UNFINISHED
         dist.barrier(group)
-        paths = sorted(path for path in self.path.rglob("*") if path.is_file() and path != mark)
+        paths = sorted(path for path in self.path.rglob("*") if path.is_file())
+        paths = [path for path in paths if path not in (mark, self.path / MANIFEST)]
         own = from_first_rank(paths, group)[dist.get_rank() :: dist.get_world_size()]
         listed = from_every_rank(describe_files(self.path, own), group)
 
         def finish() -> None:
-            write_manifest(self.path, {k: v for part in listed for k, v in part.items()}, **facts)
-            mark.unlink()
+            files = {name: entry for part in listed for name, entry in part.items()}
+            write_manifest(self.path, files, **facts, weights_only=any(self.lacks()))
+            mark.unlink(missing_ok=True)
             sync(self.path)
             sync(self.path.parent)
 
@@ -97,6 +108,17 @@ class TrainerCheckpoint(Checkpoint):
 
 def list_trainer_checkpoints(output_dir: Path) -> list[TrainerCheckpoint]:
     return [TrainerCheckpoint(each.path) for each in list_checkpoints(output_dir, "checkpoint")]
+
+
+def prune(current: TrainerCheckpoint, limit: int | None, best: str | None) -> None:
+    """Trainer's own goes by the files' times, and may take the last one that can be resumed."""
+    listed = list_trainer_checkpoints(current.path.parent)
+    newest_first = sorted(listed, key=lambda each: each.step > current.step)  # those are stale
+    resumable = (each.path for each in newest_first if not each.is_weights_only)
+    spared = {path.name for path in (current.path, next(resumable, current.path), Path(best or ""))}
+    others = [each for each in reversed(newest_first) if each.path.name not in spared]
+    for old in others[: max(len(listed) - limit, 0)] if limit and limit > 0 else ():
+        old.remove()
 
 
 def _read_contents(path: Path) -> None:

@@ -18,6 +18,7 @@ from launcher.fsdp.units import plain_name
 from launcher.scripts.trainer_weights import as_saved, can_be_plain
 
 _PLAIN, _WHOLE, _SHARDS = "optimizer.pt", "optimizer.bin", "optimizer_0"
+_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
 
 def save_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -35,22 +36,23 @@ def save_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 
 def load_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
-    plugin, _, wrapped, model, path = args
+    plugin, accelerator, wrapped, model, path = args
     folder, optimizer = Path(path), unwrapped(wrapped)
     is_sharded = (folder / _SHARDS).exists()
-    if not (_is_torchs(optimizer) or (folder / _PLAIN).exists()):
+    if accelerator.is_fsdp2 and not (_is_torchs(optimizer) or (folder / _PLAIN).exists()):
         with as_saved(plugin, sharded=is_sharded):
             original(*args, **kwargs)
         return
     if is_sharded:
-        groups = [{"lr": 0.0} for _ in optimizer.param_groups]
+        groups: list[Any] = [{} for _ in optimizer.param_groups]
         fill = partial(_fill_from_shards, folder / _SHARDS, groups)
     else:
         saved, groups = _read_whole(folder, model, optimizer)
         fill = partial(_fill_from_whole, saved)
     OptimizerState(model, optimizer).restore(fill)
     for group, then in zip(optimizer.param_groups, groups, strict=False):
-        group["lr"] = then["lr"]  # the scheduler sets it only after the next step
+        # A scheduler sets these only after the next step.
+        group |= {key: then[key] for key in _SCHEDULED if key in then}
 
 
 def _fill_from_shards(folder: Path, groups: list[Any], entries: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +61,9 @@ def _fill_from_shards(folder: Path, groups: list[Any], entries: dict[str, Any]) 
     found = {name: entry for name, entry in entries.items() if name in stored}
     if stored and not found:
         raise LauncherError.of("other-job", f"{folder} is the optimizer of another model")
+    for _, _, index, key, *_ in (path for path in paths if path[1] == "param_groups"):
+        if key in _SCHEDULED and index < len(groups):
+            groups[index][key] = None
     dcp.load({"optimizer": {"state": found, "param_groups": groups}}, checkpoint_id=folder)
     return found
 
@@ -93,4 +98,5 @@ def _names_in_order(model: Any, optimizer: Any) -> list[str]:
 
 def _is_torchs(optimizer: Any) -> bool:
     """Another's state may have shapes of its own."""
-    return type(optimizer).__module__.startswith("torch.optim")
+    classes = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
+    return any(each.__module__.startswith("torch.optim") for each in classes)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch.utils.data import IterableDataset
 
 from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
@@ -23,16 +24,20 @@ def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> 
     """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
     listed = from_first_rank(list_trainer_checkpoints(output_dir))
     superseded = record.get("superseded_checkpoints", ())
-    own = [each for each in listed if not (each.is_unfinished or each.path.name in superseded)]
+    finished = [each for each in listed if not each.is_unfinished]
     if isinstance(named, str | os.PathLike):
-        path = os.path.realpath(named)
         # Many a script names the highest number that it finds, sound or not.
-        if not (listed and os.path.realpath(listed[0].path) == path):
+        if not (listed and os.path.realpath(listed[0].path) == os.path.realpath(named)):
             return _the_named(TrainerCheckpoint(Path(named)))
-        own = [each for each in listed if not each.is_unfinished]
-        own = [each for each in own if each is listed[0] or each.path.name not in superseded]
-        if own and own[0] is listed[0] and not (own[0].is_sealed or own[1:]):
-            return _the_named(own[0])
+        superseded = set(superseded) - {listed[0].path.name}
+    own = [each for each in finished if each.path.name not in superseded]
+    is_no_choice = own and (own[0].is_weights_only or not (own[0].is_sealed or own[1:]))
+    if named and is_no_choice:
+        return _the_named(own[0])
+    if own and all(each.is_weights_only for each in own):
+        message = f"the checkpoints in {output_dir} hold the weights alone, by save_only_model"
+        raise LauncherError.of("no-checkpoint", message, hint=_START_OVER)
+    own = [each for each in own if not each.is_weights_only]
     try:
         choice = first_sound_checkpoint(own, lambda each: _objections(each, stage))
     except LauncherError as refusal:
@@ -90,6 +95,10 @@ def keep_the_batch(
 ) -> tuple[Batch, list[Diagnostic]]:
     """Changes the accumulation in `args`. Trainer finds its place in the data by that batch."""
     then = from_first_rank(_saved_batch(checkpoint, args, now))
+    if then is None:
+        message = f"{checkpoint.path} is from another rank count, and does not tell its batch"
+        hint = f"this run takes {counted(now.rows, 'row')} a step; make sure that it did too"
+        return now, [warning("batch-unknown", message, hint=hint)]
     if then.rows == now.rows:
         return now, []
     was = f"{checkpoint.path} took {counted(then.rows, 'row')} a step"
@@ -110,11 +119,38 @@ def keep_the_batch(
     return replace(now, rows=then.rows), [note("batch-kept", f"{was}, so {change}")]
 
 
-def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch:
+def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch | None:
     if checkpoint.is_sealed:
         return Batch(**checkpoint.manifest()["batch"])
     ranks = len(list(checkpoint.path.glob("rng_state*.pth"))) or now.ranks
     if (arguments := checkpoint.path / "training_args.bin").exists():
         with suppress(Exception):  # its class may be gone
             return Batch.of(torch.load(arguments, weights_only=False), ranks)
-    return Batch.of(args, ranks)  # the same script, on the ranks of then
+    return now if ranks == now.ranks else None
+
+
+def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]:
+    """Where going on from it is not what the script says, or not the unbroken run."""
+    args = trainer.args
+    if getattr(args, "sync_ref_model", False):
+        message = "sync_ref_model: no checkpoint holds the reference model, so it starts anew"
+        yield warning("not-restored", message)
+    if isinstance(trainer.train_dataset, IterableDataset):
+        message = "Trainer finds its place in a stream only during the first pass over it"
+        yield warning("not-restored", message, hint="after that, the rows will differ")
+    then = checkpoint.manifest().get("learning_rate") if checkpoint.is_sealed else None
+    if then not in (None, args.learning_rate):
+        message = f"learning_rate: Trainer goes on with the checkpoint's {then:g}"
+        yield warning("no-effect", f"{message}, and not with {args.learning_rate:g}")
+
+
+def restore_early_stopping(callbacks: list[Any], checkpoint: TrainerCheckpoint) -> bool:
+    """Trainer would start its count anew. Returns whether that has ended the run already."""
+    saved = checkpoint.state().get("stateful_callbacks") or {}
+    has_ended = False
+    for each in callbacks:
+        then = saved.get(type(each).__name__)
+        if hasattr(each, "early_stopping_patience") and isinstance(then, dict):
+            vars(each).update(then["attributes"])
+            has_ended |= each.early_stopping_patience_counter >= each.early_stopping_patience
+    return has_ended

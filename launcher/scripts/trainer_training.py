@@ -9,18 +9,27 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch.distributed.checkpoint as dcp
 from transformers import TrainerCallback
 from transformers import trainer as trainer_module
 
 from launcher.checkpoint.choosing import Choice
 from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.recording import record
+from launcher.checkpoint.store import Writer, naming_the_cause
 from launcher.diagnostics import LauncherError, note, warning
 from launcher.fsdp.ranks import from_first_rank, on_first_rank
+from launcher.runs.checkpoints import remove_partial_checkpoints
 from launcher.scripts.session import Session
 from launcher.scripts.supervision import Supervision
-from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
-from launcher.scripts.trainer_resuming import Batch, choose, keep_the_batch
+from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints, prune
+from launcher.scripts.trainer_resuming import (
+    Batch,
+    caveats,
+    choose,
+    keep_the_batch,
+    restore_early_stopping,
+)
 
 
 def train_supervised(
@@ -38,25 +47,35 @@ def train_supervised(
     earlier = from_first_rank(folder.record() or {})
     origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
     resumes = session.resumes and stage == 0
-    if resumes and origin and origin == earlier.get("branched_from"):
-        named = None  # the same command again, as after a requeue, continues its branch
-    choice = choose(output_dir, named, earlier, stage) if named or resumes else Choice()
+    choice = Choice()
+    if resumes and (not named or origin == earlier.get("branched_from", ...)):
+        choice = choose(output_dir, None, earlier, stage)  # a repeated command continues its branch
+    if named and not choice.checkpoint:
+        choice = choose(output_dir, named, earlier, stage)
     start = TrainerCheckpoint(choice.checkpoint.path) if choice.checkpoint else None
     batch, remarks = Batch.of(args, trainer.accelerator.settings.data_ranks), list(choice.remarks)
     if start:
         batch, said = keep_the_batch(start, args, batch)
         remarks += [note("resume", f"continuing from {start.path}"), *said]
+        remarks += caveats(trainer, start)
     elif resumes:
         remarks.append(note("resume", "there is no checkpoint yet, so the run starts afresh"))
-    if start and getattr(args, "sync_ref_model", False):
-        message = "sync_ref_model: no checkpoint holds the reference model, so it starts anew"
-        remarks.append(warning("not-restored", message))
+    if session.resumes and stage:
+        message = (
+            f"this script trains in {output_dir} again, and --resume cannot tell the two apart"
+        )
+        remarks.append(warning("no-resume", message, hint="give each train() its own output_dir"))
+    if args.optim == "adafactor" and trainer.is_fsdp_enabled:
+        message = "optim: FSDP cannot save adafactor's state, so the first checkpoint will fail"
+        remarks.append(warning("no-resume", message, hint="use adamw_torch"))
     session.tell(tuple(remarks))
 
-    supervision = Supervision(folder, trainer.accelerator, session.save_minutes)
-    facts = {"stage": stage, "batch": batch.facts()}
+    supervision = Supervision(
+        folder, trainer.accelerator, session.save_minutes, session.interruptions
+    )
+    facts = {"stage": stage, "batch": batch.facts(), "learning_rate": args.learning_rate}
     branch = earlier.get("branched_from") if start else None
-    keeper = _Keeper(trainer, supervision, choice, facts, branch, origin or branch)
+    keeper = _Keeper(trainer, supervision, choice, facts, branch, origin or branch, session.resumes)
     trainer.add_callback(keeper)
     try:
         with (
@@ -81,26 +100,31 @@ class _Keeper(TrainerCallback):
     facts: dict[str, Any]  # for each manifest
     branch: str | None  # the checkpoint that the script named, as recorded so far
     branch_once_saved: str | None
+    saves_the_end: bool  # so that a resume does not train a finished run again
 
     def __post_init__(self) -> None:
         self._folder, self._is_due = Path(self.trainer.args.output_dir), False
-        self._prune: Callable[[], None] = lambda: None
+        self._has_ended, self._saved_step = False, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         on_first_rank(self._clear_the_way)
+        if start := self.choice.checkpoint:
+            callbacks = self.trainer.callback_handler.callbacks
+            has_run_out = restore_early_stopping(callbacks, TrainerCheckpoint(start.path))
+            self._has_ended = has_run_out or state.global_step >= state.max_steps
         facts = {"last_step": state.max_steps, "batch": self.facts["batch"]}
         self.run.begin(state.global_step, **facts, branched_from=self.branch)
 
     def _clear_the_way(self) -> None:
         for damaged in self.choice.damaged:
             damaged.set_aside()
+        remove_partial_checkpoints(self._folder, "checkpoint")
         for unfinished in (c for c in list_trainer_checkpoints(self._folder) if c.is_unfinished):
             shutil.rmtree(unfinished.path)
 
     def run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """From a checkpoint of its last step, Trainer would take one more."""
-        state = self.trainer.state
-        if self.choice.checkpoint and state.global_step >= state.max_steps:
+        if self._has_ended:
             self.trainer.control.should_training_stop = True
         else:
             original(*args, **kwargs)
@@ -116,6 +140,8 @@ class _Keeper(TrainerCallback):
             self._ask_for_a_save(args, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        is_unsaved_end = control.should_training_stop and self._saved_step != state.global_step
+        self._is_due |= is_unsaved_end and self.saves_the_end
         if self._is_due:
             self._ask_for_a_save(args, control)
 
@@ -130,36 +156,41 @@ class _Keeper(TrainerCallback):
 
     def save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Trainer prunes as it saves. That must wait until the new one is sound."""
-
-        def prune_later(*args: Any, **kwargs: Any) -> None:
-            self._prune = partial(rotate, *args, **kwargs)
-
-        rotate, arguments = trainer_module.rotate_checkpoints, self.trainer.args
+        arguments = self.trainer.args
         self.run.before_save()
         on_first_rank(self._current().begin)
         with (
             self.run.watch.at_the_disk(),
-            patch.object(trainer_module, "rotate_checkpoints", prune_later),
+            naming_the_cause(self._current()),
+            patch.object(dcp, "FileSystemWriter", partial(Writer, watch=self.run.watch)),
+            patch.object(trainer_module, "rotate_checkpoints", lambda *_, **__: None),
             patch.object(
                 arguments, "save_only_model", arguments.save_only_model and not self._is_due
             ),
         ):
             original(*args, **kwargs)
+        if not self.trainer.control.should_save:  # a script's own call, with no `on_save` to come
+            self._seal()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._seal()
+        self._is_due = False
+        self.run.exit_if_stopped(state.global_step)
+
+    def _seal(self) -> None:
+        self._saved_step = self.trainer.state.global_step
         with self.run.watch.at_the_disk():
             self._current().seal(**self.facts)
             on_first_rank(self._take_the_lead)
-        self._is_due = False
-        self.run.after_save(state.global_step)
-        self.run.exit_if_stopped(state.global_step)
+        self.run.after_save(self._saved_step)
 
     def _take_the_lead(self) -> None:
         """Higher numbers are from an earlier start, and a resume must not go to them."""
         listed = list_trainer_checkpoints(self._folder)
         higher = [each.path.name for each in listed if each.step > self._current().step]
         record(self.run.folder, superseded_checkpoints=higher, branched_from=self.branch_once_saved)
-        self._prune()
+        best = self.trainer.state.best_model_checkpoint
+        prune(self._current(), self.trainer.args.save_total_limit, best)
 
     def _current(self) -> TrainerCheckpoint:
         return TrainerCheckpoint(self._folder / f"checkpoint-{self.trainer.state.global_step}")
