@@ -1,7 +1,9 @@
 """What a Trainer script gets under `launcher run`: stops, sound checkpoints and a run folder."""
 
 import json
+import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import time
@@ -146,6 +148,48 @@ def test_a_finished_run_takes_no_more_steps(script, whole, tmp_path):
     torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (out, whole)))
 
 
+def test_an_optimizer_of_the_scripts_own_keeps_its_state_and_its_betas(script, tmp_path):
+    ours = [*FSDP2, *FSDP1, "--resume"]
+    run(*ours, *script(tmp_path, "--cycle", "--save_steps", 4)).ok()
+    unbroken = losses(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoint-7")
+    assert "continuing from" in run(*ours, *script(tmp_path, "--cycle")).ok().output
+    assert losses(tmp_path) == unbroken
+
+
+def test_early_stopping_keeps_its_count_and_its_end(script, tmp_path):
+    words = [
+        "--patience",
+        3,
+        "--eval_strategy",
+        "steps",
+        "--eval_steps",
+        1,
+        "--save_strategy",
+        "no",
+    ]
+    words += ["--metric_for_best_model", "loss", "--learning_rate", 0]
+    command = [*FSDP2, "--resume", *script(tmp_path, *words)]
+    assert run(*command, fault=stop_in(3)).status == 128 + signal.SIGUSR1
+    for _ in range(2):
+        run(*command).ok()
+        assert len(losses(tmp_path)) == 4 and steps(tmp_path) == [3, 4]
+
+
+def test_a_callbacks_copy_can_be_resumed(script, whole, tmp_path):
+    words = ["--save_steps", 2, "--backup", backup := tmp_path / "backup"]
+    run(*GATHERED, *script(tmp_path / "out", *words), fault=stop_in(2))
+    assert "continuing from" in run(*GATHERED, "--resume", *script(backup)).ok().output
+    assert losses(backup) == losses(whole)[2:]
+
+
+def test_saves_of_weights_alone_never_push_out_the_last_whole_one(script, whole, cut_off):
+    words = ["--save_only_model", "--save_steps", 1, "--save_total_limit", 1]
+    command = [*GATHERED, "--resume", *script(cut_off, *words)]
+    assert run(*command, fault=At(6, _raise)).status == 1 and steps(cut_off) == [4, 6]
+    assert "checkpoint-4" in run(*command).ok().output and losses(cut_off) == losses(whole)
+
+
 def test_the_clock_saves(script, tmp_path):
     words = script(tmp_path, "--save_strategy", "no", "--max_steps", 3)
     run(*FSDP2, "--save_minutes", 1e-9, *words).ok()
@@ -182,6 +226,29 @@ def test_a_failure_is_told_once_and_recorded(script, tmp_path):
     found = record(tmp_path)
     assert (found["status"], found["failure_rank"]) == ("failed", 1)
     assert "a planted fault" in found["failure"] + (tmp_path / "logs/rank-1.log").read_text()
+
+
+def _fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+
+@pytest.mark.parametrize("form", [FSDP2, GATHERED], ids=["sharded", "gathered"])
+def test_a_full_disk_is_named(script, tmp_path, form):
+    failed = run(*form, *script(tmp_path, "--save_steps", 2), fault=At(3, _fill_the_disk, rank=0))
+    assert failed.status == 1 and "File too large" in failed.output.partition("error[")[2]
+    assert (tmp_path / "checkpoint-2/manifest.json").exists()
+
+
+def _end_a_fork():
+    (child := multiprocessing.get_context("fork").Process(target=_sleep)).start()
+    time.sleep(0.2)
+    child.terminate()
+    child.join(10)
+    assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_script_can_still_end_its_own_children(script, tmp_path):
+    run(*FSDP2, *script(tmp_path, "--max_steps", 2), fault=At(1, _end_a_fork)).ok()
 
 
 def _sleep():

@@ -1,5 +1,6 @@
 """TRL's own scripts, as installed, under `launcher run`."""
 
+import shutil
 import signal
 
 import pytest
@@ -22,7 +23,7 @@ COLUMNS = {
 }
 FP32 = ["--profile", "full_shard", "--mixed_precision", "no"]
 LORA = ["--use_peft", "--lora_r", 4, "--lora_dropout", 0.2]
-QLORA = [*LORA, "--load_in_4bit", "--bnb_4bit_quant_storage", "float32"]
+QLORA = [*LORA, "--load_in_4bit"]
 STOPPED = 128 + signal.SIGUSR1
 
 
@@ -75,6 +76,15 @@ def test_a_stop_and_a_kill_in_mid_save_change_no_loss(script, tmp_path, name, ou
     assert losses(out) == losses(tmp_path / "whole") and len(losses(out)) == 7
     torch.testing.assert_close(weights(out), weights(tmp_path / "whole"), atol=0, rtol=0)
     assert record(out)["status"] == "succeeded"
+
+
+def test_qlora_with_its_codes_sharded_resumes(script, tmp_path):
+    options = [*QLORA, "--bnb_4bit_quant_storage", "float32", "--save_steps", 4]
+    run(*(command := [*FP32, "--resume", *script("sft", "out", *options)])).ok()
+    unbroken, out = losses(tmp_path / "out"), tmp_path / "out"
+    shutil.rmtree(out / "checkpoint-7")
+    assert "checkpoint-4" in run(*command).ok().output and losses(out) == unbroken
+    assert record(out)["observed"]["ignored_modules"] == []
 
 
 def test_kto_stops_and_resumes(script, tmp_path):

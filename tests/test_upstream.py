@@ -13,7 +13,7 @@ from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
 from accelerate.utils import fsdp_utils
 from processes import ROOT
-from torch.distributed.fsdp._flat_param import FlatParamHandle
+from torch.distributed.fsdp import _unshard_param_utils
 
 import launcher
 from launcher.config.profile import FOREIGN_KEYS
@@ -45,7 +45,7 @@ def test_strategies_have_torchs_order():
 
 def test_the_places_that_we_patch_are_still_used():
     assert "fsdp2_prepare_auto_wrap_policy(" in inspect.getsource(fsdp_utils.fsdp2_prepare_model)
-    assert "_free_unsharded_flat_param" in inspect.getsource(FlatParamHandle.to_cpu)
+    assert "handle.to_cpu()" in inspect.getsource(_unshard_param_utils)
 
 
 @pytest.mark.parametrize(
