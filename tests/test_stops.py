@@ -42,7 +42,11 @@ class WritingTo:
             fcntl.ioctl(screen, termios.TIOCSCTTY, 0)
             signal.signal(signal.SIGHUP, signal.SIG_DFL)
         os.dup2(screen, 1), os.dup2(screen, 2)
-        Fault(partial(until, self.gate.exists))()
+        Fault(self.wait)()
+
+    def wait(self):
+        self.gate.with_suffix(".reached").touch()
+        until(self.gate.exists)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_the_reader_of_the_output_goes_away(unbroken, tmp_path, screen, number, 
         reader, other_end = pty.openpty()
         path = os.ttyname(other_end)
     command = Command(*words, "--output_dir", run, before=WritingTo(path, gate))
-    until(lambda: len(metrics(run)) == 2)
+    until(gate.with_suffix(".reached").exists)
     os.close(reader)
     os.killpg(command.process.pid, number)
     time.sleep(0.5)

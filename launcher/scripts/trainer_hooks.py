@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDictType
 from wrapt import wrap_function_wrapper
 
 from launcher.config.document import parse_document, read_document
@@ -211,6 +211,9 @@ def hook_trainer(session: Session, module: Any) -> None:
     def supervise(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(trainer.model, FullyShardedDataParallel):  # an evaluation has wrapped it,
             trainer.model_wrapped = trainer.model  # and Trainer would then make no optimizer
+        for module in trainer.model.modules():
+            if isinstance(module, FSDPModule):  # or the optimizer may get weights left gathered
+                module.reshard()
         given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         if given.get("trial") is not None:  # a search makes a folder for each trial
             return original(*args, **kwargs)
