@@ -11,6 +11,7 @@ from launcher.config.options import Entry
 from launcher.config.settings import (
     GROUP_SIZE,
     MODEL_PARALLEL_SIZES,
+    RECOMPUTED_SHARE,
     REPLICATE_SIZE,
     RESHARD,
     SHARD_SIZE,
@@ -41,6 +42,8 @@ def _fold(layer: Layer, below: Strategy) -> Layer:
     _fold_prefetch(layer, "fsdp_forward_prefetch", on=True, off=False)
     _fold_prefetch(layer, "fsdp_backward_prefetch", on="BACKWARD_PRE", off="NO_PREFETCH")
     _fold_wrap_policy(layer)
+    if share := layer.entries.get(RECOMPUTED_SHARE):
+        layer.imply("fsdp_activation_checkpointing", True, share.origin)
     return layer
 
 

@@ -163,6 +163,23 @@ class Recipe(DataOptions):
         spellings={"all": "all"},
         steers=True,
     )
+    optim: Literal["adamw", "adamw_8bit", "muon"] = option(
+        "adamw",
+        "adamw_8bit keeps its moments in 8 bits. "
+        "muon is for the blocks' matrices, with AdamW for the rest.",
+        spellings=dict.fromkeys(["adamw_torch", "adamw_torch_fused"], "adamw")
+        | dict.fromkeys(["adamw_torch_8bit", "adamw_bnb_8bit"], "adamw_8bit"),
+        refused={
+            "paged_adamw_8bit": "nothing is paged here; use adamw_8bit, and offload if need be",
+            "paged_adamw_32bit": "nothing is paged here; use adamw, and offload if need be",
+        },
+    )
+    param_dtype: Literal["fp32", "bf16"] = option(
+        "fp32",
+        "The dtype of trained weights. bf16 keeps no master copy, and rounds stochastically.",
+        spellings={"float32": "fp32", "bfloat16": "bf16"},
+        steers=True,
+    )
     weight_decay: NonNegativeFloat = option(
         0.0, "AdamW's. Norms and biases are spared.", steers=True
     )
@@ -176,6 +193,7 @@ class Recipe(DataOptions):
     lora_rank: NonNegativeInt = option(
         0, "Train a LoRA adapter of this rank; 0 trains all weights.", aliases=("lora_r",)
     )
+    load_in_4bit: bool = option(False, "QLoRA: keep the blocks' frozen matrices in 4-bit NF4.")
     lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.")
     lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", steers=True)
     lora_target_modules: tuple[str, ...] = option(

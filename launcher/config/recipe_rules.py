@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.config.combinations import check_combinations
 from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
 from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
-from launcher.config.settings import KEYS_BY_ANY_NAME, MODEL_PARALLEL_SIZES, Settings
+from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.structures import typed_scalar
 from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, warning
 from launcher.terminal import counted
@@ -93,6 +94,7 @@ def _check_dependents(merge: Merge) -> None:
     evaluation = ("eval_data", "eval_fraction", "dataset_test_split")
     needs = {
         **{key: ("lora_rank",) for key in RECIPE if key.startswith("lora_") and key != "lora_rank"},
+        "load_in_4bit": ("lora_rank",),
         **dict.fromkeys(["eval_steps", "eval_on_start", "eval_samples"], evaluation),
         **dict.fromkeys(["load_best_model_at_end", "early_stopping_patience"], ("eval_steps",)),
     }
@@ -125,16 +127,7 @@ def check_complete(recipe: Recipe) -> list[Diagnostic]:
 
 def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
     """What the built-in trainer cannot do under these settings."""
-    found = [
-        error(
-            "cannot-work",
-            f"the built-in trainer does not use {key}",
-            settings.origin(key),
-            hint=f"pass --{key} 1, or start your own script with `launcher run`",
-        )
-        for key in MODEL_PARALLEL_SIZES
-        if getattr(settings, key) > 1
-    ]
+    found = list(check_combinations(settings, recipe))
     if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
         wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
         found += [

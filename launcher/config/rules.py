@@ -5,6 +5,7 @@ from typing import Any
 from launcher.config.layers import Merge
 from launcher.config.settings import (
     MODEL_PARALLEL_SIZES,
+    RECOMPUTED_SHARE,
     SETTINGS,
     STRATEGY,
     WRAP_CLASSES,
@@ -38,6 +39,9 @@ def apply_rules(merge: Merge) -> None:
     if merge[_CHECKPOINT_OFFLOAD] and not merge[_CHECKPOINTING]:
         hint = f"set {_CHECKPOINTING}: true"
         _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause=_CHECKPOINTING, hint=hint)
+    if merge[RECOMPUTED_SHARE] < 1 and not merge[_CHECKPOINTING]:
+        hint = f"set {_CHECKPOINTING}: true"
+        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause=_CHECKPOINTING, hint=hint)
 
 
 def _cannot(merge: Merge, key: str, instead: Any, *, cause: str, hint: str) -> None:
@@ -64,6 +68,8 @@ def _check_fsdp1(merge: Merge) -> None:
             _cannot(merge, key, 1, cause="fsdp_version", hint=hint)
     if merge[_CHECKPOINT_OFFLOAD]:
         _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause="fsdp_version", hint="set fsdp_version: 2")
+    if merge[RECOMPUTED_SHARE] < 1:
+        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause="fsdp_version", hint="set fsdp_version: 2")
     if merge[_RAM_EFFICIENT] and not merge[_SYNC]:
         hint = f"ranks that load no weights must receive them; set {_SYNC}: true"
         if not merge.given(_RAM_EFFICIENT):

@@ -1,5 +1,6 @@
 """Every setting, declared once."""
 
+import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
@@ -160,6 +161,9 @@ class Settings(Options):
     fsdp_activation_checkpointing: bool = _in(
         FSDP, False, "Recompute each unit's activations in the backward pass."
     )
+    fsdp_activation_checkpointing_fraction: Annotated[float, Field(gt=0, le=1)] = _in(
+        FSDP, 1.0, "The share of units that are recomputed, from the first. Below 1, FSDP2 only."
+    )
     fsdp_activation_checkpointing_offload: bool = _in(
         FSDP, False, "Keep the inputs of recomputed units in CPU memory. FSDP2 only."
     )
@@ -217,16 +221,19 @@ class Settings(Options):
         PARALLELISM, 1, "Ranks that share one copy. By default it follows from the strategy."
     )
     parallelism_config_tp_size: RankCount = _in(
-        PARALLELISM, 1, "Tensor parallel ranks. For your own scripts, on FSDP2."
+        PARALLELISM, 1, "Ranks that split each layer's matrices. FSDP2 only."
     )
     parallelism_config_cp_size: RankCount = _in(
-        PARALLELISM, 1, "Context parallel ranks. For your own scripts, on FSDP2."
+        PARALLELISM, 1, "Ranks that split each row's tokens. FSDP2 only."
     )
     parallelism_config_cp_backend: Literal["torch"] = _in(
         PARALLELISM, "torch", "The implementation of context parallelism."
     )
     parallelism_config_cp_comm_strategy: Literal["allgather", "alltoall"] = _in(
-        PARALLELISM, "allgather", "How context parallel ranks exchange keys and values."
+        PARALLELISM,
+        "allgather",
+        "How a script's context parallel ranks exchange keys and values. "
+        "The built-in trainer always uses alltoall.",
     )
 
     dynamo_backend: Literal["no", "eager", "aot_eager", "inductor", "cudagraphs"] = _in(
@@ -357,6 +364,11 @@ class Settings(Options):
     def ranks_per_machine(self) -> int:
         return self.num_processes // self.num_machines
 
+    def recomputed(self, units: int) -> int:
+        """How many of so many. It rounds up, so that a share is never lost."""
+        share = self.fsdp_activation_checkpointing_fraction * self.fsdp_activation_checkpointing
+        return math.ceil(round(share * units, 9))
+
     def machine_of(self, rank: int) -> int:
         return rank // self.ranks_per_machine
 
@@ -396,4 +408,7 @@ GROUP_SIZE = "fsdp_shard_group_size"
 WRAP_POLICY = "fsdp_auto_wrap_policy"
 WRAP_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 WRAP_THRESHOLD = "fsdp_min_num_params"
-MODEL_PARALLEL_SIZES = ("parallelism_config_tp_size", "parallelism_config_cp_size")
+RECOMPUTED_SHARE = "fsdp_activation_checkpointing_fraction"
+TENSOR_SIZE, CONTEXT_SIZE = "parallelism_config_tp_size", "parallelism_config_cp_size"
+CONTEXT_EXCHANGE = "parallelism_config_cp_comm_strategy"
+MODEL_PARALLEL_SIZES = (TENSOR_SIZE, CONTEXT_SIZE)
