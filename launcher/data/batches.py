@@ -16,6 +16,8 @@ class Shaping:
     packed: bool  # whether the model takes a batch's rows as one sequence
     max_length: int
     few_shapes: bool = False  # for CUDA graphs, which are recorded for each
+    slices: int = 1  # context ranks cut the packed sequence into so many
+    own_slice: int = 0
 
 
 class RowLengths:
@@ -44,22 +46,26 @@ class Batch:
 
 def collate(rows: list[TokenRow], shaping: Shaping) -> Batch:
     rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
-    is_full = all(len(ids) == shaping.max_length for ids, _ in rows)
+    is_full = shaping.slices == 1 and all(len(ids) == shaping.max_length for ids, _ in rows)
     ids, labels, extras = (_packed if shaping.packed and not is_full else _padded)(rows, shaping)
     # Never a row's first token, so the one before is in its row.
     trained = np.flatnonzero(labels != IGNORED_LABEL)
-    return Batch(
-        {"input_ids": torch.tensor(ids, dtype=torch.long), **extras},
-        torch.tensor(trained - 1),
-        torch.tensor(labels.ravel()[trained], dtype=torch.long),
-        is_full,
-    )
+    positions, targets = trained - 1, labels.ravel()[trained]
+    inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
+    if shaping.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
+        length = ids.size // shaping.slices
+        start, is_own = shaping.own_slice * length, positions // length == shaping.own_slice
+        inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
+        positions, targets = positions[is_own] - start, targets[is_own]
+    return Batch(inputs, torch.tensor(positions), torch.tensor(targets, dtype=torch.long), is_full)
 
 
 def _packed(rows: list[TokenRow], shaping: Shaping) -> tuple[Any, Any, dict[str, Any]]:
+    for multiple in [shaping.max_length] * shaping.few_shapes + [shaping.slices]:
+        if rest := -sum(len(ids) for ids, _ in rows) % multiple:
+            rows = [*rows, _idle_row(rest)]
     if shaping.few_shapes:
-        rows = [*rows, _idle_row(-sum(len(ids) for ids, _ in rows) % shaping.max_length)]
-        rows += [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
+        rows = rows + [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
     lengths = [len(ids) for ids, _ in rows]
     ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
     positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -77,6 +77,17 @@ def sharding_only(
     ):
         # They concern how accelerate calls torch, which no user can change.
         warnings.filterwarnings("ignore", "Slicing a flattened dim|The `NO_SHARD` sharding")
+        yield
+
+
+@contextmanager
+def adding_nothing(accelerator: Any, *, splits: bool) -> Iterator[None]:
+    """FSDP2's preparation would make fp32 masters again, and split a model that is split."""
+    steps = () if splits else ("_prepare_tp", "_prepare_cp")
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(accelerator.state, "_mixed_precision", "no"))
+        for step in steps:
+            stack.enter_context(patch.object(accelerator, step, lambda *given: given))
         yield
 
 

@@ -1,6 +1,6 @@
 """An `Accelerator` that prepares models as the settings say, and then checks that it did."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -17,7 +17,7 @@ from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
 from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, weights
 from launcher.fsdp.banner import banner
-from launcher.fsdp.claims import CLAIMS, Claim
+from launcher.fsdp.claims import CLAIMS
 from launcher.fsdp.context_parallel import watch_first_pass
 from launcher.fsdp.mesh import device_mesh
 from launcher.fsdp.placement import Placement
@@ -28,7 +28,7 @@ from launcher.fsdp.plugin import (
     export_variables,
 )
 from launcher.fsdp.ranks import join_ranks
-from launcher.fsdp.readying import Readied, ready_for_sharding
+from launcher.fsdp.readying import Making, Readied, ready_for_sharding
 from launcher.fsdp.units import plain_name, trained_names
 from launcher.fsdp.verify import Verdict, verify
 
@@ -48,8 +48,7 @@ class ShardingAccelerator(Accelerator):
         self.trained: dict[str, str] = {}  # the last model's trained names, and each one's first
         self.saved_names: list[str] = []  # those of its state dict
         self._is_second = False
-        self._read_rows: weights.ReadRows | None = None
-        self._claims: Sequence[Claim] = ()
+        self._making = Making()
         join_ranks(self.settings, placement.device)
         export_variables(placement)
         accelerate_internals.forget_earlier_accelerators()
@@ -93,11 +92,15 @@ class ShardingAccelerator(Accelerator):
         self._refuse_optimizer_of_flat_parameters(models, args)
         if not (models and self.is_fsdp2):  # every other model passes through `prepare_model`
             return super().prepare(*args, device_placement=device_placement)
-        with self._sharding(models[0]) as chosen, accelerate_internals.keeping_the_ties(models[0]):
+        with (
+            self._sharding(models[0]) as chosen,
+            accelerate_internals.keeping_the_ties(models[0]),
+            accelerate_internals.adding_nothing(self, splits=not self._making.splits_itself),
+        ):
             prepared = super().prepare(*args, device_placement=device_placement)
-        if self._read_rows:
+        if read_rows := self._making.read_rows:
             offload = self.settings.fsdp_offload_params
-            weights.read_own_shards(models[0], self._read_rows, keep_on_cpu=offload)
+            weights.read_own_shards(models[0], read_rows, keep_on_cpu=offload)
         depths = (
             self.settings.fsdp_forward_prefetch_depth,
             self.settings.fsdp_backward_prefetch_depth,
@@ -116,22 +119,16 @@ class ShardingAccelerator(Accelerator):
                 plugin = self.state.fsdp_plugin
                 ignored = plugin.ignored_modules or []
                 model = fsdp1.wrap_with_fsdp1(
-                    model, plugin, chosen, ignored, self._mesh, self.device, self._read_rows
+                    model, plugin, chosen, ignored, self._mesh, self.device, self._making.read_rows
                 )
             with accelerate_internals.numbered_by_device(self):
                 model = super().prepare_model(model, device_placement)
         self._verify(model)
         return model
 
-    def prepare_built_model(
-        self, model: nn.Module, claims: Sequence[Claim], read_rows: weights.ReadRows | None
-    ) -> nn.Module:
-        """Also verifies `claims`, and reads the parameters that are on the meta device."""
-        self._claims, self._read_rows = claims, read_rows
-        try:
+    def prepare_built_model(self, model: nn.Module, making: Making) -> nn.Module:
+        with patch.object(self, "_making", making):
             return self.prepare(model)
-        finally:
-            self._claims, self._read_rows = (), None
 
     def prepare_second_model(self, model: nn.Module) -> nn.Module:
         """A reference, a reward model or a teacher: frozen, and no part of what is saved."""
@@ -170,14 +167,13 @@ class ShardingAccelerator(Accelerator):
             if not self._is_second:
                 self.trained = trained_names(model)
                 self.saved_names = list(map(plain_name, model.state_dict()))
-            reads = self._read_rows is not None
-            readied = ready_for_sharding(model, self.settings, self.state, reads_own_shards=reads)
+            readied = ready_for_sharding(model, self.settings, self.state, self._making)
         is_unit = set(readied.units).__contains__
         with accelerate_internals.sharding_only(self.state, is_unit, **readied.plugin_fields):
             yield readied.units
 
     def _verify(self, model: nn.Module) -> None:
-        claims = [*CLAIMS, *self._claims]
+        claims = list({claim.aspect: claim for claim in (*CLAIMS, *self._making.claims)}.values())
         if self._has_a_policy_of_the_scripts():
             claims = [claim for claim in claims if WRAP_POLICY not in claim.keys]
         index = len(self.verdicts)

@@ -17,7 +17,8 @@ class Accumulation:
     def __init__(self, model: Any, accelerator: ShardingAccelerator, passes: int) -> None:
         self._model, self._accelerator, self._passes = model, accelerator, passes
         self._settings = accelerator.settings
-        self._sums: list[torch.Tensor] = []
+        self._sums: list[torch.Tensor] = []  # FSDP1's
+        self._shards: dict[Any, torch.Tensor] = {}  # FSDP2's
 
     @contextmanager
     def of_pass(self, index: int) -> Iterator[None]:
@@ -29,8 +30,11 @@ class Accumulation:
             if self._settings.mesh.replicas > 1:
                 self._model.set_requires_all_reduce(is_last)
             yield
-            if self._passes > 2:
-                torch_internals.widen_unreduced_shards(self._model)
+            if self._passes > 2 and not is_last:
+                is_next_last = index == self._passes - 2
+                torch_internals.add_up_unreduced_shards(
+                    self._model, self._shards, gives_back=is_next_last
+                )
         elif is_last or not self._keeps_whole_gradients():
             yield
         else:

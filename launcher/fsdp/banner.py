@@ -6,6 +6,7 @@ from rich.text import Text
 
 from launcher.config.settings import STRATEGY, Settings
 from launcher.diagnostics import spelled
+from launcher.fsdp.observe import Observation
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.verify import Verdict
 from launcher.terminal import counted
@@ -20,7 +21,7 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
     engine = f"FSDP{observed.fsdp_version}" if observed.fsdp_version else "DDP"
     ranks = counted(settings.num_processes, "GPU" if placement.device == "cuda" else "CPU rank")
     lines = [
-        f"mesh {observed.mesh}, {counted(len(observed.units), 'unit')}, "
+        f"mesh {observed.mesh}{_more_axes(observed)}, {counted(len(observed.units), 'unit')}, "
         f"{observed.parameter_share:.0%} of {observed.parameters:,} parameters on this rank",
         *_origins(settings),
         *(f"adapted: {each.reason}" for each in placement.adapted),
@@ -36,6 +37,12 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
         _state(verdict),
         *(f"\n  {line}" for line in lines),
     )
+
+
+def _more_axes(observed: Observation) -> str:
+    rows = observed.context_split.ranks if observed.context_split else 1
+    sizes = {"layers": observed.tensor_parallel_size, "rows": rows}
+    return "".join(f", {what} split {size} ways" for what, size in sizes.items() if size > 1)
 
 
 def _state(verdict: Verdict) -> tuple[str, str]:

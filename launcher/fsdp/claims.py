@@ -14,6 +14,7 @@ from torch import nn
 
 from launcher.config.settings import (
     GROUP_SIZE,
+    RECOMPUTED_SHARE,
     REPLICATE_SIZE,
     SHARD_SIZE,
     STRATEGY,
@@ -27,6 +28,10 @@ from launcher.fsdp.units import class_names, declared_blocks, plain_name, repeat
 
 Pair = tuple[Any, Any] | None
 NOT_YET = object()  # observed: it shows only in a forward pass
+
+# Aspects for which a model's stage may make its own claim.
+EXCHANGE = "the exchange of keys and values"
+MASTER_DTYPE = "the dtype of the master weights"
 
 _PADDING = 0.05  # FSDP1 pads each unit, which shows in the share of a tiny model
 
@@ -127,7 +132,7 @@ def _mesh(live: Live) -> Pair:
 
 @claim("the share of parameters on a rank", STRATEGY)
 def _share(live: Live) -> Pair:
-    expected = 1 / live.asked.mesh.shards
+    expected = live.seen.tensor_share / live.asked.mesh.shards
     is_close = abs(live.mean_share - expected) <= _PADDING * expected
     return f"{expected:.0%}", f"{expected if is_close else live.mean_share:.0%}"
 
@@ -152,13 +157,13 @@ def _context_parallel(live: Live) -> Pair:
     return expected, split.ranks
 
 
-@claim("the exchange of keys and values", "parallelism_config_cp_comm_strategy")
+@claim(EXCHANGE, "parallelism_config_cp_comm_strategy")
 def _context_exchange(live: Live) -> Pair:
     exchange = live.seen.context_split and live.seen.context_split.exchange
     return (live.asked.parallelism_config_cp_comm_strategy, exchange) if exchange else None
 
 
-@claim("the dtype of the master weights", "mixed_precision")
+@claim(MASTER_DTYPE, "mixed_precision")
 def _master_dtype(live: Live) -> Pair:
     return None if live.asked.mixed_precision == "no" else ("fp32", live.seen.master_dtype)
 
@@ -222,11 +227,13 @@ def _ignored(live: Live) -> Pair:
     return 0, len(named - set(live.seen.ignored_modules))
 
 
-@claim("the number of units not recomputed", "fsdp_activation_checkpointing")
+@claim("the number of units not recomputed", "fsdp_activation_checkpointing", RECOMPUTED_SHARE)
 def _recomputed(live: Live) -> Pair:
     if not live.asked.fsdp_activation_checkpointing:
         return None
-    return 0, len(live.policy_units - set(live.seen.checkpointed_modules))
+    units = live.policy_units
+    kept = len(units) - live.asked.recomputed(len(units))
+    return kept, len(units - set(live.seen.checkpointed_modules))
 
 
 @claim("the number of recomputed modules", "fsdp_activation_checkpointing")

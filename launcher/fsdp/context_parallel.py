@@ -1,4 +1,4 @@
-"""Seeing context parallelism, which torch turns on around each pass and leaves off the model."""
+"""Seeing context parallelism. Ours is in the model's attention, and torch's around each pass."""
 
 import inspect
 from collections.abc import Callable
@@ -30,7 +30,13 @@ def watch_first_pass(model: nn.Module, then: Callable[[], None]) -> None:
     hook = model.register_forward_pre_hook(look, prepend=True)
 
 
-def split_of_first_pass(model: nn.Module) -> Split | None:
+def split_of_rows(model: nn.Module) -> Split | None:
+    """None if only a training pass can tell, and none was watched."""
+    if name := getattr(getattr(model, "config", None), "_attn_implementation", None):
+        from transformers import AttentionInterface
+
+        if group := getattr(AttentionInterface().get(name), "context_group", None):
+            return Split(group.size(), "alltoall")
     return _first_passes.get(model)
 
 

@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.settings import Mesh
 from launcher.fsdp import torch_internals
-from launcher.fsdp.context_parallel import Split, split_of_first_pass
+from launcher.fsdp.context_parallel import Split, split_of_rows
 from launcher.fsdp.placement import DTYPES
 from launcher.fsdp.torch_internals import Compilation, Unit
-from launcher.fsdp.units import class_names, plain_name
+from launcher.fsdp.units import class_names, packed_away, plain_name
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -47,6 +47,7 @@ class Observation:
     compilations: tuple[Compilation, ...] = ()
     device: str = "cpu"  # of the parameters
     tensor_parallel_size: int = 1
+    tensor_share: float = 1.0  # of the parameters, that tensor parallelism leaves to shard
     context_split: Split | None = None  # None unless a forward pass was watched
 
     def to_json(self) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def observe(model: nn.Module) -> Observation:
         compiled_whole=any(len(list(module.parameters())) == tensors for module in compiled),
         compilations=tuple(dict.fromkeys(compiled.values())),
         device=_common(parameter.device.type for parameter in model.parameters()),
-        context_split=split_of_first_pass(model),
+        context_split=split_of_rows(model),
     )
 
 
@@ -100,7 +101,8 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
         "units": {unit.name: unit.parameters for unit in units},
         "ignored_modules": torch_internals.ignored_modules(model),
         "tensor_parallel_size": max(unit.tensor_parallel_size for unit in units),
-        "parameters": parameters,
+        "tensor_share": sum(unit.gathered for unit in units) / parameters,
+        "parameters": parameters + packed_away(model),
         "parameter_share": sum(unit.held for unit in units) / parameters,
         "master_dtype": _dtypes(dtype for unit in units for dtype in unit.trained_dtypes),
         "param_dtype": _dtypes(unit.param_dtype for unit in units),

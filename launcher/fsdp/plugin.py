@@ -104,14 +104,18 @@ def refuse_what_a_plugin_cannot_hold(settings: Settings) -> None:
 def build_parallelism(settings: Settings) -> ParallelismConfig:
     exchange = TorchContextParallelConfig(settings.parallelism_config_cp_comm_strategy)
     with _without_accelerates_variables():
-        return ParallelismConfig(
-            dp_replicate_size=settings.parallelism_config_dp_replicate_size,
+        made = ParallelismConfig(
+            dp_replicate_size=1,
             dp_shard_size=settings.parallelism_config_dp_shard_size,
             tp_size=settings.parallelism_config_tp_size,
             cp_size=settings.parallelism_config_cp_size,
             cp_backend=settings.parallelism_config_cp_backend,
             cp_handler=exchange if settings.parallelism_config_cp_size > 1 else None,
         )
+    # Its constructor refuses replicas beside tensor or context ranks, unless there are shards too.
+    made.dp_replicate_size = settings.parallelism_config_dp_replicate_size
+    made._sizes["dp_replicate"] = made.dp_replicate_size
+    return made
 
 
 def build_dynamo_plugin(settings: Settings) -> TorchDynamoPlugin:

@@ -127,3 +127,21 @@ def on_first_rank(action: Callable[[], Any], group: dist.ProcessGroup | None = N
             refusal = raised
     if refusal := from_first_rank(refusal, group):
         raise refusal
+
+
+def at_first_ranks_call(
+    action: Callable[[Callable[[str], T]], Any],
+    together: Callable[[str], T],
+    group: dist.ProcessGroup,
+) -> None:
+    """As `on_first_rank`, but whenever `action` calls what it is given, all run `together`."""
+
+    def lead() -> None:
+        try:
+            action(lambda name: together(from_first_rank(name, group)))
+        finally:
+            from_first_rank(None, group)
+
+    while not is_first_rank() and (name := from_first_rank(None, group)) is not None:
+        together(name)
+    on_first_rank(lead, group)

@@ -1,5 +1,6 @@
 """The stages that every model passes just before it is sharded, ours or a script's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from launcher.config.settings import Settings
 from launcher.fsdp import weights
+from launcher.fsdp.claims import Claim
 from launcher.fsdp.compiling import compile_blocks
 from launcher.fsdp.recompute import recompute_units
 from launcher.fsdp.units import ignored_modules, select_units
@@ -27,11 +29,19 @@ def choose_units(
     return [unit for unit in select_units(model, plugin, settings) if unit not in whole], ignored
 
 
-def ready_for_sharding(
-    model: nn.Module, settings: Settings, state: Any, *, reads_own_shards: bool
-) -> Readied:
+@dataclass(frozen=True)
+class Making:
+    """What the maker of a model can say of it. A script says none of this."""
+
+    claims: Sequence[Claim] = ()  # each replaces the usual one of its aspect
+    read_rows: weights.ReadRows | None = None  # for the parameters on the meta device
+    keeps_masters: bool = True  # in fp32, under mixed precision
+    splits_itself: bool = False  # over tensor and context ranks
+
+
+def ready_for_sharding(model: nn.Module, settings: Settings, state: Any, making: Making) -> Readied:
     """`state` is accelerate's, which holds the plugins."""
-    if settings.mixed_precision != "no":
+    if settings.mixed_precision != "no" and making.keeps_masters:
         weights.keep_fp32_master_weights(model)
     if settings.dynamo_backend != "no":
         compile_blocks(model, state.dynamo_plugin)
@@ -39,12 +49,16 @@ def ready_for_sharding(
         return Readied()
     plugin = state.fsdp_plugin
     units, ignored = choose_units(model, plugin, settings)
-    rank_0_loads = plugin.cpu_ram_efficient_loading and not reads_own_shards
+    if making.read_rows:
+        weights.read_whole(model, making.read_rows, only=ignored)
+    rank_0_loads = plugin.cpu_ram_efficient_loading and not making.read_rows
+    rank_0_loads &= settings.parallelism_config_tp_size == 1  # its loader drops split weights
     if rank_0_loads or settings.fsdp_sync_module_states:
         weights.broadcast_from_first_rank(list(model.buffers()))
         if settings.is_fsdp2 and not rank_0_loads:
             weights.broadcast_from_first_rank(list(model.parameters()))
     if plugin.activation_checkpointing:
-        units = recompute_units(model, units, offload=plugin.activation_checkpointing_offload)
+        count, offload = settings.recomputed(len(units)), plugin.activation_checkpointing_offload
+        units = [*recompute_units(model, units[:count], offload=offload), *units[count:]]
     fields = {"ignored_modules": ignored or None, "cpu_ram_efficient_loading": rank_0_loads}
     return Readied(units, fields)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import ShardingStrategy as Fsdp1Strategy
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 
 from launcher.config.settings import Mesh
@@ -33,6 +34,7 @@ class Unit:
     mesh: Mesh
     reshards: bool
     parameters: int
+    gathered: int  # fewer, where tensor ranks split them
     held: int  # by this rank
     trained_dtypes: frozenset[torch.dtype]
     offload: bool
@@ -69,6 +71,7 @@ def _fsdp1_unit(name: str, module: Any) -> Unit:
         mesh=Mesh(group, 1) if strategy is Fsdp1Strategy.NO_SHARD else Mesh(replicas, group),
         reshards=strategy in (Fsdp1Strategy.FULL_SHARD, Fsdp1Strategy.HYBRID_SHARD),
         parameters=flat._unpadded_unsharded_size.numel(),
+        gathered=flat._unpadded_unsharded_size.numel(),
         held=flat.numel(),
         trained_dtypes=frozenset([flat.dtype] if flat.requires_grad else []),
         offload=module.cpu_offload.offload_params,
@@ -93,7 +96,8 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
         version=2,
         mesh=Mesh(mesh.size() // mesh.size(-1), mesh.size(-1)),
         reshards=group.post_forward_mesh_info is not None,
-        parameters=sum(each._orig_size.numel() for each in group.fsdp_params),
+        parameters=sum(each.numel() for each in parameters),
+        gathered=sum(each._orig_size.numel() for each in group.fsdp_params),
         held=sum(each._local_tensor.numel() for each in parameters),
         trained_dtypes=frozenset(each.dtype for each in parameters if each.requires_grad),
         offload=isinstance(group.offload_policy, CPUOffloadPolicy),
@@ -228,14 +232,26 @@ def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
             tied.grad_dtype = None
 
 
-def widen_unreduced_shards(model: nn.Module) -> None:
-    """FSDP2 adds the next pass to these in place, and rounds once when the replicas reduce them."""
+def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_back: bool) -> None:
+    """Takes what FSDP2 keeps for the replicas to reduce, to which it would add in 16 bits."""
     for module in model.modules():
         group: Any = isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group
         if group and group._partial_reduce_output is not None:
-            group._partial_reduce_output = wide = group._partial_reduce_output.float()
-            if wide.is_cuda:  # or its memory could be reused while that stream still reads it
-                wide.record_stream(group.comm_ctx.reduce_scatter_stream)
+            shard, group._partial_reduce_output = group._partial_reduce_output, None
+            sums[group] = sums[group].add_(shard) if group in sums else shard.float()
+            if shard.is_cuda:  # or memory could be reused while the other stream still reads it
+                shard.record_stream(torch.cuda.current_stream())
+                sums[group].record_stream(group.comm_ctx.reduce_scatter_stream)
+    while gives_back and sums:
+        group, group._partial_reduce_output = sums.popitem()
+
+
+@cache
+def gather_as_bytes() -> None:
+    """From now on. CUDA copies 16-bit floats by value, and so changes the bits of a NaN."""
+    describe = _fsdp_collectives._get_all_gather_input_metadatas
+    as_bytes: Any = lambda inputs: (*describe(inputs)[:2], torch.uint8)  # noqa: E731
+    _fsdp_collectives._get_all_gather_input_metadatas = as_bytes
 
 
 def unreduced_flat_gradients(model: nn.Module) -> list[torch.Tensor]:

@@ -119,6 +119,11 @@ def parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
 
+def packed_away(model: nn.Module) -> int:
+    """How many more weights the model has than its tensors have elements."""
+    return sum(vars(module).get("packed_away", 0) for module in model.modules())
+
+
 def trained_names(model: nn.Module) -> dict[str, str]:
     """Every name of a trained parameter, with its first. A tied one has several."""
     first = {each: plain_name(name) for name, each in model.named_parameters()}

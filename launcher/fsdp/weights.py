@@ -1,6 +1,6 @@
 """Getting the right values into a model on every rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from launcher.fsdp.ranks import from_first_rank
 from launcher.fsdp.units import plain_name
 
 # Rows of a stored parameter, by the parameter's name.
-ReadRows = Callable[[str, slice], torch.Tensor]
+ReadRows = Callable[[str, Any], torch.Tensor]
 
 
 def keep_fp32_master_weights(model: nn.Module) -> None:
@@ -40,6 +40,15 @@ def broadcast_from_first_rank(tensors: list[torch.Tensor]) -> None:
             tensor.detach().copy_(value)
 
 
+def read_whole(model: nn.Module, read: ReadRows, only: Sequence[nn.Module]) -> None:
+    """Fill the empty parameters of these modules."""
+    wanted = {id(parameter) for module in only for parameter in module.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta and id(parameter) in wanted:
+            value = read(plain_name(name), slice(None) if parameter.ndim else ...)
+            materialize(parameter, value.to("cpu", parameter.dtype, copy=True))
+
+
 def read_own_shards(model: nn.Module, read: ReadRows, *, keep_on_cpu: bool) -> None:
     """Fill the empty parameters of an FSDP2 model, reading only this rank's rows."""
     filled: dict[int, nn.Parameter] = {}
@@ -58,11 +67,21 @@ def read_own_shards(model: nn.Module, read: ReadRows, *, keep_on_cpu: bool) -> N
 def _read_shard(parameter: torch.Tensor, name: str, read: ReadRows) -> torch.Tensor:
     assert isinstance(parameter, DTensor), f"{name} is empty, and FSDP does not manage it"
     mesh = parameter.device_mesh
-    rows = -(-len(parameter) // mesh.size(-1))
-    start = min(rows * mesh.get_local_rank(mesh.ndim - 1), len(parameter))
-    local = read(name, slice(start, min(start + rows, len(parameter))))
+    spans = [range(size) for size in parameter.shape]
+    for axis, placement in reversed(
+        list(enumerate(parameter.placements))
+    ):  # tensor ranks cut first
+        if (dim := getattr(placement, "dim", None)) is not None:
+            count, index = -(-len(spans[dim]) // mesh.size(axis)), mesh.get_local_rank(axis)
+            spans[dim] = spans[dim][index * count : (index + 1) * count]
+    rows, *others = (slice(span.start, span.stop) for span in spans)
+    local = (
+        read(name, rows)[(slice(None), *others)] if spans[0] else torch.empty([*map(len, spans)])
+    )
     return DTensor.from_local(
-        local.to(mesh.device_type, parameter.dtype, copy=True),
+        local.to(
+            mesh.device_type, parameter.dtype, copy=True, memory_format=torch.contiguous_format
+        ),
         mesh,
         parameter.placements,
         shape=parameter.shape,
