@@ -17,6 +17,7 @@ from launcher.fsdp.claims import Claim
 from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft, Product
 from launcher.model.earlier_adapter import config_for_training, load_adapter_weights, with_names
+from launcher.model.tensor_files import TensorFiles
 from launcher.model.text_part import all_outside, path_of
 
 _ALL_LINEAR = "all-linear"
@@ -65,6 +66,10 @@ def _trained_whole(draft: Draft) -> list[str]:
         *((earlier and earlier.config.get("modules_to_save")) or ()),
     ]
     paths = [path for name in named for path in _matches(draft, name)]
+    if earlier and named:  # older peft took any suffix of a path, so "norm" was every norm
+        held, own_name = TensorFiles.open([earlier.weights_file]).entries, draft.text_part.own_name
+        suffixed = (path for path in modules if path.endswith(tuple(named)))
+        paths += [path for path in suffixed if f"{_AROUND}{own_name(path)}.weight" in held]
     edges = [
         path_of(each, base) for each in (base.get_input_embeddings(), base.get_output_embeddings())
     ]

@@ -1,10 +1,12 @@
 """What is to be built, and the model while its stages work on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from launcher.config.devices import Device
 from launcher.config.recipe import Recipe
@@ -19,6 +21,9 @@ from launcher.model.stored import StoredModel
 from launcher.model.text_part import TextPart
 
 DEFAULT_MAX_LENGTH = 1024
+
+Rows = Callable[[Any], torch.Tensor]  # a slice of one tensor's first dimension, or all of it
+Unread = dict[tuple[nn.Module, str], Rows]  # by a parameter's module and its name there
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,12 @@ class Blueprint:
             if stored.adapter
             else recipe
         )
+        if stored.is_4bit:
+            recipe = replace(recipe, load_in_4bit=True)
         stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
         dtype = stored.stored_dtype if stays_frozen else torch.float32
+        if recipe.param_dtype == "bf16" and not stays_frozen:
+            dtype = torch.bfloat16
         return cls(stored, recipe, settings, device, dtype)
 
     @classmethod
@@ -79,6 +88,11 @@ class Draft:
     loss: Loss
     text_part: TextPart
     product: Product
+    unread: Unread  # where the values of the parameters on the meta device will come from
+    on_the_mesh: list[Callable[[DeviceMesh], None]] = field(default_factory=list)  # still to do
+    split: dict[Any, int] = field(
+        default_factory=dict
+    )  # by tensor ranks: a layer, and its dimension
     remarks: list[Diagnostic] = field(default_factory=list)
     fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
 
@@ -89,4 +103,8 @@ class Draft:
     @property
     def shaping(self) -> Shaping:
         blueprint = self.blueprint
-        return Shaping(self.packs_rows, blueprint.max_length, blueprint.settings.records_graphs)
+        graphs, slices = (
+            blueprint.settings.records_graphs,
+            blueprint.settings.parallelism_config_cp_size,
+        )
+        return Shaping(self.packs_rows, blueprint.max_length, graphs, slices)

@@ -1,19 +1,24 @@
 """The one way to build a model: for training, the rehearsal before it, `plan` and `export`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import nn
 
 from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.claims import Claim
-from launcher.fsdp.weights import ReadRows
+from launcher.fsdp.claims import MASTER_DTYPE, Claim
+from launcher.fsdp.readying import Making
+from launcher.fsdp.weights import ReadRows, read_whole
 from launcher.model.adapter import add_adapter
 from launcher.model.blueprint import Blueprint, Draft, Product
+from launcher.model.context_parallel import split_rows
 from launcher.model.fast_path import chunk_loss, pack_attention, recompute_norms
 from launcher.model.loss import PlainLoss
+from launcher.model.quantizing import quantize
+from launcher.model.tensor_parallel import split_layers
 from launcher.model.text_part import TextPart, tied_names
-from launcher.model.weights import Weights
+from launcher.model.weights import Weights, by_name
 
 Stage = Callable[[Draft], Iterable[Claim]]
 
@@ -25,11 +30,22 @@ def freeze_other_senses(draft: Draft) -> Iterable[Claim]:
     return ()
 
 
+def keep_weights_in_bf16(draft: Draft) -> Iterator[Claim]:
+    if draft.blueprint.recipe.param_dtype == "bf16":
+        for parameter in filter(attrgetter("requires_grad"), draft.model.parameters()):
+            parameter.data = parameter.data.bfloat16()
+        yield Claim(("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.seen.master_dtype))
+
+
 # `fsdp/readying.py` has the stages after these, which scripts' models pass too.
 STAGES: tuple[Stage, ...] = (
     freeze_other_senses,
     add_adapter,
+    keep_weights_in_bf16,
+    quantize,
     pack_attention,
+    split_rows,
+    split_layers,
     chunk_loss,
     recompute_norms,
 )
@@ -46,8 +62,11 @@ class Built:
 
     def shard(self, accelerator: ShardingAccelerator) -> nn.Module:
         """Also recomputes, compiles and verifies."""
-        model = self.draft.model.train()
-        return accelerator.prepare_built_model(model, self.claims, self.read_rows)
+        for step in self.draft.on_the_mesh:
+            step(accelerator.torch_device_mesh)
+        keeps_masters = self.draft.blueprint.recipe.param_dtype == "fp32"
+        making = Making(self.claims, self.read_rows, keeps_masters, splits_itself=True)
+        return accelerator.prepare_built_model(self.draft.model.train(), making)
 
 
 def build_model(blueprint: Blueprint, weights: Weights) -> Built:
@@ -55,9 +74,12 @@ def build_model(blueprint: Blueprint, weights: Weights) -> Built:
     model, text_part = base.model, TextPart.of(blueprint.stored, base.model)
     saved = filter(text_part.holds, model.state_dict().keys() - tied_names(model).keys())
     product = Product("model", {text_part.own_name(name): name for name in saved})
-    draft = Draft(
-        blueprint, model, model, base.has_values, PlainLoss(model.config), text_part, product
-    )
+    loss = PlainLoss(model.config)
+    draft = Draft(blueprint, model, model, base.has_values, loss, text_part, product, base.unread)
     claims = [claim for stage in STAGES for claim in stage(draft)]
-    read_rows = base.unread.reader_for(draft.model) if base.unread else None
+    read_rows = by_name(draft.unread, draft.model)
+    draft.unread.clear()  # the draft outlives the loading, and a reader may hold tensors
+    if read_rows and not blueprint.settings.fsdp_cpu_ram_efficient_loading:
+        read_whole(draft.model, read_rows, only=[draft.model])
+        read_rows = None
     return Built(draft, claims, tied_names(draft.model), read_rows)

@@ -52,11 +52,13 @@ def pack_attention(draft: Draft) -> Iterator[Claim]:
             draft.fast_path["varlen"] = True
         config._attn_implementation = expected = register_packed_attention(with_kernel=with_kernel)
     if expected:
-        yield Claim(
-            ("attn_implementation",),
-            "the attention",
-            lambda live: (expected, _attention(live.model)),
-        )
+        yield attention_claim(expected)
+
+
+def attention_claim(name: str) -> Claim:
+    return Claim(
+        ("attn_implementation",), "the attention", lambda live: (name, _attention(live.model))
+    )
 
 
 def chunk_loss(draft: Draft) -> Iterator[Claim]:
@@ -79,8 +81,9 @@ def recompute_norms(draft: Draft) -> Iterable[Claim]:
     It changes no number and no setting asks for it, so there is nothing to claim.
     """
     settings = draft.blueprint.settings
-    is_done_otherwise = settings.dynamo_backend != "no" or settings.fsdp_activation_checkpointing
-    for block in repeated_blocks(draft.base) if _is_served(draft) and not is_done_otherwise else ():
+    blocks = repeated_blocks(draft.base)
+    applies = _is_served(draft) and settings.dynamo_backend == "no"
+    for block in blocks[settings.recomputed(len(blocks)) :] if applies else ():
         for module in block.modules():
             if type(module).__name__.endswith("RMSNorm"):
                 options: Any = {"use_reentrant": False, "preserve_rng_state": False}

@@ -13,7 +13,6 @@ from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
     rename_source_key,
-    revert_weight_conversion,
 )
 
 from launcher.diagnostics import Diagnostic, LauncherError, warning
@@ -30,7 +29,8 @@ class Layout:
     stored: StoredModel
     files: TensorFiles
     names: dict[str, str]  # of the keys that the model loads
-    converted: frozenset[str]  # keys that loading fuses or splits
+    converted: dict[str, str]  # keys that loading fuses or splits, each with its pattern
+    converters: list[Any]
     aliases: dict[str, str]  # the second name of each tied weight, and its first
     missing: tuple[str, ...]  # names that no key gives
     kept_in_fp32: tuple[str, ...]  # parts of names
@@ -40,8 +40,8 @@ class Layout:
         model = stored.outline()
         state, conversions = model.state_dict(), get_model_conversion_mapping(model)
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        names, converted, aliases = {}, set(), tied_names(model)
+        converters = converters_of(model)
+        names, converted, aliases = {}, {}, tied_names(model)
         for key, entry in files.entries.items():
             name, pattern = rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
@@ -51,7 +51,7 @@ class Layout:
             if name in state:
                 names[key] = name
                 if pattern:
-                    converted.add(key)
+                    converted[key] = pattern
                 else:
                     _check_shape(stored, key, entry.shape, tuple(state[name].shape))
         given = {aliases.get(name, name) for name in names.values()}
@@ -62,7 +62,7 @@ class Layout:
             else tuple(name for name, _ in model.named_parameters() if name not in given)
         )
         strict = tuple(model._keep_in_fp32_modules_strict or ())
-        return cls(stored, files, names, frozenset(converted), aliases, missing, strict)
+        return cls(stored, files, names, converted, converters, aliases, missing, strict)
 
     def remarks(self) -> Iterator[Diagnostic]:
         if self.missing:
@@ -93,9 +93,8 @@ class Layout:
     def first_name(self, key: str) -> str:
         return self.aliases.get(self.names[key], self.names[key])
 
-    def under_their_keys(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Undoes the conversions, such as the fusing of experts."""
-        return revert_weight_conversion(self.stored.outline(), weights) if weights else {}
+    def converter_of(self, key: str) -> Any:
+        return next(each for each in self.converters if self.converted[key] in each.source_patterns)
 
     @cached_property
     def usual_dtype(self) -> torch.dtype:
@@ -105,8 +104,10 @@ class Layout:
         return sizes.most_common(1)[0][0]
 
 
-def converts_on_loading(model: Any) -> bool:
-    return any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model))
+def converters_of(model: Any) -> list[Any]:
+    return [
+        each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)
+    ]
 
 
 def _check_shape(

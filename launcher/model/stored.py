@@ -32,6 +32,8 @@ class StoredModel:
     commit: str | None = None  # on the Hub
     adapter: "StoredAdapter | None" = None  # that training is to go on with
     vocabulary_in_files: int | None = None  # if the config's has grown past it
+    is_4bit: bool = False  # in its files; the config no longer says so
+    left_whole: frozenset[str] = frozenset()  # the layers of such files that are not 4-bit
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -79,13 +81,13 @@ class StoredModel:
         model.tie_weights()
         return model
 
-    def outline(self) -> Any:
+    def outline(self, dtype: torch.dtype = torch.float32) -> Any:
         """The names and shapes of the model in its own class."""
         with no_init_weights():
             if not self.wrapper_class:
-                return self.empty_model()
+                return self.empty_model(dtype)
             with explained(self.name), init_empty_weights(include_buffers=False):
-                model = self.wrapper_class._from_config(deepcopy(self.config))
+                model = self.wrapper_class._from_config(deepcopy(self.config), dtype=dtype)
         model.tie_weights()
         return model
 

@@ -1,52 +1,98 @@
-"""Reading slices of a model's parameters straight from its safetensors files."""
+"""Reading slices of a model's parameters straight from its files, under whatever names."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
+from transformers.core_model_loading import Concatenate, MergeModulelist, dot_natural_key
 
-from launcher.fsdp.weights import ReadRows
-from launcher.model.layout import converts_on_loading
-from launcher.model.tensor_files import TensorFiles
+from launcher.diagnostics import LauncherError
+from launcher.model.layout import Layout
+from launcher.model.text_part import TextPart, tied_names
 from launcher.model.vocabulary import grown
 
 
 class StoredWeights:
-    def __init__(self, files: TensorFiles, model: Any) -> None:
+    def __init__(self, layout: Layout, model: Any) -> None:
         """`model` is an empty transformers model, before any adapter renames its parameters."""
-        self._files, self._model = files, model
-        self._keys: dict[int, set[str]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}  # in the model
-        prefix = f"{model.base_model_prefix}."
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            keys = {name, name.removeprefix(prefix)} & files.entries.keys()
-            self._keys.setdefault(id(tensor), set()).update(keys)
-            self._shapes |= dict.fromkeys(keys, tuple(tensor.shape))
+        self._layout, self._files, self._model = layout, layout.files, model
+        self._own_name = TextPart.of(layout.stored, model).own_name
+        self._shapes = {name: each.shape for name, each in model.state_dict().items()}
+        by_own_name, aliases = defaultdict(list), tied_names(model)
+        for key in sorted(layout.names, key=dot_natural_key):
+            by_own_name[layout.names[key]].append(key)
+        self._keys: dict[str, list[str]] = defaultdict(list)
+        for name in self._shapes:
+            self._keys[aliases.get(name, name)] += by_own_name[self._own_name(name)]
 
-    def match_the_model(self) -> bool:
-        """False if transformers must rename or convert them, as when it fuses experts."""
-        is_each_stored_once = all(len(keys) == 1 for keys in self._keys.values())
-        return (
-            self._files.can_be_sliced
-            and is_each_stored_once
-            and not converts_on_loading(self._model)
-        )
+    def obstacle(self) -> str | None:
+        """Why only transformers can load them, if that is so."""
+        if not self._files.can_be_mapped:
+            return "they are in pickles of an old kind"
+        for name, _ in self._model.named_parameters():
+            if not (keys := self._keys[name]):
+                return f"no tensor of theirs is {name}"
+            if keys[0] in self._layout.converted:
+                self._check_parts(name)
+            elif not self._are_equal(keys):
+                message = f"{' and '.join(keys)} differ, though the config ties them"
+                hint = "set tie_word_embeddings to false in its config.json"
+                raise LauncherError.of("bad-weights", message, hint=hint)
+        return None
 
     def load_buffers(self) -> None:
-        for buffer in self._model.buffers():
-            if id(buffer) in self._keys:
-                buffer.copy_(self.read(self._key_of(buffer), ...))
+        for name, buffer in self._model.named_buffers():
+            if self._keys[name]:
+                is_exact = any(part in name for part in self._layout.kept_in_fp32)
+                dtype = torch.float32 if is_exact else buffer.dtype
+                buffer.data = self.read(name, ...).to(dtype, copy=True)
 
-    def reader_for(self, model: torch.nn.Module) -> ReadRows:
-        """By the names in `model`, which may be an adapter around the one that we were given."""
-        every = model.named_parameters(remove_duplicate=False)
-        keys = {name: self._key_of(parameter) for name, parameter in every if parameter.is_meta}
-        return lambda name, rows: self.read(keys[name], rows)
-
-    def read(self, key: str, rows: Any) -> torch.Tensor:
-        stored, wanted = self._files.entries[key].shape, self._shapes[key]
+    def read(self, name: str, rows: Any) -> torch.Tensor:
+        key, wanted = self._keys[name][0], self._shapes[name]
+        if key in self._layout.converted:
+            return self._converted(name, rows, self._files.read)
+        stored = self._files.entries[key].shape
         if stored != wanted and range(wanted[0])[rows].stop > stored[0]:  # rows of new tokens
             return grown(self._files.read(key), wanted[0])[rows]
         return self._files.read(key, rows)
 
-    def _key_of(self, tensor: torch.Tensor) -> str:
-        return next(iter(self._keys[id(tensor)]))
+    def _converted(self, name: str, rows: Any, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        """By transformers' own steps. Of experts that are stacked, only these rows' are read."""
+        patterns, own_name = self._layout.converted, self._own_name(name)
+        by_pattern = defaultdict(list)
+        for key in self._keys[name]:
+            by_pattern[patterns[key]].append(key)
+        converter = deepcopy(self._layout.converter_of(self._keys[name][0]))
+        early, late = (rows, ...) if rows is not ... and _stacks(converter) else (slice(None), rows)
+        for pattern, keys in by_pattern.items():
+            for key in keys[early]:
+                converter.add_tensor(own_name, key, pattern, read(key))
+        made = converter.convert(own_name, model=self._model, config=self._model.config)[own_name]
+        return (made[0] if isinstance(made, list) else made)[late]
+
+    def _check_parts(self, name: str) -> None:
+        """A missing expert would shift the others."""
+        entries, shape = self._files.entries, None
+        with suppress(RuntimeError, LookupError):
+            shape = self._converted(
+                name, ..., lambda k: torch.empty(entries[k].shape, device="meta")
+            ).shape
+        if shape != self._shapes[name]:
+            wanted = f"{name} of {list(self._shapes[name])}, as its config asks"
+            message = f"the tensors of {self._layout.stored.name} do not make up a {wanted}"
+            raise LauncherError.of("bad-weights", message, hint="restore the config, or the files")
+
+    def _are_equal(self, keys: list[str]) -> bool:
+        (first, *others), read = keys, self._files.read
+        height = self._files.entries[first].shape[0] if others else 0
+        parts = (slice(start, min(start + 4096, height)) for start in range(0, height, 4096))
+        return all(read(first, rows).equal(read(key, rows)) for rows in parts for key in others)
+
+
+def _stacks(converter: Any) -> bool:
+    first, *others = converter.operations
+    joins_within_rows = all(isinstance(each, Concatenate) and each.dim > 0 for each in others)
+    return isinstance(first, MergeModulelist) and first.dim == 0 and joins_within_rows

@@ -1,24 +1,28 @@
 """Where a model's first weights come from. Each function here starts a build."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import nn
 from transformers.initialization import no_init_weights
 
 from launcher.fsdp.ranks import is_first_rank
-from launcher.model.blueprint import Blueprint
+from launcher.fsdp.weights import ReadRows
+from launcher.model.blueprint import Blueprint, Unread
+from launcher.model.layout import Layout
+from launcher.model.random_weights import RandomWeights
 from launcher.model.stored_weights import StoredWeights
-from launcher.model.tensor_files import TensorFiles
 
 
 @dataclass(frozen=True)
 class Base:
     model: Any
     has_values: bool = True  # now, or once it is sharded
-    unread: StoredWeights | None = None  # each rank reads its own shards from these
+    unread: Unread = field(default_factory=dict)
 
 
 Weights = Callable[[Blueprint], Base]
@@ -30,25 +34,41 @@ def meta_weights(blueprint: Blueprint) -> Base:
 
 
 def random_weights(blueprint: Blueprint) -> Base:
-    if _leaves_loading_to_rank_0(blueprint):
-        return Base(_empty(blueprint))
-    torch.manual_seed(blueprint.recipe.seed)
-    return Base(blueprint.stored.random_model(blueprint.dtype, **_options(blueprint)))
+    make = partial(blueprint.stored.random_model, blueprint.dtype, **_options(blueprint))
+    drawn = RandomWeights(make, blueprint.recipe.seed)
+    return Base(drawn.empty, unread=unread_of(drawn.empty, drawn.read))
 
 
-def stored_weights(files: TensorFiles, blueprint: Blueprint) -> Base:
-    """RAM-efficient loading reads shard by shard where it can, and else loads on rank 0 alone."""
+def stored_weights(layout: Layout, blueprint: Blueprint) -> Base:
+    """Each rank reads its own rows. What only transformers can read, rank 0 loads whole."""
     settings = blueprint.settings
-    if settings.fsdp_cpu_ram_efficient_loading and not settings.fsdp_ignored_modules:
-        unread = StoredWeights(files, empty := _empty(blueprint))
-        if unread.match_the_model():
-            unread.load_buffers()
-            return Base(empty, unread=unread)
-    return (
-        Base(_empty(blueprint))
-        if _leaves_loading_to_rank_0(blueprint)
-        else whole_weights(blueprint)
+    if settings.fsdp_cpu_ram_efficient_loading or blueprint.recipe.load_in_4bit:
+        stored = StoredWeights(layout, empty := _empty(blueprint))
+        if stored.obstacle() is None or blueprint.stored.is_4bit:
+            stored.load_buffers()
+            return Base(empty, unread=unread_of(empty, stored.read))
+    leaves_it_to_rank_0 = (
+        settings.fsdp_cpu_ram_efficient_loading and settings.parallelism_config_tp_size == 1
     )
+    if leaves_it_to_rank_0 and not is_first_rank():
+        return Base(_empty(blueprint))
+    return whole_weights(blueprint)
+
+
+def unread_of(model: nn.Module, read: ReadRows) -> Unread:
+    """By place, which an adapter leaves as it is. A tied weight is read by its first name."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {
+        (module, name): partial(read, first[parameter])
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+
+
+def by_name(unread: Unread, model: nn.Module) -> ReadRows | None:
+    paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
+    readers = {paths[module] + name: rows for (module, name), rows in unread.items()}
+    return (lambda name, rows: readers[name](rows)) if readers else None
 
 
 def whole_weights(blueprint: Blueprint, *, in_own_class: bool = False) -> Base:
@@ -58,10 +78,6 @@ def whole_weights(blueprint: Blueprint, *, in_own_class: bool = False) -> Base:
         return Base(
             blueprint.stored.pretrained_model(blueprint.dtype, in_own_class=in_own_class, **options)
         )
-
-
-def _leaves_loading_to_rank_0(blueprint: Blueprint) -> bool:
-    return blueprint.settings.fsdp_cpu_ram_efficient_loading and not is_first_rank()
 
 
 def _empty(blueprint: Blueprint) -> Any:
