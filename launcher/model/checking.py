@@ -23,9 +23,9 @@ def check_finite(written: TensorFiles, keys: Iterable[str]) -> None:
             )
 
 
-def check_names(names: Iterable[str], layout: Layout) -> None:
+def check_names(names: Iterable[str], of_the_class: Iterable[str]) -> None:
     """A trained tensor under a wrong name would leave the source's untrained one in its place."""
-    if strange := set(names) - layout.stored.outline().state_dict().keys():
+    if strange := set(names) - set(of_the_class):
         raise _unfaithful(f"its class has no {min(strange)}")
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,10 @@ from launcher.model.merging import merge_adapter
 from launcher.model.stored import StoredModel
 from launcher.model.weights import meta_weights
 from launcher.model.writing import (
+    OnDemand,
     holds_an_adapter,
     model_folder,
     require_room,
-    saved_dtype,
     write_adapter,
     write_afresh,
     write_like_the_source,
@@ -96,26 +96,24 @@ def _from_checkpoint(
     manifest = checkpoint.manifest()
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     if holds_an_adapter(folder):
-        weights = _read_weights(checkpoint, lambda _: torch.float32)
+        weights = _weights_of(checkpoint)
         # Without that key, an adapter holds LoRA's two matrices alone.
         names = manifest.get("saved_as") or {name.replace(".default", ""): name for name in weights}
-        write_adapter(folder, {saved: weights[live] for saved, live in names.items()}, dtype)
+        write_adapter(
+            folder, {saved: weights[live].float() for saved, live in names.items()}, dtype
+        )
         return []
     stored = find_model(str(folder), trust_remote_code=trust_remote_code)
     layout, remarks = _layout_of_the_source(stored, manifest["identity"], folder)
     if layout is None:
         usual = dtype or stored.stored_dtype
-        write_afresh(folder, _read_weights(checkpoint, lambda _: usual), stored, usual)
+        write_afresh(folder, _weights_of(checkpoint), stored, usual)
         return remarks
     require_room(folder, layout.size(dtype))
     names = build_model(Blueprint.plain(stored, torch.float32), meta_weights).draft.product.names
-    dtypes = {
-        names[name]: each for name, each in layout.dtypes_by_name(dtype).items() if name in names
-    }
-    weights = _read_weights(checkpoint, lambda name: dtypes.get(name, torch.float32))
-    return write_like_the_source(
-        folder, {own: weights[live] for own, live in names.items()}, layout, dtype
-    )
+    weights = _weights_of(checkpoint)
+    own = OnDemand(names, lambda name: weights[names[name]])
+    return write_like_the_source(folder, own, layout, dtype)
 
 
 def _layout_of_the_source(
@@ -141,19 +139,15 @@ def _layout_of_the_source(
     return layout, []
 
 
-def _read_weights(
-    checkpoint: Checkpoint, dtype_of: Callable[[str], torch.dtype]
-) -> dict[str, torch.Tensor]:
-    """Loading casts tensor by tensor, so there is only ever this one copy."""
-    listed: Any = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
-    entries = {
-        k.removeprefix("model."): v
-        for k, v in listed.state_dict_metadata.items()
-        if k.startswith("model.")
-    }
-    weights = {
-        name: torch.empty(entry.size, dtype=saved_dtype(entry.properties.dtype, dtype_of(name)))
-        for name, entry in entries.items()
-    }
-    dcp.load({"model": weights}, checkpoint_id=checkpoint.path / TENSORS, no_dist=True)
-    return weights
+def _weights_of(checkpoint: Checkpoint) -> OnDemand:
+    reader: Any = dcp.FileSystemReader(checkpoint.path / TENSORS)
+    reader.read_metadata = cache(reader.read_metadata)
+    entries = reader.read_metadata().state_dict_metadata
+
+    def read(name: str) -> torch.Tensor:
+        entry = entries[f"model.{name}"]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+        dcp.load({"model": {name: tensor}}, storage_reader=reader, no_dist=True)
+        return tensor
+
+    return OnDemand({k.removeprefix("model.") for k in entries if k.startswith("model.")}, read)

@@ -1,7 +1,8 @@
-"""A model's weight files: what each holds, and its tensors one at a time."""
+"""A model's weight files: what each holds, and its tensors one at a time, in or out."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -43,6 +44,12 @@ class TensorFiles:
     def can_be_sliced(self) -> bool:
         return all(entry.file.suffix == ".safetensors" for entry in self.entries.values())
 
+    @property
+    def can_be_mapped(self) -> bool:
+        """Whether reading one tensor leaves the others on the disk."""
+        files = {entry.file for entry in self.entries.values()}
+        return all(path.suffix == ".safetensors" or is_zipfile(path) for path in files)
+
     @cached_property
     def fingerprint(self) -> str:
         """Of every tensor's first and last row, which is quick and shows further training."""
@@ -81,3 +88,41 @@ def _entries(path: Path) -> dict[str, Entry]:
 
 def _unpickled(path: Path) -> dict[str, torch.Tensor]:
     return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+
+
+def write_tensor_files(
+    outlines: Mapping[Path, Mapping[str, torch.Tensor]], tensors: Iterable[tuple[str, torch.Tensor]]
+) -> None:
+    """Takes the tensors one at a time and in any order, where safetensors would want all at once.
+
+    `outlines` has each file's keys, with their shapes and dtypes as tensors on the meta device.
+    """
+    places = {
+        key: (path, offset, outline[key])
+        for path, outline in outlines.items()
+        for key, offset in _write_header(path, outline).items()
+    }
+    for key, tensor in tensors:
+        path, offset, outline = places.pop(key)
+        if tensor.shape != outline.shape:
+            raise ValueError(f"{key} is {list(tensor.shape)}, and not {list(outline.shape)}")
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(tensor.detach().to(outline.dtype).reshape(-1).view(torch.uint8).numpy().data)
+        del tensor  # before the next one is made
+    if places:
+        raise ValueError(f"{min(places)} was never written")
+
+
+def _write_header(path: Path, outline: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """Returns where each tensor is to start. The widest dtypes come first, so all are aligned."""
+    names = {dtype: name for name, dtype in str_to_torch_dtype.items()}
+    header: dict[str, Any] = {}
+    end = 0
+    for key, each in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        span = [end, end := end + each.nbytes]
+        header[key] = {"dtype": names[each.dtype], "shape": list(each.shape), "data_offsets": span}
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {key: 8 + len(text) + entry["data_offsets"][0] for key, entry in header.items()}

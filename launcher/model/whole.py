@@ -1,4 +1,4 @@
-"""A stored model with its adapter, whole in this process, as its users would load it."""
+"""A stored model with its adapter, in this one process, as its users would load it."""
 
 import warnings
 from functools import partial
@@ -7,16 +7,39 @@ from typing import Any
 import torch
 
 from launcher.extras import import_extra
+from launcher.fsdp.weights import read_whole
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
+from launcher.model.finding import weight_files
+from launcher.model.layout import Layout
 from launcher.model.stored import StoredModel, explained
+from launcher.model.stored_weights import StoredWeights
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.weights import whole_weights
 
 
 def load_whole(stored: StoredModel, dtype: torch.dtype) -> Any:
-    weights = partial(whole_weights, in_own_class=_fits_the_own_class(stored))
-    model = build_model(Blueprint.plain(stored, dtype), weights).draft.base
+    return with_its_adapter(load_base(stored, dtype), stored)
+
+
+def load_base(stored: StoredModel, dtype: torch.dtype) -> Any:
+    if not stored.is_4bit:
+        weights = partial(whole_weights, in_own_class=_fits_the_own_class(stored))
+        return build_model(Blueprint.plain(stored, dtype), weights).draft.base
+    model = empty_base(stored, dtype)
+    source = StoredWeights(Layout.of(stored, weight_files(stored)), model)
+    source.load_buffers()
+    read_whole(model, source.read, only=[model])
+    return model
+
+
+def empty_base(stored: StoredModel, dtype: torch.dtype) -> Any:
+    model = stored.outline(dtype) if _fits_the_own_class(stored) else stored.empty_model(dtype)
+    model.generation_config = stored.generation_config or model.generation_config
+    return model
+
+
+def with_its_adapter(model: Any, stored: StoredModel) -> Any:
     if stored.adapter is None:
         return model.eval()
     peft = import_extra("peft", extra="lora")

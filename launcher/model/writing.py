@@ -1,29 +1,54 @@
 """A model's or an adapter's weights, written as the source stores them, and then checked."""
 
 import json
+import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import chain, groupby
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.diagnostics import Diagnostic, RunError, warning
-from launcher.model.belongings import GENERATION_CONFIG, edit_config
+from launcher.model.belongings import edit_config
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.checking import check_against_source, check_finite, check_names
-from launcher.model.layout import Layout
+from launcher.model.layout import Layout, converters_of
 from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
-from launcher.model.tensor_files import TensorFiles
+from launcher.model.tensor_files import TensorFiles, write_tensor_files
 from launcher.model.weights import meta_weights
 from launcher.runs.files import appearing_whole
 from launcher.terminal import size
 
-Weights = dict[str, torch.Tensor]
+Weights = Mapping[str, torch.Tensor]
+Keyed = tuple[str, torch.Tensor]
+
+_SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class OnDemand(Weights):
+    """Weights that are fetched when they are asked for, and not kept."""
+
+    names: Collection[str]
+    fetch: Callable[[str], torch.Tensor]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.fetch(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 def holds_an_adapter(folder: Path) -> bool:
@@ -40,9 +65,7 @@ def model_folder(folder: Path) -> Iterator[Path]:
     try:
         with appearing_whole(folder) as partial:
             yield partial
-            for weights in partial.glob("*.safetensors"):  # safetensors lets only their owner read
-                weights.chmod(partial.stat().st_mode & 0o666)
-    except (OSError, SafetensorError) as failure:
+    except OSError as failure:
         cause = getattr(failure, "strerror", None) or failure
         raise RunError.of("save-failed", f"cannot write {folder}: {cause}") from None
 
@@ -60,31 +83,43 @@ def write_adapter(folder: Path, weights: Weights, dtype: torch.dtype | None) -> 
         key: each.to(saved_dtype(each.dtype, dtype)) if dtype and each.ndim > 1 else each
         for key, each in weights.items()
     }
-    _save(weights, folder / ADAPTER_WEIGHTS)
+    _write_files(folder, {ADAPTER_WEIGHTS: weights}, weights.items())
     check_finite(TensorFiles.open([folder / ADAPTER_WEIGHTS]), weights)
 
 
 def write_like_the_source(
-    folder: Path,
-    weights: Weights,
-    layout: Layout,
-    dtype: torch.dtype | None,
-    changed: Collection[str] | None = None,
+    folder: Path, weights: Weights, layout: Layout, dtype: torch.dtype | None
 ) -> list[Diagnostic]:
-    """`weights` go by name, of which `changed` differ from the source's. The rest is copied."""
-    check_names(weights, layout)
-    changed = weights.keys() if changed is None else changed
-    new, used = {}, set()
-    for key in layout.names.keys() - layout.converted:
+    """`weights` go by name, and are asked for one at a time. The rest is copied from the source."""
+    model, entries = layout.stored.outline(), layout.files.entries
+    check_names(weights, shapes := model.state_dict())
+    direct: dict[str, str] = {}
+    for key in sorted(layout.names.keys() - layout.converted.keys()):
         name = layout.names[key] if layout.names[key] in weights else layout.first_name(key)
-        used.add(name)
-        if name in changed:
-            new[key] = weights[name]
-    new |= layout.under_their_keys(
-        {name: value for name, value in weights.items() if name not in used}
-    )
+        direct |= {key: name} if name in weights else {}
+    others = sorted(weights.keys() - direct.values())
+    new = {key: shapes[name] for key, name in direct.items()}
+    new |= dict(_under_their_keys(model, others, shapes))
     outdated = {key for key in layout.converted if key not in new and layout.names[key] in weights}
-    _write_files(folder, new, outdated, layout, dtype)
+    copied = sorted(entries.keys() - new.keys() - outdated)
+
+    files: dict[Path, dict[str, torch.Tensor]] = {}
+    for key in sorted(entries.keys() - outdated, key=lambda key: entries[key].file):
+        shape = new[key].shape if key in new else entries[key].shape
+        outline = torch.empty(shape, dtype=layout.dtype_of(key, dtype), device="meta")
+        files.setdefault(entries[key].file, {})[key] = outline
+    shards = list(files.values()) or [{}]
+    for key in new.keys() - entries.keys():
+        shards[-1][key] = new[key].to(
+            saved_dtype(new[key].dtype, dtype or layout.stored.stored_dtype)
+        )
+    tensors = chain(
+        ((key, weights[name]) for key, name in direct.items()),
+        _under_their_keys(model, others, weights),
+        ((key, layout.files.read(key)) for key in copied),
+    )
+    _write_shards(folder, shards, tensors)
+
     if dtype:
         edit_config(folder, dtype=str(dtype).removeprefix("torch."))
     written = TensorFiles.open(folder.glob("*.safetensors"))
@@ -99,54 +134,44 @@ def write_like_the_source(
 def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: torch.dtype) -> None:
     """For a model that has no source's files to follow. `weights` go by their live names."""
     model = build_model(Blueprint.plain(stored, dtype), meta_weights).draft.base
-    model.load_state_dict(weights, assign=True, strict=False)
-    model.tie_weights()
-    generation = folder / GENERATION_CONFIG
-    kept = generation.read_bytes() if generation.exists() else None
-    model.save_pretrained(folder)
-    if kept:  # copied as it is: saving it would refuse settings that loading accepts
-        generation.write_bytes(kept)
+    model.config.architectures, model.config.dtype = [type(model).__name__], dtype
+    model.config.save_pretrained(folder)
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    for key, each in _under_their_keys(model, names := sorted(weights), model.state_dict()):
+        if sum(other.nbytes for other in shards[-1].values()) > _SHARD_BYTES:
+            shards.append({})
+        shards[-1][key] = each.to("meta", saved_dtype(each.dtype, dtype))
+    _write_shards(folder, shards, _under_their_keys(model, names, weights))
     written = TensorFiles.open(folder.glob("*.safetensors"))
     check_finite(written, written.entries)
 
 
-def _write_files(
-    folder: Path, new: Weights, dropped: set[str], layout: Layout, dtype: torch.dtype | None
-) -> None:
-    """One for each of the source's, so that only one of those is in memory at a time."""
-    entries = layout.files.entries
-    kept = sorted(entries.keys() - dropped, key=lambda key: entries[key].file)
-    shards = [list(keys) for _, keys in groupby(kept, key=lambda key: entries[key].file)] or [[]]
-    shards[-1] += new.keys() - entries.keys()
-    file_of: dict[str, str] = {}
-    total = 0
-    for number, keys in enumerate(shards, start=1):
-        name = "model" + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
-        tensors = {key: new[key] if key in new else layout.files.read(key) for key in keys}
-        for key, value in tensors.items():
-            otherwise = saved_dtype(value.dtype, dtype or layout.stored.stored_dtype)
-            tensors[key] = value.to(layout.dtype_of(key, dtype) if key in entries else otherwise)
-        _save(tensors, folder / name)
-        file_of, total = (
-            file_of | dict.fromkeys(keys, name),
-            total + sum(each.nbytes for each in tensors.values()),
-        )
+def _under_their_keys(model: Any, names: list[str], weights: Weights) -> Iterator[Keyed]:
+    """Undoes the conversions, such as the fusing of experts. A block at a time, if one joins."""
+    joins = any(len(each.target_patterns) > 1 for each in converters_of(model))
+    for _, group in groupby(
+        names, lambda name: re.sub(r"(?<=\d)\..*", "", name) if joins else name
+    ):
+        yield from revert_weight_conversion(model, {name: weights[name] for name in group}).items()
+
+
+def _write_shards(folder: Path, shards: Sequence[Weights], tensors: Iterable[Keyed]) -> None:
+    def name(number: int) -> str:
+        return "model" + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
+
+    files = {name(number): shard for number, shard in enumerate(shards, start=1)}
+    total = _write_files(folder, files, tensors)
     if len(shards) > 1:
+        file_of = {key: file for file, shard in files.items() for key in shard}
         index = {"metadata": {"total_size": total}, "weight_map": file_of}
         (folder / "model.safetensors.index.json").write_text(
             json.dumps(index, indent=2, sort_keys=True)
         )
 
 
-def _save(tensors: Weights, path: Path) -> None:
-    """safetensors takes no two tensors that share memory."""
-    seen, apart = set(), {}
-    for key, value in tensors.items():
-        memory = value.untyped_storage()
-        is_shared = memory.data_ptr() in seen or memory.nbytes() != value.nbytes
-        apart[key] = (
-            value.clone(memory_format=torch.contiguous_format) if is_shared else value.contiguous()
-        )
-        seen.add(memory.data_ptr())
-    require_room(path.parent, sum(each.nbytes for each in apart.values()))
-    save_file(apart, path, metadata={"format": "pt"})
+def _write_files(folder: Path, files: Mapping[str, Weights], tensors: Iterable[Keyed]) -> int:
+    """Returns the bytes of all tensors."""
+    total = sum(each.nbytes for outlines in files.values() for each in outlines.values())
+    require_room(folder, total)
+    write_tensor_files({folder / name: outlines for name, outlines in files.items()}, tensors)
+    return total

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,17 @@ import torch
 from launcher import terminal
 from launcher.checkpoint.copies import gathered
 from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.ranks import on_first_rank, patient_group
+from launcher.fsdp.ranks import at_first_ranks_call, patient_group
 from launcher.fsdp.watch import Watch
 from launcher.model.blueprint import Product
 from launcher.model.provenance import Provenance
-from launcher.model.writing import model_folder, write_adapter, write_afresh, write_like_the_source
+from launcher.model.writing import (
+    OnDemand,
+    model_folder,
+    write_adapter,
+    write_afresh,
+    write_like_the_source,
+)
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 
@@ -39,12 +46,14 @@ def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
     usual = torch.float32 if product.adapter_config else asked or stored.stored_dtype
     learner.optimizer.state.clear()  # room for the gathered weights
     state = learner.weights.state_dict()
-    weights: dict[str, Any] = {
-        saved: gathered({live: state[live]}, watch.beat_for_all, dtypes.get(saved, usual)).get(live)
-        for saved, live in sorted(product.names.items())
-    }
 
-    def write() -> None:
+    def gather(name: str) -> Any:
+        """By its saved name."""
+        part = {name: state[product.names[name]]}
+        return gathered(part, watch.beat_for_all, dtypes.get(name, usual)).get(name)
+
+    def write(fetch: Callable[[str], torch.Tensor]) -> None:
+        weights = OnDemand(product.names, fetch)
         with watch.at_the_disk(), model_folder(run.folder.model) as folder:
             describe(run, product, folder)
             if product.adapter_config:
@@ -52,14 +61,15 @@ def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
             elif layout:
                 terminal.report(write_like_the_source(folder, weights, layout, asked))
             else:
+                saved = {live: name for name, live in product.names.items()}
                 write_afresh(
-                    folder, {product.names[name]: weights[name] for name in weights}, stored, usual
+                    folder, OnDemand(saved, lambda live: fetch(saved[live])), stored, usual
                 )
             _carry_over(run.folder.model, folder)
         run.folder.update_record(status="succeeded")
         terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
 
-    on_first_rank(write, patient_group())
+    at_first_ranks_call(write, gather, patient_group())
 
 
 def _carry_over(old: Path, new: Path) -> None:
