@@ -44,6 +44,11 @@ class Belongings:
             self.stored.config.save_pretrained(folder)
         if with_config and self.stored.vocabulary_in_files:
             edit_config(folder, vocab_size=self.stored.config.get_text_config().vocab_size)
+        if with_config and self.stored.is_4bit:
+            config = json.loads((folder / CONFIG).read_bytes())
+            _write_json(
+                folder / CONFIG, {k: v for k, v in config.items() if k != "quantization_config"}
+            )
         self._write_stops(folder / GENERATION_CONFIG)
 
     def _write_stops(self, path: Path) -> None:

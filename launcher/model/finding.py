@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from launcher.diagnostics import LauncherError
 from launcher.model.belongings import BELONGINGS
+from launcher.model.nf4 import DequantizedFiles
 from launcher.model.provenance import PROVENANCE, Provenance
 from launcher.model.stored import (
     ADAPTER_CONFIG,
@@ -72,7 +73,9 @@ def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> Tens
                 failures.append(failure)
                 continue
             if paths:
-                return _as_the_adapter_knew_them(stored, TensorFiles.open(paths))
+                files = TensorFiles.open(paths)
+                files = DequantizedFiles.of(files, stored.stored_dtype) if stored.is_4bit else files
+                return _as_the_adapter_knew_them(stored, files)
     wanted = "safetensors weights" if safetensors_only else "weights"
     hint = "`launcher pretrain` starts from random weights"
     raise next(
@@ -159,9 +162,16 @@ def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -
         raise LauncherError.of(
             "no-model", message, hint="read that code, then pass --trust_remote_code"
         )
-    if getattr(config, "quantization_config", None):
-        raise LauncherError.of("no-model", f"{name} is quantized", hint="use unquantized weights")
-    return StoredModel(name, config, _generation_config(folder), trust_remote_code, folder, commit)
+    quantized = vars(config).pop("quantization_config", None) or {}
+    if quantized and not (
+        quantized.get("load_in_4bit") and quantized.get("bnb_4bit_quant_type") == "nf4"
+    ):
+        message = f"{name} is quantized, and not as bitsandbytes' NF4"
+        raise LauncherError.of("no-model", message, hint="use unquantized weights")
+    generation = _generation_config(folder)
+    return StoredModel(
+        name, config, generation, trust_remote_code, folder, commit, is_4bit=bool(quantized)
+    )
 
 
 def _generation_config(folder: Path | None) -> Any:
