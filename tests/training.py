@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -135,7 +136,7 @@ class Collectives(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.order = []
+        self.order, self.dtypes = [], defaultdict(set)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor and kind.__name__ == "DTensor" for kind in types):
@@ -144,6 +145,7 @@ class Collectives(TorchDispatchMode):
         for kind in ("allgather", "reduce_scatter", "allreduce"):
             if name.startswith("c10d.") and kind in name and tree_leaves(args)[0].numel() > 4:
                 self.order.append(kind)
+                self.dtypes[kind].add(tree_leaves(args)[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
