@@ -12,9 +12,11 @@ Objections = Callable[[Checkpoint], Iterable[Diagnostic]]
 START_OVER = "choose another --output_dir, or pass --overwrite_output_dir to start over"
 
 
-def differences(identity: Identity, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-    """A key that the checkpoint lacks is newer than the release that wrote it, and passes."""
-    saved = checkpoint.manifest()["identity"]
+def differences(
+    identity: Identity, checkpoint: Checkpoint, assumed: Identity | None = None
+) -> Iterator[Diagnostic]:
+    """A key that the checkpoint lacks is newer than its release, and passes unless `assumed`."""
+    saved = {**(assumed or {}), **checkpoint.manifest()["identity"]}
     for key, value in identity.items():
         if saved.get(key, value) != value:
             message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"

@@ -20,6 +20,7 @@ from launcher.runs.saved import changes_since
 from launcher.train.preparation import PreparedRun
 
 _LAYERS = "set of trained layers"
+_BEFORE_THEY_WERE_KEYS = {"optim": "adamw", "load_in_4bit": False}
 
 
 def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
@@ -28,7 +29,7 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         del identity[_LAYERS]
     if _has_moved(then := checkpoint.manifest()["identity"]["model"], identity["model"]):
         yield warning("model-moved", f"{then} is gone, and {identity.pop('model')} stands for it")
-    yield from differences(identity, checkpoint)
+    yield from differences(identity, checkpoint, _BEFORE_THEY_WERE_KEYS)
     if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
         yield error("bad-value", message, hint="it counts from the run's start")

@@ -3,27 +3,32 @@
 from collections.abc import Iterator
 
 from launcher.diagnostics import Diagnostic, warning
+from launcher.fsdp.placement import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.terminal import size
 from launcher.train.optimizer import optimizer_kind
 
-_MASTER_BYTES = 4  # of a trained weight, and of its gradient
-
 
 def state_bytes(blueprint: Blueprint, census: Census) -> dict[str, int]:
+    """`census` is that of one tensor rank."""
+    trained = _trained_bytes(blueprint, census)
     whole = {
-        "parameters": _MASTER_BYTES * census.trained + census.frozen_bytes,
-        "gradients": _MASTER_BYTES * census.trained,
-        "optimizer": optimizer_kind(blueprint.recipe).bytes_per_parameter * census.trained,
+        "parameters": trained + census.frozen_bytes,
+        "gradients": trained,
+        "optimizer": optimizer_kind(blueprint.recipe).state_bytes(census),
     }
     return {part: int(count // blueprint.settings.mesh.shards) for part, count in whole.items()}
 
 
 def checkpoint_bytes(blueprint: Blueprint, census: Census) -> int:
     """Of all ranks together."""
-    per_parameter = _MASTER_BYTES + optimizer_kind(blueprint.recipe).bytes_per_parameter
-    return int(per_parameter * census.trained)
+    state = optimizer_kind(blueprint.recipe).state_bytes(census)
+    return int(_trained_bytes(blueprint, census) + state)
+
+
+def _trained_bytes(blueprint: Blueprint, census: Census) -> int:
+    return DTYPES[blueprint.recipe.param_dtype].itemsize * census.trained
 
 
 def check_state_fits(blueprint: Blueprint, census: Census, gpu_memory: int) -> Iterator[Diagnostic]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class Learner:
         self.accelerator, self.draft = accelerator, built.draft
         self.recipe = recipe = built.draft.blueprint.recipe
         self.roles = roles = Roles.of(accelerator.settings)
-        self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, built.draft.shaping)
+        shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
+        self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
             self.model, set(built.draft.product.names.values()), built.aliases

@@ -1,13 +1,21 @@
 """The optimizers: how each is made, and what its state weighs."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from launcher.config.recipe import Recipe
+from launcher.config.settings import TENSOR_SIZE
+from launcher.diagnostics import LauncherError
+from launcher.extras import require_extra
 from launcher.fsdp.units import class_names
+from launcher.model.blueprint import Draft
+from launcher.model.census import Census, block_matrices
+from launcher.train.lean_adamw import BYTES_IN_8_BITS, LeanAdamW, block_of
 
 
 @dataclass(frozen=True)
@@ -16,13 +24,66 @@ class OptimizerKind:
 
     build: Callable[[nn.Module, Recipe, bool], torch.optim.Optimizer]  # may it use a fused kernel?
     bytes_per_parameter: float
+    bytes_in_blocks: float  # for the blocks' matrices
+
+    def state_bytes(self, census: Census) -> float:
+        others = census.trained - census.trained_in_blocks
+        return self.bytes_per_parameter * others + self.bytes_in_blocks * census.trained_in_blocks
 
 
 def optimizer_kind(recipe: Recipe) -> OptimizerKind:
-    return OptimizerKind(_adamw, bytes_per_parameter=8)
+    if recipe.optim == "muon":
+        return OptimizerKind(_muon, bytes_per_parameter=8, bytes_in_blocks=4)
+    if recipe.optim == "adamw_8bit":
+        return OptimizerKind(_lean_adamw, *[BYTES_IN_8_BITS] * 2)
+    return OptimizerKind(_lean_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
+
+
+def check_optimizer(draft: Draft) -> None:
+    recipe, ranks = draft.blueprint.recipe, draft.blueprint.settings.parallelism_config_tp_size
+    if optimizer_kind(recipe).build is _lean_adamw:
+        require_extra("torchao", extra="optim")
+    cut_within_rows = [layer.weight for layer, dimension in draft.split.items() if dimension]
+    for weight in cut_within_rows if recipe.optim == "adamw_8bit" else ():
+        block, width = block_of(weight), weight.shape[1] // ranks
+        if weight.requires_grad and block and width % block:
+            message = f"optim: adamw_8bit has blocks of {block}, and a tensor rank {width} columns"
+            hint = f"lower {TENSOR_SIZE}"
+            raise LauncherError.of("cannot-work", message, recipe.origin("optim"), hint=hint)
 
 
 def _adamw(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(_groups(model, recipe), **_of_adam(recipe), fused=fused)
+
+
+def _lean_adamw(model: nn.Module, recipe: Recipe, _: bool) -> torch.optim.Optimizer:
+    in_8_bits = recipe.optim == "adamw_8bit"
+    return LeanAdamW(_groups(model, recipe), _of_adam(recipe), in_8_bits, recipe.seed)
+
+
+def _muon(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
+    """Its updates are scaled to AdamW's size, so one learning rate serves both."""
+    matrices = {id(each) for each in block_matrices(model)}
+    theirs = _groups(model, recipe, lambda each: id(each) in matrices)
+    rest = _groups(model, recipe, lambda each: id(each) not in matrices)
+    if not theirs:
+        message = "optim: muon finds no trained matrix in this model's blocks"
+        raise LauncherError.of("cannot-work", message, recipe.origin("optim"))
+    muon = torch.optim.Muon(theirs, lr=recipe.learning_rate, adjust_lr_fn="match_rms_adamw")
+    return (
+        _Together(muon, torch.optim.AdamW(rest, **_of_adam(recipe), fused=fused)) if rest else muon
+    )
+
+
+def _of_adam(recipe: Recipe) -> dict[str, Any]:
+    betas = (recipe.adam_beta1, recipe.adam_beta2)
+    return {"lr": recipe.learning_rate, "betas": betas, "eps": recipe.adam_epsilon}
+
+
+def _groups(
+    model: nn.Module, recipe: Recipe, takes: Callable[[nn.Parameter], bool] = lambda _: True
+) -> list[dict[str, Any]]:
+    """By weight decay, and by mesh: one kernel cannot take tensors of two."""
     # By name and class, since under FSDP1 every parameter looks flat.
     spared = {
         id(parameter)
@@ -30,18 +91,25 @@ def _adamw(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimiz
         for name, parameter in module.named_parameters(recurse=False)
         if name.endswith("bias") or any("Norm" in each for each in class_names(module))
     }
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {
-            "params": [p for p in trained if id(p) not in spared],
-            "weight_decay": recipe.weight_decay,
-        },
-        {"params": [p for p in trained if id(p) in spared], "weight_decay": 0.0},
+    groups = defaultdict(list)
+    for each in model.parameters():
+        if each.requires_grad and takes(each):
+            groups[id(each) in spared, len(getattr(each, "placements", ()))].append(each)
+    return [
+        {"params": parameters, "weight_decay": 0.0 if is_spared else recipe.weight_decay}
+        for (is_spared, _), parameters in sorted(groups.items())
     ]
-    return torch.optim.AdamW(
-        [group for group in groups if group["params"]],
-        lr=recipe.learning_rate,
-        betas=(recipe.adam_beta1, recipe.adam_beta2),
-        eps=recipe.adam_epsilon,
-        fused=fused,
-    )
+
+
+class _Together(torch.optim.Optimizer):
+    """Several optimizers as one, with one state."""
+
+    def __init__(self, *parts: torch.optim.Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._parts = parts
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = iter(self.param_groups)  # loading a checkpoint replaces these, and the state
+        for part in self._parts:
+            part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
+            part.step()

@@ -24,11 +24,14 @@ from launcher.model.census import Census
 from launcher.model.earlier_adapter import check_frozen_copies
 from launcher.model.finding import find_model, has_weights, weight_files
 from launcher.model.layout import Layout
+from launcher.model.quantizing import with_what_it_left_whole
 from launcher.model.stored import StoredModel, address_of
+from launcher.model.stored_weights import StoredWeights
 from launcher.model.tokenizer import load_tokenizer
 from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import earlier_record
+from launcher.train.optimizer import check_optimizer
 from launcher.train.reporting import check_trackers
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
@@ -70,6 +73,8 @@ class PreparedRun:
             "model config": {key: config[key] for key in sorted(config) if key in _SHAPE_KEYS},
             "task": self.task,
             "lora_rank": self.recipe.lora_rank,
+            "optim": self.recipe.optim,
+            "load_in_4bit": self.recipe.load_in_4bit,
             "set of trained layers": self.census.trained_layers,
             **self.data.identity(),
             **({"set of frozen weights": self.base_weights} if self.base_weights else {}),
@@ -99,6 +104,8 @@ def prepare_run(
     tokenizer = words.tokenizer
     if recipe.tokenizer or recipe.add_tokens:
         stored = stored.with_vocabulary(len(tokenizer))
+    if stored.is_4bit and task == "train" and for_training:
+        stored = with_what_it_left_whole(stored)
     blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
     blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
     census, said = _rehearse(blueprint, placement)
@@ -121,7 +128,11 @@ def prepare_run(
     taught = [tokenizer.eos_token] * bool(recipe.eos_token or not inherited) + data.stop_tokens
     stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
     belongings = Belongings(stored, tokenizer, words.is_the_sources, stop_ids)
-    remarks = (*_remarks(task, stored, data), *said, *(layout.remarks() if layout else ()))
+    remarks = (
+        *_remarks(task, stored, data),
+        *said,
+        *(_of_loading(layout, blueprint) if layout else ()),
+    )
     return PreparedRun(
         task, placement, blueprint, weights, layout, census, belongings, data, remarks
     )
@@ -141,6 +152,7 @@ def _revision(recipe: Recipe) -> str | None:
 def _rehearse(blueprint: Blueprint, placement: Placement) -> tuple[Census, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
     draft = build_model(blueprint, meta_weights).draft
+    check_optimizer(draft)
     if placement.settings.use_fsdp:
         choose_units(draft.model, build_plugin(placement), placement.settings)
     return Census.of(draft), draft.remarks
@@ -151,7 +163,19 @@ def _first_weights(task: Task, blueprint: Blueprint) -> tuple[Weights, Layout | 
         return random_weights, None
     files = weight_files(blueprint.stored, safetensors_only=blueprint.recipe.safetensors_only)
     check_frozen_copies(layout := Layout.of(blueprint.stored, files))
-    return partial(stored_weights, files), layout
+    return partial(stored_weights, layout), layout
+
+
+def _of_loading(layout: Layout, blueprint: Blueprint) -> Iterator[Diagnostic]:
+    yield from layout.remarks()
+    stored = blueprint.stored
+    if not (blueprint.settings.fsdp_cpu_ram_efficient_loading or stored.is_4bit):
+        return
+    if obstacle := StoredWeights(layout, meta_weights(blueprint).model).obstacle():
+        if stored.is_4bit:
+            raise LauncherError.of("bad-weights", f"cannot load {stored.name}: {obstacle}")
+        who = "every rank" if blueprint.settings.parallelism_config_tp_size > 1 else "rank 0"
+        yield note("loaded-whole", f"{who} must load all the weights: {obstacle}")
 
 
 def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:

@@ -16,6 +16,7 @@ from launcher.fsdp.banner import banner
 from launcher.fsdp.ranks import across_ranks, is_first_rank, join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
+from launcher.model.census import Census
 from launcher.runs.folder import RunFolder
 from launcher.signals import Interruptions
 from launcher.train.checkpointing import Checkpointing
@@ -74,10 +75,12 @@ def _load(run: PreparedRun, folder: RunFolder) -> Learner:
     accelerator = ShardingAccelerator(
         run.placement, log_with=trackers or None, project_dir=folder.path / "trackers"
     )
+    built = build_model(run.blueprint, run.weights)
     if accelerator.device.type == "cuda" and is_first_rank():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        terminal.report(check_state_fits(run.blueprint, run.census, memory))
-    return Learner(build_model(run.blueprint, run.weights), accelerator)
+        own = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
+        terminal.report(check_state_fits(run.blueprint, own, memory))
+    return Learner(built, accelerator)
 
 
 def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
