@@ -4,16 +4,18 @@ import json
 import os
 import random
 import signal
+from functools import partial
 
 import accelerate
 import tiny
 import torch
 from planting import Send
-from processes import launcher, metrics, record
+from processes import launcher, metrics, record, until
 from pytest import approx
 from transformers import Trainer, trainer
 
 from launcher.launch import start
+from launcher.scripts import session
 
 
 class At:
@@ -36,7 +38,13 @@ class At:
 
 
 def stop_in(step, number=signal.SIGUSR1):
-    return At(step - 1, Send(number), rank=0)
+    return At(step - 1, partial(stop_now, number), rank=0)
+
+
+def stop_now(number=signal.SIGUSR1):
+    """Signals the launcher, and waits until that has passed it on."""
+    os.kill(os.getppid(), number)
+    until(lambda: session.current.interruptions.signal)
 
 
 def kill_while_saving(step):

@@ -293,6 +293,11 @@ def in_every_format(rows, folder):
             )
             csv.writer(file, dialect).writerows([rows[0], *cells])
     dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    if json.dumps(dataset[0].get("tools")) != json.dumps(
+        rows[0].get("tools")
+    ):  # old ones sort keys
+        rows = [row | {"tools": json.dumps(row["tools"])} for row in rows]
+        dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
     dataset.to_parquet(folder / "a.parquet")
     dataset.save_to_disk(folder / "saved")
     return sorted(folder.iterdir())

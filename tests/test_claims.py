@@ -145,7 +145,7 @@ def _split_layers(device):
         torch.distributed.fsdp.fully_shard(block, mesh=mesh["dp_shard_cp"])
     torch.distributed.fsdp.fully_shard(model, mesh=mesh["dp_shard_cp"])
     observed = launcher.verify(model, accelerator.settings)
-    return observed.parameter_share, observed.tensor_parallel_size
+    return observed.parameter_share / observed.tensor_share, observed.tensor_parallel_size
 
 
 def test_layers_that_are_really_split_pass(groups):

@@ -67,7 +67,9 @@ def test_bad_input_gets_all_its_errors_at_once(capsys, profile, tmp_path):
 
 def test_the_trainer_refuses_what_it_cannot_do(capsys):
     words = ["train", "data.txt", "--model", "m", "--use_fsdp"]
-    assert "tp_size" in run(capsys, *words, "--parallelism_config_tp_size", 2)[2]
+    assert (
+        "tp_size" in run(capsys, *words, "--parallelism_config_tp_size", 2, "--fsdp_version", 1)[2]
+    )
     flat = [
         "--fsdp_version",
         1,

@@ -49,7 +49,7 @@ def test_every_shipped_profile_passes(name):
         "--profile", name, before=None if name == "full_shard" else Only(*others)
     )
     assert checks["sharding"]["measured"]["parameter_share"] == approx(
-        1 if name == "no_shard" else 0.5, abs=0.02
+        {"no_shard": 1, "tensor_parallel": 0.283}.get(name, 0.5), abs=0.02
     )
     assert (status, with_status(checks, "failed")) == (0, set()), checks
     assert with_status(checks, "passed") >= PROOFS

@@ -65,7 +65,7 @@ def test_every_shipped_profile_runs_and_the_loss_falls(job, tmp_path, name):
         tmp_path / "run",
         strategy,
         1 if name in ("fsdp1", "no_shard") else 2,
-        1 if name == "no_shard" else 0.5,
+        {"no_shard": 1, "tensor_parallel": 0.34}.get(name, 0.5),
     )
     losses = metrics(tmp_path / "run", "loss")
     assert losses[-1] < losses[0] - 0.3 and record(tmp_path / "run")["status"] == "succeeded"

@@ -59,8 +59,11 @@ def _planned(data, options):
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
     run, learner = learner_of(data, options)
-    share = learner.accelerator.verdicts[-1].observed.parameter_share
-    return share * run.placement.settings.mesh.shards, peak_of_a_step(learner)
+    seen = learner.accelerator.verdicts[-1].observed
+    return (
+        seen.parameter_share / seen.tensor_share * run.placement.settings.mesh.shards,
+        peak_of_a_step(learner),
+    )
 
 
 CASES = [
@@ -72,6 +75,10 @@ CASES += [
     sharding("FULL_SHARD", 1),
     sharding("NO_SHARD", 1),
     {"use_fsdp": True, "lora_rank": 8, "gradient_accumulation_steps": 2},
+    {"use_fsdp": True, "lora_rank": 8, "load_in_4bit": True},
+    {"fsdp_activation_checkpointing_fraction": 0.5, "optim": "muon"},
+    {"profile": "context_parallel", "optim": "adamw_8bit", "param_dtype": "bf16"},
+    {"profile": "tensor_parallel"},
 ]
 
 
@@ -81,6 +88,11 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(
 ):
     if groups(4).device != "cpu":
         pytest.skip("fake tensors are compared with CPU ranks")
+    if (
+        case.get("profile") == "tensor_parallel"
+        and "gpt2" in (planned_model / "config.json").read_text()
+    ):
+        pytest.skip("GPT-2 has no plan")
     options = {"model": planned_model, "device": "cpu", "batch_size": 2, "max_length": 96} | case
     (planned,) = planner.run(_planned, text, options)
     sharded, measured = groups(4).run(_measured, text, options)[0]
@@ -89,17 +101,39 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(
 
 
 @pytest.mark.ranks
+def llama_3(folder, size):
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes = dict(
+        zip(keys, {8: (4096, 14336, 32, 32), 70: (8192, 28672, 80, 64)}[size], strict=True)
+    )
+    sizes |= {"vocab_size": 128256, "num_key_value_heads": 8, "head_dim": 128, "dtype": "bfloat16"}
+    tiny.config(**sizes, tie_word_embeddings=False, max_position_embeddings=2**17).save_pretrained(
+        folder
+    )
+    return folder
+
+
+QLORA = "--load_in_4bit --lora_rank 16"
+
+
+@pytest.mark.parametrize(
+    ("size", "gpus", "memory", "profile", "flags"),
+    [
+        (8, 1, 12, "recompute", f"--max_length 2048 {QLORA}"),
+        (70, 2, 24, "low_memory", f"--max_length 2048 {QLORA}"),
+        (70, 16, 80, "recompute", "--max_length 4096 --optim adamw_8bit"),
+        (8, 8, 80, "context_parallel", "--max_length 128000"),
+    ],
+)
+def test_large_models_fit_small_gpus(tmp_path, size, gpus, memory, profile, flags):
+    job = ["--model", llama_3(tmp_path, size), "--num_processes", gpus, "--gpu_memory", memory]
+    job += ["--profiles", profile, "--batch_size", 1, "--json"]
+    plan = json.loads(launcher("plan", *job, *flags.split()).ok().output)
+    assert plan["recommended"] == profile and plan["parameters"] == approx(size * 1e9, rel=0.02)
+
+
 def test_a_70b_model_on_512_ranks(tmp_path):
-    sizes = {
-        "hidden_size": 8192,
-        "intermediate_size": 28672,
-        "num_hidden_layers": 80,
-        "vocab_size": 128256,
-    }
-    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-    tiny.config(
-        **sizes, **heads, tie_word_embeddings=False, max_position_embeddings=8192
-    ).save_pretrained(tmp_path)
+    llama_3(tmp_path, 70)
     job = [
         "--model",
         tmp_path,

@@ -68,6 +68,7 @@ SHIPPED = {
     **dict.fromkeys(
         ["full_shard", "offload", "prefetch", "recompute", "low_memory", "fsdp1"], "FULL_SHARD"
     ),
+    **dict.fromkeys(["tensor_parallel", "context_parallel"], "FULL_SHARD"),
     **{
         name: name.upper()
         for name in ["shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2"]
@@ -88,6 +89,11 @@ SHIPPED = {
 )
 def test_shipped_profiles_on_any_hardware(name, gpus, flags, ranks, hybrid_mesh):
     resolved = settings_of(flags, name, gpus=gpus)
+    if "parallel" in name and ranks == 1:
+        assert "does not multiply to num_processes: 1" in said(resolved, "error")
+        return
+    if name == "tensor_parallel":
+        ranks = ranks // 2 if flags else 2
     assert not said(resolved, "error") and not check_gpus(resolved, gpus)
     assert (resolved.fsdp_sharding_strategy, resolved.mixed_precision) == (SHIPPED[name], "bf16")
     plain_mesh = (ranks, 1) if name == "no_shard" else (1, ranks)

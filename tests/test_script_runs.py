@@ -17,7 +17,7 @@ from planting import Send
 from processes import ROOT, launcher, metrics, python, record, until
 from pytest import approx
 from safetensors.torch import load_file
-from scripting import At, kill_while_saving, losses, run, stop_in
+from scripting import At, kill_while_saving, losses, run, stop_in, stop_now
 
 pytestmark = pytest.mark.ranks
 
@@ -326,7 +326,7 @@ class _StopTheLoop:
         def planted(*arguments):
             calls.append(None)
             if len(calls) == 11 and os.environ["RANK"] == "0":
-                Send(signal.SIGUSR1)()
+                stop_now()
             return step(*arguments)
 
         torch.optim.AdamW.step = planted

@@ -11,18 +11,22 @@ from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.options import as_flags
 from launcher.config.profile import shipped_profiles
-from launcher.config.recipe import RECIPE
-from launcher.config.recipe_rules import resolve_recipe
+from launcher.config.recipe import RECIPE, Recipe
+from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import resolve
-from launcher.config.settings import KEYS, Settings
+from launcher.config.settings import KEYS, MODEL_PARALLEL_SIZES, RECOMPUTED_SHARE, Settings
 from launcher.diagnostics import LauncherError, has_errors
 from launcher.launch.request import gather_request
 from launcher.terminal import size
 
-_SETTINGS = ("num_processes", "num_machines", "mixed_precision", "fsdp_shard_group_size")
+_SETTINGS = (
+    *("num_processes", "num_machines", "mixed_precision", "fsdp_shard_group_size"),
+    *(RECOMPUTED_SHARE, *MODEL_PARALLEL_SIZES),
+)
 _RECIPE = (
     *("model", "batch_size", "gradient_accumulation_steps", "max_length"),
     *("lora_rank", "lora_target_modules", "trust_remote_code"),
+    *("load_in_4bit", "optim", "param_dtype"),
 )
 
 
@@ -43,7 +47,7 @@ def main(words: list[str]) -> int:
     recipe = resolve_recipe("train", [args.recipe_layer()])
     if has_errors(recipe.diagnostics):
         raise LauncherError(*recipe.diagnostics)
-    profiles = {name: _settings(args, name) for name in args.profiles or shipped_profiles()}
+    profiles, refused = _profiles(args, recipe)
 
     from launcher.planning.estimate import USABLE_SHARE
     from launcher.planning.plan import make_plan
@@ -53,6 +57,7 @@ def main(words: list[str]) -> int:
     with quiet_libraries():
         progress = partial(track, description="tracing", transient=True, **screen)
         plan = make_plan(recipe, profiles, gpu_memory, progress)
+    plan["refused"] |= refused
     plan["command"] = plan["recommended"] and _command(args, plan["recommended"])
     print(json.dumps(plan, indent=2)) if args.json else _show(plan, USABLE_SHARE)
     return 0
@@ -68,8 +73,24 @@ def _bytes(text: str) -> int:
     return int(count)
 
 
-def _settings(args: Arguments, profile: str) -> Settings:
-    return resolve(replace(gather_request(profile, [args.settings_layer()]), gpus=1))
+def _profiles(args: Arguments, recipe: Recipe) -> tuple[dict[str, Settings], dict[str, str]]:
+    """And why each other shipped one cannot serve. One that was named must."""
+    profiles, refusals = {}, {}
+    for name in args.profiles or shipped_profiles():
+        try:
+            settings = resolve(replace(gather_request(name, [args.settings_layer()]), gpus=1))
+            if clashes := check_trainable(settings, recipe):
+                raise LauncherError(*clashes)
+            profiles[name] = settings
+        except LauncherError as refusal:
+            refusals[name] = refusal
+    if refusals and (args.profiles or not profiles):
+        raise next(iter(refusals.values()))
+    causes = {
+        name: next(d for d in each.diagnostics if d.severity == "error")
+        for name, each in refusals.items()
+    }
+    return profiles, {name: cause.message for name, cause in causes.items()}
 
 
 def _command(args: Arguments, profile: str) -> str:
@@ -92,8 +113,15 @@ def _show(plan: dict[str, Any], usable_share: float) -> None:
         for name, row in plan["profiles"].items()
     ]
     terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
+    for name, cause in plan["refused"].items():
+        terminal.out.print(f"{name} is left out: {cause}")
+    for name, row in plan["profiles"].items():
+        if gathered := row["gathered_checkpoint_bytes"]:
+            terminal.out.print(
+                f"{name} gathers {size(gathered)} on rank 0's CPU at each checkpoint"
+            )
     terminal.out.print(
-        "Parts peak at different times. "
+        "These are estimates, which no GPU has confirmed yet. Parts peak at different times. "
         f"A profile fits if its peak is within {usable_share:.0%} of "
         f"{size(plan['gpu_memory_bytes'])}.\n"
     )
@@ -104,5 +132,6 @@ def _show(plan: dict[str, Any], usable_share: float) -> None:
         )
     else:
         terminal.out.print(
-            "None of these fits. Lower --batch_size or --max_length, add ranks, or use --lora_rank."
+            "None of these fits. Lower --batch_size or --max_length, add ranks, "
+            "or try --optim adamw_8bit, --param_dtype bf16, or --lora_rank with --load_in_4bit."
         )

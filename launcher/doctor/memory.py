@@ -11,7 +11,7 @@ import torch
 
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
-from launcher.doctor.specimen import Specimen
+from launcher.doctor.specimen import Specimen, divisible
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.ranks import across_ranks
 from launcher.model.blueprint import Blueprint
@@ -71,6 +71,7 @@ def memory(patient: Patient) -> Finding:
 
 
 def _plan(blueprint: Blueprint) -> int:
+    torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool anew
     with fake_ranks(blueprint.settings.num_processes):
         planner = Planner(blueprint.stored, blueprint.recipe, blueprint.device)
         return planner.estimate(blueprint.settings).peak
@@ -80,7 +81,7 @@ def _blueprint(specimen: Specimen) -> Blueprint:
     blueprint = specimen.run.blueprint
     config, recipe = deepcopy(blueprint.stored.config), blueprint.recipe
     if blueprint.device == "cuda":
-        config.update(_ON_A_GPU)
+        config.update(divisible(_ON_A_GPU, blueprint.settings))
         recipe = replace(recipe, max_length=1024, batch_size=4)
     recipe = replace(recipe, gradient_accumulation_steps=1)
     return replace(blueprint, stored=replace(blueprint.stored, config=config), recipe=recipe)

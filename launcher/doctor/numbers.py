@@ -54,7 +54,8 @@ def packed_kernel(patient: Patient) -> Finding:
 
 def gradients(patient: Patient) -> Finding:
     fix = "do not train with these settings here: try the other --fsdp_version, and report this"
-    return _against_one_process(patient, fix, tuned=False)
+    splits_rows = patient.settings.parallelism_config_cp_size > 1  # which only the tuned path can
+    return _against_one_process(patient, fix, tuned=splits_rows)
 
 
 def tuned_path(patient: Patient) -> Finding:
@@ -91,7 +92,8 @@ def _against_one_process(patient: Patient, fix: str, *, tuned: bool) -> Finding:
         own_loss, norm = learner.step(portion.batches, portion.labels, rate=0.0)
         if math.isfinite(norm):
             break
-    losses, norms = across_ranks(own_loss.item(), float(norm))
+    (losses,) = across_ranks(own_loss.item(), group=learner.roles.loss_group)
+    (norms,) = across_ranks(float(norm))
     state = gathered(OptimizerState(learner.model, learner.optimizer).state_dict(), lambda: None)
     if not is_first_rank():
         return skipped("the first rank judges")

@@ -1,6 +1,7 @@
 """The tiny model and data that the doctor trains. Every machine writes the same."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from launcher.config.layers import Layer
 from launcher.config.recipe import RECIPE_BY_ANY_NAME
 from launcher.config.recipe_rules import resolve_recipe
-from launcher.config.settings import WRAP_CLASSES, WRAP_THRESHOLD, Settings
+from launcher.config.settings import MODEL_PARALLEL_SIZES, WRAP_CLASSES, WRAP_THRESHOLD, Settings
 from launcher.diagnostics import Diagnostic, Source, note
 from launcher.fsdp.placement import Placement
 from launcher.train.preparation import PreparedRun, prepare_run
@@ -56,7 +57,7 @@ class Specimen:
 
     @classmethod
     def write(cls, folder: Path, placement: Placement) -> Self:
-        _write_model(folder / "model")
+        _write_model(folder / "model", placement.settings)
         rows = _rows(32 * placement.settings.data_ranks)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         paths = {"model": "model", "data": "rows.jsonl", "cache_dir": "cache", "output_dir": "run"}
@@ -70,8 +71,21 @@ class Specimen:
         return replace(self.run, blueprint=replace(self.run.blueprint, recipe=recipe))
 
 
-def _write_model(folder: Path) -> None:
-    config = LlamaConfig(vocab_size=len(_WORDS), tie_word_embeddings=True, **_SHAPE, **_HEADS)
+def divisible(shape: dict[str, int], settings: Settings) -> dict[str, int]:
+    """Wide enough for the tensor and context ranks."""
+    tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
+    shared = math.lcm(shape["num_key_value_heads"], tensor)
+    return shape | {
+        "num_key_value_heads": shared,
+        "num_attention_heads": math.lcm(shape["num_attention_heads"], shared, tensor * context),
+        "intermediate_size": math.lcm(shape["intermediate_size"], tensor),
+        "hidden_size": math.lcm(shape["hidden_size"], shared, tensor * context),
+    }
+
+
+def _write_model(folder: Path, settings: Settings) -> None:
+    shape = divisible(_SHAPE | _HEADS, settings)
+    config = LlamaConfig(vocab_size=len(_WORDS), tie_word_embeddings=True, **shape)
     config.bos_token_id, config.eos_token_id = None, 0
     model, generator = LlamaForCausalLM(config), np.random.default_rng(0)
     for weight in model.parameters():  # large enough for attention to matter

@@ -5,6 +5,7 @@ from typing import Any
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError
 from launcher.model.finding import find_model
 from launcher.planning.estimate import Estimate, Planner
 from launcher.planning.tracing import fake_ranks
@@ -26,11 +27,19 @@ def make_plan(
         "cuda",
     )
     with fake_ranks(first.num_processes):
-        estimates = {name: planner.estimate(profiles[name]) for name in progress(profiles)}
+        estimates, refusals = {}, {}
+        for name in progress(profiles):
+            try:
+                estimates[name] = planner.estimate(profiles[name])
+            except LauncherError as refusal:
+                refusals[name] = refusal
+    if not estimates:
+        raise next(iter(refusals.values()))
     return {
-        "parameters": planner.census(first).parameters,
+        "parameters": planner.census(profiles[min(estimates)], of_all_ranks=True).parameters,
         "gpu_memory_bytes": gpu_memory,
         "profiles": {name: _row(estimate, gpu_memory) for name, estimate in estimates.items()},
+        "refused": {name: each.diagnostics[0].message for name, each in refusals.items()},
         "recommended": recommend(estimates, gpu_memory),
     }
 
@@ -63,6 +72,7 @@ def _row(estimate: Estimate, gpu_memory: int) -> dict[str, Any]:
         "memory_bytes": estimate.memory,
         "peak_bytes": estimate.peak,
         "offloaded_bytes": estimate.offloaded,
+        "gathered_checkpoint_bytes": estimate.gathered_at_a_save,
         "sent_bytes": estimate.sent,
         "sent_between_machines_bytes": estimate.sent_between_machines,
         "fits": estimate.fits(gpu_memory),

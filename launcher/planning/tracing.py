@@ -11,8 +11,9 @@ from unittest.mock import patch
 import numpy as np
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.initialization import no_init_weights
 
@@ -36,7 +37,7 @@ class Trace:
     early_peak: float  # up to the backward pass of the first block, with most activations alive
     late_peak: float  # from there on, with most gradients alive
 
-    def extended(self, deeper: "Trace", blocks: int) -> "Trace":
+    def extended(self, deeper: "Trace", blocks: float) -> "Trace":
         """Every block adds the same, so two shallow traces give any depth."""
         pairs = zip(vars(self).values(), vars(deeper).values(), strict=True)
         return Trace(*(first + blocks * (second - first) for first, second in pairs))
@@ -76,7 +77,11 @@ def trace_step(blueprint: Blueprint) -> Trace:
     accelerator, recipe = _Unverified(Placement(settings, "cpu")), blueprint.recipe
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
-    with FakeTensorMode(allow_non_fake_inputs=True), staying:
+    # FSDP joins its mesh with the tensor ranks', by real arithmetic on the ranks' numbers.
+    joining = patch.object(
+        DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True), staying, joining:
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
         watch = _Watch(built.draft.base)
         learner = Learner(built, accelerator)
