@@ -21,7 +21,8 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data gpu-check faults slurm-test
+.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data bench-footprint \
+	bench-quality gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -63,7 +64,7 @@ test-oldest test-newest: test-%: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$*
 	$(BIN)/uv pip compile --quiet pyproject.toml --upgrade --resolution $(RESOLUTION) \
-		--extra lora --extra plot --extra server --extra tensorboard -o .venv-$*/versions.txt
+		--extra optim --extra qlora --extra plot --extra server --extra tensorboard -o .venv-$*/versions.txt
 	$(BIN)/uv pip install --quiet --python .venv-$* --constraint .venv-$*/versions.txt \
 		--compile-bytecode --editable '.[dev]'
 	.venv-$*/bin/$(PYTEST) $(ARGS)
@@ -77,6 +78,9 @@ bench: $(INSTALLED)
 
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
+
+bench-footprint bench-quality: bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # It installs nothing: a GPU machine has its own torch, and may be offline.
 gpu-check:

@@ -22,6 +22,7 @@ from launcher.terminal import print_table
 
 GPUS = torch.cuda.device_count()
 RANKS = GPUS or 2
+_OURS_ALONE = {"optim": "adamw_8bit", "param_dtype": "bf16"}  # Trainer keeps fp32 AdamW
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Workload:
     flags: dict[str, Any]
     measures: dict[str, Callable[[Run], float]]
     variables: dict[str, str] = field(default_factory=dict)
+    is_extra: bool = False  # it runs only by name
 
 
 def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
@@ -68,6 +70,10 @@ def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
         "batch_size": 1,
     }
     tiny = {"model": materials.random_llama("tiny", scratch / "tiny"), "max_steps": 1}
+    # Without that variable, glibc's free lists hide what is in use.
+    resident = {"peak MiB a rank": memory}, {"MALLOC_MMAP_THRESHOLD_": "1048576"}
+    recomputed = blocks | {"max_steps": 2, "mixed_precision": "bf16", "max_length": 1024}
+    recomputed |= {"batch_size": 2, "fsdp_activation_checkpointing": True}
     return {
         "pairs": Workload(
             blocks | columns | {"data": pairs, "batch_size": 32 if GPUS else 4}, {"tokens/s": speed}
@@ -75,11 +81,9 @@ def workloads(args: argparse.Namespace, scratch: Path) -> dict[str, Workload]:
         "blocks": Workload(
             blocks, {"tokens/s": speed} | ({"peak MiB a rank": memory} if GPUS else {})
         ),
-        "memory": Workload(
-            blocks | {"max_steps": 2},
-            {"peak MiB a rank": memory},
-            {"MALLOC_MMAP_THRESHOLD_": "1048576"},  # or glibc's free lists hide what is in use
-        ),
+        "memory": Workload(blocks | {"max_steps": 2}, *resident),
+        "recompute": Workload(recomputed, *resident, is_extra=True),
+        "leanest": Workload(recomputed | _OURS_ALONE, *resident, is_extra=True),
         "start": Workload(
             common | small | tiny, {"s to step 1": lambda run: run.seconds_to_first_step}
         ),
@@ -148,13 +152,15 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="torch.compile on both sides")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20 if GPUS else 4)
-    parser.add_argument("--only", nargs="+", help="pairs, blocks, memory, start, checkpoint")
+    parser.add_argument(
+        "--only", nargs="+", help="pairs, blocks, memory, start, checkpoint; recompute, leanest"
+    )
     args = parser.parse_args()
 
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, workload in workloads(args, Path(folder)).items():
-            if args.only and name not in args.only:
+            if name not in args.only if args.only else workload.is_extra:
                 continue
             runs: dict[str, list[Run]] = {"ours": [], "Trainer": []}
             for round_ in range(args.rounds):

@@ -15,12 +15,13 @@ LLAMAS = {
     for name, sizes in {
         "tiny": (32, 64, 2, 4, 2, 2048),
         "135m": (576, 1536, 30, 9, 3, 49152),  # the shape of SmolLM2-135M
+        "400m": (1024, 3584, 24, 16, 4, 32768),
         "1b": (2048, 8192, 16, 32, 8, 128256),  # that of Llama 3.2 1B
     }.items()
 }
 
 
-def random_llama(size: str, folder: Path, **changes: float) -> Path:
+def random_llama(size: str, folder: Path, family: str = "llama", **changes: float) -> Path:
     backend = ByteLevelBPETokenizer()
     backend.train_from_iterator(
         topics.values(), 2048, show_progress=False, special_tokens=["<eos>"]
@@ -30,9 +31,7 @@ def random_llama(size: str, folder: Path, **changes: float) -> Path:
     )
     options = {"tie_word_embeddings": True, "max_position_embeddings": 4096, **changes}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("llama", **LLAMAS[size], **options)
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **LLAMAS[size] | options))
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 

@@ -100,6 +100,7 @@ def main() -> None:
         parser.add_argument(name)
     for name in ("--max_length", "--batch_size", "--max_steps", "--save_steps"):
         parser.add_argument(name, type=int, default=0)
+    parser.add_argument("--fsdp_activation_checkpointing", type=bool)
     args, _ = parser.parse_known_args()
     arguments = TrainingArguments(
         args.output_dir,
@@ -108,6 +109,7 @@ def main() -> None:
         fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"},
         bf16=args.mixed_precision == "bf16",
         torch_compile_backend=args.dynamo_backend,
+        gradient_checkpointing=bool(args.fsdp_activation_checkpointing),
         optim="adamw_torch_fused",
         per_device_train_batch_size=args.batch_size,
         max_steps=args.max_steps,
