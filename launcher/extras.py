@@ -1,13 +1,21 @@
 """Optional dependencies."""
 
+import sys
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 from launcher.diagnostics import LauncherError
 
 
+def hide_from_transformers(package: str) -> None:
+    """Until we need it. transformers imports torchao whenever it is there, slowly and noisily."""
+    if "transformers" not in sys.modules:
+        cast(Any, sys.modules).setdefault(package, None)
+
+
 def import_extra(module: str, *, extra: str) -> Any:
+    require_extra(module.partition(".")[0], extra=extra)
     try:
         return import_module(module)
     except ModuleNotFoundError as missing:
@@ -16,7 +24,9 @@ def import_extra(module: str, *, extra: str) -> Any:
 
 def require_extra(module: str, *, extra: str) -> None:
     """Without importing it."""
-    if find_spec(module) is None:
+    if sys.modules.get(module) is None:
+        sys.modules.pop(module, None)
+    if module not in sys.modules and find_spec(module) is None:
         raise _missing(module, extra)
 
 

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from launcher import terminal
 from launcher.diagnostics import LauncherError, did_you_mean
+from launcher.extras import hide_from_transformers
 from launcher.versions import __version__
 
 COMMANDS = {
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or "`launcher --help` lists the commands"
             raise LauncherError.of("unknown-command", f"{name} is not a command", hint=hint)
+        if name != "run":  # a script's libraries are its own
+            hide_from_transformers("torchao")
         return import_module(f"launcher.cli.{name}").main(arguments)
     except LauncherError as refusal:
         _tell(refusal)
