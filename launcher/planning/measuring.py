@@ -3,7 +3,6 @@
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from launcher.data.batches import Batch
 from launcher.planning.tracing import full_batches
 from launcher.train.learner import Learner
 
@@ -19,11 +18,6 @@ def peak_of_a_step(learner: Learner) -> int:
         torch.cuda.reset_peak_memory_stats()
         learner.step(batches, labels, rate=0.0)
         return torch.cuda.max_memory_allocated()
-    # gloo's threads free a collective's buffers when they get a core, which a busy one delays.
-    return min(_tracked_peak(learner, batches, labels) for _ in range(3))
-
-
-def _tracked_peak(learner: Learner, batches: list[Batch], labels: int) -> int:
     tracker = MemTracker()
     # Its hooks allow one pass only.
     tracker._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
