@@ -13,6 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
+
+# Trainer would import it unasked, and pay time and memory that our side does not.
+sys.modules["torchao"] = None
+
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from transformers import (
     AutoModelForCausalLM,
@@ -55,6 +59,7 @@ class Meter(TrainerCallback):
         peaks: list[Any] = [None] * args.world_size
         torch.distributed.all_gather_object(peaks, _peak_memory(args.use_cpu))
         row = {
+            "step": state.global_step,
             "loss": logs["loss"],
             "tokens": self.tokens_per_step[state.global_step - 1],
             "step_seconds": self.ended - self.began,
