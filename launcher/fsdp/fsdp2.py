@@ -1,4 +1,4 @@
-"""FSDP2's prefetching, which accelerate's plugin does not reach."""
+"""FSDP2's prefetching and resharding, which accelerate does not reach."""
 
 from typing import Any
 
@@ -16,3 +16,10 @@ def set_prefetch(model: nn.Module, units: list[Any], forward: int, backward: int
         for module in model.modules():
             if isinstance(module, FSDPModule):  # naming itself switches the implicit prefetch off
                 module.set_modules_to_backward_prefetch([module])
+
+
+def reshard(model: nn.Module) -> None:
+    """Without a backward pass, FSDP2 leaves gathered what it does not reshard after forward."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from wrapt import wrap_function_wrapper
 
 from launcher.config.document import parse_document, read_document
@@ -20,6 +20,7 @@ from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source
 from launcher.fsdp.accelerate_internals import restore_state, snapshot_state
+from launcher.fsdp.fsdp2 import reshard
 from launcher.fsdp.plugin import export_variables
 from launcher.scripts import trainer_optimizer, trainer_weights
 from launcher.scripts.plugin_reading import read_parallelism, script_layer
@@ -211,9 +212,7 @@ def hook_trainer(session: Session, module: Any) -> None:
     def supervise(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(trainer.model, FullyShardedDataParallel):  # an evaluation has wrapped it,
             trainer.model_wrapped = trainer.model  # and Trainer would then make no optimizer
-        for module in trainer.model.modules():
-            if isinstance(module, FSDPModule):  # or the optimizer may get weights left gathered
-                module.reshard()
+        reshard(trainer.model)  # or the optimizer may get weights that an evaluation left gathered
         given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         if given.get("trial") is not None:  # a search makes a folder for each trial
             return original(*args, **kwargs)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -85,9 +85,6 @@ class Batch:
         ranks = 1 if args.accelerator_config.split_batches else ranks
         asked = args.per_device_train_batch_size * args.gradient_accumulation_steps
         return cls(ranks, ranks * asked, asked)
-
-    def facts(self) -> dict[str, int]:
-        return asdict(self)
 
 
 def keep_the_batch(

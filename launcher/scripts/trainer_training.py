@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ def train_supervised(
     supervision = Supervision(
         folder, trainer.accelerator, session.save_minutes, session.interruptions
     )
-    facts = {"stage": stage, "batch": batch.facts(), "learning_rate": args.learning_rate}
+    facts = {"stage": stage, "batch": asdict(batch), "learning_rate": args.learning_rate}
     branch = earlier.get("branched_from") if start else None
     keeper = _Keeper(trainer, supervision, choice, facts, branch, origin or branch, session.resumes)
     trainer.add_callback(keeper)
@@ -155,7 +155,7 @@ class _Keeper(TrainerCallback):
             self.run.log(state.global_step, logs)
 
     def save(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """Trainer prunes as it saves. That must wait until the new one is sound."""
+        """Without Trainer's pruning: ours waits until the new one is sealed."""
         arguments = self.trainer.args
         self.run.before_save()
         on_first_rank(self._current().begin)

@@ -16,6 +16,7 @@ from launcher.data.corpus import Corpus
 from launcher.data.feed import Feed
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.accumulation import Accumulation
+from launcher.fsdp.fsdp2 import reshard
 from launcher.fsdp.mesh import Roles
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
@@ -84,7 +85,7 @@ class Learner:
         with torch.no_grad(), cudnn_attention(allowed=False):
             yield
         self.model.train()
-        self._reshard()
+        reshard(self.model)
 
     def _own_the_gradients(self) -> None:
         """Without FSDP they are a CUDA graph's outputs, which the next pass overwrites."""
@@ -96,9 +97,3 @@ class Learner:
         if self.feed.shaping.few_shapes:
             torch.compiler.cudagraph_mark_step_begin()  # torch cannot tell, with a graph a block
         return self.draft.loss(self.model, batch.to(self.accelerator.device))
-
-    def _reshard(self) -> None:
-        """Without a backward pass, FSDP2 leaves gathered what it does not reshard after forward."""
-        for module in self.model.modules():
-            if hasattr(module, "reshard"):
-                module.reshard()
