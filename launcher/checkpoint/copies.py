@@ -3,6 +3,7 @@
 Of the ranks that hold the same values, only the first makes one.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from launcher.diagnostics import LauncherError
 from launcher.fsdp.ranks import is_first_rank
 
+_STRIP_ELEMENTS = 2**22
 _copies = WeakTensorKeyDictionary()
 
 
@@ -35,14 +37,34 @@ def gathered(
 
     def gather(tensor: torch.Tensor) -> torch.Tensor | None:
         beat()
-        whole: Any = tensor
+        wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
         if isinstance(tensor, DTensor) and is_first_holder(tensor):
-            whole = whole.to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
-        wanted = dtype if dtype and whole.is_floating_point() else whole.dtype
-        return whole.to("cpu", wanted, copy=whole not in _copies) if is_first_rank() else None
+            return _gather_in_strips(tensor, wanted)
+        return tensor.to("cpu", wanted, copy=tensor not in _copies) if is_first_rank() else None
 
     whole_state = tree_map_only(torch.Tensor, gather, state)
     return whole_state if is_first_rank() else {}
+
+
+def _gather_in_strips(tensor: DTensor, dtype: torch.dtype) -> torch.Tensor | None:
+    """A gather holds its result twice, on every rank. So a matrix comes some columns at a time."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    whole = torch.empty(tensor.shape, dtype=dtype) if is_first_rank() else None
+    last_is_split = any(getattr(each, "dim", None) == tensor.ndim - 1 for each in placements)
+    strips = 1 if last_is_split else math.ceil(tensor.numel() / _STRIP_ELEMENTS)
+    columns = [(Ellipsis, slice(None))[: tensor.ndim + 1]]
+    if strips > 1:
+        width = math.ceil(tensor.shape[-1] / strips)
+        columns = [(Ellipsis, slice(at, at + width)) for at in range(0, tensor.shape[-1], width)]
+    for index in columns:
+        outline = torch.empty(tensor.shape, device="meta")[index].contiguous()
+        local = tensor.to_local()[index].to(mesh.device_type).contiguous()  # it may be offloaded
+        strip = DTensor.from_local(
+            local, mesh, placements, shape=outline.shape, stride=outline.stride()
+        ).full_tensor()
+        if whole is not None:
+            whole[index] = strip.detach()
+    return whole
 
 
 def split_like(entry: Any, whole: Any) -> Any:
