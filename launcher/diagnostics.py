@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 class Source(StrEnum):
     DEFAULT = "default"
+    AUTO = "auto"
     ENVIRONMENT = "environment"
     PROFILE = "profile"
     RECIPE = "recipe"

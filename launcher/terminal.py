@@ -53,7 +53,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    if 0 < count < 2**20:
+        return f"{count / 2**10:.0f} KiB"
+    return f"{count / 2**20:.{1 if 0 < count < 10 * 2**20 else 0}f} MiB"
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,6 +6,11 @@ from launcher.config.recipe import RECIPE, Recipe
 from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE, TENSOR_SIZE, Settings
 from launcher.diagnostics import Diagnostic, error, spelled
 
+# What saves memory and changes the numbers, and so is the user's to choose.
+BEYOND_SPLITTING = (
+    "QLoRA (--lora_rank 16 --load_in_4bit), --optim adamw_8bit, a lower --max_length, or more GPUs"
+)
+
 
 def check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnostic]:
     def clash(*keys: str, hint: str) -> Diagnostic:

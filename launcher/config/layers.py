@@ -140,6 +140,12 @@ class Merge:
         self.report(note("set-aside", message, self.origin(key), hint=hint))
         self.force(key, value, self.origin(cause))
 
+    def withdraw(self, key: str, *, cause: str) -> None:
+        """As `set_aside`, for a value that is then left open."""
+        message = f"{key}: {spelled(self[key])} gives way to {cause} ({self.origin(cause).where})"
+        self.report(note("set-aside", message, self.origin(key)))
+        self._history[key].append(Entry(self.defaults[key], DEFAULT))
+
     def report(self, diagnostic: Diagnostic) -> None:
         self.diagnostics.append(diagnostic)
 

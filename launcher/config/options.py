@@ -4,13 +4,13 @@ import math
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import PurePath
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, Union, cast, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -171,6 +171,12 @@ class Options:
         """The other values that were said for `key`, the latest first."""
         *earlier, winner = self.history[key]
         return [entry for entry in reversed(earlier) if entry.value != winner.value]
+
+    def amended(self, key: str, value: Any, origin: Origin) -> Self:
+        """With a value that was worked out after the merge."""
+        said = (each for each in self.history[key] if each.origin.source is not Source.DEFAULT)
+        history = {**self.history, key: (*said, Entry(value, origin))}
+        return replace(self, history=history, **{key: value})
 
     def values(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in self.history}

@@ -10,6 +10,7 @@ from launcher.config.settings import FSDP, KEYS, KEYS_BY_ANY_NAME, SECTION_PREFI
 from launcher.config.trainer_arguments import is_trainer_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled, warning
 
+AUTO = "auto"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the profiles inside the package; a checkout keeps them beside it.
 SHIPPED = next(
@@ -53,14 +54,23 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
+def is_auto(name: str | Path | None) -> bool:
+    return name is not None and canonical(str(name)) == AUTO and not os.path.isfile(name)
+
+
 def find_profile(name: str | Path) -> Path:
+    if is_auto(name):
+        message = "the auto profile chooses by the model and the data, which are not known here"
+        hint = "`launcher plan --profile auto --output FILE` writes its choice as a profile"
+        raise LauncherError.of("no-profile", message, hint=hint)
     shipped = shipped_profiles()
     short_name = canonical(str(name)).removesuffix(".yaml")
     path = Path(os.path.expanduser(name))
     if short_name in shipped and not os.path.isfile(path):
         return shipped[short_name]
     if not os.path.exists(path):
-        hint = did_you_mean(short_name, shipped) or f"the shipped ones are {', '.join(shipped)}"
+        nearest = did_you_mean(short_name, [*shipped, AUTO])
+        hint = nearest or f"the shipped ones are {', '.join(shipped)}"
         raise LauncherError.of("no-profile", f"{name} is not a file or a profile's name", hint=hint)
     return path
 

@@ -147,6 +147,11 @@ class Recipe(DataOptions):
         4, "Rows per rank and pass.", aliases=("per_device_train_batch_size",)
     )
     gradient_accumulation_steps: PositiveInt = option(1, "Passes per optimizer step.")
+    global_batch_size: Annotated[int, Field(ge=1, le=2**24)] | None = option(
+        None,
+        "Rows in an optimizer step, on any number of ranks. The passes then follow from it. "
+        "By default ranks x batch_size x gradient_accumulation_steps.",
+    )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(
         42, "Of the data order, dropout and new weights.", steers=True
     )

@@ -1,8 +1,9 @@
 """From layers to a recipe, and the rules across its options."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from launcher.config.batch import keep_the_latest_two
 from launcher.config.combinations import check_combinations
 from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
@@ -44,6 +45,7 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     if merge["resume_from_checkpoint"]:
         merge.force("resume", True, merge.origin("resume_from_checkpoint"))
         merge.defaults["output_dir"] = str(run_of(merge["resume_from_checkpoint"]))
+    keep_the_latest_two(merge)
     _check_weights(merge)
     _check_rivals(merge, "eval_data", "eval_fraction")
     _check_rivals(merge, "dataset_test_split", "eval_fraction")
@@ -113,12 +115,13 @@ def _check_dependents(merge: Merge) -> None:
         merge.force("warmup_steps", 0.0, DEFAULT)
 
 
-def check_complete(recipe: Recipe) -> list[Diagnostic]:
+def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
     hints = {"model": "pass --model", "data": "pass it as the first argument"}
     return [
         error("missing-key", f"no {key} is given", hint=hint)
         for key, hint in hints.items()
-        if not (
+        if key in needs
+        and not (
             getattr(recipe, key)
             or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
         )

@@ -28,6 +28,11 @@ class Request:
     typed: Sequence[Layer] = ()
     running: Layer = field(default_factory=lambda: Layer(Source.ENVIRONMENT, KEYS_BY_ANY_NAME))
     gpus: int | None = None  # on this machine; None judges the settings for any machine
+    is_planned: bool = False  # only estimated, and not to be run
+
+    @property
+    def is_auto(self) -> bool:
+        return any(layer.source is Source.AUTO for layer in self.base)
 
     def with_script(self, *layers: Layer) -> "Request":
         return replace(self, script=(*self.script, *layers))
@@ -48,6 +53,8 @@ def resolve_leniently(request: Request) -> Settings:
     _hold_to_running_ranks(merge, request.running)
     if request.running.get("num_processes"):
         _warn_of_launcher_keys(merge)
+    if not (request.is_auto or request.is_planned):
+        _warn_of_idle_budgets(merge)
     _complete_defaults(merge)
     arrange_ranks(merge, request.gpus)
     apply_rules(merge)
@@ -77,6 +84,14 @@ def _warn_of_launcher_keys(merge: Merge) -> None:
         message = f"{key} has no effect: another launcher has started the ranks"
         hint = "give that launcher its own flag, or start the job with `launcher`"
         merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
+
+
+def _warn_of_idle_budgets(merge: Merge) -> None:
+    for key in ("gpu_memory", "host_memory"):
+        if merge[key]:
+            message = f"{key} has no effect: a fixed profile runs as it is, and nothing caps it"
+            hint = "pass --profile auto, or ask `launcher plan` whether this one fits"
+            merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
 
 
 def _complete_defaults(merge: Merge) -> None:

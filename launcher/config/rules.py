@@ -6,6 +6,7 @@ from launcher.config.layers import Merge
 from launcher.config.settings import (
     MODEL_PARALLEL_SIZES,
     RECOMPUTED_SHARE,
+    RECOMPUTES,
     SETTINGS,
     STRATEGY,
     WRAP_CLASSES,
@@ -14,7 +15,6 @@ from launcher.config.settings import (
 )
 from launcher.diagnostics import Source, note, spelled, warning
 
-_CHECKPOINTING = "fsdp_activation_checkpointing"
 _CHECKPOINT_OFFLOAD = "fsdp_activation_checkpointing_offload"
 _RAM_EFFICIENT, _SYNC = "fsdp_cpu_ram_efficient_loading", "fsdp_sync_module_states"
 # Checkpoints obey the state dict type with or without FSDP.
@@ -36,12 +36,12 @@ def apply_rules(merge: Merge) -> None:
     else:
         _check_fsdp2(merge)
     _check_wrapping(merge)
-    if merge[_CHECKPOINT_OFFLOAD] and not merge[_CHECKPOINTING]:
-        hint = f"set {_CHECKPOINTING}: true"
-        _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause=_CHECKPOINTING, hint=hint)
-    if merge[RECOMPUTED_SHARE] < 1 and not merge[_CHECKPOINTING]:
-        hint = f"set {_CHECKPOINTING}: true"
-        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause=_CHECKPOINTING, hint=hint)
+    if merge[_CHECKPOINT_OFFLOAD] and not merge[RECOMPUTES]:
+        hint = f"set {RECOMPUTES}: true"
+        _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause=RECOMPUTES, hint=hint)
+    if merge[RECOMPUTED_SHARE] < 1 and not merge[RECOMPUTES]:
+        hint = f"set {RECOMPUTES}: true"
+        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause=RECOMPUTES, hint=hint)
 
 
 def _cannot(merge: Merge, key: str, instead: Any, *, cause: str, hint: str) -> None:
@@ -99,8 +99,8 @@ def _check_wrapping(merge: Merge) -> None:
         merge.refuse("nothing-wrapped", message, WRAP_THRESHOLD, WRAP_POLICY, hint=hint)
     if policy == "NO_WRAP":
         hint = f"it works on wrapped units; set {WRAP_POLICY}: TRANSFORMER_BASED_WRAP"
-        if merge[_CHECKPOINTING]:
-            _cannot(merge, _CHECKPOINTING, False, cause=WRAP_POLICY, hint=hint)
+        if merge[RECOMPUTES]:
+            _cannot(merge, RECOMPUTES, False, cause=WRAP_POLICY, hint=hint)
         for key in ("fsdp_forward_prefetch_depth", "fsdp_backward_prefetch_depth"):
             if merge[key] > 1:
                 _no_effect(merge, key, cause=WRAP_POLICY)

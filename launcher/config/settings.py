@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
 
 from launcher.config.options import Options, by_any_name, declared, option
+from launcher.config.sizes import parse_size
 
 
 class Strategy(StrEnum):
@@ -303,6 +304,21 @@ class Settings(Options):
     device: Literal["auto", "cuda", "cpu"] = option(
         "auto", "Without a GPU, auto runs CPU ranks that really shard."
     )
+    gpu_memory: str | None = option(
+        None,
+        "What --profile auto and plan may use of one GPU, such as 24GB. By default all of it. "
+        "On CPU ranks, the budget for a rank's tensors.",
+        parser=parse_size,
+        means="words",
+        per_machine=True,
+    )
+    host_memory: str | None = option(
+        None,
+        "What --profile auto and plan may use of one machine's own memory. By default all of it.",
+        parser=parse_size,
+        means="words",
+        per_machine=True,
+    )
     verify: Literal["error", "warn"] = option(
         "error", "When the live model differs from the settings: stop, or record it and go on."
     )
@@ -408,6 +424,7 @@ GROUP_SIZE = "fsdp_shard_group_size"
 WRAP_POLICY = "fsdp_auto_wrap_policy"
 WRAP_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 WRAP_THRESHOLD = "fsdp_min_num_params"
+OFFLOAD, RECOMPUTES = "fsdp_offload_params", "fsdp_activation_checkpointing"
 RECOMPUTED_SHARE = "fsdp_activation_checkpointing_fraction"
 TENSOR_SIZE, CONTEXT_SIZE = "parallelism_config_tp_size", "parallelism_config_cp_size"
 CONTEXT_EXCHANGE = "parallelism_config_cp_comm_strategy"

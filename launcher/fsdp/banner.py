@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from launcher.config.settings import STRATEGY, Settings
-from launcher.diagnostics import spelled
+from launcher.diagnostics import Source, spelled
 from launcher.fsdp.observe import Observation
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.verify import Verdict
@@ -59,6 +59,8 @@ def _origins(settings: Settings) -> Iterator[str]:
         twin = key != switch and settings.origin(key) == settings.origin(switch) and value < 2
         idle = key.startswith("fsdp_") and key != STRATEGY and not settings.use_fsdp
         idle |= (key, value) in _GO_WITHOUT_SAYING and not settings.overrode(key)
+        is_usual = key != STRATEGY and value == settings.declarations[key].default
+        idle |= is_usual and settings.origin(key).source is Source.AUTO
         if settings.given(key) and not (key in _IMPLIED or twin or idle):
             overrode = "".join(
                 f", overrode {spelled(entry.value)} from {entry.origin.where}"

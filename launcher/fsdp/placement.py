@@ -44,14 +44,17 @@ def count_gpus() -> int:
 
 
 def place(settings: Settings, gpus: int) -> Placement:
-    device = choose_device(settings, gpus)
+    return place_on(settings, choose_device(settings, gpus))
+
+
+def place_on(settings: Settings, device: Device) -> Placement:
     return Placement(settings, device, _cpu_adaptations(settings) if device == "cpu" else ())
 
 
 def _cpu_adaptations(settings: Settings) -> tuple[Adaptation, ...]:
     adapted = []
     precision = settings.mixed_precision
-    from_profile = settings.origin("mixed_precision").source is Source.PROFILE
+    from_profile = settings.origin("mixed_precision").source in (Source.PROFILE, Source.AUTO)
     if precision != "no" and from_profile and not _cpu_computes_in(precision):
         reason = f"the profile's {precision} runs as fp32: this CPU has no {precision} instructions"
         adapted.append(Adaptation("mixed_precision", "no", reason))
