@@ -6,13 +6,17 @@ The rows of a step depend on the seed and the global batch alone, never on how i
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from heapq import nlargest
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from launcher.data.mixing import Mixture
 from launcher.data.packing import pack
+
+_ITEMS_SEARCHED, _EPOCHS_SEARCHED = 2**22, 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class DataOrder:
     mixture: Mixture
     global_batch: int
     seed: int
-    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the rows, for packing
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the rows
     pack_tokens: int = 0
     _packs: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
@@ -79,6 +83,27 @@ class DataOrder:
             wanted = min(max(round(epochs * items), 1) - epoch * items, items)
             step += math.ceil(max(wanted - here.offset, 0) / self.global_batch)
         return step
+
+    def heaviest_steps(self, start: Position, last_step: int) -> list[list[np.ndarray]]:
+        """The items of those with the most tokens, and of those with the longest row.
+
+        The search ends with the epoch in which it has seen a few million items.
+        """
+        found, position, seen = [], start, 0
+        while position.step < last_step and seen < _ITEMS_SEARCHED:
+            rows, edges = self._epoch(self._seed_at(position), position.epoch)
+            edges = np.arange(len(edges)) if isinstance(edges, range) else np.asarray(edges)
+            edges = edges[position.offset :][: (last_step - position.step) * self.global_batch + 1]
+            items = np.add.reduceat(self.lengths[rows[: edges[-1]]].astype(np.int64), edges[:-1])
+            firsts = np.arange(0, len(items), self.global_batch)
+            totals, longest = (each.reduceat(items, firsts) for each in (np.add, np.maximum))
+            for index in {*totals.argsort()[-2:], *np.lexsort((totals, longest))[-2:]}:
+                own = edges[firsts[index] :][: self.global_batch + 1]
+                found.append((totals[index], longest[index], [rows[a:b] for a, b in pairwise(own)]))
+            position = Position(position.step + len(firsts), position.epoch + 1)
+            seen += max(len(items), _ITEMS_SEARCHED // _EPOCHS_SEARCHED)
+        best = [*nlargest(2, found, itemgetter(0)), *nlargest(2, found, itemgetter(1, 0))]
+        return list({id(items): items for *_, items in best}.values())
 
     def _seed_at(self, position: Position) -> int:
         return position.seed if position.offset and position.seed is not None else self.seed

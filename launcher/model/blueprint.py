@@ -59,6 +59,10 @@ class Blueprint:
         recipe = replace(resolve_recipe("train", []), tuned=False)
         return cls(stored, recipe, resolve(Request()), "cpu", dtype)
 
+    def under(self, settings: Settings, recipe: Recipe | None = None) -> Self:
+        other = self.for_training(self.stored, recipe or self.recipe, settings, self.device)
+        return replace(other, has_new_tokens=self.has_new_tokens)
+
     @property
     def max_length(self) -> int:
         asked, limit = self.recipe.max_length, self.stored.max_positions

@@ -1,7 +1,7 @@
 """A built model in numbers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,6 +18,10 @@ class Census:
     trained: int
     trained_in_blocks: int  # of their matrices
     frozen_bytes: int
+    in_experts: int
+    largest: int  # the elements of one tensor
+    head: int
+    fast_path: Mapping[str, bool]
     blocks: tuple[int, ...]  # the elements of each
     vocabulary: int
     trained_layers: list[str]  # their names, with N for a block's number
@@ -44,6 +48,10 @@ class Census:
             trained=count(trained.values()),
             trained_in_blocks=count(block_matrices(draft.base)),
             frozen_bytes=count((p for p in named.values() if not p.requires_grad), in_bytes=True),
+            in_experts=count(p for name, p in named.items() if ".experts." in name),
+            largest=max(each.numel() for each in named.values()),
+            head=count(draft.base.get_output_embeddings().parameters()),
+            fast_path=draft.fast_path,
             blocks=tuple(count(block.parameters()) for block in blocks),
             idle_parts=tuple(
                 name for name, _ in draft.base.named_modules() if draft.text_part.is_idle(name)

@@ -13,7 +13,7 @@ from launcher.data.batches import Batch
 Loss = Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]
 
 # Logits held at once. CPUs like a chunk that the allocator can reuse, GPUs a long product.
-_CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
 
 
 class PlainLoss:
@@ -39,7 +39,7 @@ class ChunkedLoss:
 
     def __init__(self, head: nn.Linear, device_type: str) -> None:
         self._head = head
-        self._rows = max(_CHUNK_ELEMENTS[device_type] // head.out_features, 1)
+        self._rows = max(CHUNK_ELEMENTS[device_type] // head.out_features, 1)
         self._batch: Batch | None = None
         head.forward = self._head_forward  # type: ignore[method-assign]
 

@@ -35,4 +35,4 @@ def check_state_fits(blueprint: Blueprint, census: Census, gpu_memory: int) -> I
     state = sum(state_bytes(blueprint, census).values())
     if state > gpu_memory and not blueprint.settings.fsdp_offload_params:
         message = f"the model's state alone takes {size(state)} a GPU, of {size(gpu_memory)}"
-        yield warning("will-not-fit", message, hint="`launcher plan` finds a profile that fits")
+        yield warning("will-not-fit", message, hint="--profile auto finds what fits")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ _PEAK_TERAFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def peak_flops(gpu_name: str) -> float | None:
@@ -31,8 +33,21 @@ def peak_flops(gpu_name: str) -> float | None:
     return next((1e12 * _PEAK_TERAFLOPS[name] for name in names), None)
 
 
+def flops_of(blueprint: Blueprint, census: Census, lengths: np.ndarray) -> float:
+    """Of training on rows of these lengths, as the PaLM paper counts them."""
+    config, lengths = blueprint.stored.config.get_text_config(), lengths.astype(float)
+    tied = getattr(config, "tie_word_embeddings", False)
+    lookup = 0 if tied else config.vocab_size * config.hidden_size
+    experts = max(getattr(config, key, None) or 1 for key in _EXPERT_COUNTS)
+    idle = 1 - (getattr(config, "num_experts_per_tok", None) or experts) / experts
+    multiplied = census.parameters - lookup - idle * census.in_experts
+    per_token = 4 * multiplied + 2 * min(census.trained, multiplied)
+    per_pair = 12 * config.num_hidden_layers * config.hidden_size
+    return per_token * lengths.sum() + per_pair * (lengths**2).sum()
+
+
 class Utilisation:
-    """Model FLOPs utilisation as the PaLM paper counts it, for dense models on known GPUs."""
+    """Model FLOPs utilisation, for dense models on known GPUs."""
 
     def __init__(self, blueprint: Blueprint, census: Census, device: torch.device) -> None:
         config, settings = blueprint.stored.config.get_text_config(), blueprint.settings
@@ -40,15 +55,7 @@ class Utilisation:
         known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
         peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
         self._peak = peak and peak * settings.num_processes
-        tied = getattr(config, "tie_word_embeddings", False)
-        lookup = 0 if tied else config.vocab_size * config.hidden_size
-        multiplied = census.parameters - lookup
-        self._per_token = 4 * multiplied + 2 * min(census.trained, multiplied)
-        self._per_pair = 12 * config.num_hidden_layers * config.hidden_size
-
-    def flops(self, lengths: np.ndarray) -> float:
-        lengths = lengths.astype(float)
-        return self._per_token * lengths.sum() + self._per_pair * (lengths**2).sum()
+        self.flops = partial(flops_of, blueprint, census)
 
     def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
         return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}
