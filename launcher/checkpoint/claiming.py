@@ -12,11 +12,12 @@ from typing import Any
 from launcher import terminal
 from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.checkpoint.identity import START_OVER, Objections
-from launcher.checkpoint.recording import launch_id, open_record, recording_failure, resume_note
+from launcher.checkpoint.recording import open_record, recording_failure, resume_note
 from launcher.config.recipe_rules import run_of
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
+from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
@@ -171,8 +172,8 @@ def check_folder_is_free(folder: RunFolder, intent: Intent) -> None:
 
 def _is_a_restart(folder: RunFolder) -> bool:
     """Of this very run: torchrun also restarts ranks that have refused another run's folder."""
-    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
-    return restarted and (folder.record() or {}).get("launch_id") == launch_id()
+    launch_id, restart = Attempt.of_this_rank()
+    return restart > 0 and (folder.record() or {}).get("launch_id") == launch_id
 
 
 def unshared(folder: RunFolder) -> Diagnostic | None:

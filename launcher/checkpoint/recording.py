@@ -1,30 +1,22 @@
 """Keeping run.json true, from a run's start to its failure."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from launcher.config.options import Options
 from launcher.diagnostics import Diagnostic, VerificationError, note
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import is_first_rank
+from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
-from launcher.runs.saved import changes_since
+from launcher.runs.saved import changed_values, changes_since
 from launcher.versions import library_versions
-
-
-def launch_id() -> str:
-    """The same for every restart of one launcher's ranks."""
-    launcher = psutil.Process(os.getppid())
-    return f"{launcher.pid}@{launcher.create_time():.0f}"
 
 
 def record(folder: RunFolder, **changes: Any) -> None:
@@ -35,10 +27,18 @@ def record(folder: RunFolder, **changes: Any) -> None:
 
 def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any]) -> None:
     as_json = {k: v.to_json() if isinstance(v, Options) else v for k, v in facts.items()}
+    attempt, saved = Attempt.of_this_rank(), record_from_here(folder) or {}
+    changed = {
+        key: {"from": then, "to": value}
+        for part, now in {"settings": placement.asked, **facts}.items()
+        if isinstance(now, Options)
+        for key, then, value in changed_values(saved.get(part, {}), now)
+    }
     folder.update_record(
         status="running",
         **NO_FAILURE,
-        launch_id=launch_id(),
+        launch_id=attempt.launch_id,
+        attempts=attempt.opened_in(saved, changed),
         working_directory=str(Path.cwd()),
         settings=placement.asked.to_json(),
         adapted=[asdict(each) for each in placement.adapted],
@@ -71,12 +71,14 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         yield
     except Exception as raised:
         found = raised.diagnostics if isinstance(raised, VerificationError) else ()
+        failure = replace(Failure.of(raised, 0, 0), rank=None, machine=None)
         try:
             record(
                 folder,
                 status="failed",
+                attempts=Attempt.of_this_rank().failed_in(folder.record() or {}, failure.code),
                 differences=[each.to_json() for each in found],
-                **replace(Failure.of(raised, 0, 0), rank=None, machine=None).fields(),
+                **failure.fields(),
             )
         except OSError as unwritable:  # on a full disk, the first cause is the one to tell
             print(f"cannot update the record: {unwritable}")

@@ -20,7 +20,9 @@ NO_FAILURE = dict.fromkeys(["failure", "failure_code", "failure_rank", "failure_
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # torch's CPU allocator raises a bare RuntimeError.
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(no|')t allocate memory|MemoryError|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
+)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(r"(closed|reset) by peer|remote process exited|ncclRemoteError")
 

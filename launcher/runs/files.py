@@ -23,6 +23,16 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_new(path: Path, text: str) -> None:
+    """A file for the user, which replaces none of theirs."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8", newline="") as file:
+            file.write(text)
+    except OSError as failure:
+        raise LauncherError.of("unwritable", f"cannot write {path}: {failure.strerror}") from None
+
+
 def as_json(content: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
     return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
+from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
 from launcher.config.recipe import RECIPE, Recipe
 from launcher.config.recipe_rules import run_of
-from launcher.config.settings import GROUP_SIZE, SETTINGS
+from launcher.config.settings import GROUP_SIZE, REPLICATE_SIZE, SETTINGS, SHARD_SIZE
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST
 from launcher.runs.folder import RunFolder
@@ -31,8 +33,23 @@ def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
     return record_from_here(RunFolder(run_of(named)))
 
 
-def saved_recipe(record: Mapping[str, Any]) -> Layer:
-    said = {key: entry for key, entry in record["recipe"].items() if entry["source"] != "default"}
+def was_auto(record: Mapping[str, Any]) -> bool:
+    version = record["settings"]["fsdp_version"]  # which auto always says
+    return any(entry["source"] == Source.AUTO for entry in (version, *version["overrode"]))
+
+
+def saved_recipe(record: Mapping[str, Any], *, holds_the_batch: bool = False) -> Layer:
+    """auto chooses afresh, and so `holds_the_batch`, even if that only followed from the ranks."""
+    recipe = record["recipe"]
+    said = {
+        key: entry
+        for key, entry in recipe.items()
+        if entry["source"] != Source.DEFAULT and (entry["source"] != Source.AUTO or key == GLOBAL)
+    }
+    if holds_the_batch and GLOBAL not in said:
+        ranks = (record["settings"][key]["value"] for key in (REPLICATE_SIZE, SHARD_SIZE))
+        rows = prod(ranks) * recipe[MICRO]["value"] * recipe[PASSES]["value"]
+        said[GLOBAL] = {"value": rows, "source": Source.AUTO}
     if "lora_modules_to_save" not in record["recipe"] and said.get("lora_rank"):
         said["lora_modules_to_save"] = said["lora_rank"] | {"value": "none"}  # a release had none
     return _layer(said, RECIPE)
@@ -41,16 +58,23 @@ def saved_recipe(record: Mapping[str, Any]) -> Layer:
 def saved_settings(record: Mapping[str, Any]) -> Layer:
     """FSDP's defaults are kept too, since they differ with and without a profile."""
     settings = record["settings"]
-    keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy")
+    keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy", GROUP_SIZE)
     said = {
         key: entry
         for key, entry in settings.items()
-        if (entry["source"] != "default" or key in keep_defaults)
+        if (entry["source"] != Source.DEFAULT or key in keep_defaults)
+        and entry["source"] != Source.AUTO
         and (settings["use_fsdp"]["value"] or not key.startswith("fsdp_"))
         and not key.startswith("parallelism_config_dp")
     }
-    said[GROUP_SIZE] = settings[GROUP_SIZE] if settings["use_fsdp"]["value"] else {"value": None}
     return _layer(said, SETTINGS)
+
+
+def saved_precision(record: Mapping[str, Any]) -> Layer:
+    """All that auto keeps of the settings when it takes a run over."""
+    entry = record["settings"]["mixed_precision"]
+    is_kept = entry["source"] != Source.AUTO
+    return _layer({"mixed_precision": entry} if is_kept else {}, SETTINGS)
 
 
 def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
@@ -61,9 +85,15 @@ def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
     return layer
 
 
-def changes_since(saved: Mapping[str, Any], now: Options) -> Iterator[str]:
+def changed_values(saved: Mapping[str, Any], now: Options) -> Iterator[tuple[str, Any, Any]]:
+    """Each key with its value then and now."""
     for key, entry in now.to_json().items():
         is_idle = key.startswith("fsdp_") and not getattr(now, "use_fsdp", True)
         is_kept = key in saved and not (is_idle or now.declarations[key].per_start)
         if is_kept and saved[key]["value"] != entry["value"]:
-            yield f"{key}: {spelled(saved[key]['value'])} -> {spelled(entry['value'])}"
+            yield key, saved[key]["value"], entry["value"]
+
+
+def changes_since(saved: Mapping[str, Any], now: Options) -> Iterator[str]:
+    for key, then, value in changed_values(saved, now):
+        yield f"{key}: {spelled(then)} -> {spelled(value)}"
