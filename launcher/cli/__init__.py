@@ -21,7 +21,7 @@ COMMANDS = {
     "schema": "print the JSON Schema of a profile",
     "export": "turn a checkpoint into a model folder",
     "generate": "answer a prompt with a model, an adapter or a run's result",
-    "plan": "estimate the memory of each profile, and recommend one",
+    "plan": "estimate a job's memory, disk and hours, and recommend a profile",
     "doctor": "prove the settings on this hardware, with no data, model or network",
     "compare": "train a few steps under several profiles",
     "plot": "draw loss, speed and memory of runs",

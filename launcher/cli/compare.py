@@ -2,8 +2,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher import terminal
+from launcher.cli.job import read_job
 from launcher.cli.parser import Arguments, Parser
-from launcher.cli.train import read_job
 from launcher.config.devices import count_gpus_without_torch
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError

@@ -1,137 +1,138 @@
 import json
 import shlex
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.progress import track
 
 from launcher import terminal
+from launcher.cli.job import read_job
 from launcher.cli.parser import Arguments, Parser
+from launcher.cli.plan_report import show_plan
+from launcher.config.batch import GLOBAL, MICRO, PASSES
+from launcher.config.devices import Device, choose_device, count_gpus_without_torch
 from launcher.config.options import as_flags
-from launcher.config.profile import shipped_profiles
-from launcher.config.recipe import RECIPE, Recipe
-from launcher.config.recipe_rules import check_trainable, resolve_recipe
-from launcher.config.resolve import resolve
-from launcher.config.settings import KEYS, MODEL_PARALLEL_SIZES, RECOMPUTED_SHARE, Settings
-from launcher.diagnostics import LauncherError, has_errors
-from launcher.launch.request import gather_request
-from launcher.terminal import size
+from launcher.config.profile import is_auto, shipped_profiles
+from launcher.config.recipe import Recipe
+from launcher.config.resolve import Request, resolve, resolve_leniently
+from launcher.config.settings import Settings
+from launcher.config.writing import profile_text
+from launcher.diagnostics import LauncherError
+from launcher.process import without_garbage_collection
+from launcher.runs.files import write_new
 
-_SETTINGS = (
-    *("num_processes", "num_machines", "mixed_precision", "fsdp_shard_group_size"),
-    *(RECOMPUTED_SHARE, *MODEL_PARALLEL_SIZES),
-)
-_RECIPE = (
-    *("model", "batch_size", "gradient_accumulation_steps", "max_length"),
-    *("lora_rank", "lora_target_modules", "trust_remote_code"),
-    *("load_in_4bit", "optim", "param_dtype"),
-)
+_BUDGETS = ("gpu_memory", "host_memory")
 
 
 def main(words: list[str]) -> int:
-    parser = Parser("plan", "--model MODEL --num_processes N --gpu_memory 80GB [OPTIONS]")
-    help = "of one GPU; as on GPUs' labels, GB means GiB"
-    parser.add_argument("--gpu_memory", required=True, metavar="SIZE", help=help)
-    parser.add_argument("--profiles", nargs="+", metavar="NAME|PATH", help="by default all shipped")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = [*map(KEYS.__getitem__, _SETTINGS), *map(RECIPE.__getitem__, _RECIPE)]
-    parser.add_options("the job", options)
-    parser.epilog = "The precision is each profile's own, unless --mixed_precision is given."
-    args = parser.read(words)
-    for key in ("model", "num_processes"):
-        if key not in args.said:
-            parser.error(f"--{key} is missing")
-    gpu_memory = _bytes(args.gpu_memory)
-    recipe = resolve_recipe("train", [args.recipe_layer()])
-    if has_errors(recipe.diagnostics):
-        raise LauncherError(*recipe.diagnostics)
-    profiles, refused = _profiles(args, recipe)
+    args = _parse(words)
+    requests, recipe, refused = _requests(args)
+    settings = resolve_leniently(next(iter(requests.values())))
+    device, is_here = _device(settings)
+    with without_garbage_collection():
+        from launcher.planning.describing import Description
+        from launcher.planning.hardware import USABLE_SHARE, Hardware
+        from launcher.planning.plan import make_plan
+        from launcher.quiet import quiet_libraries
 
-    from launcher.planning.estimate import USABLE_SHARE
-    from launcher.planning.plan import make_plan
-    from launcher.quiet import quiet_libraries
+    @cache  # asked once the data is read, and before tracing has grown this process
+    def hardware() -> Hardware:
+        found = Hardware.of(settings, device) if is_here else Hardware.elsewhere(settings)
+        return replace(found, flops=args.tflops * 1e12) if args.tflops else found
 
+    job = Description("train", recipe, device, hardware)
     screen: Any = {"console": terminal.err, "disable": not terminal.err.is_terminal}
     with quiet_libraries():
         progress = partial(track, description="tracing", transient=True, **screen)
-        plan = make_plan(recipe, profiles, gpu_memory, progress)
-    plan["refused"] |= refused
-    plan["command"] = plan["recommended"] and _command(args, plan["recommended"])
-    print(json.dumps(plan, indent=2)) if args.json else _show(plan, USABLE_SHARE)
+        plan = make_plan(requests, job.under, progress)
+    figures, best = plan.figures, plan.figures["recommended"]
+    figures["refused"] |= refused
+    figures["command"] = best and _command(args, best)
+    terminal.report([*recipe.diagnostics, *job.remarks])
+    print(json.dumps(figures, indent=2)) if args.json else show_plan(figures, USABLE_SHARE)
+    if args.output:
+        _write_profile(args.output, plan.recommended)
     return 0
 
 
-def _bytes(text: str) -> int:
-    spelled = text.upper().replace("IB", "").removesuffix("B").strip()
-    try:
-        count = TypeAdapter(ByteSize).validate_python(f"{spelled}{'G' * spelled[-1:].isdigit()}iB")
-    except ValidationError:
-        message = f"--gpu_memory cannot be {text}"
-        raise LauncherError.of("bad-value", message, hint="write it like 80GB") from None
-    return int(count)
+def _parse(words: list[str]) -> Arguments:
+    parser = Parser("plan", "[DATA...] --model MODEL [--gpu_memory 80GB] [train's other flags]")
+    parser.add_data()
+    help = "to compare; by default --profile, or all shipped ones"
+    parser.add_argument("--profiles", nargs="+", metavar="NAME|PATH", help=help)
+    help = "of one GPU, for the hours; by default this machine's, or an A100's 312"
+    parser.add_argument("--tflops", type=float, metavar="N", help=help)
+    help = "write the recommended settings as a plain accelerate profile"
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help=help)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_settings()
+    parser.add_recipe()
+    parser.epilog = (
+        "With --gpu_memory it plans for such GPUs, and needs none. Without DATA, every row has "
+        "the greatest length. The precision is each profile's own, unless it is given."
+    )
+    args = parser.read(words)
+    if args.profile and args.profiles:
+        parser.error("--profile and --profiles exclude each other")
+    if args.tflops is not None and not 0 < args.tflops < 1e6:
+        parser.error("--tflops takes a positive number")
+    if args.output and args.output.exists():
+        raise LauncherError.of("file-exists", f"{args.output} exists", hint="choose another")
+    return args
 
 
-def _profiles(args: Arguments, recipe: Recipe) -> tuple[dict[str, Settings], dict[str, str]]:
-    """And why each other shipped one cannot serve. One that was named must."""
-    profiles, refusals = {}, {}
-    for name in args.profiles or shipped_profiles():
+def _requests(args: Arguments) -> tuple[dict[str, Request], Recipe, dict[str, str]]:
+    """And why each other shipped profile cannot serve. One that was named must."""
+    named = args.profiles or ([args.profile] if args.profile else [])
+    requests, refusals = {}, {}
+    for name in named or ["full_shard", *shipped_profiles()]:
+        args.profile = name
         try:
-            settings = resolve(replace(gather_request(name, [args.settings_layer()]), gpus=1))
-            if clashes := check_trainable(settings, recipe):
-                raise LauncherError(*clashes)
-            profiles[name] = settings
+            request, recipe = read_job(args, "train", needs=["model"])
+            request = replace(request, gpus=count_gpus_without_torch(), is_planned=True)
+            ranks = _ranks(resolve(request))
+            if len(named) != 1:
+                args.said.setdefault("num_processes", (str(ranks), "--num_processes"))
+            requests[name] = request
         except LauncherError as refusal:
             refusals[name] = refusal
-    if refusals and (args.profiles or not profiles):
+    if refusals and (named or not requests):
         raise next(iter(refusals.values()))
     causes = {
-        name: next(d for d in each.diagnostics if d.severity == "error")
+        name: next(found.message for found in each.diagnostics if found.severity == "error")
         for name, each in refusals.items()
     }
-    return profiles, {name: cause.message for name, cause in causes.items()}
+    return requests if named else dict(sorted(requests.items())), recipe, causes
+
+
+def _device(settings: Settings) -> tuple[Device, bool]:
+    """And whether it is this machine's."""
+    if settings.gpu_memory and settings.device != "cpu":
+        return "cuda", False
+    return choose_device(settings, count_gpus_without_torch()), True
+
+
+def _ranks(settings: Settings) -> int:
+    is_open = settings.history["num_processes"][-1].said_as
+    if is_open and not _device(settings)[1] and not count_gpus_without_torch():
+        raise LauncherError.of("usage", "--num_processes is missing, and no GPU is here to count")
+    return settings.num_processes
 
 
 def _command(args: Arguments, profile: str) -> str:
-    return shlex.join(["launcher", "train", "DATA", "--profile", profile, *as_flags(args.typed())])
+    typed = args.typed() | ({"recipe": args.recipe} if args.recipe else {})
+    data = typed.pop("data") or ["DATA"] * (not args.recipe)
+    flags = {key: value for key, value in typed.items() if is_auto(profile) or key not in _BUDGETS}
+    return shlex.join(["launcher", "train", *data, "--profile", profile, *as_flags(flags)])
 
 
-def _show(plan: dict[str, Any], usable_share: float) -> None:
-    terminal.out.print(f"{plan['parameters']:,} parameters. GiB on each rank:")
-    parts = ("params", "grads", "optim", "gathered", "activ", "loss")
-    rows = [
-        (
-            name,
-            *(
-                f"{count / 2**30:.1f}"
-                for count in (*row["memory_bytes"].values(), row["peak_bytes"])
-            ),
-            f"{row['sent_bytes'] / 2**30:.1f}",
-            "yes" if row["fits"] else "no",
-        )
-        for name, row in plan["profiles"].items()
-    ]
-    terminal.print_table(("profile", *parts, "peak", "sent", "fits"), rows)
-    for name, cause in plan["refused"].items():
-        terminal.out.print(f"{name} is left out: {cause}")
-    for name, row in plan["profiles"].items():
-        if gathered := row["gathered_checkpoint_bytes"]:
-            terminal.out.print(
-                f"{name} gathers {size(gathered)} on rank 0's CPU at each checkpoint"
-            )
-    terminal.out.print(
-        "These are estimates, which no GPU has confirmed yet. Parts peak at different times. "
-        f"A profile fits if its peak is within {usable_share:.0%} of "
-        f"{size(plan['gpu_memory_bytes'])}.\n"
-    )
-    if plan["recommended"]:
-        terminal.out.print(
-            f"Recommended: {plan['recommended']}. Of those that fit, it offloads, recomputes and "
-            f"sends the least.\n  {plan['command']}"
-        )
-    else:
-        terminal.out.print(
-            "None of these fits. Lower --batch_size or --max_length, add ranks, "
-            "or try --optim adamw_8bit, --param_dtype bf16, or --lora_rank with --load_in_4bit."
-        )
+def _write_profile(path: Path, recommended: tuple[Settings, Recipe] | None) -> None:
+    if recommended is None:
+        raise LauncherError.of("will-not-fit", f"no profile fits, so {path} is not written")
+    settings, recipe = recommended
+    batch = (MICRO, GLOBAL if recipe.global_batch_size else PASSES)
+    flags = " ".join(f"--{key} {getattr(recipe, key)}" for key in batch)
+    write_new(path, profile_text(settings, f"Planned for {recipe.model}, with {flags}"))
+    terminal.err.print(f"wrote {path}; a profile has no batch, so train with {flags}")

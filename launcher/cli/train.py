@@ -1,25 +1,16 @@
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from launcher import terminal
+from launcher.cli.job import read_job
 from launcher.cli.parser import Arguments, Parser
-from launcher.config.layers import Layer
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
-from launcher.config.recipe_rules import (
-    check_complete,
-    check_trainable,
-    read_recipe,
-    resolve_recipe,
-)
-from launcher.config.resolve import Request, resolve_leniently
-from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request, speaks_for_all
+from launcher.config.recipe import Recipe, Task
+from launcher.config.resolve import Request
+from launcher.diagnostics import Diagnostic, LauncherError
+from launcher.launch.request import speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
 from launcher.process import without_garbage_collection
-from launcher.runs.saved import earlier_record, saved_recipe, saved_settings
 from launcher.streams import outliving_the_screen
 
 
@@ -44,17 +35,18 @@ def main(words: list[str], task: Task = "train") -> int:
 
 def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> int:
     from launcher.cli.explain import print_values
+    from launcher.planning.auto import arranged_here
     from launcher.train.dry_run import dry_run
     from launcher.train.preview import show_audit
 
-    done = dry_run(task, request, recipe, args.dry_run_rows)
+    done = dry_run(task, request, recipe, args.dry_run_rows, arranged_here)
     if args.json:
         _print_json(done.audit, done.diagnostics)
     elif speaks_for_all():
         terminal.report(done.diagnostics)
         show_audit(done.audit, done.run.tokenizer)
         print_values(done.run.placement.asked, only_given=True)
-        print_values(recipe, only_given=True)
+        print_values(done.run.recipe, only_given=True)
     return 0
 
 
@@ -79,34 +71,3 @@ def parse(words: list[str], task: Task) -> Arguments:
     if (args.dry_run_rows or 0) < 0:
         parser.error("--dry_run_rows cannot be negative")
     return args
-
-
-def read_job(args: Arguments, task: Task) -> tuple[Request, Recipe]:
-    """Refuses with all the errors that can be found without torch."""
-    outer = find_accelerate_launch()
-    layers = [
-        *([read_recipe(Path(args.recipe))] if args.recipe else []),
-        Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, outer.training_flags if outer else []),
-        args.recipe_layer(),
-    ]
-    recipe, saved = resolve_recipe(task, layers), None
-    if record := earlier_record(recipe):
-        recipe, saved = (
-            resolve_recipe(task, [saved_recipe(record), *layers]),
-            saved_settings(record),
-        )
-    elif recipe.resume and recipe.model is None:
-        message = (
-            f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
-        )
-        raise LauncherError.of("no-run", message, hint="check --output_dir")
-    found = [*recipe.diagnostics, *check_complete(recipe)]
-    try:
-        request = gather_request(args.profile, [args.settings_layer()], outer, saved)
-    except LauncherError as refusal:
-        raise LauncherError(*refusal.diagnostics, *found) from None
-    settings = resolve_leniently(request)
-    diagnostics = [*settings.diagnostics, *found, *check_trainable(settings, recipe)]
-    if has_errors(diagnostics):
-        raise LauncherError(*diagnostics)
-    return request, recipe

@@ -1,9 +1,6 @@
 """The check of `plan`: its peak against a real step's."""
 
 import gc
-import multiprocessing
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 
@@ -20,6 +17,7 @@ from launcher.model.weights import random_weights
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
+from launcher.process import in_a_process_of_its_own
 from launcher.terminal import size
 from launcher.train.learner import Learner
 
@@ -38,10 +36,10 @@ _ON_A_GPU = {
 
 def plan_the_peak(specimen: Specimen) -> int | str:
     """Or the cause of a failure. In a process of its own, because it starts fake ranks."""
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with ProcessPoolExecutor(1, context) as process:
-        planned = process.submit(_plan, _blueprint(specimen))
-        return repr(planned.exception()) if planned.exception() else planned.result()
+    try:
+        return in_a_process_of_its_own(_plan, _blueprint(specimen))
+    except Exception as raised:
+        return repr(raised)
 
 
 def memory(patient: Patient) -> Finding:
@@ -74,10 +72,8 @@ def memory(patient: Patient) -> Finding:
 
 
 def _plan(blueprint: Blueprint) -> int:
-    torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool anew
     with fake_ranks(blueprint.settings.num_processes):
-        planner = Planner(blueprint.stored, blueprint.recipe, blueprint.device)
-        return planner.estimate(blueprint.settings).peak
+        return Planner(blueprint).estimate(blueprint.settings).peak
 
 
 def _blueprint(specimen: Specimen) -> Blueprint:

@@ -1,171 +1,138 @@
-"""A profile's memory and traffic for a model, from its config alone."""
+"""The memory of one rank under given settings, from a model's config alone."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.config.devices import Device
-from launcher.config.recipe import Recipe
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.fsdp.placement import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.census import Census
-from launcher.model.stored import StoredModel
 from launcher.model.weights import meta_weights
 from launcher.planning.tracing import Trace, trace_step, with_depth
-from launcher.train.footprint import checkpoint_bytes, state_bytes
+from launcher.planning.workload import Load, Workload
+from launcher.train.footprint import state_bytes
+from launcher.train.optimizer import check_optimizer
 
-USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's context, NCCL and fragmentation
+_BLOCKS_TO_CALIBRATE = 2
 
 
 @dataclass(frozen=True)
 class Estimate:
     settings: Settings
+    load: Load
     memory: dict[str, int]  # each part at its largest; they do not all coincide
-    peak: int
+    early_peak: int  # with most activations alive
+    late_peak: int  # with most gradients alive
     offloaded: int  # to CPU memory
-    gathered_at_a_save: int  # in rank 0's CPU memory
-    sent: int  # by one rank in one step
-    sent_between_machines: int
 
-    def fits(self, gpu_memory: int) -> bool:
-        return self.peak <= USABLE_SHARE * gpu_memory
+    @property
+    def peak(self) -> int:
+        return max(self.early_peak, self.late_peak)
 
 
 class Planner:
     """Use it inside `fake_ranks`."""
 
-    def __init__(self, stored: StoredModel, recipe: Recipe, device: Device) -> None:
-        self._stored, self._recipe, self._device = stored, recipe, device
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
         self._traces: dict[Any, Trace] = {}
         self._censuses: dict[Any, Census] = {}
+        self._kept: dict[int, float] = {}
 
     def census(self, settings: Settings, *, of_all_ranks: bool = False) -> Census:
         """That of one tensor rank. Building also refuses what this model cannot do."""
-        blueprint, sizes = (
-            self._blueprint(settings),
-            map(settings.values().get, MODEL_PARALLEL_SIZES),
-        )
-        key = (settings.compute_dtype, of_all_ranks, *sizes)
+        ranks = 1 if of_all_ranks else settings.parallelism_config_tp_size
+        key = (settings.compute_dtype, ranks, *(getattr(settings, k) for k in MODEL_PARALLEL_SIZES))
         if key not in self._censuses:
-            ranks = 1 if of_all_ranks else settings.parallelism_config_tp_size
-            self._censuses[key] = Census.of(build_model(blueprint, meta_weights).draft, ranks)
+            built = build_model(self.blueprint.under(settings), meta_weights)
+            check_optimizer(built.draft)
+            self._censuses[key] = Census.of(built.draft, ranks)
         return self._censuses[key]
 
-    def _blueprint(self, settings: Settings) -> Blueprint:
-        return Blueprint.for_training(self._stored, self._recipe, settings, self._device)
+    def load(self, settings: Settings, workload: Workload, batch_size: int) -> Load:
+        packed = self.census(settings).fast_path["packed"]
+        return workload.load(settings.data_ranks, batch_size, packed=packed)
 
-    def estimate(self, settings: Settings) -> Estimate:
-        state = state_bytes(self._blueprint(settings), self.census(settings))
-        trace, gathered = self._trace(settings), self._gathered(settings)
-        accumulated = state["gradients"] * (self._recipe.gradient_accumulation_steps > 1)
+    def estimate(self, settings: Settings, load: Load | None = None) -> Estimate:
+        """By default, for the recipe's passes with rows of the greatest length."""
+        blueprint, census = self.blueprint.under(settings), self.census(settings)
+        rows, passes = blueprint.recipe.batch_size, blueprint.recipe.gradient_accumulation_steps
+        load = load or Load(rows, passes, (blueprint.max_length,) * rows)
+        state, trace = state_bytes(blueprint, census), self._trace(settings, load)
+        accumulated = state["gradients"] * (load.passes > 1)
         resting, offloaded = state["parameters"] + state["optimizer"], 0
         early, late = max(trace.early_peak, trace.in_head), trace.late_peak
+        whole, sums = _unreduced(settings, census, load.passes)
         if settings.fsdp_offload_params:
             early, late = early - accumulated, late - state["gradients"]
-            offloaded, resting, state = sum(state.values()), 0, dict.fromkeys(state, 0)
-        whole, sums = self._unreduced(settings)
-        if settings.fsdp_offload_params:
-            resting, offloaded = whole, offloaded + sums
+            offloaded, resting, state = sum(state.values()) + sums, whole, dict.fromkeys(state, 0)
         elif whole:
             resting += whole - accumulated + sums
-        held_at_head = gathered if not settings.effective_strategy.reshards else 0
+        if whole:
+            state["gradients"] = whole + sums * (not settings.fsdp_offload_params)
         memory = state | {
-            "gathered_units": gathered,
-            "activations": int(max(trace.before_head - held_at_head - accumulated, 0)),
+            "gathered_units": gathered_bytes(settings, census),
+            "activations": int(trace.activations),
             "loss": int(trace.in_head - trace.before_head),
         }
-        peak, saved = int(resting + max(early, late)), self._gathered_at_a_save(settings)
-        return Estimate(settings, memory, peak, offloaded, saved, *self._sent(settings))
-
-    def _gathered_at_a_save(self, settings: Settings) -> int:
-        if settings.fsdp_state_dict_type == "SHARDED_STATE_DICT":
-            return 0
-        return checkpoint_bytes(self._blueprint(settings), self.census(settings, of_all_ranks=True))
-
-    def _unreduced(self, settings: Settings) -> tuple[int, int]:
-        """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
-        passes, trained = self._recipe.gradient_accumulation_steps, self.census(settings).trained
-        is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
-        if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):
-            return 0, 0
-        has_sums = passes > 2 and settings.mixed_precision != "no"
-        return trained * _size(settings.compute_dtype), 4 * trained * has_sums
-
-    def _trace(self, settings: Settings) -> Trace:
-        key = replace(
-            settings,
-            fsdp_offload_params=False,
-            fsdp_shard_group_size=None,
-            fsdp_sharding_strategy=settings.effective_strategy,
+        return Estimate(
+            settings, load, memory, int(resting + early), int(resting + late), offloaded
         )
-        if key not in self._traces:
-            depth = len(self.census(settings).blocks)
-            ahead = max(
-                settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1
-            )
-            shallow = ahead + 2  # deep enough for a block with neighbours on both sides
-            if depth <= shallow + 1:
-                self._traces[key] = self._trace_at(depth, settings)
-            elif 0 < (recomputed := settings.recomputed(depth)) < depth:
-                every = replace(settings, fsdp_activation_checkpointing_fraction=1.0)
-                none = replace(every, fsdp_activation_checkpointing=False)
-                self._traces[key] = self._trace(none).extended(
-                    self._trace(every), recomputed / depth
-                )
-            else:
-                if recomputed:  # all of them, which in fewer blocks the same share may not be
-                    settings = replace(settings, fsdp_activation_checkpointing_fraction=1.0)
-                first, second = (self._trace_at(each, settings) for each in (shallow, shallow + 1))
-                self._traces[key] = first.extended(second, depth - shallow)
+
+    def kept_for_a_token(self, settings: Settings, load: Load) -> float:
+        """The bytes of activations in a block that is not recomputed."""
+        if (tensor_ranks := settings.parallelism_config_tp_size) not in self._kept:
+            plain = replace(settings, fsdp_activation_checkpointing=False)
+            blueprint = with_depth(self.blueprint.under(plain), _BLOCKS_TO_CALIBRATE)
+            tokens = load.lengths[0] / settings.parallelism_config_cp_size
+            kept = trace_step(blueprint, load.lengths[:1], 1).activations
+            self._kept[tensor_ranks] = kept / tokens / _BLOCKS_TO_CALIBRATE
+        return self._kept[tensor_ranks]
+
+    def _trace(self, settings: Settings, load: Load) -> Trace:
+        # The first pass and the last. One between differs only where unreduced sums are kept.
+        passes = min(load.passes, 3 if settings.is_fsdp1 or settings.mesh.replicas > 1 else 2)
+        same = replace(settings, fsdp_offload_params=False, fsdp_shard_group_size=None)
+        if (key := (same, load.lengths, passes)) not in self._traces:
+            self._traces[key] = self._extrapolate(settings, replace(load, passes=passes))
         return self._traces[key]
 
-    def _trace_at(self, depth: int, settings: Settings) -> Trace:
-        return trace_step(with_depth(self._blueprint(settings), depth))
+    def _extrapolate(self, settings: Settings, load: Load) -> Trace:
+        def at(depth: int, how: Settings) -> Trace:
+            blueprint = with_depth(self.blueprint.under(how), depth)
+            return trace_step(blueprint, load.lengths, load.passes)
 
-    def _gathered(self, settings: Settings) -> int:
-        total, blocks = (census := self.census(settings)).elements, census.blocks
-        if settings.effective_strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
-            at_once = 1 + max(
-                settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth
-            )
-            total += min(at_once, len(blocks)) * max(blocks) - sum(blocks)
-        is_a_view = settings.mesh.shards == 1 and settings.mixed_precision == "no"
-        return 0 if is_a_view or not settings.use_fsdp else total * _size(settings.compute_dtype)
-
-    def _sent(self, settings: Settings) -> tuple[int, int]:
-        """By ring algorithms: of a gather or a scatter among n, each rank sends (n - 1) / n."""
-        census, (replicas, shards) = self.census(settings), settings.mesh
-        total, trained, blocks = census.elements, census.trained, census.blocks
-        passes = self._recipe.gradient_accumulation_steps
-        if settings.effective_strategy.reshards:
-            gathered = passes * (total + sum(blocks))
-        else:
-            gathered = total * (1 if settings.fsdp_version == 2 else passes)
-        gradients = trained * _size(settings.reduce_dtype)
-        within = (
-            (gathered * _size(settings.compute_dtype) + passes * gradients) * (shards - 1) // shards
-        )
-        within += self._sent_of_activations(settings)
-        across = 2 * gradients // shards * (replicas - 1) // replicas
-        group = shards * settings.parallelism_config_tp_size
-        crossing = across + within * (group > settings.ranks_per_machine)
-        return within + across, crossing * (settings.num_machines > 1)
-
-    def _sent_of_activations(self, settings: Settings) -> int:
-        """Tensor ranks reduce a block's two outputs, and context ranks trade its attention's."""
-        blueprint, blocks = self._blueprint(settings), len(self.census(settings).blocks)
-        config, recipe = blueprint.stored.config.get_text_config(), self._recipe
-        tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
-        if tensor * context == 1:
-            return 0
-        tokens = recipe.gradient_accumulation_steps * recipe.batch_size * blueprint.max_length
-        hidden = tokens // context * config.hidden_size * _size(settings.compute_dtype)
-        shared = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        traded = 2 + 2 * shared / config.num_attention_heads
-        a_pass = 4 * (tensor - 1) / tensor + traded * (context - 1) / context / tensor
-        return int(hidden * a_pass * (2 * blocks + settings.recomputed(blocks)))
+        depth = len(self.census(settings).blocks)
+        ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)
+        shallow = ahead + 2  # deep enough for a block with neighbours on both sides
+        if depth <= shallow + 1:
+            return at(depth, settings)
+        every = replace(settings, fsdp_activation_checkpointing_fraction=1.0)
+        if 0 < (recomputed := settings.recomputed(depth)) < depth:
+            none = self._trace(replace(every, fsdp_activation_checkpointing=False), load)
+            return none.extended(self._trace(every, load), recomputed / depth)
+        return at(shallow, every).extended(at(shallow + 1, every), depth - shallow)
 
 
-def _size(dtype: str) -> int:
-    return DTYPES[dtype].itemsize
+def gathered_bytes(settings: Settings, census: Census) -> int:
+    """The most that is held of units in their unsharded form."""
+    total, blocks = census.elements, census.blocks
+    # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
+    strategy = settings.effective_strategy if settings.is_fsdp1 else settings.fsdp_sharding_strategy
+    if strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
+        ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth)
+        total += min(1 + ahead, len(blocks)) * max(blocks) - sum(blocks)
+    is_a_view = settings.is_fsdp1 and settings.mesh.shards == 1 and settings.mixed_precision == "no"
+    if is_a_view or not settings.use_fsdp:
+        return 0
+    return total * DTYPES[settings.compute_dtype].itemsize
+
+
+def _unreduced(settings: Settings, census: Census, passes: int) -> tuple[int, int]:
+    """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
+    is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
+    if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):
+        return 0, 0
+    has_sums = passes > 2 and settings.mixed_precision != "no"
+    return census.trained * DTYPES[settings.compute_dtype].itemsize, 4 * census.trained * has_sums

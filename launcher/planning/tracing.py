@@ -1,7 +1,8 @@
 """The trainer's own step, on fake tensors and fake ranks, under torch's memory tracker."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -9,12 +10,16 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.initialization import no_init_weights
 
 from launcher.data.batches import Batch, collate
@@ -32,6 +37,7 @@ from launcher.train.learner import Learner
 class Trace:
     """Bytes of tensors on one rank, above its sharded weights and optimizer state."""
 
+    activations: float  # what follows from the tokens, when they reach the head
     before_head: float
     in_head: float  # the peak of the head and the loss
     early_peak: float  # up to the backward pass of the first block, with most activations alive
@@ -46,6 +52,7 @@ class Trace:
 @contextmanager
 def fake_ranks(count: int) -> Iterator[None]:
     """This process as rank 0 of `count`, with collectives that do nothing."""
+    torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool anew
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
     with patch.dict(os.environ, variables | {"LOCAL_WORLD_SIZE": str(count)}):
         dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
@@ -64,7 +71,7 @@ def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
     return replace(blueprint, stored=replace(blueprint.stored, config=config, adapter=None))
 
 
-def trace_step(blueprint: Blueprint) -> Trace:
+def trace_step(blueprint: Blueprint, lengths: Sequence[int], passes: int) -> Trace:
     """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count."""
     settings = replace(
         blueprint.settings,
@@ -74,7 +81,7 @@ def trace_step(blueprint: Blueprint) -> Trace:
         dynamo_backend="no",
         enable_cpu_affinity=False,
     )
-    accelerator, recipe = _Unverified(Placement(settings, "cpu")), blueprint.recipe
+    accelerator = _Unverified(Placement(settings, "cpu"))
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     # FSDP joins its mesh with the tensor ranks', by real arithmetic on the ranks' numbers.
@@ -84,17 +91,27 @@ def trace_step(blueprint: Blueprint) -> Trace:
     with FakeTensorMode(allow_non_fake_inputs=True), staying, joining:
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
         watch = _Watch(built.draft.base)
-        learner = Learner(built, accelerator)
-        passes = min(recipe.gradient_accumulation_steps, 3)  # the first, the last and one between
-        with watch:
-            learner.accumulate(full_batches(learner, passes), 1)
-    return Trace(watch.before_head, *(watch.peaks[phase] for phase in ("head", "early", "late")))
+        with patch.object(torch, "chunk", _first_chunk_for_all):
+            learner = Learner(built, accelerator)
+        batches = batches_of(learner, lengths, passes)
+        with watch.following(batches[0].inputs["input_ids"]):
+            learner.accumulate(batches, 1)
+    peaks = (watch.peaks[phase] for phase in ("head", "early", "late"))
+    return Trace(watch.activations, watch.before_head, *peaks)
 
 
-def full_batches(learner: Learner, passes: int) -> list[Batch]:
-    ids = np.zeros(length := learner.feed.shaping.max_length, dtype=np.int64)
-    rows = [(ids, np.where(np.arange(length) > 0, ids, IGNORED_LABEL))] * learner.recipe.batch_size
+def batches_of(learner: Learner, lengths: Sequence[int], passes: int) -> list[Batch]:
+    """Each with rows of these lengths, in which every token is trained."""
+    rows = [
+        (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))
+        for length in lengths
+    ]
     return [collate(rows, learner.feed.shaping) for _ in range(passes)]
+
+
+def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
+    """Rank 0 looks at no other, and on hundreds of ranks they would take most of the time."""
+    return [tensor.narrow(dim, 0, math.ceil(tensor.shape[dim] / chunks))] * chunks
 
 
 def _fake_weights(blueprint: Blueprint) -> Base:
@@ -127,12 +144,17 @@ class _Watch(MemTracker):
         super().__init__()
         self._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
         self.peaks = dict.fromkeys(("head", "early", "late"), 0)
-        self.before_head, self._phase = 0, "early"
+        self.activations, self.before_head, self._phase = 0, 0, "early"
+        self._from_tokens = WeakIdKeyDictionary()  # storages and their bytes, up to the first head
         self._model, self._resting = model, 0
         first, head = repeated_blocks(model)[0], model.get_output_embeddings()
         head.register_forward_pre_hook(self._enter_head)
         head.register_forward_hook(lambda *_: self._enter("early"))
         first.register_forward_hook(self._after_first_block)
+
+    def following(self, tokens: torch.Tensor) -> "_Watch":
+        self._from_tokens[tokens.untyped_storage()] = tokens.nbytes
+        return self
 
     def __enter__(self) -> "_Watch":
         self.track_external(*(parameter.detach() for parameter in self._model.parameters()))
@@ -143,6 +165,8 @@ class _Watch(MemTracker):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.peaks[self._phase] = max(self.peaks[self._phase], self._bytes())
+        if self._from_tokens and any(each in self._from_tokens for each in _storages(args)):
+            self._from_tokens.update({each: each.nbytes() for each in _storages(result)})
         return result
 
     def _bytes(self) -> int:
@@ -153,8 +177,16 @@ class _Watch(MemTracker):
 
     def _enter_head(self, *_: Any) -> None:
         self.before_head, self._phase = self._bytes(), "head"
+        self.activations = self.activations or sum(self._from_tokens.values())
+        self._from_tokens.clear()
 
     def _after_first_block(self, _: Any, __: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         if hidden.requires_grad:
             hidden.register_hook(lambda _: self._enter("late"))
+
+
+def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
+    for each in tree_leaves(values):
+        if isinstance(each, torch.Tensor) and not isinstance(each, DTensor):
+            yield each.untyped_storage()

@@ -1,5 +1,6 @@
 """A dry run: all that a run would find out and say before its first step, with no rank started."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,12 +26,22 @@ class DryRun:
     diagnostics: list[Diagnostic]
 
 
-def dry_run(task: Task, request: Request, recipe: Recipe, sample_rows: int | None) -> DryRun:
+Arranging = Callable[[Request, PreparedRun], tuple[PreparedRun, Diagnostic]]
+
+
+def dry_run(
+    task: Task, request: Request, recipe: Recipe, sample_rows: int | None, auto: Arranging
+) -> DryRun:
     """Needs no GPU, so the settings are not held to this machine's."""
     request = with_this_machines_gpus(request)
     placement, choice = place(resolve(request), request.gpus or 0), Choice()
     with quiet_libraries(debug=placement.asked.debug):
         run = prepare_run(task, placement, recipe, for_training=False)
+    diagnostics = [*placement.asked.diagnostics, *recipe.diagnostics, *run.remarks]
+    if request.is_auto and not run.data.too_little():
+        run, summary = auto(request, run)
+        diagnostics.append(summary)
+    placement, recipe = run.placement, run.recipe
     if recipe.resume:
         if too_little := run.data.too_little():
             raise LauncherError(too_little)
@@ -38,5 +49,5 @@ def dry_run(task: Task, request: Request, recipe: Recipe, sample_rows: int | Non
         choice = choose_start(
             run.folder, intent_of(recipe), placement, partial(objections, run), {"recipe": recipe}
         )
-    diagnostics = [*placement.asked.diagnostics, *recipe.diagnostics, *run.remarks, *choice.remarks]
+    diagnostics += choice.remarks
     return DryRun(run, audit(run, start_of(run, choice.checkpoint), sample_rows), diagnostics)

@@ -20,6 +20,7 @@ from launcher.fsdp.fsdp2 import reshard
 from launcher.fsdp.mesh import Roles
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
+from launcher.model.census import Census
 from launcher.train.optimizer import optimizer_kind
 
 
@@ -30,6 +31,7 @@ class Learner:
         self.roles = roles = Roles.of(accelerator.settings)
         shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
         self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
+        self.census = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
             self.model, set(built.draft.product.names.values()), built.aliases

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.identity import Identity
+from launcher.config.batch import global_batch, split_batch
 from launcher.config.recipe import Recipe, Task
 from launcher.data.cache import cache_folder
 from launcher.data.loading import RunData, load_data
@@ -48,6 +49,7 @@ class PreparedRun:
     belongings: Belongings
     data: RunData
     remarks: tuple[Diagnostic, ...]
+    is_on_trial: bool = False  # whether a leaner way is at hand, should this one not fit
 
     @property
     def recipe(self) -> Recipe:
@@ -60,6 +62,12 @@ class PreparedRun:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.recipe.output_dir))
+
+    def rearranged(self, placement: Placement, recipe: Recipe) -> "PreparedRun":
+        """The same steps on the same model, split in another way."""
+        blueprint = self.blueprint.under(placement.settings, recipe)
+        _rehearse(blueprint, placement)
+        return replace(self, placement=placement, blueprint=blueprint, is_on_trial=True)
 
     def last_step(self, start: Position) -> int:
         return self.recipe.max_steps or self.data.order.last_step(self.recipe.epochs, start)
@@ -91,6 +99,7 @@ def prepare_run(
     task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
 ) -> PreparedRun:
     check_trackers(recipe)
+    recipe = split_batch(recipe, placement.settings.data_ranks)
     cache = cache_folder(recipe.cache_dir)
     selection = select_sources(recipe, outputs=[cache])
     stored = find_model(
@@ -110,13 +119,11 @@ def prepare_run(
     blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
     census, said = _rehearse(blueprint, placement)
 
-    per_rank = recipe.batch_size * recipe.gradient_accumulation_steps
+    rows = global_batch(recipe, placement.settings.data_ranks)
     tokenizing = Tokenizing(
         recipe, tokenizer, blueprint.max_length, census.vocabulary, stored.stop_ids
     )
-    data = load_data(
-        selection, recipe, tokenizing, cache, placement.settings.data_ranks * per_rank, recipe.seed
-    )
+    data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
     if for_training and (too_little := data.too_little()):
         raise LauncherError(too_little, *data.remarks)
     if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses

@@ -24,6 +24,7 @@ from launcher.train.continuing import objections, start_of
 from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
 from launcher.train.footprint import check_state_fits
+from launcher.train.heaviest import try_the_heaviest
 from launcher.train.intent import intent_of
 from launcher.train.learner import Learner
 from launcher.train.loop import train_steps
@@ -57,6 +58,8 @@ def run_on_this_rank(run: PreparedRun) -> int:
         start = start_of(run, claim.checkpoint)
         claim.begin()
         _introduce(run, learner, start)
+        if run.is_on_trial:
+            try_the_heaviest(run, learner, start)
         reporter = Reporter(learner.accelerator, folder, start.step, run.last_step(start))
         with reporter, checkpoints.store:
             step, signal = _train(run, learner, start, reporter, checkpoints, interruptions, watch)

@@ -1,0 +1,60 @@
+"""A training job as the command line states it, for each command that takes `train`'s flags."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from launcher.cli.parser import Arguments
+from launcher.config.layers import Layer
+from launcher.config.profile import AUTO, is_auto
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe_rules import (
+    check_complete,
+    check_trainable,
+    read_recipe,
+    resolve_recipe,
+)
+from launcher.config.resolve import Request, resolve_leniently
+from launcher.diagnostics import LauncherError, Source, has_errors
+from launcher.launch.accelerate_launch import find_accelerate_launch
+from launcher.launch.request import gather_request
+from launcher.runs.saved import (
+    earlier_record,
+    saved_precision,
+    saved_recipe,
+    saved_settings,
+    was_auto,
+)
+
+
+def read_job(
+    args: Arguments, task: Task, needs: Collection[str] = ("model", "data")
+) -> tuple[Request, Recipe]:
+    """Refuses with all the errors that can be found without torch."""
+    outer = find_accelerate_launch()
+    layers = [
+        *([read_recipe(Path(args.recipe))] if args.recipe else []),
+        Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, outer.training_flags if outer else []),
+        args.recipe_layer(),
+    ]
+    recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
+    if record := earlier_record(recipe):
+        saved = saved_precision(record) if is_auto(profile) else saved_settings(record)
+        if profile is None and was_auto(record):
+            profile = AUTO
+        earlier = saved_recipe(record, holds_the_batch=is_auto(profile))
+        recipe = resolve_recipe(task, [earlier, *layers])
+    elif recipe.resume and recipe.model is None:
+        message = (
+            f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
+        )
+        raise LauncherError.of("no-run", message, hint="check --output_dir")
+    found = [*recipe.diagnostics, *check_complete(recipe, needs)]
+    try:
+        request = gather_request(profile, [args.settings_layer()], outer, saved, may_be_auto=True)
+    except LauncherError as refusal:
+        raise LauncherError(*refusal.diagnostics, *found) from None
+    settings = resolve_leniently(request)
+    diagnostics = [*settings.diagnostics, *found, *check_trainable(settings, recipe)]
+    if has_errors(diagnostics):
+        raise LauncherError(*diagnostics)
+    return request, recipe

@@ -1,0 +1,98 @@
+"""The memory and the speed that a job is planned for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from launcher.config.devices import Device
+from launcher.config.settings import Settings
+from launcher.config.sizes import bytes_in
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.placement import count_gpus
+from launcher.process import in_a_process_of_its_own, usable_cores
+from launcher.train.meters import peak_flops
+
+USABLE_SHARE = 0.9  # the rest goes to CUDA's context, NCCL and fragmentation, or to the system
+_FLOPS_OF_A_CORE = 1e11
+_FLOPS_OF_AN_UNKNOWN_GPU = 312e12  # an A100's
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    memory: int  # for one rank's tensors
+    host_memory: int | None  # of one machine, if it is known
+    flops: float  # of one rank, at the most
+    # What a rank holds before it has a model. This process has the same imports and data index.
+    process: int = field(default_factory=lambda: psutil.Process().memory_info().rss)
+
+    @classmethod
+    def here(cls, settings: Settings, device: Device) -> Self:
+        """This machine's, or less if the settings say so."""
+        host, ranks = _host_memory(), settings.ranks_per_machine
+        memory, flops = host // ranks, _FLOPS_OF_A_CORE * usable_cores() / ranks
+        if device == "cuda":
+            try:
+                memory, flops = in_a_process_of_its_own(_least_gpu)  # so that ranks can be forked
+            except RuntimeError:  # an import has touched CUDA already
+                memory, flops = _least_gpu()
+        memory = min(memory, bytes_in(settings.gpu_memory)) if settings.gpu_memory else memory
+        host = min(host, bytes_in(settings.host_memory)) if settings.host_memory else host
+        return cls(device, memory, host, flops)
+
+    @classmethod
+    def of(cls, settings: Settings, device: Device) -> Self:
+        """For a command that starts no rank, and so may speak of GPUs that are not here."""
+        if device == "cpu" or count_gpus():
+            return cls.here(settings, device)
+        if not settings.gpu_memory:
+            raise LauncherError.of("usage", "--gpu_memory is missing, and no GPU is here to ask")
+        return cls.elsewhere(settings)
+
+    @classmethod
+    def elsewhere(cls, settings: Settings) -> Self:
+        """GPUs of which only the settings tell."""
+        host = bytes_in(settings.host_memory) if settings.host_memory else None
+        return cls("cuda", bytes_in(settings.gpu_memory or ""), host, _FLOPS_OF_AN_UNKNOWN_GPU)
+
+    @property
+    def usable(self) -> float:
+        return USABLE_SHARE * self.memory
+
+    @property
+    def usable_on_the_host(self) -> float:
+        return USABLE_SHARE * self.host_memory if self.host_memory else float("inf")
+
+    @classmethod
+    def least_of(cls, machines: Sequence[Self]) -> Self:
+        return cls(
+            machines[0].device,
+            min(each.memory for each in machines),
+            min(filter(None, (each.host_memory for each in machines)), default=None),
+            min(each.flops for each in machines),
+            max(each.process for each in machines),
+        )
+
+
+def _least_gpu() -> tuple[int, float]:
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    least = min(gpus, key=lambda gpu: gpu.total_memory)
+    return least.total_memory, peak_flops(least.name) or _FLOPS_OF_AN_UNKNOWN_GPU
+
+
+def _host_memory(root: Path = Path("/")) -> int:
+    """A container or a SLURM job has less than the machine, by a cgroup or one above it."""
+    limits, groups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for group in (Path(path), *Path(path).parents):
+            with suppress(OSError, ValueError):  # `max` is no limit
+                file = root / "sys/fs/cgroup" / controller / group.relative_to("/") / name
+                limits.append(int(file.read_text()))
+    return min(limits)

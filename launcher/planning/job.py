@@ -1,0 +1,54 @@
+"""A job on given hardware, and what any way of running it would cost."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.config.settings import Settings
+from launcher.model.blueprint import Blueprint
+from launcher.planning.duration import UTILISATION, step_seconds
+from launcher.planning.estimate import Planner
+from launcher.planning.hardware import Hardware
+from launcher.planning.host import Host
+from launcher.planning.workload import Load, Workload
+from launcher.train.meters import flops_of
+
+
+@dataclass(frozen=True)
+class Job:
+    """Ask it for costs inside `fake_ranks`."""
+
+    blueprint: Blueprint
+    workload: Workload
+    hardware: Hardware
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.blueprint)
+
+    def load(self, settings: Settings, batch_size: int) -> Load:
+        return self.planner.load(settings, self.workload, batch_size)
+
+    def seconds(self, settings: Settings, load: Load, utilisation: float = UTILISATION[0]) -> float:
+        """Of one step."""
+        blueprint, census = self.blueprint.under(settings), self.planner.census(settings)
+        return step_seconds(blueprint, census, load, self._flops, self.hardware, utilisation)
+
+    def saves_by_the_clock(self, settings: Settings, load: Load) -> bool:
+        steps, minutes = self.workload.steps, self.blueprint.recipe.save_minutes
+        if not (minutes and steps):
+            return bool(minutes)
+        return steps * self.seconds(settings, load, UTILISATION[1]) > 60 * minutes
+
+    def host_memory(
+        self, settings: Settings, load: Load, peak: float, offloaded: int
+    ) -> dict[str, int]:
+        recipe, steps = self.blueprint.recipe, self.workload.steps or float("inf")
+        saves = 0 < recipe.save_steps < steps or recipe.load_best_model_at_end
+        host = Host(self.hardware.process, saves or self.saves_by_the_clock(settings, load))
+        own, whole = (self.planner.census(settings, of_all_ranks=each) for each in (False, True))
+        return host.memory(self.blueprint.under(settings), own, whole, peak, offloaded)
+
+    @cached_property
+    def _flops(self) -> float:
+        census = self.planner.census(self.blueprint.settings, of_all_ranks=True)
+        return flops_of(self.blueprint, census, self.workload.typical)

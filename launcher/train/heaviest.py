@@ -1,0 +1,49 @@
+"""Trying a run's heaviest passes before its first step, so that a lack of memory shows at once."""
+
+import numpy as np
+import torch
+
+from launcher.data.batches import Batch
+from launcher.data.steps import Position
+from launcher.fsdp.ranks import across_ranks
+from launcher.train.footprint import state_bytes
+from launcher.train.learner import Learner
+from launcher.train.preparation import PreparedRun
+
+
+def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> None:
+    """It leaves no mark: the gradients are dropped, and each step seeds its own draws."""
+    order, last = run.data.order, run.last_step(start)
+    if start.step >= last:
+        return
+
+    def heaviest_of(steps: list[list[np.ndarray]]) -> Batch:
+        portions = (learner.feed.portion(run.data.train, each, order.pack_tokens) for each in steps)
+        return max((batch for each in portions for batch in each.batches), key=_tokens)
+
+    first = heaviest_of([next(order.steps_from(start))[0]])
+    heaviest = heaviest_of(order.heaviest_steps(start, last))
+    ballast = torch.zeros(
+        _yet_to_come(run, learner), dtype=torch.uint8, device=learner.accelerator.device
+    )
+    firsts, heaviests = across_ranks(_tokens(first), _tokens(heaviest))
+    if max(heaviests) > min(firsts):  # else the first steps are the trial
+        learner.accumulate([heaviest], max(len(heaviest.targets), 1))
+        learner.optimizer.zero_grad()
+    for corpus in run.data.evaluation.values():
+        longest = corpus.lengths.argsort()[-learner.feed.data_size * learner.feed.batch_size :]
+        list(learner.evaluation_losses(corpus.select(longest)))
+    del ballast
+
+
+def _tokens(batch: Batch) -> int:
+    return batch.inputs["input_ids"].numel()
+
+
+def _yet_to_come(run: PreparedRun, learner: Learner) -> int:
+    """The bytes that lie beside a pass in later steps: moments, and earlier passes' gradients."""
+    settings = run.placement.settings
+    state = state_bytes(run.blueprint, learner.census)
+    moments = 0 if learner.optimizer.state else state["optimizer"]
+    gradients = state["gradients"] * (run.recipe.gradient_accumulation_steps > 1)
+    return 0 if settings.fsdp_offload_params else moments + gradients
