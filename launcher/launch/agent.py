@@ -8,8 +8,9 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from operator import attrgetter
@@ -28,10 +29,12 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from launcher import terminal
 from launcher.diagnostics import error, note
 from launcher.launch import failures
+from launcher.launch.closing import close_record
 from launcher.launch.lookout import Lookout
 from launcher.launch.machines import MeetingPoint
 from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
-from launcher.launch.rank import Work, run_own_rank, tell
+from launcher.launch.rank import run_own_rank, tell
+from launcher.launch.work import Work
 from launcher.runs.failure import Failure
 from launcher.signals import STOP_SIGNALS
 from launcher.streams import tell_the_keyboard
@@ -41,12 +44,18 @@ _SECONDS_FOR_LAST_WORDS = 1.0
 
 class Agent(SimpleElasticAgent):
     def __init__(
-        self, spec: WorkerSpec, work: Work, point: MeetingPoint, context: Any, reports: Path
+        self,
+        spec: WorkerSpec,
+        work: Work,
+        leaner: Iterator[Work],
+        point: MeetingPoint,
+        context: Any,
+        reports: Path,
     ) -> None:
         super().__init__(spec)
         self._work, self._point, self._context, self._reports = work, point, context, reports
         self._ranks: dict[int, BaseProcess] = {}
-        self._attempt = -1
+        self._leaner, self._attempt, self._restarts = leaner, -1, 0
         self._kill_at = float("inf")
         self.signal = 0
         self.failure: Failure | None = None
@@ -65,9 +74,13 @@ class Agent(SimpleElasticAgent):
         if number == signal.SIGINT:
             tell_the_keyboard("\nsaving and stopping; Ctrl-C again stops at once, without saving\n")
 
+    def close_record(self) -> None:
+        if self._point.machine == 0 and self._work.folder:
+            close_record(self._work.folder(), self._attempt, self.failure)
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
-        self.failure = None
+        self.failure, self._kills_before = None, failures.kills_for_memory()
         self._others = Neighbours(self._point, self._attempt)
         shared = {
             "MASTER_ADDR": worker_group.master_addr,
@@ -116,13 +129,27 @@ class Agent(SimpleElasticAgent):
     def _fail(self, seen: Failure | None) -> RunResult:
         self.failure = failure = self._cause(seen)
         self._others.tell(failure)
-        is_final = failure.status in (2, 3) or failure.code == "machine-lost" or self.signal
-        restarts = not is_final and self._remaining_restarts > 0
-        if restarts:
-            tell(failure)
-            attempt = f"{self._attempt + 1} of {self._work.settings.max_restarts}"
-            terminal.report([note("restart", f"restarting the ranks, {attempt}")])
-        return self._ended(WorkerState.FAILED, restartable=restarts)
+        self._kill()
+        is_final = failure.status in (2, 3) or failure.code == "machine-lost"
+        restarts = not (is_final or self.signal) and self._gets_another_start(failure)
+        if restarts and not self.signal:  # which may have come while a choice was made
+            self.close_record()
+            self._remaining_restarts = 1
+        return self._ended(WorkerState.FAILED, restartable=restarts and not self.signal)
+
+    def _gets_another_start(self, failure: Failure) -> bool:
+        if failure.code == "out-of-memory" and self._work.backs_off:
+            told = (replace(each, severity="warning", hint=None) for each in failure.diagnostics)
+            terminal.report(told)
+            if leaner := next(self._leaner, None):
+                self._work = leaner
+            return bool(leaner)
+        if self._restarts == (allowed := self._work.settings.max_restarts):
+            return False
+        self._restarts += 1
+        tell(failure)
+        terminal.report([note("restart", f"restarting the ranks, {self._restarts} of {allowed}")])
+        return True
 
     def _cause(self, seen: Failure | None) -> Failure:
         _wait(lambda: not self._alive(), _SECONDS_FOR_LAST_WORDS)
@@ -138,7 +165,8 @@ class Agent(SimpleElasticAgent):
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._report(rank).exists():
             return pickle.loads(self._report(rank).read_bytes())
-        return failures.from_exit(code, rank, self._work.settings, self._work.log_of(rank))
+        is_starved = self._work.device == "cpu" and failures.kills_for_memory() > self._kills_before
+        return failures.from_exit(code, rank, self._work, is_starved=is_starved)
 
     def _exit_barrier(self) -> None:
         """`_monitor_workers` has waited for the other machines, where a signal can end it."""
@@ -152,12 +180,15 @@ class Agent(SimpleElasticAgent):
         self._shutdown()
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
+        self._kill()
+        self._ranks = {}
+
+    def _kill(self) -> None:
         for process in self._ranks.values():
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid or 0, signal.SIGKILL)  # with whatever it started
             process.kill()
             process.join()
-        self._ranks = {}
 
     def _alive(self) -> dict[int, BaseProcess]:
         return {rank: process for rank, process in self._ranks.items() if process.is_alive()}

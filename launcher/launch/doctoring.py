@@ -26,9 +26,10 @@ from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import from_first_rank, join_ranks, leave_ranks
 from launcher.launch.machines import meeting
-from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.rank import run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
+from launcher.launch.work import Work
 from launcher.quiet import quiet_libraries
 
 

@@ -1,5 +1,6 @@
 """What the launcher adds to a rank's failure: where its log is, and what to try next."""
 
+import re
 import signal
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,16 +8,16 @@ from pathlib import Path
 
 from launcher.config.settings import Settings
 from launcher.diagnostics import Diagnostic, error, warning
+from launcher.launch.work import Work
 from launcher.runs.failure import Failure
 from launcher.runs.stalls import Blame
 
 _FRAMES_SHOWN = 8
+_KERNEL_COUNTS = Path("/proc/vmstat")
 
 
-def from_exception(
-    raised: BaseException, rank: int, settings: Settings, log: Path | None
-) -> Failure:
-    failure = Failure.of(raised, rank, settings.machine_of(rank))
+def from_exception(raised: BaseException, rank: int, work: Work) -> Failure:
+    failure, log = Failure.of(raised, rank, work.settings.machine_of(rank)), work.log_of(rank)
     if not failure.stack:
         return failure
     if log and log.exists():
@@ -26,12 +27,13 @@ def from_exception(
             failure = replace(failure, stack="")
         except OSError:  # the disk is full, so the stack goes to the screen
             log = None
-    hint = next_thing_to_try(settings) if failure.code == "out-of-memory" else None
+    hint = work.for_a_lack_of_memory if failure.code == "out-of-memory" else None
     return replace(failure, diagnostics=(error(failure.code, f"{failure}{_see(log)}", hint=hint),))
 
 
-def from_exit(code: int, rank: int, settings: Settings, log: Path | None) -> Failure:
-    """For a rank that ended without a word."""
+def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
+    """For a rank that ended without a word. `is_starved` if the system has killed for memory."""
+    settings, log = work.settings, work.log_of(rank)
     machine = settings.machine_of(rank)
     if code > 0:
         if log and log.exists() and b"Timeout (" in log.read_bytes()[-65536:]:  # faulthandler's
@@ -41,8 +43,11 @@ def from_exit(code: int, rank: int, settings: Settings, log: Path | None) -> Fai
     name = signal.Signals(-code).name
     message = f"rank {rank} was killed by {name}{_see(log)}"
     found = error("rank-crashed", message)
-    if -code == signal.SIGKILL:
-        hint = f"if the system ran out of memory, {next_thing_to_try(settings)}"
+    if -code == signal.SIGKILL and is_starved:
+        message = f"the system killed rank {rank} for a lack of memory{_see(log)}"
+        found = error("out-of-memory", message, hint=work.for_a_lack_of_memory)
+    elif -code == signal.SIGKILL:
+        hint = f"if the system ran out of memory, {work.for_a_lack_of_memory}"
         found = error("rank-killed", message, hint=hint)
     return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
 
@@ -74,18 +79,10 @@ def _accusation(
     return f"{who} {what}; {culprit.reason}{frames}{_see(log_of(next(iter(culprit.ranks), 0)))}"
 
 
-def next_thing_to_try(settings: Settings) -> str:
-    if settings.mesh.replicas > 1 or not settings.fsdp_sharding_strategy.reshards:
-        change = "--fsdp_sharding_strategy FULL_SHARD"
-    elif settings.fsdp_auto_wrap_policy == "NO_WRAP":
-        change = "--fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP"
-    elif not settings.fsdp_activation_checkpointing:
-        change = "--fsdp_activation_checkpointing true"
-    elif not settings.fsdp_offload_params:
-        change = "--fsdp_offload_params true"
-    else:
-        change = "LoRA or more ranks"
-    return f"try {change}, or a smaller batch with more accumulation; `launcher plan` compares them"
+def kills_for_memory() -> int:
+    """Linux's count, since it started."""
+    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
 
 
 def _see(log: Path | None) -> str:

@@ -8,7 +8,7 @@ import psutil
 
 from launcher import terminal
 from launcher.launch import failures
-from launcher.launch.rank import Work
+from launcher.launch.work import Work
 from launcher.runs.failure import Failure
 from launcher.runs.stalls import Blame, Stall, ask_for_stack, blame, read_stalls
 
@@ -55,8 +55,8 @@ class Lookout:
         return failure
 
     def _stalls(self) -> dict[int, Stall]:
-        log, ranks = self._work.log, self._work.settings.num_processes
-        return read_stalls(log, ranks, self._attempt) if log else {}
+        folder, ranks = self._work.folder, self._work.settings.num_processes
+        return read_stalls(folder().log, ranks, self._attempt) if folder else {}
 
     def _culprit(self, stalls: Mapping[int, Stall]) -> Blame:
         if not stalls:

@@ -6,35 +6,20 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from launcher import terminal
-from launcher.config.devices import Device
-from launcher.config.settings import Settings
 from launcher.launch.failures import from_exception
+from launcher.launch.work import Work
 from launcher.process import follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.signals import STOP_SIGNALS
 from launcher.streams import flush_streams, outliving_the_screen
 
 _SECONDS_FOR_RANK_0_TO_SPEAK = 20
-
-
-@dataclass(frozen=True)
-class Work:
-    main: Callable[[], int]  # returns the exit status
-    settings: Settings
-    device: Device
-    log: Callable[[int], Path] | None = None
-    inherits_imports: bool = False  # whether ranks may be forked
-
-    def log_of(self, rank: int) -> Path | None:
-        return self.log(rank) if self.log else None
 
 
 def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: Path) -> None:
@@ -53,7 +38,7 @@ def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: P
         raise
     except BaseException as raised:
         rank = int(variables["RANK"])
-        failure = from_exception(raised, rank, work.settings, work.log_of(rank))
+        failure = from_exception(raised, rank, work)
         try:
             report.write_bytes(pickle.dumps(failure))
         except OSError:  # the disk is full
@@ -72,7 +57,7 @@ def run_as_anothers_rank(work: Work) -> int:
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as raised:
-        failure = from_exception(raised, rank, work.settings, work.log_of(rank))
+        failure = from_exception(raised, rank, work)
         tell_once(failure)
         _exit_now(failure.status)
 

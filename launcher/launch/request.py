@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.config.auto import auto_layer
 from launcher.config.environment import read_environment, users_variables
 from launcher.config.layers import Layer
-from launcher.config.profile import read_profile
+from launcher.config.profile import is_auto, read_profile
 from launcher.config.resolve import Request
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Origin, Source, warning
@@ -36,8 +37,10 @@ def gather_request(
     typed: Sequence[Layer] = (),
     outer: AccelerateLaunch | None = None,
     saved: Layer | None = None,
+    *,
+    may_be_auto: bool = False,
 ) -> Request:
-    """`saved` stands in for the profile and the shell when a resumed run names no profile."""
+    """`saved` stands in for the shell, and for the profile unless that is a file."""
     if profile == "":
         raise LauncherError.of(
             "no-profile", "--profile is empty", hint="is a shell variable unset?"
@@ -51,8 +54,10 @@ def gather_request(
             raise LauncherError.of("no-profile", message, hint="pass --profile")
         variables = {}  # they are accelerate's exports, not the user's
 
-    base = [read_environment(variables, beside_profile=bool(profile or saved))]
-    if profile:
+    auto = [auto_layer()] if may_be_auto and is_auto(profile) else []
+    has_file = bool(profile) and not auto
+    base = [*auto, read_environment(variables, beside_profile=has_file or bool(saved))]
+    if profile and has_file:
         try:
             base.append(read_profile(profile))
         except LauncherError as refusal:

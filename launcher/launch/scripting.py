@@ -8,9 +8,10 @@ from launcher.config.resolve import Request
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.ranks import leave_ranks
 from launcher.launch.machines import meeting
-from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.rank import run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import close_record, start_ranks
+from launcher.launch.start import start_ranks
+from launcher.launch.work import Work
 from launcher.runs.folder import RunFolder
 from launcher.scripts.runner import Script, run_script
 
@@ -21,22 +22,15 @@ def run(script: Script, request: Request) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         pointer = Path(scratch, "run")  # only the script knows its output_dir
         main = partial(_run_rank, script, request, pointer)
-        work = Work(main, placement.asked, placement.device, partial(_log, pointer))
+        work = Work(main, placement.asked, placement.device, partial(_folder, pointer))
         if ranks_are_running():
             return run_as_anothers_rank(work)
         with meeting(placement.asked) as point:
-            outcome = start_ranks(work, point)
-        if point.machine == 0 and pointer.exists():
-            close_record(_folder(pointer), outcome)
-    return outcome.status
+            return start_ranks(work, point).status
 
 
 def _folder(pointer: Path) -> RunFolder:
     return RunFolder(Path(pointer.read_text(encoding="utf-8")) if pointer.exists() else pointer)
-
-
-def _log(pointer: Path, rank: int) -> Path:
-    return _folder(pointer).log(rank)
 
 
 def _run_rank(script: Script, request: Request, pointer: Path) -> int:

@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,11 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from launcher.diagnostics import LauncherError
 from launcher.launch.agent import Agent
 from launcher.launch.machines import MeetingPoint
-from launcher.launch.rank import Work, run_own_rank, tell
-from launcher.runs.failure import NO_FAILURE, Failure, leave_report
-from launcher.runs.folder import RunFolder
+from launcher.launch.rank import run_own_rank, tell
+from launcher.launch.work import Work
+from launcher.runs.failure import Failure, leave_report
 from launcher.signals import catching_stop_signals
 
 
@@ -29,19 +28,22 @@ class Outcome:
     failure: Failure | None = None
 
 
-def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
+def start_ranks(work: Work, point: MeetingPoint, leaner: Iterable[Work] = ()) -> Outcome:
+    """`leaner` is what to try, in turn, each time that a rank runs out of memory."""
     settings = work.settings
     if not settings.debug:
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.CRITICAL)
     context = multiprocessing.get_context("fork" if _can_fork(work) else "spawn")
     with tempfile.TemporaryDirectory() as reports:
-        agent = Agent(_worker_spec(work, point), work, point, context, Path(reports))
+        agent = Agent(_worker_spec(work, point), work, iter(leaner), point, context, Path(reports))
         point.gather("ready", True)
         # Until now, a machine's pulse may have waited for its tokenizer.
         point.line.patience = min(max(settings.join_timeout, 10), 120, settings.hang_timeout)
         with catching_stop_signals(agent.request_stop):
             result = agent.run()
+    if agent.failure or agent.signal or result.is_failed():
+        agent.close_record()
     if agent.failure:
         tell(agent.failure)
         leave_report(agent.failure)
@@ -49,16 +51,6 @@ def start_ranks(work: Work, point: MeetingPoint) -> Outcome:
     if agent.signal:
         return Outcome(128 + agent.signal)
     return Outcome(int(result.is_failed()))
-
-
-def close_record(folder: RunFolder, outcome: Outcome) -> None:
-    """Ranks that were killed could not, and rank 0 may have seen only a closed connection."""
-    if outcome.status in (0, 2):
-        return
-    with suppress(LauncherError, OSError), folder.locked():
-        if (folder.record() or {}).get("status") in ("running", "failed"):
-            fields = outcome.failure.fields() if outcome.failure else NO_FAILURE
-            folder.update_record(status="failed" if outcome.failure else "stopped", **fields)
 
 
 class _OverOurLine(StaticTCPRendezvous):

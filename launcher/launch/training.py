@@ -1,5 +1,7 @@
 """Launching the built-in trainer: prepare the run once a machine, then start or be a rank."""
 
+from collections.abc import Iterator
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 
@@ -7,16 +9,19 @@ import torch
 
 from launcher import terminal
 from launcher.checkpoint.claiming import check_folder_is_free
+from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request
 from launcher.data.steps import Position
 from launcher.fsdp.hardware import place_request, with_this_machines_gpus
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.ranks import leave_ranks
-from launcher.launch.machines import meeting
-from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.advice import leaner_flags
+from launcher.launch.machines import MeetingPoint, meeting
+from launcher.launch.rank import run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import close_record, start_ranks
+from launcher.launch.start import start_ranks
+from launcher.launch.work import Work
 from launcher.quiet import quiet_libraries
 from launcher.runs.folder import RunFolder
 from launcher.train.audit import audit
@@ -27,21 +32,37 @@ from launcher.train.run import run_on_this_rank
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:
-    placement = place_request(with_this_machines_gpus(request))
-    settings, folder = placement.asked, RunFolder(Path(recipe.output_dir))
-    if ranks_are_running():
-        main = partial(_prepare_and_run, task, placement, recipe)
-        return run_as_anothers_rank(Work(main, settings, placement.device, folder.log))
+    placement = place_request(request := with_this_machines_gpus(request))
+    if ranks_are_running():  # every rank prepares; the caches' locks let one do the work
+        return run_as_anothers_rank(next(_tries(task, request, placement, recipe, None)))
 
-    with meeting(settings) as point:
-        if settings.num_machines == 1:  # for a quick answer; the ranks check again under the lock
-            check_folder_is_free(folder, intent_of(recipe))
+    with meeting(placement.asked) as point:
+        if point.machines == 1:  # for a quick answer; the ranks check again under the lock
+            check_folder_is_free(RunFolder(Path(recipe.output_dir)), intent_of(recipe))
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
-        main = partial(_run, _prepare(task, placement, recipe))
-        outcome = start_ranks(Work(main, settings, placement.device, folder.log, True), point)
-    if point.machine == 0:
-        close_record(folder, outcome)
-    return outcome.status
+        tries = _tries(task, request, placement, recipe, point)
+        return start_ranks(next(tries), point, leaner=tries).status
+
+
+def _tries(
+    task: Task, request: Request, placement: Placement, recipe: Recipe, point: MeetingPoint | None
+) -> Iterator[Work]:
+    """The work as it was asked for. Under auto, each further one needs less memory."""
+    run = _prepare(task, placement, recipe)
+    if not request.is_auto:
+        yield _work(run)
+        return
+    from launcher.planning.auto import arrangements  # the tracer takes a moment to import
+    from launcher.planning.hardware import Hardware
+
+    hardware = Hardware.here(placement.asked, placement.device)
+    if point:
+        machines = point.gather("hardware", astuple(hardware))
+        hardware = Hardware.least_of([Hardware(*each) for each in machines])
+    for arranged, summary in arrangements(request, run, hardware):
+        terminal.report([summary] * speaks_for_all())
+        advice = f"auto has nothing leaner to offer; try {BEYOND_SPLITTING}"
+        yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
 
 def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
@@ -55,9 +76,10 @@ def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
     return run
 
 
-def _prepare_and_run(task: Task, placement: Placement, recipe: Recipe) -> int:
-    """Every rank prepares. The caches' locks let one do the work and the others wait."""
-    return _run(_prepare(task, placement, recipe))
+def _work(run: PreparedRun) -> Work:
+    settings, device = run.placement.asked, run.placement.device
+    folder, advice = partial(RunFolder, run.folder.path), leaner_flags(settings, device, run.recipe)
+    return Work(partial(_run, run), settings, device, folder, inherits_imports=True, advice=advice)
 
 
 def _run(run: PreparedRun) -> int:

@@ -1,0 +1,23 @@
+"""The launcher's word in run.json, once the ranks are gone."""
+
+import os
+from contextlib import suppress
+
+from launcher.diagnostics import LauncherError
+from launcher.runs.attempts import Attempt
+from launcher.runs.failure import NO_FAILURE, Failure
+from launcher.runs.folder import RunFolder
+
+
+def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> None:
+    """Ranks that were killed could not, and rank 0 may have seen only a closed connection."""
+    if (failure and failure.status == LauncherError.exit_status) or not folder.record_path.exists():
+        return
+    with suppress(LauncherError, OSError), folder.locked():
+        record = folder.record() or {}
+        if record.get("status") in ("running", "failed"):
+            fields = failure.fields() if failure else NO_FAILURE
+            folder.update_record(status="failed" if failure else "stopped", **fields)
+        if failure:
+            attempt = Attempt.of(os.getpid(), restart)
+            folder.update_record(attempts=attempt.failed_in(record, failure.code))
