@@ -2,15 +2,16 @@
 
 import json
 import shlex
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-from processes import Ranks, launcher, metrics
+from processes import Ranks, launcher, metrics, python
 from pytest import approx
 from resolving import recipe_of
-from training import STRATEGIES, learner_of, prepared, sharding
+from training import STRATEGIES, assert_sharded, learner_of, prepared, sharding
 
 import launcher as api
 from launcher.cli import main
@@ -26,18 +27,10 @@ from launcher.planning.tracing import fake_ranks
 from launcher.train.footprint import check_state_fits, state_bytes
 from launcher.train.meters import peak_flops
 
-SIZES = {
-    "hidden_size": 128,
-    "intermediate_size": 384,
-    "head_dim": 32,
-    "num_hidden_layers": 6,
-    "vocab_size": 2048,
-}
-
 
 @pytest.fixture(scope="module", params=["llama", "gpt2"])
 def planned_model(request, tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("planned"), request.param, **SIZES)
+    return tiny.save(tmp_path_factory.mktemp("planned"), request.param, **tiny.PLANNED)
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +44,7 @@ def planner():
 def _planned(data, options):
     with fake_ranks(4):
         run = prepared(data, options)
-        return (
-            Planner(run.blueprint.stored, run.recipe, "cpu").estimate(run.placement.settings).peak
-        )
+        return Planner(run.blueprint).estimate(run.placement.settings).peak
 
 
 def _measured(data, options):
@@ -100,22 +91,10 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(
     assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
 
 
-@pytest.mark.ranks
-def llama_3(folder, size):
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    sizes = dict(
-        zip(keys, {8: (4096, 14336, 32, 32), 70: (8192, 28672, 80, 64)}[size], strict=True)
-    )
-    sizes |= {"vocab_size": 128256, "num_key_value_heads": 8, "head_dim": 128, "dtype": "bfloat16"}
-    tiny.config(**sizes, tie_word_embeddings=False, max_position_embeddings=2**17).save_pretrained(
-        folder
-    )
-    return folder
-
-
 QLORA = "--load_in_4bit --lora_rank 16"
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("size", "gpus", "memory", "profile", "flags"),
     [
@@ -126,14 +105,15 @@ QLORA = "--load_in_4bit --lora_rank 16"
     ],
 )
 def test_large_models_fit_small_gpus(tmp_path, size, gpus, memory, profile, flags):
-    job = ["--model", llama_3(tmp_path, size), "--num_processes", gpus, "--gpu_memory", memory]
+    job = ["--model", tiny.llama_3(tmp_path, size), "--num_processes", gpus, "--gpu_memory", memory]
     job += ["--profiles", profile, "--batch_size", 1, "--json"]
     plan = json.loads(launcher("plan", *job, *flags.split()).ok().output)
     assert plan["recommended"] == profile and plan["parameters"] == approx(size * 1e9, rel=0.02)
 
 
+@pytest.mark.ranks
 def test_a_70b_model_on_512_ranks(tmp_path):
-    llama_3(tmp_path, 70)
+    tiny.llama_3(tmp_path, 70)
     job = [
         "--model",
         tmp_path,
@@ -163,6 +143,73 @@ def test_a_70b_model_on_512_ranks(tmp_path):
         "--profile",
         "recompute",
     ]
+
+
+def plan_of(*words, **options):
+    output = launcher("plan", *words, "--json", **options).ok().output
+    return json.loads(output[output.index("{\n") :])
+
+
+@pytest.mark.ranks
+def test_the_parts_of_a_plan_make_sense_on_one_gpu(tmp_path):
+    job = ["--model", tiny.llama_3(tmp_path, 8), "--num_processes", 1, "--gpu_memory", 24]
+    profiles = ["--profiles", "no_shard", "full_shard", "low_memory", "--batch_size", 1]
+    rows = plan_of(*job, *profiles, "--host_memory", "64GB")["profiles"]
+    for row in rows.values():
+        assert row["memory_bytes"]["activations"] > 0
+        assert max(row["memory_bytes"].values()) <= row["peak_bytes"]
+    kept = [rows[name]["memory_bytes"]["activations"] for name in ("no_shard", "full_shard")]
+    assert kept[0] == approx(kept[1], rel=0.01)
+    lean = rows["low_memory"]
+    assert lean["host_peak_bytes"] > 16 * 8e9 and lean["largest_batch_size"] and not lean["fits"]
+
+
+@pytest.mark.ranks
+def test_the_largest_batch_fits_and_a_larger_does_not(planned_model):
+    job = ["--model", planned_model, "--num_processes", 2, "--gpu_memory", "100MB"]
+    for profile in ("full_shard", "recompute"):
+        row = partial(plan_of, *job, "--profile", profile, "--max_length", 128, "--batch_size")
+        most = row(2)["profiles"][profile]["largest_batch_size"]
+        peaks = [row(n)["profiles"][profile]["peak_bytes"] for n in (most, round(1.2 * most) + 1)]
+        assert peaks[0] <= 100 * 2**20 and peaks[1] > 90 * 2**20
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("saving", ["--save_steps 2", "--profile fsdp1", "--save_at_end false"])
+def test_host_memory_and_disk_against_a_real_run(tmp_path_factory, text, tmp_path, saving):
+    """In fresh interpreters, since what a process holds before the model is a part of it."""
+    model = tmp_path_factory.getbasetemp() / "resident"
+    if not model.exists():
+        tiny.save(model, hidden_size=512, intermediate_size=4096, head_dim=128)
+    job = [text, "--model", model, "--profile", "full_shard", "--device", "cpu", "--max_steps", 4]
+    job += ["--mixed_precision", "no", "--max_length", 64, "--batch_size", 1, *saving.split()]
+    allocator = {"MALLOC_MMAP_THRESHOLD_": "1048576"}
+    said = python("-m", "launcher", "plan", *job, "--json", env=allocator).ok().output
+    (row,) = json.loads(said)["profiles"].values()
+    peaks = tmp_path / "peaks"
+    job += ["--output_dir", out := tmp_path / "run"]
+    python("-c", _NOTING_PEAKS, peaks, "train", *job, env=allocator).ok()
+    assert_sharded(out, 2)
+    resident = 1024 * sum(map(int, peaks.read_text().split()))
+    written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    print("host", row["host_peak_bytes"] / resident, "disk", row["disk_bytes"] / written)
+    assert row["host_peak_bytes"] == approx(resident, rel=0.15)
+    assert row["disk_bytes"] == approx(written, rel=0.05)
+    assert (row["steps"], row["tokens"]) == (4, approx(sum(metrics(out, "tokens")), rel=0.02))
+
+
+_NOTING_PEAKS = """
+import resource, sys
+from launcher.cli import main
+from launcher.extras import hide_from_transformers
+hide_from_transformers("torchao")
+from launcher.launch import training
+def note():
+    with open(sys.argv[1], "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=file)
+training.leave_ranks = note
+sys.exit(main(sys.argv[2:]))
+"""
 
 
 @pytest.mark.ranks

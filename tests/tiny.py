@@ -127,3 +127,25 @@ def write_pairs(path, rows=21):
     ]
     path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return path
+
+
+PLANNED = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "head_dim": 32,
+    "num_hidden_layers": 6,
+    "vocab_size": 2048,
+}
+
+
+def llama_3(folder, size):
+    """The config alone."""
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes = dict(
+        zip(keys, {8: (4096, 14336, 32, 32), 70: (8192, 28672, 80, 64)}[size], strict=True)
+    )
+    sizes |= {"vocab_size": 128256, "num_key_value_heads": 8, "head_dim": 128, "dtype": "bfloat16"}
+    config(**sizes, tie_word_embeddings=False, max_position_embeddings=2**17).save_pretrained(
+        folder
+    )
+    return folder
