@@ -75,11 +75,12 @@ def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
     return any(diagnostic.severity == "error" for diagnostic in diagnostics)
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str | None:
     by_lower = {name.lower(): name for name in known}
     word = word.lower()
-    longer = [name for name in by_lower if len(word) > 2 and name.startswith(word)]
-    close = longer if len(longer) == 1 else get_close_matches(word, by_lower, n=1)
+    stem = 2 if closeness <= 0.6 else 5  # a start this long may stand for its one name
+    longer = [name for name in by_lower if len(word) > stem and name.startswith(word)]
+    close = longer if len(longer) == 1 else get_close_matches(word, by_lower, 1, closeness)
     return f"did you mean {by_lower[close[0]]}?" if close else None
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.job import read_job
+from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.devices import count_gpus_without_torch
 from launcher.config.resolve import resolve
@@ -23,12 +23,13 @@ def main(words: list[str]) -> int:
     parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
     parser.add_data()
     parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
-    parser.add_settings(profile=False)
     parser.add_recipe()
+    parser.add_settings(profile=False)
     args = parser.read(words)
     import_extra("matplotlib", extra="plot")
     args.profile = args.profiles[0]
     _, recipe = read_job(args, "train")
+    check_paths(recipe)
     for key, value in _DEFAULTS.items():
         if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
             args.said[key] = (value, f"--{key}")

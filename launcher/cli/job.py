@@ -1,12 +1,13 @@
 """A training job as the command line states it, for each command that takes `train`'s flags."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
 from launcher.cli.parser import Arguments
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.recipe_rules import (
     check_complete,
     check_trainable,
@@ -14,12 +15,14 @@ from launcher.config.recipe_rules import (
     resolve_recipe,
 )
 from launcher.config.resolve import Request, resolve_leniently
+from launcher.config.structures import SourceSpec
 from launcher.diagnostics import LauncherError, Source, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request
+from launcher.model.locating import refuse_a_wrong_path
 from launcher.runs.saved import (
     earlier_record,
-    saved_precision,
+    saved_for_auto,
     saved_recipe,
     saved_settings,
     was_auto,
@@ -38,7 +41,7 @@ def read_job(
     ]
     recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
     if record := earlier_record(recipe):
-        saved = saved_precision(record) if is_auto(profile) else saved_settings(record)
+        saved = saved_for_auto(record) if is_auto(profile) else saved_settings(record)
         if profile is None and was_auto(record):
             profile = AUTO
         earlier = saved_recipe(record, holds_the_batch=is_auto(profile))
@@ -58,3 +61,21 @@ def read_job(
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return request, recipe
+
+
+def check_paths(recipe: Recipe) -> None:
+    """Only those that lead nowhere, which takes no torch to see."""
+    of_the_hub = {each.path for each in recipe.sources() if each.config or each.revision}
+    for key, name in recipe.inputs():
+        if os.path.exists(name) or name in of_the_hub:
+            continue
+        if key in ("data", "eval_data"):
+            from launcher.data.locating import is_on_the_hub, list_files
+
+            if not is_on_the_hub(name):
+                list_files(SourceSpec(path=name), outputs=())
+        elif RECIPE[key].means == "input or Hub name":
+            refuse_a_wrong_path(name, key)
+        else:
+            message = f"{key}: there is no file at {name}"
+            raise LauncherError.of("no-path", message, recipe.origin(key))

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from launcher.cli import COMMANDS
+from launcher.cli.help import HelpAll, short_help
+from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
-from launcher.diagnostics import Diagnostic, LauncherError, Source, did_you_mean, error, spelled
+from launcher.diagnostics import Diagnostic, LauncherError, Source, error, spelled
 
 _TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
 
@@ -48,6 +50,7 @@ class Parser(argparse.ArgumentParser):
         self._flags: dict[str, bool] = {}  # whether each takes a value
         self._switches: set[str] = set()
         self._reads_settings = False
+        self._declared: dict[str, argparse.Action] = {}
         description = COMMANDS[command][0].upper() + COMMANDS[command][1:] + "."
         super().__init__(
             f"launcher {command}", f"launcher {command} {usage}", description, allow_abbrev=False
@@ -60,9 +63,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, *, profile: bool = True) -> None:
         self._reads_settings = True
+        self.add_argument("--help_all", action=HelpAll, nargs=0, help="show every flag, and exit")
         if profile:
-            help = "a shipped profile's name, or an accelerate config file"
-            self.add_argument("--profile", "--config_file", metavar="NAME|PATH", help=help)
+            help = "a shipped profile's name, an accelerate config file, or for training auto"
+            flags = ("--profile", "--config_file")
+            self._declared["profile"] = self.add_argument(*flags, metavar="NAME|PATH", help=help)
         self.add_options("settings (they beat the profile)", KEYS.values())
 
     def add_data(self) -> None:
@@ -81,13 +86,18 @@ class Parser(argparse.ArgumentParser):
             self._switches |= set(flags) if is_switch else set()
             choices = f" One of {', '.join(map(str, option.choices))}." if option.choices else ""
             default = "" if option.default in (None, ()) else f" [{spelled(option.default)}]"
-            group.add_argument(
+            self._declared[option.name] = group.add_argument(
                 *flags,
                 action=_Say,
                 nargs="?" if is_switch else None,
                 metavar="true|false" if is_switch else "X",
                 help=(option.help + choices + default).replace("%", "%%"),
             )
+
+    def format_help(self) -> str:
+        if not self._reads_settings:
+            return super().format_help()
+        return short_help(self, self._actions, self._declared)
 
     def read(self, words: Sequence[str], *, stop_at_operand: bool = False) -> Arguments:
         """With `stop_at_operand`, the first operand and all that follows go to `rest` untouched."""
@@ -119,7 +129,7 @@ class Parser(argparse.ArgumentParser):
         flag = f"--{canonical(name)}"
         has_operand = bool(pending) and not pending[0].startswith("--")
         if flag not in self._flags:
-            hint = did_you_mean(flag, self._flags) or f"`{self.prog} --help` lists the flags"
+            hint = self._hint(canonical(name))
             args.unknown.append(error("unknown-flag", f"--{name} is not a flag", hint=hint))
             if has_operand and not equals and not pending[0].endswith(".py"):
                 pending.pop(0)
@@ -130,6 +140,17 @@ class Parser(argparse.ArgumentParser):
             is_given = has_operand and pending[0].lower() in _TRUTH_WORDS
             return [f"{flag}={pending.pop(0) if is_given else 'true'}"]
         return [flag, pending.pop(0)] if self._flags[flag] and has_operand else [flag]
+
+    def _hint(self, name: str) -> str:
+        known = [flag.removeprefix("--") for flag in self._flags if flag.startswith("--")]
+        trains, everything = "model" in self._declared, "--help" + "_all" * self._reads_settings
+        is_for_training = name in RECIPE_BY_ANY_NAME or name in FOREIGN
+        if name == "data" and trains:
+            return "DATA is the operand, and takes no flag"
+        if is_for_training and not trains:
+            where = "put it after the script" if self.prog.endswith(" run") else "leave it out"
+            return f"`{self.prog}` takes no such training option; {where}"
+        return hint_for(name, known, "--") or f"`{self.prog} {everything}` lists the flags"
 
     def error(self, message: str) -> NoReturn:
         raise LauncherError.of("usage", message, hint=f"usage: {self.usage}")

@@ -3,10 +3,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from launcher import terminal
-from launcher.cli.job import read_job
+from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser
 from launcher.config.recipe import Recipe, Task
-from launcher.config.resolve import Request
+from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.launch.request import speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
@@ -19,6 +19,8 @@ def main(words: list[str], task: Task = "train") -> int:
         args = parse(words, task)
         adopt_slurm_task()
         request, recipe = read_job(args, task)
+        if resolve(request).num_machines == 1:  # else the others must hear of it, once they meet
+            check_paths(recipe)
         # torch is imported only now, so that bad input is refused at once.
         with without_garbage_collection():
             from launcher.launch.training import train
@@ -63,8 +65,8 @@ def parse(words: list[str], task: Task) -> Arguments:
     help = "rows that a dry run shows; by default 3 of each source"
     parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)
     parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
-    parser.add_settings()
     parser.add_recipe()
+    parser.add_settings()
     args = parser.read(words)
     if (args.json or args.dry_run_rows is not None) and not args.dry_run:
         parser.error("--json and --dry_run_rows need --dry_run")

@@ -12,6 +12,8 @@ from launcher.config.settings import (
     GROUP_SIZE,
     MODEL_PARALLEL_SIZES,
     RECOMPUTED_SHARE,
+    RECOMPUTES,
+    RECOMPUTES_ANYWAY,
     REPLICATE_SIZE,
     RESHARD,
     SHARD_SIZE,
@@ -43,7 +45,15 @@ def _fold(layer: Layer, below: Strategy) -> Layer:
     _fold_prefetch(layer, "fsdp_backward_prefetch", on="BACKWARD_PRE", off="NO_PREFETCH")
     _fold_wrap_policy(layer)
     if share := layer.entries.get(RECOMPUTED_SHARE):
-        layer.imply("fsdp_activation_checkpointing", True, share.origin)
+        layer.imply(RECOMPUTES, True, share.origin)
+    # Only now, so that it turns no FSDP on. Its entry stays, to tell the rules that it needs none.
+    if anyway := layer.entries.get(RECOMPUTES_ANYWAY):
+        layer.say(RECOMPUTES, anyway.value, anyway.origin)
+    if compiles := layer.entries.pop("torch_compile", None):
+        if compiles.value:
+            layer.imply("dynamo_backend", "inductor", compiles.origin)
+        else:
+            layer.say("dynamo_backend", "no", compiles.origin)
     return layer
 
 
@@ -129,13 +139,14 @@ def _fold_fsdp_switch(layer: Layer) -> None:
 def _fold_precision(layer: Layer) -> None:
     if named := layer.entries.pop("fsdp_mixed_precision", None):
         layer.say("mixed_precision", named.value, named.origin)
-    fp16 = layer.entries.pop("fp16", None)
-    if fp16 and fp16.value:
-        layer.say("mixed_precision", "fp16", fp16.origin)
+    switches = {name: layer.entries.pop(name) for name in ("bf16", "fp16") if name in layer.entries}
+    for name, switch in switches.items():
+        if switch.value:
+            layer.say("mixed_precision", name, switch.origin)
     if bf16 := layer.entries.pop("use_bf16", None):
         layer.imply("mixed_precision", "bf16" if bf16.value else "no", bf16.origin)
-    if fp16:
-        layer.imply("mixed_precision", "no", fp16.origin)
+    for switch in switches.values():
+        layer.imply("mixed_precision", "no", switch.origin)
 
 
 def _fold_device(layer: Layer) -> None:

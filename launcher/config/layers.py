@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from launcher.config.foreign import hint_for
 from launcher.config.options import BadValue, Entry, Option, Options
 from launcher.diagnostics import (
     DEFAULT,
     Diagnostic,
     Origin,
     Source,
-    did_you_mean,
     error,
     note,
     spelled,
@@ -51,7 +51,7 @@ class Layer:
     def read(self, name: str, raw: Any, origin: Origin) -> None:
         option = self.known.get(canonical(name))
         if option is None:
-            hint = did_you_mean(name, (each.name for each in self.known.values()))
+            hint = hint_for(canonical(name), (each.name for each in self.known.values()))
             self.refuse("unknown-key", f"{name} is not a setting", origin, hint=hint)
         elif raw == "" and self.source is Source.COMMAND_LINE:
             self.refuse("bad-value", f"{name} is empty", origin, hint="is a shell variable unset?")

@@ -135,6 +135,8 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
             merge.force(key, size, merge.origin("use_fsdp"))
         elif _for_old_strategy(merge, key) or not merge["use_fsdp"]:
             causes[key] = STRATEGY
+        elif key == GROUP_SIZE and not hybrid and merge.origin(STRATEGY).source is Source.AUTO:
+            continue  # it will choose a hybrid
         elif key == GROUP_SIZE and not hybrid:
             message = f"{GROUP_SIZE} has no effect under {merge[STRATEGY]}"
             hint = "remove it, or choose a hybrid strategy"

@@ -207,4 +207,7 @@ def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """One word for each value, so that none can be taken for a flag or an operand."""
-    return [f"--{key}={spelled(value)}" for key, value in values.items()]
+    # An empty word would be taken for an unset shell variable.
+    return [
+        f"--{key}={',' if value in ([], ()) else spelled(value)}" for key, value in values.items()
+    ]

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from launcher.config.options import Options, by_any_name, declared, option
 from launcher.config.structures import (
@@ -11,9 +18,19 @@ from launcher.config.structures import (
     Weight,
     parse_arguments,
     parse_sources,
+    parse_sources_as_json,
 )
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _whole_from_one(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("from 1 on, it takes a whole number")
+    return value if 0 < value < 1 else int(value)
+
+
+Spacing = Annotated[NonNegativeFloat, AfterValidator(_whole_from_one)]  # steps, or a share of all
 Task = Literal["train", "pretrain"]
 
 
@@ -21,7 +38,9 @@ Task = Literal["train", "pretrain"]
 class TokenOptions(Options):
     """How rows become tokens. That code is given nothing else, and all of this keys its cache."""
 
-    text_column: str | None = option(None, "The column of plain text.", means="words")
+    text_column: str | None = option(
+        None, "The column of plain text.", aliases=("dataset_text_field",), means="words"
+    )
     prompt_column: str | None = option(
         None, "The column of prompts, which carry no loss.", means="words"
     )
@@ -29,6 +48,7 @@ class TokenOptions(Options):
     chat_template: str | None = option(
         None,
         "A Jinja file that replaces the tokenizer's chat template.",
+        aliases=("chat_template_path",),
         remote=False,
     )
     chat_template_kwargs: dict[str, Any] | None = option(
@@ -38,6 +58,9 @@ class TokenOptions(Options):
     )
     assistant_only_loss: bool = option(
         True, "Train on the assistant's turns and on completions alone; false trains on all text."
+    )
+    completion_only_loss: bool | None = option(
+        None, "For prompts with completions, in place of assistant_only_loss."
     )
     prompt_format: Literal["auto", "plain", "alpaca", "chat"] = option(
         "auto",
@@ -51,6 +74,12 @@ class TokenOptions(Options):
         aliases=("max_seq_length", "block_size"),
     )
 
+    @property
+    def spares_prompts(self) -> bool:
+        """Of rows that have a prompt and a completion."""
+        own = self.completion_only_loss
+        return self.assistant_only_loss if own is None else own
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(TokenOptions):
@@ -61,13 +90,12 @@ class DataOptions(TokenOptions):
         "Files, folders, globs, folders saved by datasets, or Hub names. "
         "In a recipe, each may have a path, config, split, revision, weight and max_rows.",
         parser=parse_sources,
-        remote=False,
     )
     data_weights: tuple[Weight, ...] = option(
         (), "Each source's share of the rows, such as 3,1. By default each row counts once."
     )
     dataset_config_name: str | None = option(
-        None, "The configuration of a Hub dataset.", means="words"
+        None, "The configuration of a Hub dataset.", aliases=("dataset_config",), means="words"
     )
     dataset_train_split: str | None = option(
         None, "The split to train on. By default train.", means="words"
@@ -82,6 +110,11 @@ class DataOptions(TokenOptions):
     eval_fraction: Fraction = option(
         0.0, "Hold out this share of each source's rows to evaluate on."
     )
+    eval_rows: NonNegativeInt = option(0, "Hold out about so many rows of all sources together.")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_fraction or self.eval_rows)
 
     def sources(self) -> list[SourceSpec]:
         entries = [{"path": self.data}] if isinstance(self.data, str) else self.data or ()
@@ -161,7 +194,16 @@ class Recipe(DataOptions):
     )
     lr_scheduler_type: Literal[
         "linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"
-    ] = option("linear", "How the learning rate falls after the warm-up.", steers=True)
+    ] = option(
+        "linear",
+        "How the learning rate falls after the warm-up.",
+        spellings={"cosine_with_min_lr": "cosine"},
+        steers=True,
+    )
+    min_lr: NonNegativeFloat = option(0.0, "The learning rate falls to this floor.", steers=True)
+    min_lr_rate: Annotated[float, Field(ge=0, le=1)] = option(
+        0.0, "The floor as a share of the peak.", aliases=("min_lr_ratio",), steers=True
+    )
     warmup_steps: NonNegativeFloat | Literal["all"] = option(
         0.03,
         "Steps of warm-up, below 1 their share of the run, or all.",
@@ -214,7 +256,9 @@ class Recipe(DataOptions):
         means="words",
     )
 
-    eval_steps: NonNegativeInt = option(0, "Evaluate every N steps, as well as at the end.")
+    eval_steps: Spacing = option(
+        0, "Evaluate every N steps, as well as at the end. Below 1, a share of the run."
+    )
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
     eval_samples: Annotated[int, Field(ge=0, le=1000)] = option(
         0, "Answer this many held-out prompts at each evaluation, in samples.jsonl."
@@ -227,7 +271,11 @@ class Recipe(DataOptions):
     )
 
     output_dir: str = option(
-        "runs/default", "The run folder.", means="output", remote=False, per_start=True
+        "runs/default",
+        "The run folder. With a run_name, by default runs/NAME.",
+        means="output",
+        remote=False,
+        per_start=True,
     )
     overwrite_output_dir: bool = option(
         False, "Replace the run in that folder.", remote=False, per_start=True
@@ -245,7 +293,7 @@ class Recipe(DataOptions):
         remote=False,
         per_start=True,
     )
-    save_steps: NonNegativeInt = option(0, "Save a checkpoint every N steps.")
+    save_steps: Spacing = option(0, "Save a checkpoint every N steps. Below 1, a share of the run.")
     save_minutes: NonNegativeFloat = option(30.0, "Save when the last checkpoint is this old.")
     save_at_end: bool = option(True, "Save a checkpoint after the last step, beside the model.")
     save_total_limit: NonNegativeInt = option(3, "Checkpoints to keep; 0 keeps all.")
@@ -253,6 +301,20 @@ class Recipe(DataOptions):
         "source",
         "The dtype of the saved model. An adapter's source is fp32.",
         spellings={"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"},
+    )
+    run_name: str | None = option(
+        None,
+        "For list, plot, the trackers and HTTP. By default the run folder's name.",
+        means="words",
+    )
+    logging_steps: Spacing = option(
+        0, "Show and track every Nth step. metrics.jsonl has them all. Below 1, a share of the run."
+    )
+    project: str | None = option(
+        None,
+        "The trackers' project. By default WANDB_PROJECT, or fsdp-launcher.",
+        means="words",
+        remote=False,
     )
     report_to: tuple[str, ...] = option(
         (),
@@ -281,6 +343,15 @@ class RecipeShorthands:
 
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(
         None, "warmup_steps as a share of the run, from 0 to 1."
+    )
+    data_sources: tuple[dict[str, Any], ...] = option(
+        None,
+        "A recipe's list of sources as JSON, in place of DATA.",
+        parser=parse_sources_as_json,
+        remote=False,
+    )
+    lr_scheduler_kwargs: dict[str, Any] | None = option(
+        None, "min_lr or min_lr_rate, as a JSON object.", parser=parse_arguments
     )
 
 

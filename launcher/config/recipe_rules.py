@@ -1,5 +1,6 @@
 """From layers to a recipe, and the rules across its options."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.structures import typed_scalar
 from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, warning
 from launcher.terminal import counted
+
+_FLOORS = ("min_lr", "min_lr_rate")
 
 
 def read_recipe(path: Path) -> Layer:
@@ -42,17 +45,26 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
         if merge["overwrite_output_dir"] and merge[key]:
             message = f"{key} and overwrite_output_dir contradict each other"
             merge.refuse("conflict", message, key, "overwrite_output_dir", hint="pass one")
+    if merge["run_name"]:
+        merge.defaults["output_dir"] = f"runs/{as_a_folder_name(merge['run_name'])}"
     if merge["resume_from_checkpoint"]:
         merge.force("resume", True, merge.origin("resume_from_checkpoint"))
         merge.defaults["output_dir"] = str(run_of(merge["resume_from_checkpoint"]))
     keep_the_latest_two(merge)
     _check_weights(merge)
-    _check_rivals(merge, "eval_data", "eval_fraction")
-    _check_rivals(merge, "dataset_test_split", "eval_fraction")
+    for holding_out in ("eval_fraction", "eval_rows"):
+        _check_rivals(merge, "eval_data", holding_out)
+        _check_rivals(merge, "dataset_test_split", holding_out)
+    _check_rivals(merge, "eval_fraction", "eval_rows")
+    _check_floor(merge)
     _check_rivals(merge, "text_column", "prompt_column")
     _check_rivals(merge, "text_column", "completion_column")
     _check_dependents(merge)
     return merge.freeze(Recipe)
+
+
+def as_a_folder_name(name: str) -> str:
+    return re.sub(r"[^\w.=+-]+|^\.", "_", name)
 
 
 def run_of(checkpoint: str | Path) -> Path:
@@ -64,6 +76,15 @@ def _fold(layer: Layer) -> Layer:
     layer = layer.copy()
     if ratio := layer.entries.pop("warmup_ratio", None):
         layer.say("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
+    if sources := layer.entries.pop("data_sources", None):
+        layer.say("data", sources.value, sources.origin)
+    if arguments := layer.entries.pop("lr_scheduler_kwargs", None):
+        for name, value in (arguments.value or {}).items():
+            if name in _FLOORS:
+                layer.read(name, value, arguments.origin)
+            else:
+                message, hint = f"the schedule has no {name}", f"it takes {' or '.join(_FLOORS)}"
+                layer.refuse("unsupported", message, arguments.origin, hint=hint)
     return layer
 
 
@@ -92,8 +113,19 @@ def _check_rivals(merge: Merge, *keys: str) -> None:
             merge.refuse("conflict", f"{earlier} and {later} exclude each other", *keys)
 
 
+def _check_floor(merge: Merge) -> None:
+    _check_rivals(merge, *_FLOORS)
+    if merge["min_lr"] > merge["learning_rate"]:
+        message = f"min_lr: {merge['min_lr']:g} is above learning_rate: {merge['learning_rate']:g}"
+        merge.refuse("conflict", message, "min_lr", "learning_rate")
+    for key in _FLOORS:
+        if merge[key] and merge["lr_scheduler_type"].startswith("constant"):
+            message = f"{key} has no effect under a constant schedule"
+            merge.report(warning("no-effect", message, merge.origin(key)))
+
+
 def _check_dependents(merge: Merge) -> None:
-    evaluation = ("eval_data", "eval_fraction", "dataset_test_split")
+    evaluation = ("eval_data", "eval_fraction", "eval_rows", "dataset_test_split")
     needs = {
         **{key: ("lora_rank",) for key in RECIPE if key.startswith("lora_") and key != "lora_rank"},
         "load_in_4bit": ("lora_rank",),

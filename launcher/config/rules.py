@@ -7,6 +7,7 @@ from launcher.config.settings import (
     MODEL_PARALLEL_SIZES,
     RECOMPUTED_SHARE,
     RECOMPUTES,
+    RECOMPUTES_ANYWAY,
     SETTINGS,
     STRATEGY,
     WRAP_CLASSES,
@@ -109,8 +110,13 @@ def _check_wrapping(merge: Merge) -> None:
             _no_effect(merge, key, cause=WRAP_POLICY)
 
 
+def _only_with_fsdp(merge: Merge) -> list[str]:
+    is_anyway = merge.level(RECOMPUTES_ANYWAY) >= max(merge.level(RECOMPUTES), 0)
+    return [key for key in _ONLY_WITH_FSDP if not (key == RECOMPUTES and is_anyway)]
+
+
 def _check_idle_fsdp_keys(merge: Merge) -> None:
-    idle = [key for key in _ONLY_WITH_FSDP if merge.level(key) >= 0]
+    idle = [key for key in _only_with_fsdp(merge) if merge.level(key) >= 0]
     switch = merge.origin("use_fsdp")
     same_layer = [key for key in idle if merge.level(key) == merge.level("use_fsdp")]
     if switch.source is not Source.PROFILE:
@@ -129,7 +135,7 @@ def _check_idle_fsdp_keys(merge: Merge) -> None:
 def _reset_idle_fsdp_keys(merge: Merge) -> None:
     """Then no reader need ask whether FSDP is on before it trusts an FSDP key."""
     merge.defaults[_RAM_EFFICIENT] = False
-    for key in _ONLY_WITH_FSDP:
+    for key in _only_with_fsdp(merge):
         if key not in (STRATEGY, "fsdp_version"):  # NO_SHARD is settled, and no version means off
             merge.force(key, merge.defaults[key], merge.origin("use_fsdp"))
 

@@ -241,10 +241,11 @@ class Settings(Options):
         DYNAMO,
         "no",
         "Compile the model with this torch.compile backend.",
+        aliases=("torch_compile_backend",),
         spellings={"false": "no"},
     )
     dynamo_mode: Literal["default", "reduce-overhead", "max-autotune"] = _in(
-        DYNAMO, "default", "torch.compile's mode."
+        DYNAMO, "default", "torch.compile's mode.", aliases=("torch_compile_mode",)
     )
     dynamo_use_fullgraph: bool = _in(DYNAMO, False, "Make a graph break an error.")
     dynamo_use_dynamic: bool | None = _in(
@@ -406,6 +407,13 @@ class Shorthands:
         FSDP, None, "mixed_precision, under another name.", **_PRECISIONS
     )
     use_bf16: bool = option(None, "bf16, or no if false, unless a precision is given beside it.")
+    bf16: bool = option(None, "mixed_precision: bf16, or no if false.")
+    gradient_checkpointing: bool = option(
+        None,
+        "Recompute each block's activations, with FSDP on or off. It changes no other setting.",
+        aliases=("activation_checkpointing",),
+    )
+    torch_compile: bool = option(None, "dynamo_backend: inductor, unless one is given beside it.")
     fp16: bool = _in(TOP, None, "The old spelling of mixed_precision: fp16.")
     use_cpu: bool = _in(
         TOP, None, "true means --device cpu.", aliases=("cpu",), variable="ACCELERATE_USE_CPU"
@@ -424,6 +432,7 @@ GROUP_SIZE = "fsdp_shard_group_size"
 WRAP_POLICY = "fsdp_auto_wrap_policy"
 WRAP_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 WRAP_THRESHOLD = "fsdp_min_num_params"
+RECOMPUTES_ANYWAY = "gradient_checkpointing"
 OFFLOAD, RECOMPUTES = "fsdp_offload_params", "fsdp_activation_checkpointing"
 RECOMPUTED_SHARE = "fsdp_activation_checkpointing_fraction"
 TENSOR_SIZE, CONTEXT_SIZE = "parallelism_config_tp_size", "parallelism_config_cp_size"

@@ -38,6 +38,13 @@ def parse_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
     return entries[0]["path"] if [list(each) for each in entries] == [["path"]] else entries
 
 
+def parse_sources_as_json(raw: Any) -> str | tuple[dict[str, Any], ...]:
+    try:
+        return parse_sources(json.loads(raw) if isinstance(raw, str) else raw)
+    except (json.JSONDecodeError, RecursionError):
+        raise BadValue("it takes a JSON list", """such as '[{"path": "a.txt"}]'""") from None
+
+
 def _source(raw: Any) -> dict[str, Any]:
     said = {canonical(k): v for k, v in raw.items()} if isinstance(raw, Mapping) else {"path": raw}
     keys = SourceSpec.model_fields

@@ -28,7 +28,7 @@ def profile_text(settings: Settings, comment: str) -> str:
     said = {
         key: value
         for key, value in settings.values().items()
-        if key in _ALWAYS or (settings.given(key) and value != SETTINGS[key].default)
+        if key in _ALWAYS or (settings.given(key) and not _goes_without_saying(settings, key))
     }
     for key in (STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE):
         said.pop(key, None)
@@ -45,6 +45,12 @@ def profile_text(settings: Settings, comment: str) -> str:
 def yaml_text(content: Mapping[str, Any], comment: str) -> str:
     lines = "".join(f"# {line}\n" for line in comment.splitlines())
     return lines + yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False)
+
+
+def _goes_without_saying(settings: Settings, key: str) -> bool:
+    """FSDP1 has defaults of its own."""
+    is_usual = getattr(settings, key) == SETTINGS[key].default
+    return is_usual and not (settings.is_fsdp1 and KEYS[key].section == FSDP)
 
 
 def _has_a_mesh(settings: Settings) -> bool:

@@ -2,7 +2,8 @@
 
 Every part of every row is trained on, kept as context, or named as left out.
 
-sources   DATA as a stream of rows: `folders` picks the files, `readers` and `columnar` read them
+sources   DATA as a stream of rows: `locating` and `folders` pick the files,
+          `readers` and `columnar` read them
 samples   a row as text, with the spans that carry loss; `chat` finds them in a conversation
 encoding  a sample as tokens and labels
 cache     all of that on every core, written once; `findings` counts what was left out

@@ -100,9 +100,10 @@ def load_data(
         "" if i is None else names[i]: each.corpus
         for i, each in zip(selection.held_out, tests, strict=True)
     }
-    for index, part in enumerate(parts if options.eval_fraction else ()):
+    share = options.eval_fraction or options.eval_rows / max(sum(len(p.corpus) for p in parts), 1)
+    for index, part in enumerate(parts if options.holds_out else ()):
         if len(part.corpus):
-            kept, evaluation[names[index]] = part.corpus.split(options.eval_fraction)
+            kept, evaluation[names[index]] = part.corpus.split(share)
             parts[index] = replace(part, corpus=kept)
     for purpose, group in {"training": parts, "evaluation": tests}.items():
         if empty := [part for part in group if not len(part.corpus)]:

@@ -54,20 +54,29 @@ class SampleReader:
         elif shape.kind == "chat":
             sample = self._chat(row, read_turns(row, columns.pop(first)), columns, seen)
         elif looks_like_turns(columns[first]) or isinstance(columns[shape.columns[1]], list):
-            sample = self._chat(
-                row, self._turns_of_a_pair(row, columns, *shape.columns), columns, seen
-            )
+            turns = self._turns_of_a_pair(row, columns, *shape.columns)
+            sample = self._chat(row, turns, columns, seen, is_a_pair=True)
         else:
             sample = self._pair(row, columns, shape, seen)
         seen.update(
             (UNUSED, name) for name, value in columns.items() if name and any(texts_in(value))
         )
         seen.update((APPLIED, key) for key in shape.options)
+        if self._options.completion_only_loss is not None:  # the two speak of rows of any shape
+            seen.add((APPLIED, "assistant_only_loss"))
         if shape.kind != "text" and columns.get("label") in (0, "0"):
             seen.add((ZERO_LABEL, ""))
         return sample
 
-    def _chat(self, row: Row, turns: list[Turn], columns: dict[str, Any], seen: Seen) -> Exchange:
+    def _chat(
+        self,
+        row: Row,
+        turns: list[Turn],
+        columns: dict[str, Any],
+        seen: Seen,
+        *,
+        is_a_pair: bool = False,
+    ) -> Exchange:
         if {"chosen", "rejected"} <= columns.keys() and turns and turns[-1].role != "assistant":
             raise preference_refusal(row, "chosen and rejected make this preference data")
         opening = turns[0].text if turns and turns[0].role == "system" else None
@@ -91,7 +100,8 @@ class SampleReader:
             for key in ("chat_template", "chat_template_kwargs", "assistant_only_loss")
         )
         seen.add((FORM, "chat"))
-        replies_only = self._options.assistant_only_loss
+        options = self._options
+        replies_only = options.spares_prompts if is_a_pair else options.assistant_only_loss
         return self._masker.mask(
             row, Chat(turns, tools), arguments, seen, replies_only=replies_only
         )
@@ -105,7 +115,7 @@ class SampleReader:
             else [Turn(role, _text(row, columns, name))]
             for name, role in ((asks, "user"), (answers, "assistant"))
         )
-        if self._options.assistant_only_loss:
+        if self._options.spares_prompts:
             prompt = [replace(turn, is_wanted=False) for turn in prompt]
         return prompt + completion
 
@@ -127,7 +137,7 @@ class SampleReader:
                 for each in said
                 for role, text in zip(("user", "assistant"), each, strict=True)
             ]
-            return self._chat(row, turns, columns, seen)
+            return self._chat(row, turns, columns, seen, is_a_pair=True)
         if is_alpaca or form == "alpaca":
             pair = replace(pair, system=_text(row, columns, "system"))
         seen.add((FORM, "instruction" if is_alpaca and form == "plain" else form))
@@ -135,7 +145,7 @@ class SampleReader:
         exchange = (
             prompts.alpaca(pair, end) if form == "alpaca" else prompts.plain(pair, end, gap=gap)
         )
-        if self._options.assistant_only_loss or not exchange.trained:
+        if self._options.spares_prompts or not exchange.trained:
             return exchange
         return replace(exchange, trained=[Span(0, len(exchange.text))])
 

@@ -10,15 +10,8 @@ from pathlib import Path
 from launcher.config.recipe import DataOptions
 from launcher.config.structures import SourceSpec
 from launcher.data.folders import UNKNOWN_FORMAT
-from launcher.data.sources import (
-    HELD_OUT,
-    TRAIN,
-    DataSource,
-    file_identity,
-    find_source,
-    has_splits,
-    is_on_the_hub,
-)
+from launcher.data.locating import HELD_OUT, TRAIN, has_splits, is_on_the_hub
+from launcher.data.sources import DataSource, file_identity, find_source
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.terminal import counted
 
@@ -74,7 +67,7 @@ def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
         tests = {i: s.model_copy(update=whole) for i, s in enumerate(specs) if has_splits(s.path)}
     held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
     _refuse_idle_options(options, used)
-    if options.eval_fraction and (shared := _sharing_rows(train)):
+    if options.holds_out and (shared := _sharing_rows(train)):
         message = f"{shared}, so that rows held out of one would be trained on in the other"
         raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
     return Selection(_without(train, list(held_out.values())), held_out)

@@ -24,7 +24,7 @@ from launcher.config.settings import (
     Settings,
 )
 from launcher.fsdp.observe import Observation, edge_modules
-from launcher.fsdp.units import class_names, declared_blocks, plain_name, repeated_blocks
+from launcher.fsdp.units import blocks_of, class_names, declared_blocks, plain_name, repeated_blocks
 
 Pair = tuple[Any, Any] | None
 NOT_YET = object()  # observed: it shows only in a forward pass
@@ -44,6 +44,7 @@ UNOBSERVABLE = {
         ["num_machines", "machine_rank", "main_process_ip", "main_process_port", "rdzv_backend"],
         "the ranks have met by it before there is a model",
     ),
+    **dict.fromkeys(["gpu_memory", "host_memory"], "it is for choosing, before there is a model"),
     "same_network": "both values mean the same here",
     **dict.fromkeys(["gpu_ids", "enable_cpu_affinity"], "it belongs to the process, not the model"),
     **dict.fromkeys(["debug", "verify"], "it says how strictly to check"),
@@ -82,6 +83,13 @@ class Live:
         if self.asked.is_fsdp2 or all(each.requires_grad for each in self.model.parameters()):
             return set(self.inner_units)
         return {name for name in self.inner_units if list(self.modules[name].children())}
+
+    @cached_property
+    def recomputable(self) -> set[str]:
+        if self.asked.use_fsdp:
+            return self.policy_units
+        names = {each: plain_name(name) for name, each in self.model.named_modules()}
+        return {names[each] for each in blocks_of(self.model)}
 
     @cached_property
     def blocks(self) -> set[str]:
@@ -231,7 +239,7 @@ def _ignored(live: Live) -> Pair:
 def _recomputed(live: Live) -> Pair:
     if not live.asked.fsdp_activation_checkpointing:
         return None
-    units = live.policy_units
+    units = live.recomputable
     kept = len(units) - live.asked.recomputed(len(units))
     return kept, len(units - set(live.seen.checkpointed_modules))
 

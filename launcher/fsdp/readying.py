@@ -11,7 +11,7 @@ from launcher.fsdp import weights
 from launcher.fsdp.claims import Claim
 from launcher.fsdp.compiling import compile_blocks
 from launcher.fsdp.recompute import recompute_units
-from launcher.fsdp.units import ignored_modules, select_units
+from launcher.fsdp.units import blocks_of, ignored_modules, select_units
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ def ready_for_sharding(model: nn.Module, settings: Settings, state: Any, making:
     if settings.dynamo_backend != "no":
         compile_blocks(model, state.dynamo_plugin)
     if not settings.use_fsdp:
+        if settings.fsdp_activation_checkpointing:
+            recompute_units(model, blocks_of(model), offload=False)
         return Readied()
     plugin = state.fsdp_plugin
     units, ignored = choose_units(model, plugin, settings)

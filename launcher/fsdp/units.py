@@ -40,6 +40,16 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return [block for child in model.children() for block in repeated_blocks(child)]
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """What is recomputed where there are no units."""
+    declared = declared_blocks(model)
+    blocks = [each for each in model.modules() if class_names(each) & declared]
+    if not (blocks := blocks or repeated_blocks(model)):
+        message = "gradient_checkpointing finds no blocks in this model"
+        raise LauncherError.of("nothing-wrapped", message)
+    return blocks
+
+
 def _has_children(module: nn.Module) -> bool:
     """Apart from what wrappers add."""
     return any(plain_name(name) for name, _ in module.named_modules())

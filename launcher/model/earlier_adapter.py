@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from launcher.config.batch import MICRO, PASSES
 from launcher.config.layers import Layer
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
@@ -63,6 +64,9 @@ def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: 
     ]
     if has_errors(found := [*found, *check_trainable(settings, adopted)]):
         raise LauncherError(*found)
+    for key in (MICRO, PASSES):  # which may have followed from the global batch
+        if getattr(adopted, key) != getattr(recipe, key):
+            adopted = adopted.amended(key, getattr(recipe, key), recipe.origin(key))
     return adopted
 
 

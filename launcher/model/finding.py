@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from launcher.diagnostics import LauncherError
 from launcher.model.belongings import BELONGINGS
+from launcher.model.locating import refuse_a_wrong_path
 from launcher.model.nf4 import DequantizedFiles
 from launcher.model.provenance import PROVENANCE, Provenance
 from launcher.model.stored import (
@@ -125,8 +126,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
             message = f"model_revision is for a model on the Hub, and {name} is local"
             raise LauncherError.of("cannot-work", message)
         return Path(name) if os.path.isdir(name) else None
-    if name.startswith((".", "/", "~")) or name.endswith(".json"):
-        raise LauncherError.of("no-model", f"there is no model at {name}")
+    refuse_a_wrong_path(name)
     with explained(f"the model {name}", hint=f"there is no such folder here; {_CHECK_THE_NAME}"):
         try:
             config = cached_file(name, "config.json", revision=revision)

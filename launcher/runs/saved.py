@@ -11,12 +11,20 @@ from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
 from launcher.config.recipe import RECIPE, Recipe
 from launcher.config.recipe_rules import run_of
-from launcher.config.settings import GROUP_SIZE, REPLICATE_SIZE, SETTINGS, SHARD_SIZE
+from launcher.config.settings import (
+    GROUP_SIZE,
+    KEYS,
+    RECOMPUTES,
+    RECOMPUTES_ANYWAY,
+    REPLICATE_SIZE,
+    SHARD_SIZE,
+)
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
 
+_OF_THE_HARDWARE = {"gpu_memory", "host_memory", "num_processes"}
 _WHERE = "the run's run.json"
 
 
@@ -67,14 +75,22 @@ def saved_settings(record: Mapping[str, Any]) -> Layer:
         and (settings["use_fsdp"]["value"] or not key.startswith("fsdp_"))
         and not key.startswith("parallelism_config_dp")
     }
-    return _layer(said, SETTINGS)
+    recomputes = settings[RECOMPUTES]
+    if (
+        recomputes["value"]
+        and recomputes["source"] != Source.AUTO
+        and not settings["use_fsdp"]["value"]
+    ):
+        said[RECOMPUTES_ANYWAY] = recomputes
+    return _layer(said, KEYS)
 
 
-def saved_precision(record: Mapping[str, Any]) -> Layer:
-    """All that auto keeps of the settings when it takes a run over."""
-    entry = record["settings"]["mixed_precision"]
-    is_kept = entry["source"] != Source.AUTO
-    return _layer({"mixed_precision": entry} if is_kept else {}, SETTINGS)
+def saved_for_auto(record: Mapping[str, Any]) -> Layer:
+    """When `--profile auto` is named. Of a fixed profile's run it keeps the precision alone."""
+    layer = saved_settings(record)
+    kept = layer.entries.keys() - _OF_THE_HARDWARE if was_auto(record) else {"mixed_precision"}
+    layer.entries = {key: entry for key, entry in layer.entries.items() if key in kept}
+    return layer
 
 
 def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:

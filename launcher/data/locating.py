@@ -1,0 +1,63 @@
+"""Where a source lies: on the Hub, or in which files. This imports no large library."""
+
+import glob
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from launcher.config.options import HUB_NAME
+from launcher.config.structures import SourceSpec
+from launcher.data.folders import Listing, list_folder, list_matches
+from launcher.data.readers import COMPRESSIONS, READERS, format_of
+from launcher.diagnostics import LauncherError
+
+TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
+
+_LIKE_A_SPLIT = re.compile(r"train|test|val", re.IGNORECASE)
+_FORMATS = (
+    f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
+)
+
+
+def is_on_the_hub(name: str) -> bool:
+    path = Path(name)
+    in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
+    looks_local = os.path.lexists(path) or in_a_folder or format_of(path) in READERS
+    return not looks_local and bool(HUB_NAME.fullmatch(name))
+
+
+def has_splits(name: str) -> bool:
+    return is_on_the_hub(name) or (
+        os.path.isdir(name) and not os.path.isfile(Path(name, "state.json"))
+    )
+
+
+def list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
+    name, path = spec.path, Path(spec.path).absolute()
+    if os.path.isdir(path):
+        listing = list_folder(path, outputs)
+        of_the_split = listing.only_split(path, spec.split) if spec.split else listing
+        is_all_of_it = spec.split in TRAIN and not any(
+            _LIKE_A_SPLIT.match(f.name) for f in listing.files
+        )
+        if spec.split and not (of_the_split.files or is_all_of_it):
+            raise LauncherError.of(
+                "no-data", f"no file in {name} is named after the split {spec.split}"
+            )
+        listing = of_the_split if of_the_split.files else listing
+    elif os.path.exists(path):
+        listing = Listing((path,))
+    else:
+        listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
+    if not listing.files:
+        raise LauncherError.of(
+            "no-data", f"no data at {name}", hint=f"check the path; we read {_FORMATS}"
+        )
+    for each in listing.files:
+        if format_of(each) not in READERS:
+            message = f"{each} is not in a format that we read"
+            raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
+        if not os.path.exists(each):
+            raise LauncherError.of("bad-data", f"{each} is a link to nothing")
+    return listing
