@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from launcher.diagnostics import LauncherError
+from launcher.runs.metrics import opened, rows_in
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -47,15 +48,10 @@ def append_line(path: Path, row: dict[str, Any]) -> None:
         file.write(as_json(row) + "\n")
 
 
-def read_lines(path: Path, *, last_bytes: int | None = None) -> list[dict[str, Any]]:
-    """The whole ones, which each have a step. A crash can leave others cut short or blank."""
-    rows = []
-    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
-        for line in file:
-            with suppress(ValueError):
-                rows.append(json.loads(line, parse_constant=lambda _: None))
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole ones, which each have a step."""
+    with opened(path) as file:
+        return list(rows_in(file))
 
 
 @contextmanager

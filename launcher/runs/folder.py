@@ -12,10 +12,12 @@ from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.files import read_lines, read_versioned, sync_tree, write_atomically, write_json
 from launcher.runs.lock import LOCK_FILES, locked
+from launcher.runs.metrics import last_lines, rows_in
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
-_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", "trackers/fsdp-launcher")
+_TRACKERS = "trackers/fsdp-launcher"
+_OUR_FOLDERS = ("checkpoints", "model", ".model.partial", _TRACKERS)
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 
 
@@ -48,6 +50,10 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def trackers(self) -> Path:
+        return self.path / _TRACKERS
+
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
 
@@ -71,7 +77,10 @@ class RunFolder:
 
     def latest_metrics(self) -> dict[str, Any]:
         """The last complete line, without reading the others."""
-        return [{}, *read_lines(self.metrics_path, last_bytes=_LONGEST_TWO_LINES)][-1]
+        return next(rows_in(reversed(self.latest_lines())), {})
+
+    def latest_lines(self) -> list[bytes]:
+        return last_lines(self.metrics_path, _LONGEST_TWO_LINES)
 
     def keep_history(self, step: int, of: "RunFolder") -> None:
         """This folder's metrics and samples become those of `of` up to `step`."""

@@ -1,5 +1,6 @@
 """Keeping two runs out of one folder, and saying which process is in it."""
 
+import fcntl
 import os
 import socket
 from collections.abc import Iterator
@@ -33,6 +34,18 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             holder.unlink()
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """It writes nothing, so it works on other people's runs too."""
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
 
 
 def _in_use(folder: Path) -> LauncherError:

@@ -81,7 +81,7 @@ class Checkpointing:
         """By this rank's own clock."""
         recipe, minutes = self._recipe, (time.monotonic() - self._last_save) / 60
         return (
-            is_due(step, every=recipe.save_steps)
+            is_due(step, last_step, every=recipe.save_steps)
             or 0 < recipe.save_minutes <= minutes
             or (step == last_step and recipe.save_at_end)
             or (step == self.best.step and recipe.load_best_model_at_end)

@@ -46,9 +46,7 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
     yield warning("tokens-corrected", f"{message}; the run goes on with the corrected ones")
     if _rows_have_shifted(run, checkpoint):
         hint = (
-            "rows that are held out now may have been trained on"
-            if run.recipe.eval_fraction
-            else None
+            "rows that are held out now may have been trained on" if run.recipe.holds_out else None
         )
         yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts", hint=hint)
 

@@ -17,7 +17,7 @@ from launcher.runs.checkpoints import list_checkpoints
 from launcher.terminal import counted, size
 from launcher.train.footprint import checkpoint_bytes
 from launcher.train.preparation import PreparedRun
-from launcher.train.schedule import is_due
+from launcher.train.schedule import is_due, steps_between
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,12 @@ def check_disk_holds(run: PreparedRun, start: Position) -> Iterator[Diagnostic]:
 
 def most_new_at_once(recipe: Recipe, steps: range, there: int, *, by_the_clock: bool) -> int:
     """`steps` count from 0, and `there` are the checkpoints that the run has already."""
-    limit, every, last = recipe.save_total_limit, recipe.save_steps, steps.stop
+    limit, last = recipe.save_total_limit, steps.stop
+    every = steps_between(recipe.save_steps, last)
     saves = (last - 1) // every - steps.start // every if every else 0
-    saves += recipe.save_at_end or is_due(last, every=every)
+    saves += recipe.save_at_end or is_due(last, last, every=every)
     if recipe.load_best_model_at_end:
-        saves += len(steps) // recipe.eval_steps
+        saves += len(steps) // steps_between(recipe.eval_steps, last)
     if limit:  # the oldest goes only once a new one is complete
         most = limit + 1 + recipe.load_best_model_at_end - min(there, limit)
         saves = most if by_the_clock else min(saves, most)

@@ -21,7 +21,7 @@ class Evaluation:
     def after(self, step: int, last_step: int) -> dict[str, float]:
         """The metrics, or none if no evaluation is due. Step 0 is the run's start."""
         recipe, corpora = self.run.recipe, self.run.data.evaluation
-        wanted = step == last_step or is_due(step, every=recipe.eval_steps)
+        wanted = step == last_step or is_due(step, last_step, every=recipe.eval_steps)
         if not (corpora and (wanted if step else recipe.eval_on_start)):
             return {}
         if recipe.eval_samples:

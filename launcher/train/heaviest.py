@@ -23,12 +23,15 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
 
     first = heaviest_of([next(order.steps_from(start))[0]])
     heaviest = heaviest_of(order.heaviest_steps(start, last))
-    ballast = torch.zeros(
-        _yet_to_come(run, learner), dtype=torch.uint8, device=learner.accelerator.device
-    )
+    has_moments = learner.optimizer.state or run.placement.settings.fsdp_offload_params
+    to_come = 0 if has_moments else state_bytes(run.blueprint, learner.census)["optimizer"]
+    ballast = torch.zeros(to_come, dtype=torch.uint8, device=learner.accelerator.device)
     firsts, heaviests = across_ranks(_tokens(first), _tokens(heaviest))
     if max(heaviests) > min(firsts):  # else the first steps are the trial
-        learner.accumulate([heaviest], max(len(heaviest.targets), 1))
+        passes = min(
+            run.recipe.gradient_accumulation_steps, 2
+        )  # the second has gradients beside it
+        learner.accumulate([heaviest] * passes, max(len(heaviest.targets), 1))
         learner.optimizer.zero_grad()
     for corpus in run.data.evaluation.values():
         longest = corpus.lengths.argsort()[-learner.feed.data_size * learner.feed.batch_size :]
@@ -38,12 +41,3 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
 
 def _tokens(batch: Batch) -> int:
     return batch.inputs["input_ids"].numel()
-
-
-def _yet_to_come(run: PreparedRun, learner: Learner) -> int:
-    """The bytes that lie beside a pass in later steps: moments, and earlier passes' gradients."""
-    settings = run.placement.settings
-    state = state_bytes(run.blueprint, learner.census)
-    moments = 0 if learner.optimizer.state else state["optimizer"]
-    gradients = state["gradients"] * (run.recipe.gradient_accumulation_steps > 1)
-    return 0 if settings.fsdp_offload_params else moments + gradients

@@ -33,7 +33,7 @@ from launcher.model.weights import Weights, meta_weights, random_weights, stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import earlier_record
 from launcher.train.optimizer import check_optimizer
-from launcher.train.reporting import check_trackers
+from launcher.train.trackers import check_trackers
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
 

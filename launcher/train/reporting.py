@@ -4,22 +4,25 @@ import math
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from accelerate.tracking import get_available_trackers
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher import terminal
 from launcher.checkpoint.recording import record
-from launcher.config.recipe import Recipe
-from launcher.diagnostics import LauncherError
-from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.fsdp.ranks import is_first_rank
 from launcher.runs.files import append_line
-from launcher.runs.folder import RunFolder
 from launcher.streams import Expendable, flush_streams
+from launcher.train.preparation import PreparedRun
+from launcher.train.schedule import is_due
+from launcher.train.trackers import start_trackers
+
+_STEPS_FOR_THE_PACE = 200
 
 
 @contextmanager
@@ -48,6 +51,7 @@ def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
 def summary(metrics: dict[str, Any]) -> str:
     parts = [
         f"loss {metrics['loss']:.4f}",
+        f"lr {metrics['learning_rate']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
         f"{terminal.size(metrics['peak_memory_bytes'])} a rank",
     ]
@@ -57,16 +61,16 @@ def summary(metrics: dict[str, Any]) -> str:
 class Reporter:
     """Every rank logs. Only the first shows and records."""
 
-    def __init__(
-        self, accelerator: ShardingAccelerator, folder: RunFolder, first_step: int, last_step: int
-    ) -> None:
-        self._accelerator, self._folder, self._last_step = accelerator, folder, last_step
+    def __init__(self, run: PreparedRun, first_step: int, last_step: int) -> None:
+        self._run, self._folder, self._last_step = run, run.folder, last_step
         self._first_step, self._last_line = first_step, -math.inf
+        self._speaks, self._trackers = is_first_rank(), list[Any]()
+        self._ends: deque[float] = deque(maxlen=_STEPS_FOR_THE_PACE)
         self._bar = Progress(
-            *(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+            *(BarColumn(bar_width=20), MofNCompleteColumn()),
             TextColumn("{task.description}"),
             console=terminal.err,
-            disable=not (accelerator.is_main_process and terminal.err.is_terminal),
+            disable=not (self._speaks and terminal.err.is_terminal),
             redirect_stdout=False,
             redirect_stderr=False,
         )
@@ -74,13 +78,17 @@ class Reporter:
 
     def __enter__(self) -> Self:
         record(self._folder, last_step=self._last_step)
+        if self._speaks:
+            self._trackers = start_trackers(
+                self._folder, self._run.placement.asked, self._run.recipe
+            )
         self._bar.start()
         return self
 
     def __exit__(self, *_: Any) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        for tracker in self._accelerator.trackers:
+        for tracker in self._trackers:
             tracker.finish()
 
     def start(self, evaluation: dict[str, Any]) -> None:
@@ -91,23 +99,34 @@ class Reporter:
             self._evaluation(0, evaluation)
 
     def step(self, metrics: dict[str, Any]) -> None:
-        step = metrics["step"]
-        line = f"step {step}/{self._last_step}  {summary(metrics)}"
-        print(line, flush=True)
-        if not self._accelerator.is_main_process:
+        step, every = metrics["step"], self._run.recipe.logging_steps
+        news = f"{summary(metrics)}  {self._time_left(metrics)} left"
+        print(line := f"step {step}/{self._last_step}  {news}", flush=True)
+        if not self._speaks:
             return
         append_line(self._folder.metrics_path, metrics)
-        self._accelerator.log({k: v for k, v in metrics.items() if v is not None}, step=step)
-        self._bar.update(self._task, completed=step, description=summary(metrics))
-        is_due = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
-        if self._bar.disable and (is_due or step == self._last_step):
+        is_last = step == self._last_step
+        is_logged = not every or is_last or is_due(step, self._last_step, every=every)
+        for tracker in self._trackers if is_logged or "eval_loss" in metrics else ():
+            tracker.log({k: v for k, v in metrics.items() if v is not None}, step=step)
+        self._bar.update(self._task, completed=step, description=news if is_logged else None)
+        is_time = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
+        if is_logged and (every or (self._bar.disable and (is_time or is_last))):
             self._last_line = time.monotonic()
             terminal.err.print(line)
         if "eval_loss" in metrics:
             self._evaluation(step, metrics)
 
+    def _time_left(self, metrics: dict[str, Any]) -> str:
+        """At the pace of the latest steps, with their evaluations and saves."""
+        self._ends.append(time.monotonic())
+        steps = len(self._ends) - 1
+        pace = (self._ends[-1] - self._ends[0]) / steps if steps else metrics["step_seconds"]
+        return str(timedelta(seconds=round(pace * (self._last_step - metrics["step"]))))
+
     def _evaluation(self, step: int, metrics: dict[str, Any]) -> None:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
+        record(self._folder, last_evaluation={"step": step, "eval_loss": loss})
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {round(perplexity, 2):g}{sources}")
@@ -118,13 +137,5 @@ class Reporter:
 
     def say(self, line: str) -> None:
         print(line, flush=True)
-        if self._accelerator.is_main_process:
+        if self._speaks:
             terminal.err.print(line)
-
-
-def check_trackers(recipe: Recipe) -> None:
-    installed = [str(each) for each in get_available_trackers()] if recipe.report_to else []
-    for name in recipe.report_to:
-        if name.lower() not in installed:
-            hint = f"install it; accelerate finds {', '.join(installed) or 'no tracker'} here"
-            raise LauncherError.of("bad-value", f"report_to: {name} is not installed", hint=hint)

@@ -9,7 +9,6 @@ from launcher import terminal
 from launcher.checkpoint.claiming import claim_folder
 from launcher.checkpoint.recording import record
 from launcher.data.steps import Position
-from launcher.diagnostics import spelled
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.agreement import check_ranks_agree
 from launcher.fsdp.banner import banner
@@ -17,7 +16,6 @@ from launcher.fsdp.ranks import across_ranks, is_first_rank, join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.model.census import Census
-from launcher.runs.folder import RunFolder
 from launcher.signals import Interruptions
 from launcher.train.checkpointing import Checkpointing
 from launcher.train.continuing import objections, start_of
@@ -51,7 +49,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         Interruptions().caught() as interruptions,
         Watch(log, settings.hang_timeout) as watch,
     ):
-        learner = _load(run, folder)
+        learner = _load(run)
         checkpoints = Checkpointing(run, learner, watch)
         if claim.checkpoint:
             checkpoints.restore(claim.checkpoint, claim.origin)
@@ -60,7 +58,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         _introduce(run, learner, start)
         if run.is_on_trial:
             try_the_heaviest(run, learner, start)
-        reporter = Reporter(learner.accelerator, folder, start.step, run.last_step(start))
+        reporter = Reporter(run, start.step, run.last_step(start))
         with reporter, checkpoints.store:
             step, signal = _train(run, learner, start, reporter, checkpoints, interruptions, watch)
         watch.beat()
@@ -73,11 +71,8 @@ def run_on_this_rank(run: PreparedRun) -> int:
     return 0
 
 
-def _load(run: PreparedRun, folder: RunFolder) -> Learner:
-    trackers = [name.lower() for name in run.recipe.report_to]
-    accelerator = ShardingAccelerator(
-        run.placement, log_with=trackers or None, project_dir=folder.path / "trackers"
-    )
+def _load(run: PreparedRun) -> Learner:
+    accelerator = ShardingAccelerator(run.placement)
     built = build_model(run.blueprint, run.weights)
     if accelerator.device.type == "cuda" and is_first_rank():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
@@ -97,8 +92,6 @@ def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
         verification_seconds=verdict.seconds,
         tuned=learner.draft.fast_path,
     )
-    values = run.placement.asked.values() | run.recipe.values()
-    accelerator.init_trackers("fsdp-launcher", {k: spelled(v) for k, v in values.items()})
     if is_first_rank():
         terminal.report(check_disk_holds(run, start))
 

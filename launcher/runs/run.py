@@ -1,0 +1,110 @@
+"""A run as people look at it: its name, how it stands, and what it made."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.config.recipe import RECIPE
+from launcher.config.settings import SETTINGS
+from launcher.diagnostics import LauncherError, Source, spelled
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import is_locked
+from launcher.runs.metrics import evaluations
+
+_FOLDERS_DEEP = 4
+_OPTIONS = SETTINGS | RECIPE
+# These show in other keys too, or only say where and how often a start was made.
+_NO_DIFFERENCE = {"run_name", "distributed_type"} | {
+    key for key, each in _OPTIONS.items() if each.per_start
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """It reads its folder when it is first asked."""
+
+    folder: Path
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The content of run.json."""
+        return RunFolder(self.folder).record() or {}
+
+    @property
+    def given_name(self) -> str | None:
+        return self.options.get("run_name")
+
+    @property
+    def name(self) -> str:
+        return self.given_name or self.folder.absolute().name
+
+    @cached_property
+    def status(self) -> str:
+        """running, succeeded, stopped, failed, or killed if it ended without a word."""
+        status = self.record.get("status")
+        if status == "running" and not is_locked(self.folder):
+            status = (RunFolder(self.folder).record() or {}).get("status")  # it may just have ended
+            return "killed" if status == "running" else str(status)
+        return str(status)
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One row for each step."""
+        return RunFolder(self.folder).metrics()
+
+    @property
+    def step(self) -> int:
+        return RunFolder(self.folder).latest_metrics().get("step", 0)
+
+    @cached_property
+    def best_eval_loss(self) -> float | None:
+        return min(evaluations(RunFolder(self.folder).metrics_path).values(), default=None)
+
+    @property
+    def model_path(self) -> Path | None:
+        """Of the model or the adapter, once the run has succeeded."""
+        model = RunFolder(self.folder).model
+        return model if self.status == "succeeded" and model.is_dir() else None
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """Its settings and training options."""
+        return {key: entry["value"] for key, entry in self._entries.items()}
+
+    @cached_property
+    def _entries(self) -> dict[str, Any]:
+        try:
+            both = self.record["settings"] | self.record.get("recipe", {})
+            return {key: {part: both[key][part] for part in ("value", "source")} for key in both}
+        except (KeyError, TypeError):
+            message = f"{self.folder / 'run.json'} is not the record of a run: it has no settings"
+            raise LauncherError.of("bad-run", message) from None
+
+    def given(self) -> Iterator[str]:
+        return (key for key, entry in self._entries.items() if entry["source"] != Source.DEFAULT)
+
+
+def find_runs(folder: Path, depth: int = _FOLDERS_DEEP) -> Iterator[Run]:
+    """The folder itself, or the runs in and below it."""
+    if os.path.isfile(RunFolder(folder).record_path):
+        yield Run(folder)
+    if depth and os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK):
+        inner = (each for each in sorted(folder.iterdir()) if not each.name.startswith("."))
+        for each in inner:
+            if os.path.isdir(each) and not RunFolder(folder).owns(each.name):
+                yield from find_runs(each, depth - 1)
+
+
+def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
+    """Each run's values of the options that any was given, and that not all share."""
+
+    def value(run: Run, key: str) -> Any:
+        """A run from an earlier release lacks the newer options."""
+        return run.options.get(key, _OPTIONS[key].default if key in _OPTIONS else None)
+
+    given = dict.fromkeys(key for run in runs for key in run.given() if key not in _NO_DIFFERENCE)
+    keys = [key for key in given if len({spelled(value(run, key)) for run in runs}) > 1]
+    return {run: {key: value(run, key) for key in keys} for run in runs}
