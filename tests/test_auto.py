@@ -1,6 +1,7 @@
 """`--profile auto` on live ranks, its back-off, and the global batch."""
 
 import json
+import os
 import resource
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from planting import Fault
 from processes import Command, free_port, launcher, metrics, record
@@ -21,7 +22,9 @@ from training import assert_sharded, cut_back, train
 
 import launcher as api
 from launcher.config.batch import split_batch
+from launcher.config.profile import shipped_profiles
 from launcher.config.sizes import bytes_in
+from launcher.config.writing import profile_text
 from launcher.data.mixing import Mixture
 from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError
@@ -125,8 +128,10 @@ class FailingFrom:
         original = Learner._losses
 
         def losses(learner, batch):
+            is_a_rank = "TORCHELASTIC_RESTART_COUNT" in os.environ  # and not the planner
             torch.empty(
-                2**60 * (batch.inputs["input_ids"].numel() >= self.tokens), dtype=torch.uint8
+                2**60 * is_a_rank * (batch.inputs["input_ids"].numel() >= self.tokens),
+                dtype=torch.uint8,
             )
             return original(learner, batch)
 
@@ -161,8 +166,9 @@ def test_a_fixed_profile_stays_and_gets_flags_that_work(job, losses, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        ({"profile": "no_shard", "num_processes": 1}, "--fsdp_activation_checkpointing true, or"),
-        ({"num_processes": 2}, "--fsdp_sharding_strategy FULL_SHARD, or"),
+        ({"profile": "no_shard", "num_processes": 1}, "--gradient_checkpointing true, or"),
+        ({"num_processes": 2}, "try --fsdp_sharding_strategy FULL_SHARD, or"),
+        ({"use_fsdp": False}, "try --use_fsdp true --fsdp_sharding_strategy FULL_SHARD, or"),
         ({"profile": "recompute"}, "--fsdp_offload_params true, or"),
         ({"profile": "low_memory"}, "try --batch_size 3 --gradient_accumulation_steps 6;"),
     ],
@@ -175,7 +181,7 @@ def test_the_advice_is_for_these_settings(settings, advice):
 @pytest.mark.ranks
 def test_what_can_never_fit_is_refused_with_what_would(tmp_path):
     job = ["--model", tiny.llama_3(tmp_path, 8), "--num_processes", 1, "--profile", "auto"]
-    done = launcher("plan", *job, "--gpu_memory", 24, "--host_memory", 32, "--max_length", 2048)
+    done = launcher("plan", *job, "--gpu_memory", 24, "--host_memory", 110, "--max_length", 2048)
     assert done.status == 2 and "GiB more than the" in done.output, done.output
     assert "QLoRA" in done.output and "more GPUs" in done.output and "adamw_8bit" not in done.output
 
@@ -225,6 +231,14 @@ def test_a_global_batch_holds_on_any_ranks(groups, model, pairs, tmp_path):
     assert record(out)["attempts"][-1]["changed"]["batch_size"] == {"from": 3, "to": 2}
 
 
+def test_an_earlier_adapter_keeps_the_split(groups, model, pairs, tmp_path):
+    options = {"use_fsdp": True, "max_steps": 1}
+    train(groups(2), pairs, tmp_path / "first", model=model, lora_rank=2, **options)
+    options |= {"global_batch_size": 20, "gradient_accumulation_steps": 2}
+    train(groups(2), pairs, tmp_path / "next", model=tmp_path / "first", **options)
+    assert record(tmp_path / "next")["recipe"]["batch_size"]["value"] == 5
+
+
 @pytest.mark.parametrize(
     ("said", "split"),
     [
@@ -269,3 +283,35 @@ def test_sizes_and_a_containers_limit(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert _host_memory(tmp_path) == 4096
+
+
+@given(
+    st.integers(4, 99), st.sampled_from([{}, {"gradient_accumulation_steps": 2}, {"batch_size": 2}])
+)
+def test_advised_flags_are_taken_and_keep_the_global_batch(rows, said):
+    said = {"global_batch_size": rows} | said
+    before, settings = split_batch(recipe_of(**said), 2), api.resolve("low_memory", num_processes=2)
+    assume(before.batch_size > 1)
+    words = leaner_flags(settings, "cuda", before).partition(";")[0].replace("--", "").split()[1:]
+    after = split_batch(recipe_of(**said | dict(zip(words[::2], words[1::2], strict=True))), 2)
+    assert after.global_batch_size == rows and after.batch_size < before.batch_size
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_a_written_profile_reads_back_the_same(tmp_path, name):
+    settings = api.resolve(name, num_processes=4)
+    (tmp_path / "profile.yaml").write_text(profile_text(settings, "a comment"))
+    assert api.resolve(tmp_path / "profile.yaml") == settings
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--fsdp_shard_group_size 2 --num_processes 4", "HYBRID_SHARD_ZERO2 on a mesh of 2 x 2"),
+        ("--use_fsdp false --gpu_memory 48MB --batch_size 4", "6 of 6 blocks recomputed"),
+        ("--fsdp_version 1 --batch_size 8 --gpu_memory 9MB", "kept your fsdp_version, batch_size"),
+    ],
+)
+def test_it_chooses_around_what_is_set(job, flags, expected):
+    assert expected in launcher("explain", *job, "--profile", "auto", *flags.split()).output

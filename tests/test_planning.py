@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -145,6 +144,15 @@ def test_a_70b_model_on_512_ranks(tmp_path):
     ]
 
 
+def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path):
+    if groups(4).device != "cpu":
+        pytest.skip("fake tensors are compared with CPU ranks")
+    options = {"model": tiny.save(tmp_path, "mixtral"), "device": "cpu", "use_fsdp": True}
+    (planned,) = planner.run(_planned, text, options)
+    sharded, measured = groups(4).run(_measured, text, options)[0]
+    assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
+
+
 def plan_of(*words, **options):
     output = launcher("plan", *words, "--json", **options).ok().output
     return json.loads(output[output.index("{\n") :])
@@ -165,13 +173,16 @@ def test_the_parts_of_a_plan_make_sense_on_one_gpu(tmp_path):
 
 
 @pytest.mark.ranks
-def test_the_largest_batch_fits_and_a_larger_does_not(planned_model):
-    job = ["--model", planned_model, "--num_processes", 2, "--gpu_memory", "100MB"]
-    for profile in ("full_shard", "recompute"):
-        row = partial(plan_of, *job, "--profile", profile, "--max_length", 128, "--batch_size")
-        most = row(2)["profiles"][profile]["largest_batch_size"]
-        peaks = [row(n)["profiles"][profile]["peak_bytes"] for n in (most, round(1.2 * most) + 1)]
-        assert peaks[0] <= 100 * 2**20 and peaks[1] > 90 * 2**20
+def test_the_largest_batch_fits_and_a_larger_does_not(deep_model):
+    job = ["--model", deep_model, "--num_processes", 2, "--gpu_memory", "20MB"]
+
+    def row(rows):
+        return plan_of(*job, "--profile", "recompute", "--batch_size", rows)["profiles"][
+            "recompute"
+        ]
+
+    most = row(2)["largest_batch_size"]
+    assert most > 4 and row(most)["fits"] and not row(most + 1)["fits"]
 
 
 @pytest.mark.ranks
@@ -185,7 +196,7 @@ def test_host_memory_and_disk_against_a_real_run(tmp_path_factory, text, tmp_pat
     job += ["--mixed_precision", "no", "--max_length", 64, "--batch_size", 1, *saving.split()]
     allocator = {"MALLOC_MMAP_THRESHOLD_": "1048576"}
     said = python("-m", "launcher", "plan", *job, "--json", env=allocator).ok().output
-    (row,) = json.loads(said)["profiles"].values()
+    (row,) = json.loads(said[said.index("{\n") :])["profiles"].values()
     peaks = tmp_path / "peaks"
     job += ["--output_dir", out := tmp_path / "run"]
     python("-c", _NOTING_PEAKS, peaks, "train", *job, env=allocator).ok()

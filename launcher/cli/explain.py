@@ -18,8 +18,8 @@ def main(words: list[str]) -> int:
     parser = Parser("explain", "[--json] [SETTINGS] [DATA... TRAINING OPTIONS]")
     parser.add_data()
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_settings()
     parser.add_recipe()
+    parser.add_settings()
     shown: dict[str, Options] = {}
     try:
         diagnostics = _explain(parser.read(words), shown)
@@ -74,7 +74,8 @@ def _chosen(request: Request, recipe: Recipe) -> tuple[Request, Recipe, list[Dia
     with quiet_libraries():
         job = Description("train", recipe, device, lambda: Hardware.of(settings, device))
         choice = choose(request, job.under(settings))
-    return choice.request, choice.recipe, [choice.summary]
+    guess = note("auto", "without DATA, every row is taken to have the greatest length")
+    return choice.request, choice.recipe, [choice.summary, *[guess] * (not recipe.data)]
 
 
 def print_values(options: Options, *, only_given: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.progress import track
 
 from launcher import terminal
-from launcher.cli.job import read_job
+from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser
 from launcher.cli.plan_report import show_plan
 from launcher.config.batch import GLOBAL, MICRO, PASSES
@@ -29,6 +29,7 @@ _BUDGETS = ("gpu_memory", "host_memory")
 def main(words: list[str]) -> int:
     args = _parse(words)
     requests, recipe, refused = _requests(args)
+    check_paths(recipe)
     settings = resolve_leniently(next(iter(requests.values())))
     device, is_here = _device(settings)
     with without_garbage_collection():
@@ -67,8 +68,8 @@ def _parse(words: list[str]) -> Arguments:
     help = "write the recommended settings as a plain accelerate profile"
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_settings()
     parser.add_recipe()
+    parser.add_settings()
     parser.epilog = (
         "With --gpu_memory it plans for such GPUs, and needs none. Without DATA, every row has "
         "the greatest length. The precision is each profile's own, unless it is given."
@@ -134,5 +135,7 @@ def _write_profile(path: Path, recommended: tuple[Settings, Recipe] | None) -> N
     settings, recipe = recommended
     batch = (MICRO, GLOBAL if recipe.global_batch_size else PASSES)
     flags = " ".join(f"--{key} {getattr(recipe, key)}" for key in batch)
+    is_left_out = settings.fsdp_activation_checkpointing and not settings.use_fsdp
+    flags += " --gradient_checkpointing" * is_left_out
     write_new(path, profile_text(settings, f"Planned for {recipe.model}, with {flags}"))
     terminal.err.print(f"wrote {path}; a profile has no batch, so train with {flags}")

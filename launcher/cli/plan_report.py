@@ -68,6 +68,7 @@ def _assumptions(plan: dict[str, Any], rank: str, usable_share: float) -> str:
     return (
         "These are estimates, which no GPU has confirmed yet.\n"
         f"A profile fits if a {rank} stays within {usable_share:.0%} of {limits}.\n"
+        "The largest batch is traced for the recommended profile, and extrapolated for the rest.\n"
         "Host memory is that of each machine at the most, with offload and saves"
         + (".\n" if host else "; --host_memory holds it to a limit.\n")
         + f"The time assumes {poor:.0%} to {good:.0%} of {flops / 1e12:.3g} TFLOP/s a {rank} "

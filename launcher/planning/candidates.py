@@ -85,7 +85,9 @@ class Candidates:
             if rest or (context > 1 and tensor not in (tensors[0], tensors[-1])):
                 continue
             if not self._is_open(STRATEGY, GROUP_SIZE, SHARD_SIZE, REPLICATE_SIZE):
-                yield said
+                hybrids = (Strategy.HYBRID_SHARD, Strategy.HYBRID_SHARD_ZERO2)
+                is_a_group = self._is_open(STRATEGY) and is_the_users(start, GROUP_SIZE)
+                yield from [said | {STRATEGY: each} for each in hybrids] if is_a_group else [said]
                 continue
             for shards, reshards in product(self._shard_groups(ranks), (True, False)):
                 mesh = Mesh(ranks // shards, shards)
@@ -122,7 +124,8 @@ class Candidates:
 
     def _is_open(self, *keys: str) -> bool:
         start = self._start
-        return start.use_fsdp and not any(is_the_users(start, key) for key in keys)
+        exists = start.use_fsdp or keys == (RECOMPUTES,)
+        return exists and not any(is_the_users(start, key) for key in keys)
 
     def _resolved(self, said: Said) -> Settings | None:
         """None if a rule would refuse it, or set part of it aside."""

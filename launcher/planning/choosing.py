@@ -1,13 +1,17 @@
 """The fastest candidate that fits. Sketches sort out the thousands, and a trace decides."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from launcher.config.resolve import Request
+from launcher.diagnostics import LauncherError
 from launcher.planning.candidates import Candidate, Candidates
 from launcher.planning.job import Job
 from launcher.planning.sketch import Sketch
+
+_WORTH_A_TRACE = 0.97  # of the time of one that is known to fit
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,14 @@ class Chooser:
 
     def fastest(self, limit: float) -> Costed | None:
         """Of those whose peak is within `limit`, and that the host can hold."""
-        while hopeful := self._most_hopeful(limit):
-            costed = self.traced(hopeful)
-            if self.fits(costed, limit):
-                return costed
-            self._too_large.add(_identity(hopeful))
-        return None
+        best, to_beat = None, math.inf
+        while hopeful := self._most_hopeful(limit, to_beat):  # each trace corrects the sketches
+            if self.fits(costed := self.traced(hopeful), limit):
+                best = costed
+                to_beat = _WORTH_A_TRACE * self.job.seconds(hopeful.settings, hopeful.load)
+            else:
+                self._too_large.add(_identity(hopeful))
+        return best
 
     def fits(self, costed: Costed, limit: float) -> bool:
         return costed.peak <= limit and self._suits_the_host(costed)
@@ -58,16 +64,16 @@ class Chooser:
         self._shortfalls[_kind(candidate)] = self._shortfall(candidate) + missed
         return self._costed(candidate, estimate.peak, estimate.offloaded)
 
-    def _most_hopeful(self, limit: float) -> Candidate | None:
+    def _most_hopeful(self, limit: float, to_beat: float) -> Candidate | None:
         """Recomputation only adds time, so most need no sketch."""
-        best: tuple[float, Candidate] | None = None
+        best = None
         for seconds, arrangement in self._by_speed:
-            if best and best[0] <= seconds:
+            if seconds >= to_beat:
                 break
             if hopeful := self._least_recomputed(arrangement, limit):
                 seconds = self.job.seconds(hopeful.settings, hopeful.load)
-                best = (seconds, hopeful) if not best or seconds < best[0] else best
-        return best[1] if best else None
+                best, to_beat = (hopeful, seconds) if seconds < to_beat else (best, to_beat)
+        return best
 
     def _least_recomputed(self, arrangement: Candidate, limit: float) -> Candidate | None:
         sketch = self._sketch(arrangement)
@@ -97,7 +103,9 @@ class Chooser:
 
     @cached_property
     def _arrangements(self) -> list[Candidate]:
-        return list(self._candidates.arrangements())
+        if not (found := list(self._candidates.arrangements())):
+            raise LauncherError.of("cannot-work", "auto finds no way to split the job as it is set")
+        return found
 
     @cached_property
     def _by_speed(self) -> list[tuple[float, Candidate]]:

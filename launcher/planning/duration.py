@@ -24,11 +24,14 @@ class Speeds:
     between_machines: float
     hidden: float  # the share of traffic that can run beside the computation
     seconds_a_block: float  # in each pass, however few its tokens
+    scatters_twice: bool = False  # gloo reduces the whole, and then keeps its part
 
 
 SPEEDS = {
     "cuda": Speeds(1e12, 1e11, 2.5e10, hidden=0.75, seconds_a_block=1.5e-3),
-    "cpu": Speeds(_HOST_BYTES_A_SECOND, 4e8, 1e8, hidden=0.0, seconds_a_block=8e-3),
+    "cpu": Speeds(
+        _HOST_BYTES_A_SECOND, 4e8, 1e8, hidden=0.0, seconds_a_block=8e-3, scatters_twice=True
+    ),
 }
 
 
@@ -49,7 +52,7 @@ def step_seconds(
         computing *= _SPLIT_LAYERS_SLOW_BY
 
     traffic = traffic_of(blueprint, census, load)
-    near = traffic.sent - traffic.between_machines
+    near = traffic.sent - traffic.between_machines + traffic.scattered * speeds.scatters_twice
     sending = near / speeds.within_a_machine + traffic.between_machines / speeds.between_machines
     can_hide = sending * (1 - traffic.of_activations / max(traffic.sent, 1))
     seconds = computing + sending - speeds.hidden * min(can_hide, computing)

@@ -38,16 +38,20 @@ class Planner:
         self.blueprint = blueprint
         self._traces: dict[Any, Trace] = {}
         self._censuses: dict[Any, Census] = {}
+        self._splits: set[tuple[int, int]] = set()  # that this model allows
         self._kept: dict[int, float] = {}
 
     def census(self, settings: Settings, *, of_all_ranks: bool = False) -> Census:
         """That of one tensor rank. Building also refuses what this model cannot do."""
-        ranks = 1 if of_all_ranks else settings.parallelism_config_tp_size
-        key = (settings.compute_dtype, ranks, *(getattr(settings, k) for k in MODEL_PARALLEL_SIZES))
+        tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
+        key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
         if key not in self._censuses:
             built = build_model(self.blueprint.under(settings), meta_weights)
             check_optimizer(built.draft)
             self._censuses[key] = Census.of(built.draft, ranks)
+        elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
+            build_model(with_depth(self.blueprint.under(settings), 1), meta_weights)
+        self._splits.add((tensor, context))
         return self._censuses[key]
 
     def load(self, settings: Settings, workload: Workload, batch_size: int) -> Load:
@@ -69,6 +73,8 @@ class Planner:
             offloaded, resting, state = sum(state.values()) + sums, whole, dict.fromkeys(state, 0)
         elif whole:
             resting += whole - accumulated + sums
+        if not settings.use_fsdp and settings.num_processes > 1:  # its buckets are a second copy
+            resting += state["gradients"]
         if whole:
             state["gradients"] = whole + sums * (not settings.fsdp_offload_params)
         memory = state | {
@@ -86,7 +92,7 @@ class Planner:
             plain = replace(settings, fsdp_activation_checkpointing=False)
             blueprint = with_depth(self.blueprint.under(plain), _BLOCKS_TO_CALIBRATE)
             tokens = load.lengths[0] / settings.parallelism_config_cp_size
-            kept = trace_step(blueprint, load.lengths[:1], 1).activations
+            kept = trace_step(blueprint, load.lengths[:1], passes=0).activations
             self._kept[tensor_ranks] = kept / tokens / _BLOCKS_TO_CALIBRATE
         return self._kept[tensor_ranks]
 

@@ -38,9 +38,9 @@ class Hardware:
         memory, flops = host // ranks, _FLOPS_OF_A_CORE * usable_cores() / ranks
         if device == "cuda":
             try:
-                memory, flops = in_a_process_of_its_own(_least_gpu)  # so that ranks can be forked
+                memory, flops = in_a_process_of_its_own(_least_gpu, ranks)  # ranks can then fork
             except RuntimeError:  # an import has touched CUDA already
-                memory, flops = _least_gpu()
+                memory, flops = _least_gpu(ranks)
         memory = min(memory, bytes_in(settings.gpu_memory)) if settings.gpu_memory else memory
         host = min(host, bytes_in(settings.host_memory)) if settings.host_memory else host
         return cls(device, memory, host, flops)
@@ -79,8 +79,8 @@ class Hardware:
         )
 
 
-def _least_gpu() -> tuple[int, float]:
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+def _least_gpu(ranks: int) -> tuple[int, float]:
+    gpus = map(torch.cuda.get_device_properties, range(min(ranks, torch.cuda.device_count())))
     least = min(gpus, key=lambda gpu: gpu.total_memory)
     return least.total_memory, peak_flops(least.name) or _FLOPS_OF_AN_UNKNOWN_GPU
 

@@ -1,6 +1,6 @@
 """A job on given hardware, and what any way of running it would cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from launcher.config.settings import Settings
@@ -24,6 +24,11 @@ class Job:
     @cached_property
     def planner(self) -> Planner:
         return Planner(self.blueprint)
+
+    def with_rows_cut_to(self, length: int) -> "Job":
+        other = replace(self, workload=self.workload.cut_to(length))
+        vars(other)["planner"] = self.planner  # with all that it has traced
+        return other
 
     def load(self, settings: Settings, batch_size: int) -> Load:
         return self.planner.load(settings, self.workload, batch_size)

@@ -1,4 +1,7 @@
-"""The most rows that a pass could have under one profile."""
+"""The most rows that a pass could have under one profile, with as many passes.
+
+The rows are as long as those of the heaviest pass. 0 means that not even one fits.
+"""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -6,26 +9,40 @@ from dataclasses import replace
 from launcher.planning.estimate import Estimate
 from launcher.planning.job import Job
 from launcher.planning.sketch import Sketch
+from launcher.planning.workload import Load, rows_of
 
-_MOST_ROWS = 4096
+_MOST_ROWS, _MOST_TRACES = 1024, 4
+
+
+def about_the_largest_batch(job: Job, known: Estimate) -> int:
+    """It grows a traced peak by what sketches add."""
+
+    def early_peak(load: Load) -> float:
+        sketch = Sketch.of(job.planner, known.settings, load)
+        return sketch.with_activations(known.settings.recomputed(sketch.blocks))
+
+    buffers = known.early_peak - early_peak(known.load)
+
+    def peak(rows: int) -> float:
+        return max(early_peak(_with_rows(known.load, rows)) + buffers, known.late_peak)
+
+    return bisect_right(range(1, _MOST_ROWS + 1), job.hardware.usable, key=peak)
 
 
 def largest_batch(job: Job, known: Estimate) -> int:
-    """With as many passes, and rows as long as those of the heaviest. 0 if not even one fits.
+    """One that a trace has shown to fit."""
+    load, fitting = known.load, [0]
+    for traces in range(_MOST_TRACES + 1):
+        fits = known.peak <= job.hardware.usable
+        fitting += [known.load.batch_size] * fits
+        rows = about_the_largest_batch(job, known)
+        rows = rows if fits else min(rows, known.load.batch_size - 1)
+        if rows <= max(fitting) or traces == _MOST_TRACES:
+            break
+        known = job.planner.estimate(known.settings, _with_rows(load, rows))
+    return max(fitting)
 
-    It grows the traced peak by what sketches add, which saves tracing each profile again.
-    """
-    settings, load = known.settings, known.load
 
-    def early_peak(rows: int) -> float:
-        tokens = max(rows * load.tokens // load.batch_size, max(load.lengths))
-        lengths = (load.lengths[0], tokens - load.lengths[0])
-        sketch = Sketch.of(job.planner, settings, replace(load, lengths=lengths))
-        return sketch.with_activations(settings.recomputed(sketch.blocks))
-
-    buffers = known.early_peak - early_peak(load.batch_size)
-
-    def peak(rows: int) -> float:
-        return max(early_peak(rows) + buffers, known.late_peak)
-
-    return bisect_right(range(1, _MOST_ROWS + 1), job.hardware.usable, key=peak)
+def _with_rows(load: Load, rows: int) -> Load:
+    tokens = max(rows * load.tokens // load.batch_size, longest := max(load.lengths))
+    return replace(load, batch_size=rows, lengths=rows_of(tokens, longest))

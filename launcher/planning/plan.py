@@ -11,8 +11,9 @@ from launcher.diagnostics import LauncherError
 from launcher.fsdp.placement import place_on
 from launcher.planning.auto import choose
 from launcher.planning.duration import UTILISATION
+from launcher.planning.estimate import Estimate
 from launcher.planning.job import Job
-from launcher.planning.largest_batch import largest_batch
+from launcher.planning.largest_batch import about_the_largest_batch, largest_batch
 from launcher.planning.tracing import fake_ranks
 from launcher.planning.traffic import traffic_of
 from launcher.train.disk_space import DiskNeed, most_new_at_once
@@ -32,45 +33,46 @@ def make_plan(
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> Plan:
     """The requests must have one rank count. Without a global batch, each has its own steps."""
-    rows, refusals, runs, jobs = {}, {}, {}, {}
+    planned: dict[str, _Planned] = {}
+    refusals = {}
     for name in progress(requests):
         try:
-            jobs[name] = job = job_under(settings := resolve(requests[name]))
-            recipe = job.blueprint.recipe
-            if requests[name].is_auto:
-                choice = choose(requests[name], job)
-                settings, recipe = resolve(choice.request), choice.recipe
-            with fake_ranks(settings.num_processes):
-                rows[name] = _row(job, place_on(settings, job.hardware.device).settings, recipe)
-                parameters = job.planner.census(
-                    job.blueprint.settings, of_all_ranks=True
-                ).parameters
-            rows[name]["choice"] = choice.summary.message if requests[name].is_auto else None
-            runs[name] = settings, recipe
+            planned[name] = _plan(requests[name], job_under(resolve(requests[name])))
         except LauncherError as refusal:
             refusals[name] = refusal
-    if not rows:
+    if not planned:
         raise next(iter(refusals.values()))
-    best = _recommend(rows, {name: settings for name, (settings, _) in runs.items()})
-    hardware = next(iter(jobs.values())).hardware
+    fitting = (name for name in planned if planned[name].row["fits"])
+    best = min(fitting, key=lambda name: planned[name].cost(), default=None)
+    shown = planned[best or next(iter(planned))]
+    job, hardware = shown.job, shown.job.hardware
+    with fake_ranks(shown.asked.num_processes):
+        shown.row["largest_batch_size"] = largest_batch(job, shown.estimate)
+        parameters = job.planner.census(job.blueprint.settings, of_all_ranks=True).parameters
     figures = {
         "parameters": parameters,
         "device": hardware.device,
         "gpu_memory_bytes": hardware.memory,
         "host_memory_bytes": hardware.host_memory,
         "assumed": {"flops": hardware.flops, "utilisation": sorted(UTILISATION)},
-        "profiles": rows,
+        "profiles": {name: each.row for name, each in planned.items()},
         "refused": {name: each.diagnostics[0].message for name, each in refusals.items()},
         "recommended": best,
     }
-    return Plan(figures, runs[best] if best else None)
+    return Plan(figures, (shown.asked, shown.recipe) if best else None)
 
 
-def _recommend(rows: Mapping[str, dict[str, Any]], profiles: Mapping[str, Settings]) -> str | None:
-    """Of those that fit: auto, or no offload, then no recomputation, then the least traffic."""
+@dataclass(frozen=True)
+class _Planned:
+    job: Job
+    asked: Settings
+    recipe: Recipe
+    estimate: Estimate
+    row: dict[str, Any]
 
-    def cost(name: str) -> tuple[Any, ...]:
-        row, settings = rows[name], profiles[name]
+    def cost(self) -> tuple[Any, ...]:
+        """auto, or else no offload, then no recomputation, then the least traffic."""
+        row, settings = self.row, self.asked
         return (
             not row["choice"],
             settings.fsdp_offload_params,
@@ -82,12 +84,22 @@ def _recommend(rows: Mapping[str, dict[str, Any]], profiles: Mapping[str, Settin
             row["peak_bytes"],
         )
 
-    return min((name for name in rows if rows[name]["fits"]), key=cost, default=None)
+
+def _plan(request: Request, job: Job) -> _Planned:
+    recipe, summary = job.blueprint.recipe, None
+    if request.is_auto:
+        choice = choose(request, job)
+        request, recipe, summary = choice.request, choice.recipe, choice.summary.message
+    settings = place_on(asked := resolve(request), job.hardware.device).settings
+    with fake_ranks(settings.num_processes):
+        estimate = job.planner.estimate(settings, job.load(settings, recipe.batch_size))
+        return _Planned(job, asked, recipe, estimate, _row(job, estimate) | {"choice": summary})
 
 
-def _row(job: Job, settings: Settings, recipe: Recipe) -> dict[str, Any]:
-    load, hardware, steps = job.load(settings, recipe.batch_size), job.hardware, job.workload.steps
-    estimate, blueprint = job.planner.estimate(settings, load), job.blueprint.under(settings)
+def _row(job: Job, estimate: Estimate) -> dict[str, Any]:
+    settings, load = estimate.settings, estimate.load
+    blueprint, hardware, steps = job.blueprint.under(settings), job.hardware, job.workload.steps
+    recipe = blueprint.recipe
     whole = job.planner.census(settings, of_all_ranks=True)
     traffic = traffic_of(blueprint, job.planner.census(settings), load)
     host = job.host_memory(settings, load, estimate.peak, estimate.offloaded)
@@ -113,7 +125,7 @@ def _row(job: Job, settings: Settings, recipe: Recipe) -> dict[str, Any]:
         "disk_bytes": disk.total,
         "sent_bytes": traffic.sent,
         "sent_between_machines_bytes": traffic.between_machines,
-        "largest_batch_size": largest_batch(job, estimate),
+        "largest_batch_size": about_the_largest_batch(job, estimate),
         "steps": steps,
         "tokens": job.workload.tokens,
         "step_seconds": seconds,

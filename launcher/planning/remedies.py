@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from launcher.config.auto import because, what_ties_its_hands
 from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.layers import Layer
 from launcher.config.recipe_rules import check_trainable
@@ -23,18 +24,21 @@ _GPUS_IN_A_MACHINE = 8
 def nothing_fits(request: Request, job: Job, leanest: Costed) -> LauncherError:
     """Call it outside `fake_ranks`."""
     hardware = job.hardware
-    need, room, where = leanest.peak, hardware.usable, "for a rank's tensors"
-    if leanest.on_the_host > hardware.usable_on_the_host:
-        need, room, where = leanest.on_the_host, hardware.usable_on_the_host, "of host memory"
-    message = (
-        f"nothing fits: the leanest choice needs {size(need)} {where}, "
-        f"which is {size(need - room)} more than the {size(room)} that it may use"
+    needs = {
+        "for a rank's tensors": (leanest.peak, hardware.usable),
+        "of a machine's own memory, with saves": (leanest.on_the_host, hardware.usable_on_the_host),
+    }
+    message = "nothing fits: the leanest choice needs " + ", and ".join(
+        f"{size(need)} {where}, which is {size(need - room)} more than the {size(room)} it may use"
+        for where, (need, room) in needs.items()
+        if need > room
     )
     found = list(_remedies(request, job))
     hint = "it would fit with any one of these:" + "".join(f"\n    {each}" for each in found)
     if not found:
         hint = f"no one of these is enough, so combine them: {BEYOND_SPLITTING}"
-    return LauncherError.of("will-not-fit", message, hint=hint)
+    tied = what_ties_its_hands(job.blueprint.settings, job.blueprint.recipe)
+    return LauncherError.of("will-not-fit", message, hint=tied + hint)
 
 
 def _remedies(request: Request, job: Job) -> Iterator[str]:
@@ -62,7 +66,9 @@ _Tries = Iterator[tuple[str, Request, Job]]
 
 def _with_options(job: Job, **options: object) -> Job:
     blueprint = job.blueprint
-    recipe = replace(blueprint.recipe, **options)  # type: ignore[arg-type]
+    recipe = blueprint.recipe
+    for key, value in options.items():
+        recipe = recipe.amended(key, value, because("a remedy"))
     return replace(job, blueprint=blueprint.under(blueprint.settings, recipe))
 
 
@@ -84,7 +90,7 @@ def _shorter_rows(request: Request, job: Job) -> _Tries:
     longest = max(int(step.max()) for step in job.workload.heaviest)
     length = 1 << (longest - 1).bit_length()
     while (length := length // 2) >= _SHORTEST:
-        other = replace(_with_options(job, max_length=length), workload=job.workload.cut_to(length))
+        other = job.with_rows_cut_to(length)
         yield f"shorter rows (--max_length {length})", request, other
 
 

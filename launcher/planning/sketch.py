@@ -1,4 +1,4 @@
-"""A rank's peak by arithmetic alone: quick enough for thousands of candidates, and on the low side.
+"""A rank's peak by arithmetic alone: rough, and quick enough for thousands of candidates.
 
 It leaves out the buffers of collectives. What it lets through, a trace then has to confirm.
 """
@@ -63,4 +63,4 @@ def _of_the_loss(blueprint: Blueprint, census: Census, tokens: float) -> float:
     if not census.fast_path["chunked_loss"]:
         return logits * (size + 8)
     gradient = 0 if blueprint.recipe.lora_rank else 4 * census.head
-    return gradient + min(logits, CHUNK_ELEMENTS[blueprint.device]) * (size + 4)
+    return gradient + min(logits, CHUNK_ELEMENTS[blueprint.device]) * (8 if size == 4 else size + 8)

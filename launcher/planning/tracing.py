@@ -3,9 +3,10 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from transformers.initialization import no_init_weights
 
 from launcher.data.batches import Batch, collate
 from launcher.data.corpus import IGNORED_LABEL
+from launcher.diagnostics import LauncherError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.placement import Placement
 from launcher.fsdp.units import repeated_blocks
@@ -40,8 +42,8 @@ class Trace:
     activations: float  # what follows from the tokens, when they reach the head
     before_head: float
     in_head: float  # the peak of the head and the loss
-    early_peak: float  # up to the backward pass of the first block, with most activations alive
-    late_peak: float  # from there on, with most gradients alive
+    early_peak: float  # up to the last two blocks' backward pass, with most activations alive
+    late_peak: float  # from the first block's backward pass on, with most gradients alive
 
     def extended(self, deeper: "Trace", blocks: float) -> "Trace":
         """Every block adds the same, so two shallow traces give any depth."""
@@ -72,7 +74,10 @@ def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
 
 
 def trace_step(blueprint: Blueprint, lengths: Sequence[int], passes: int) -> Trace:
-    """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count."""
+    """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count.
+
+    With no passes it runs only as far as the head, which gives the activations.
+    """
     settings = replace(
         blueprint.settings,
         fsdp_cpu_ram_efficient_loading=False,
@@ -88,16 +93,29 @@ def trace_step(blueprint: Blueprint, lengths: Sequence[int], passes: int) -> Tra
     joining = patch.object(
         DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)
     )
-    with FakeTensorMode(allow_non_fake_inputs=True), staying, joining:
+    alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
+    with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
-        watch = _Watch(built.draft.base)
+        watch = _Watch(built.draft.base, ends_at_the_head=not passes)
         with patch.object(torch, "chunk", _first_chunk_for_all):
             learner = Learner(built, accelerator)
-        batches = batches_of(learner, lengths, passes)
-        with watch.following(batches[0].inputs["input_ids"]):
+        batches = batches_of(learner, lengths, passes or 1)
+        with watch.following(batches[0].inputs["input_ids"]), _told_plainly(blueprint):
             learner.accumulate(batches, 1)
     peaks = (watch.peaks[phase] for phase in ("head", "early", "late"))
     return Trace(watch.activations, watch.before_head, *peaks)
+
+
+@contextmanager
+def _told_plainly(blueprint: Blueprint) -> Iterator[None]:
+    try:
+        with suppress(_AtTheHead):
+            yield
+    except (RuntimeError, NotImplementedError) as failure:  # as when shapes depend on values
+        cause = str(failure).partition("\n")[0]
+        message = f"{blueprint.stored.name} cannot be traced without real values: {cause}"
+        hint = "train with a fixed --profile; `launcher compare` measures them"
+        raise LauncherError.of("cannot-work", message, hint=hint) from None
 
 
 def batches_of(learner: Learner, lengths: Sequence[int], passes: int) -> list[Batch]:
@@ -133,24 +151,45 @@ def _drop_attention_dropout(model: nn.Module) -> None:
 
 
 class _Unverified(ShardingAccelerator):
+    device = torch.device("cpu")  # accelerate's cpu:0 is another device to fake tensors
+
     def _verify(self, model: nn.Module) -> None:
         """Fake ranks cannot answer."""
+
+
+class _WithoutPeers(nn.Module):
+    """Plain data parallel compares real values between ranks. The estimate adds its buckets."""
+
+    def __init__(self, module: nn.Module, **_: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module(*arguments, **keywords)
+
+
+class _AtTheHead(Exception):
+    pass
 
 
 class _Watch(MemTracker):
     """Counts what is allocated from here on, and keeps the peak of each phase of the step."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, ends_at_the_head: bool) -> None:
         super().__init__()
+        self._ends_at_the_head = ends_at_the_head
         self._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
-        self.peaks = dict.fromkeys(("head", "early", "late"), 0)
+        self.peaks = dict.fromkeys(("head", "early", "between", "late"), 0)
         self.activations, self.before_head, self._phase = 0, 0, "early"
         self._from_tokens = WeakIdKeyDictionary()  # storages and their bytes, up to the first head
         self._model, self._resting = model, 0
-        first, head = repeated_blocks(model)[0], model.get_output_embeddings()
+        blocks, head = repeated_blocks(model), model.get_output_embeddings()
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: self._enter("early"))
         head.register_forward_pre_hook(self._enter_head)
         head.register_forward_hook(lambda *_: self._enter("early"))
-        first.register_forward_hook(self._after_first_block)
+        if len(blocks) > 3:  # each block between changes the same, so the peak is at one end
+            blocks[-3].register_forward_hook(partial(self._in_its_backward_pass, "between"))
+        blocks[0].register_forward_hook(partial(self._in_its_backward_pass, "late"))
 
     def following(self, tokens: torch.Tensor) -> "_Watch":
         self._from_tokens[tokens.untyped_storage()] = tokens.nbytes
@@ -163,6 +202,8 @@ class _Watch(MemTracker):
         return self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype is not torch.bfloat16:
+            func, args, kwargs = torch.ops.aten.new_empty.default, (args[0], _grouped(*args)), {}
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.peaks[self._phase] = max(self.peaks[self._phase], self._bytes())
         if self._from_tokens and any(each in self._from_tokens for each in _storages(args)):
@@ -179,11 +220,19 @@ class _Watch(MemTracker):
         self.before_head, self._phase = self._bytes(), "head"
         self.activations = self.activations or sum(self._from_tokens.values())
         self._from_tokens.clear()
+        if self._ends_at_the_head:
+            raise _AtTheHead
 
-    def _after_first_block(self, _: Any, __: Any, output: Any) -> None:
+    def _in_its_backward_pass(self, phase: str, _: Any, __: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         if hidden.requires_grad:
-            hidden.register_hook(lambda _: self._enter("late"))
+            hidden.register_hook(lambda _: self._enter(phase))
+
+
+def _grouped(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> list[int]:
+    """The shape of the experts' grouped product, which fake tensors know only for bf16."""
+    groups = [len(left if offsets is None else offsets)] * (left.ndim == right.ndim)
+    return [*groups, left.shape[-2], right.shape[-1]]
 
 
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:

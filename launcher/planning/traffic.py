@@ -16,6 +16,7 @@ class Traffic(NamedTuple):
     sent: int
     between_machines: int
     of_activations: int  # which no computation hides
+    scattered: int
 
 
 def traffic_of(blueprint: Blueprint, census: Census, load: Load) -> Traffic:
@@ -32,7 +33,8 @@ def traffic_of(blueprint: Blueprint, census: Census, load: Load) -> Traffic:
     across = 2 * gradients // shards * (replicas - 1) // replicas
     group = shards * settings.parallelism_config_tp_size
     crossing = across + within * (group > settings.ranks_per_machine)
-    return Traffic(within + across, crossing * (settings.num_machines > 1), activations)
+    scattered = passes * gradients * (shards - 1) // shards
+    return Traffic(within + across, crossing * (settings.num_machines > 1), activations, scattered)
 
 
 def _of_activations(blueprint: Blueprint, blocks: int, load: Load) -> int:

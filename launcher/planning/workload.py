@@ -67,12 +67,17 @@ class Workload:
             tables = [_passes(step, data_ranks, batch_size, packed) for step in self.heaviest]
             tokens = max(int(table.max()) for table in tables)
             longest = max(int(step.max()) for step in self.heaviest)
-            rows = [longest] * (tokens // longest) + [tokens % longest] * (tokens % longest > 0)
+            rows = list(rows_of(tokens, longest))
             if len(rows) > 1 and not packed and any(np.ptp(step) for step in self.heaviest):
                 rows[-1] -= 1  # padding brings a mask
             waste = tables[0].max(axis=0).sum() * data_ranks / self.heaviest[0].sum()
             self._passes[key] = tuple(rows), float(waste)
         return Load(batch_size, passes, *self._passes[key])
+
+
+def rows_of(tokens: int, longest: int) -> tuple[int, ...]:
+    """As few as hold them, which is the worst case for attention."""
+    return (longest,) * (tokens // longest) + (tokens % longest,) * (tokens % longest > 0)
 
 
 def _passes(lengths: np.ndarray, ranks: int, batch_size: int, packed: bool) -> np.ndarray:
