@@ -1,0 +1,158 @@
+"""A foreign config's keys, what became of each, and the layers that they make."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
+
+from launcher.config.document import Item
+from launcher.config.foreign import FOREIGN, hint_for
+from launcher.config.layers import Layer, canonical
+from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.diagnostics import Diagnostic, LauncherError, Origin, Source, error, spelled, warning
+
+Verdict = Literal["carried over", "so already", "no bearing", "refused"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """One that has a value. A key inside a section is named `section.key`."""
+
+    name: str
+    item: Item
+
+    @property
+    def value(self) -> Any:
+        return self.item.plain()
+
+    @property
+    def word(self) -> str:
+        return spelled(self.value).strip().lower()
+
+    @property
+    def number(self) -> float:
+        try:
+            return TypeAdapter(FiniteFloat).validate_python(self.value)
+        except ValidationError:
+            message = f"{self.name} cannot be {self.word[:60]}: it takes a number"
+            raise LauncherError.of("bad-value", message, self.item.origin) from None
+
+    @property
+    def is_on(self) -> bool:
+        return self.word not in ("false", "no", "off", "none", "0", "0.0")
+
+
+@dataclass(frozen=True)
+class Line:
+    key: str
+    line: int | None
+    verdict: Verdict
+    detail: str
+
+
+@dataclass
+class Ledger:
+    top: Origin
+    lines: list[Line] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    files: dict[str, tuple[str, Origin]] = field(default_factory=dict)  # text, by its option
+    settings: Layer = field(default_factory=lambda: Layer(Source.RECIPE, KEYS_BY_ANY_NAME))
+    recipe: Layer = field(default_factory=lambda: Layer(Source.RECIPE, RECIPE_BY_ANY_NAME))
+
+    def carry(self, key: Key, remark: str = "", /, **ours: Any) -> None:
+        for name, value in ours.items():
+            self._layer_of(name).read(name, value, key.item.origin)
+        said = ", ".join(f"{name}: {spelled(value)[:60]}" for name, value in ours.items())
+        self.note(key, "carried over", "; ".join(filter(None, [said, remark])))
+
+    def carry_as_a_file(self, key: Key, option: str, text: str) -> None:
+        self.files[option] = text, key.item.origin
+        self.note(key, "carried over", f"{option}, as a file")
+
+    def has(self, option: str) -> bool:
+        return option in self.files or option in self._layer_of(option).entries
+
+    def assume(self, remark: str, **ours: Any) -> None:
+        """Their defaults, where the file is silent and ours are others."""
+        for name, value in ours.items():
+            if name not in (layer := self._layer_of(name)).entries:
+                layer.read(name, value, Origin(Source.RECIPE, f"{remark} ({self.top.name})"))
+                detail = f"{name}: {spelled(value)}; {remark}"
+                self.lines.append(Line("(not given)", None, "carried over", detail))
+
+    def note(self, key: Key, verdict: Verdict, detail: str) -> None:
+        self.lines.append(Line(key.name, key.item.origin.line, verdict, detail))
+
+    def refuse(self, key: Key, hint: str) -> None:
+        self.note(key, "refused", hint)
+        is_plain = isinstance(key.value, str)
+        message = f"{key.name}{f': {key.value[:60]}' if is_plain else ''} cannot be carried over"
+        self.diagnostics.append(error("not-convertible", message, key.item.origin, hint=hint))
+
+    def differs(self, message: str, key: Key | None = None, hint: str | None = None) -> None:
+        """For a difference that is small, and that the user should know of."""
+        places = [key.item.origin] if key else []
+        self.diagnostics.append(warning("converted-differs", message, *places, hint=hint))
+
+    def judge(self, key: Key) -> None:
+        """By the name alone."""
+        name = key.name.rpartition(".")[2]
+        if (known := FOREIGN.get(name)) is None:
+            names = [*FOREIGN, *RECIPE_BY_ANY_NAME]
+            nearest = hint_for(name, (each for each in names if each != name))
+            self.refuse(key, nearest or "we do not know it; remove it if the run can do without")
+        elif known.kind == "renamed":
+            self.carry(key, **{known.text: key.value})
+        elif known.kind == "idle":
+            self.note(key, "no bearing", known.text)
+        elif key.word in known.harmless:
+            self.note(key, "so already", known.text if known.kind == "always" else "it is off")
+        else:
+            self.refuse(key, known.hint("--"))
+
+    def _layer_of(self, name: str) -> Layer:
+        return self.recipe if name in RECIPE_BY_ANY_NAME else self.settings
+
+
+class Section:
+    """Keys that are yet to be judged. `take` hands each out once."""
+
+    def __init__(self, ledger: Ledger, items: Mapping[str, Item], path: str = "") -> None:
+        self._ledger, self._keys = ledger, dict[str, Key]()
+        for name, item in items.items():
+            key = Key(path + canonical(name), item)
+            if item.value is None and key.name in ("max_length", "max_seq_length"):
+                ledger.refuse(key, "null means rows of any length; give the longest to allow")
+            elif item.value in (None, "", [], {}):
+                ledger.note(key, "no bearing", "it has no value")
+            elif self._keys.setdefault(canonical(name), key) is not key:
+                ledger.refuse(key, "it is given twice, in two spellings")
+
+    def take(self, name: str) -> Key | None:
+        return self._keys.pop(name, None)
+
+    def take_all(self, names: str) -> Iterator[Key]:
+        return filter(None, map(self.take, names.split()))
+
+    def names(self) -> list[str]:
+        return list(self._keys)
+
+    def inside(self, key: Key | None) -> list["Section"]:
+        """Its keys as a section, or as one for each member of its list."""
+        if key is None:
+            return []
+        is_list = isinstance(key.item.value, list)
+        members = key.item.value if is_list else [key.item.value]
+        if not all(isinstance(each, dict) for each in members):
+            self._ledger.refuse(key, "it takes indented `key: value` lines")
+            return []
+        return [
+            Section(self._ledger, each, f"{key.name}{f'[{index}]' * is_list}.")
+            for index, each in enumerate(members)
+        ]
+
+    def judge_the_rest(self) -> None:
+        while self._keys:
+            self._ledger.judge(self._keys.pop(next(iter(self._keys))))
