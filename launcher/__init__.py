@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.api import (
         LauncherError,
+        Run,
         Settings,
         VerificationError,
         accelerator,
+        fit,
         fsdp_plugin,
         resolve,
         resumable,
@@ -20,9 +22,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LauncherError",
+    "Run",
     "Settings",
     "VerificationError",
     "accelerator",
+    "fit",
     "fsdp_plugin",
     "resolve",
     "resumable",

@@ -16,8 +16,10 @@ from launcher.config.layers import Layer, canonical
 from launcher.config.profile import read_profile
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.diagnostics import LauncherError, Source, VerificationError, note, warning
+from launcher.launch import fitting
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, in_this_process_alone, speaks_for_all
+from launcher.runs.run import Run
 
 if TYPE_CHECKING:
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
@@ -26,7 +28,16 @@ if TYPE_CHECKING:
     from launcher.fsdp.observe import Observation
     from launcher.scripts.resumable import Resumable
 
-__all__ = ["LauncherError", "Settings", "VerificationError"]
+__all__ = ["LauncherError", "Run", "Settings", "VerificationError"]
+
+
+def fit(data: Any, profile: str | Path | None = None, **options: Any) -> Run:
+    """Does what `launcher train` does, from a script or a notebook, and returns the run.
+
+    `options` are its flags. A refusal or a failure raises `LauncherError`. An interrupt saves a
+    checkpoint, and is then raised, so that it also ends a loop of runs.
+    """
+    return fitting.fit(data, profile, options)
 
 
 def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:

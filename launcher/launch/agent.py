@@ -27,7 +27,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from launcher import terminal
-from launcher.diagnostics import error, note
+from launcher.diagnostics import error, note, warning
 from launcher.launch import failures
 from launcher.launch.closing import close_record
 from launcher.launch.lookout import Lookout
@@ -141,15 +141,22 @@ class Agent(SimpleElasticAgent):
         if failure.code == "out-of-memory" and self._work.backs_off:
             told = (replace(each, severity="warning", hint=None) for each in failure.diagnostics)
             terminal.report(told)
-            if leaner := next(self._leaner, None):
-                self._work = leaner
-            return bool(leaner)
+            return self._back_off()
         if self._restarts == (allowed := self._work.settings.max_restarts):
             return False
         self._restarts += 1
         tell(failure)
         terminal.report([note("restart", f"restarting the ranks, {self._restarts} of {allowed}")])
         return True
+
+    def _back_off(self) -> bool:
+        try:
+            leaner = next(self._leaner, None)
+        except Exception as raised:  # the lack of memory stays the cause to tell
+            terminal.report([warning("back-off", f"no leaner choice could be made: {raised}")])
+            return False
+        self._work = leaner or self._work
+        return bool(leaner)
 
     def _cause(self, seen: Failure | None) -> Failure:
         _wait(lambda: not self._alive(), _SECONDS_FOR_LAST_WORDS)

@@ -9,6 +9,7 @@ import torch
 
 from launcher import terminal
 from launcher.checkpoint.claiming import check_folder_is_free
+from launcher.config.auto import what_ties_its_hands
 from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request
@@ -34,7 +35,11 @@ from launcher.train.run import run_on_this_rank
 def train(task: Task, request: Request, recipe: Recipe) -> int:
     placement = place_request(request := with_this_machines_gpus(request))
     if ranks_are_running():  # every rank prepares; the caches' locks let one do the work
-        return run_as_anothers_rank(next(_tries(task, request, placement, recipe, None)))
+        tries = _tries(task, request, placement, recipe, None)
+        preparing = Work(
+            lambda: run_as_anothers_rank(next(tries)), placement.asked, placement.device
+        )
+        return run_as_anothers_rank(preparing)
 
     with meeting(placement.asked) as point:
         if point.machines == 1:  # for a quick answer; the ranks check again under the lock
@@ -61,7 +66,7 @@ def _tries(
         hardware = Hardware.least_of([Hardware(*each) for each in machines])
     for arranged, summary in arrangements(request, run, hardware):
         terminal.report([summary] * speaks_for_all())
-        advice = f"auto has nothing leaner to offer; try {BEYOND_SPLITTING}"
+        advice = f"{what_ties_its_hands(placement.asked, recipe)}try {BEYOND_SPLITTING}"
         yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
 

@@ -1,0 +1,104 @@
+"""`launcher train` as a child of a script or a notebook.
+
+A fresh interpreter, because one that has used torch cannot fork ranks.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from launcher.config.environment import steers_accelerate, users_variables
+from launcher.config.layers import Layer, canonical
+from launcher.config.options import as_flags
+from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe_rules import read_recipe, resolve_recipe
+from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors
+from launcher.runs.failure import REPORT_VARIABLE, take_report
+from launcher.runs.run import Run
+from launcher.signals import STOP_SIGNALS
+
+# If we end without a word, as a kernel does when it is restarted, the run saves and stops.
+_CHILD = """
+import os, signal, sys
+from launcher.cli import main
+from launcher.process import follow
+follow(int(sys.argv[1]), lambda: os.kill(os.getpid(), signal.SIGTERM))
+sys.exit(main(sys.argv[2:]))
+"""
+_OPTIONS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
+_REFUSALS = {each.exit_status: each for each in (LauncherError, VerificationError)}
+
+
+def fit(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Run:
+    said = {canonical(key): value for key, value in options.items() if value is not None}
+    files = {"profile": profile, "recipe": said.pop("recipe", None)}
+    training = _checked(said | {"data": data})
+    layers = [read_recipe(Path(files["recipe"]))] if files["recipe"] else []
+    recipe = resolve_recipe("train", [*layers, training])
+    flags = said | {key: path for key, path in files.items() if path is not None}
+    if data is not None:
+        sources = [each.model_dump(exclude_none=True) for each in recipe.sources()]
+        flags["data_sources"] = json.dumps(sources)
+    _train(as_flags(flags))
+    return Run(Path(recipe.output_dir).absolute())
+
+
+def _checked(options: Mapping[str, Any]) -> Layer:
+    """The training options among them. An error names the argument, and not a flag."""
+    if not isinstance(data := options["data"], str | os.PathLike | list | tuple | NoneType):
+        message = f"data takes a path, a Hub name or a list of sources, not a {type(data).__name__}"
+        hint = "save a dataset first, with save_to_disk(FOLDER)"
+        raise LauncherError.of("bad-value", message, hint=hint)
+    said = ((key, value, f"{key}=...") for key, value in options.items())
+    layer = Layer.of(Source.SCRIPT, _OPTIONS, said)
+    if has_errors(layer.diagnostics):
+        raise LauncherError(*layer.diagnostics)
+    return layer
+
+
+def _train(flags: list[str]) -> None:
+    variables = {name: value for name, value in os.environ.items() if not steers_accelerate(name)}
+    variables |= users_variables() | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "failure.json")
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD, str(os.getpid()), "train", *flags],
+            env=variables | {REPORT_VARIABLE: str(report)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # an interrupt reaches it once, through us
+        )
+        status = _relay_until_it_ends(process)
+        if failure := take_report(report):
+            raise _REFUSALS.get(status, RunError)(*failure.diagnostics)
+    if status and status - 128 not in STOP_SIGNALS:
+        raise RunError.of("launcher-ended", f"the launcher ended with status {status}")
+
+
+def _relay_until_it_ends(process: "subprocess.Popen[str]") -> int:
+    """Through `sys.stdout`, which a notebook shows. An interrupt is raised once it has saved."""
+    interrupt = None
+    while True:
+        try:
+            for line in process.stdout or ():
+                print(line, end="", flush=True)
+            process.wait()
+            break
+        except KeyboardInterrupt as raised:
+            interrupt = raised
+            process.send_signal(signal.SIGINT)
+    if interrupt:
+        raise interrupt
+    return process.returncode

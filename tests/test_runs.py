@@ -1,0 +1,129 @@
+"""Past runs: `list`, names, trackers, pages of metrics, and `launcher.fit`."""
+
+import json
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import Command, metrics, record, until
+from training import assert_sharded, train
+
+import launcher as api
+from launcher.cli import main
+from launcher.runs.metrics import page
+
+
+def listed(folder, capsys):
+    capsys.readouterr()
+    assert main(["list", str(folder), "--json"]) == 0
+    return {run["name"]: run for run in json.loads(capsys.readouterr().out)["runs"]}
+
+
+def test_list_shows_what_differs_and_a_damaged_run_alone(groups, model, pairs, tmp_path, capsys):
+    options = {"model": model, "use_fsdp": True, "max_steps": 4, "eval_rows": 4, "eval_steps": 0.5}
+    train(groups(2), pairs, tmp_path / "a", run_name="slow", learning_rate=1e-4, **options)
+    train(groups(2), pairs, tmp_path / "deep/b", learning_rate=1e-2, **options)
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/run.json").touch()
+    runs = listed(tmp_path, capsys)
+    assert [runs[name]["status"] for name in ("slow", "b", "c")] == [*["succeeded"] * 2, "damaged"]
+    assert (runs["slow"]["options"], runs["slow"]["step"]) == ({"learning_rate": 1e-4}, 4)
+    evaluated = metrics(tmp_path / "deep/b", "eval_loss")
+    assert len(evaluated) == 2 and runs["b"]["best_eval_loss"] == min(evaluated)
+
+
+class NotingWandb:
+    """Stands in for the package, and writes down what it is told."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __call__(self):
+        from launcher.train import trackers
+
+        def note(what, *arguments, **details):
+            with self.file.open("a") as file:
+                print(json.dumps([what, details]), file=file)
+            return SimpleNamespace(log=partial(note, "log"), finish=lambda: None)
+
+        config = SimpleNamespace(update=lambda *_, **__: None)
+        sys.modules["wandb"] = SimpleNamespace(init=partial(note, "init"), config=config)
+        trackers.get_available_trackers = lambda: ["wandb"]
+
+
+@pytest.mark.ranks
+def test_a_named_run_is_logged_thinly_and_when_killed_is_not_running(model, text, tmp_path, capsys):
+    words = ["train", text, "--model", model, "--use_fsdp", "--device", "cpu", "--max_length", 16]
+    words += ["--run_name", "mine", "--logging_steps", 3, "--report_to", "wandb"]
+    out, told = tmp_path / "run", tmp_path / "wandb.jsonl"
+    words += ["--max_steps", 10**6, "--output_dir", out]
+    command = Command(*words, env={"WANDB_PROJECT": "theirs"}, before=NotingWandb(told))
+    until(lambda: len(metrics(out)) > 7)
+    assert_sharded(out, 2)
+    assert listed(tmp_path, capsys)["mine"]["status"] == "running"
+    os.kill(command.process.pid, signal.SIGKILL)
+    until(lambda: listed(tmp_path, capsys)["mine"]["status"] != "running", 10)
+
+    (_, started), *logged = map(json.loads, told.read_text().splitlines())
+    assert (started["project"], started["name"]) == ("theirs", "mine")
+    assert Path(started["dir"]).is_relative_to(out)
+    assert [details["step"] for _, details in logged[:2]] == [3, 6]
+    shown = [line for line in command.wait().output.splitlines() if line.startswith("step ")]
+    assert [line.split()[1] for line in shown[:2]] == ["3/1000000", "6/1000000"]
+    assert " lr " in shown[0] and shown[0].endswith(" left")
+    assert metrics(out, "step")[:7] == [1, 2, 3, 4, 5, 6, 7]
+
+
+@given(st.integers(0, 30), st.integers(0, 35), st.integers(1, 9), st.sets(st.integers(0, 30)))
+def test_a_page_is_a_slice_of_the_rows(tmp_path_factory, steps, offset, size, blanks):
+    rows = [{"step": step, "loss": 1 / step} for step in range(1, steps + 1)]
+    lines = ("\n" * (index in blanks) + json.dumps(row) + "\n" for index, row in enumerate(rows))
+    (path := tmp_path_factory.getbasetemp() / "paged.jsonl").write_text("".join(lines) + '{"st')
+    wanted = rows[offset : offset + size]
+    assert page(path, offset, size) == (wanted, offset + len(wanted))
+
+
+def test_fit_refuses_by_the_arguments_name(tmp_path):
+    with pytest.raises(api.LauncherError, match="it is called batch_size here"):
+        api.fit("data.txt", micro_batch_size=2)
+    with pytest.raises(api.LauncherError, match=r"no data at .*nowhere") as refusal:
+        api.fit(tmp_path / "nowhere.txt", model="a/b")
+    assert refusal.value.diagnostics[0].code == "no-data"
+
+
+@pytest.mark.ranks
+def test_fit_in_a_kernel_that_has_used_torch(model, text, tmp_path):
+    from jupyter_client.manager import start_new_kernel
+
+    manager, client = start_new_kernel(cwd=tmp_path)
+    fit = f"launcher.fit({str(text)!r}, 'full_shard', model={str(model)!r}, device='cpu', "
+    fit += "max_length=16, run_name='cell', resume=True, max_steps={})"
+    out, shown = tmp_path / "runs/cell", []
+    try:
+        client.execute(
+            "import launcher, torch\ntorch.ones(500, 500, requires_grad=True).sum().backward()"
+        )
+        client.execute(fit.format(10**6))
+        until(lambda: metrics(out))
+        manager.interrupt_kernel()
+        replies = [client.get_shell_msg(timeout=120)["content"] for _ in range(2)]
+        assert replies[1]["ename"] == "KeyboardInterrupt" and record(out)["status"] == "stopped"
+        step = len(metrics(out))
+        assert (out / f"checkpoints/step-{step}").is_dir()
+        client.execute_interactive(
+            f"run = {fit.format(step + 1)}\nprint(run.status, len(run.metrics), run.model_path)",
+            output_hook=lambda message: shown.append(message["content"].get("text", "")),
+            timeout=120,
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert_sharded(out, 2)
+    assert "verified" in "".join(shown)
+    assert "".join(shown).split()[-3:] == ["succeeded", str(step + 1), str(out / "model")]
