@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from processes import metrics, python, until
+from processes import metrics, python, record, until
 from pytest import approx
 from serving import TOKEN, Server
 
@@ -115,6 +115,20 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
             ({key: "../secret.txt"}, "outside the root")
             for key in ["profile", "eval_data", "model_name_or_path"]
         ),
+        *(
+            ({"training_data_dir": None, "data": data}, words)
+            for data, words in [
+                ("../secret.txt", "outside the root"),
+                (["data/training", {"path": "linked"}], "outside the root"),
+                ([{"path": "~"}], "outside the root"),
+                ([{"path": "data/*"}], "there is no"),
+                (["an/organisation"], "there is no"),
+                ([["data"]], "a source's path"),
+            ]
+        ),
+        ({"data": "data"}, "given twice"),
+        ({"data_sources": '["/"]'}, "cannot set"),
+        ({"resume_from_checkpoint": "data"}, "cannot set"),
         ({"model": str(model)}, "outside the root"),
         ({"training_data_dir": "data/*"}, "there is no"),
         ({"fsdp_sharding_stratgy": 2}, "did you mean fsdp_sharding_strategy"),
@@ -131,6 +145,13 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
     for fields, words in refused:
         answer = server.api.post("/train/start", json=SMALL | fields)
         assert (answer.status_code, words in answer.text) == (422, True), answer.text
+    for depth in (900, 10_000):
+        body, kind = (
+            '{"seed": ' + "[" * depth + "]" * depth + "}",
+            {"Content-Type": "application/json"},
+        )
+        answer = server.api.post("/train/start", content=body, headers=kind)
+        assert (answer.status_code, answer.json()["diagnostics"][0]["code"]) == (422, "too-deep")
     for header in ["", "Bearer wrong", f"Basic {TOKEN}"]:
         assert (
             server.api.post(
@@ -157,6 +178,7 @@ def test_explain_counts_only_what_was_sent(serve):
         value("use_fsdp") is False
         and value("fsdp_sharding_strategy", use_fsdp=True) == "FULL_SHARD"
     )
+    assert value("mixed_precision", profile="auto", gpu_memory=24, global_batch_size=8) == "bf16"
     assert value("mixed_precision", fsdp_mixed_precision=None, use_bf16=True) == "bf16"
     for listed in api.get("/profiles").json()["profiles"]:
         assert (
@@ -206,3 +228,39 @@ def test_fifty_at_once_and_the_description_matches_the_answers(serve, tmp_path):
     python(
         "-c", "from schemathesis.cli import schemathesis; schemathesis()", *words, cwd=tmp_path
     ).ok()
+
+
+def test_one_jobs_files_are_its_own_trouble(serve):
+    server = serve()
+    named = {"run_name": "first", "eval_fraction": 0.1, "max_steps": 2}
+    sources = [{"path": "data/training", "max_rows": 150}]
+    first = server.submit(SMALL | named | {"training_data_dir": None, "data": sources})
+    deleted, closed, last = (server.submit(SMALL | {"max_steps": 1}) for _ in range(3))
+    shutil.rmtree(server.root / "jobs" / deleted)
+    (server.root / "jobs" / closed / "output.log").mkdir()
+    assert server.api.post(f"/jobs/{deleted}/cancel").status_code == 404
+    assert server.ended(last)["failure"] is None
+    assert server.job(closed)["failure_code"] == "bad-folder"
+    (job,) = server.api.get("/jobs", params={"name": "first"}).json()["jobs"]
+    run = server.root / job["output_dir"]
+    assert job["progress"]["eval_loss"] == metrics(run, "eval_loss")[0]
+    assert record(run)["recipe"]["data"]["value"][0]["max_rows"] == 150
+
+    def faults():
+        return {job["job_id"] for job in server.api.get("/jobs").json()["jobs"] if job["fault"]}
+
+    (server.root / server.job(last)["output_dir"] / "run.json").write_text("")
+    assert faults() == {last}
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write("\n")
+    assert faults() == {first, last} and server.job(first)["progress"]["step"] == 2
+
+    rows = (f'{{"step": {step}, "loss": 1.0}}\n' for step in range(1, 500_001))
+    (run / "metrics.jsonl").write_text("".join(rows))
+    before = server.process.io_counters().read_chars
+    page = server.api.get(f"/jobs/{first}/metrics", params={"offset": 499_998}).json()
+    assert ([row["step"] for row in page["metrics"]], page["next_offset"]) == (
+        [499_999, 500_000],
+        500_000,
+    )
+    assert server.process.io_counters().read_chars - before < 10**6

@@ -1,24 +1,27 @@
 """From a request's body to a command line, through the one resolver and the server's limits."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config.auto import auto_layer
 from launcher.config.devices import check_gpus
+from launcher.config.foreign import hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.options import HUB_NAME, as_flags
-from launcher.config.profile import read_profile, shipped_profiles
+from launcher.config.options import HUB_NAME, BadValue, as_flags
+from launcher.config.profile import AUTO, read_profile, shipped_profiles
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
+from launcher.config.structures import parse_sources
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,
     Source,
-    did_you_mean,
     error,
     has_errors,
     spelled,
@@ -69,35 +72,52 @@ class Admission:
             found += self._check_limits(settings)
         if has_errors(found):
             raise LauncherError(*found)
-        words = [*as_flags(sent | {"safetensors_only": True}), data or ""]
+        sources = {"data_sources": json.dumps(data)} if data else {}
+        words = as_flags(sent | sources | {"safetensors_only": True})
         return Admitted(settings, recipe, found, words)
 
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
-        key = canonical(name)
+        if (key := canonical(name)) == "data" and value is not None:
+            return _DATA, self._sources(name, value)
         if key not in (_DATA, _PROFILE):
             if key not in _OPTIONS:
                 allowed = [_DATA, _PROFILE, *(each for each in _OPTIONS if _OPTIONS[each].remote)]
-                hint = did_you_mean(key, allowed)
+                hint = hint_for(key, allowed)
                 raise LauncherError.of("unknown-key", f"{name} is not a field", hint=hint)
             if not _OPTIONS[key].remote:
                 raise LauncherError.of("not-allowed", f"a request cannot set {name}")
             key = _OPTIONS[key].name
         if value is None or (value == "" and key != _DATA):
             return key, None
-        if not spelled(value).isprintable():
-            raise LauncherError.of("bad-value", f"{name} holds a character that cannot be printed")
+        _check_words(name, value)
+        if key == "model_revision" and ".." in spelled(value):
+            raise LauncherError.of("bad-value", f"{name} is not a branch, a tag or a commit")
         option = _OPTIONS.get(key)
         if option and not option.is_path:
             return key, value
         if not (isinstance(value, str) and value):
             raise LauncherError.of("bad-value", f"{name} must be a path or a name")
         is_local = os.path.lexists(self.root / value)
+        if key == _PROFILE and canonical(value) == AUTO and not is_local:
+            return key, AUTO
         if key == _PROFILE and canonical(value) in shipped_profiles():
             return key, str(shipped_profiles()[canonical(value)])
         may_be_on_the_hub = option and option.means == "input or Hub name"
         if may_be_on_the_hub and not is_local and HUB_NAME.fullmatch(value):
             return key, value
         return key, str(self._inside_root(name, value))
+
+    def _sources(self, name: str, value: Any) -> Any:
+        """Each path is held to what training_data_dir may be."""
+        try:
+            sources = parse_sources(value)
+        except BadValue as bad:
+            raise LauncherError.of("bad-value", f"{name}: {bad}", hint=bad.hint) from None
+        entries = [{"path": sources}] if isinstance(sources, str) else sources
+        for each in entries:
+            _check_words(name, *each.values())
+        inside = [each | {"path": str(self._inside_root(name, each["path"]))} for each in entries]
+        return inside[0]["path"] if isinstance(sources, str) else inside
 
     def _inside_root(self, name: str, value: str) -> Path:
         """With everything in it, since a link in a folder could lead out."""
@@ -117,7 +137,8 @@ class Admission:
     def _settings(self, sent: Mapping[str, Any], found: list[Diagnostic]) -> Settings:
         base = []
         try:
-            base = [read_profile(sent[_PROFILE])] if _PROFILE in sent else []
+            if profile := sent.get(_PROFILE):
+                base = [auto_layer() if profile == AUTO else read_profile(profile)]
         except LauncherError as refusal:
             found += refusal.diagnostics
         return resolve_leniently(
@@ -139,3 +160,8 @@ class Admission:
 def _layer(sent: Mapping[str, Any], known: Mapping[str, Any]) -> Layer:
     said = ((key, value, f"--{key}") for key, value in sent.items() if key in known)
     return Layer.of(Source.COMMAND_LINE, known, said)
+
+
+def _check_words(name: str, *values: Any) -> None:
+    if not spelled(values).isprintable():
+        raise LauncherError.of("bad-value", f"{name} holds a character that cannot be printed")

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import takewhile
 from typing import Annotated, Any
 
@@ -14,10 +15,11 @@ from launcher.config.check import check_file
 from launcher.config.profile import shipped_profiles
 from launcher.config.recipe import Task
 from launcher.diagnostics import LauncherError, error
-from launcher.server import models
+from launcher.runs.metrics import page
+from launcher.server import models, views
 from launcher.server.admission import Admission
-from launcher.server.guard import TOO_LARGE, Guard, refusal
-from launcher.server.jobs import Job, JobStore, NoSuchJob, QueueFull, WrongState
+from launcher.server.guard import TOO_DEEP, TOO_LARGE, Guard, refusal, sent_in
+from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState
 from launcher.server.models import JobRequest
 from launcher.server.worker import Worker
 from launcher.versions import __version__
@@ -70,6 +72,8 @@ def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def _refuse(_: Request, raised: Exception) -> Response:
     if isinstance(raised, LauncherError):
         return refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
+    if isinstance(raised.__cause__, RecursionError):  # too deep even for the parser
+        return refusal(422, [TOO_DEEP])
     if isinstance(raised, HTTPException):
         found = TOO_LARGE if raised.status_code == 413 else error("http", str(raised.detail))
         return refusal(raised.status_code, [found], raised.headers)
@@ -83,7 +87,7 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
     router = APIRouter()
 
     def submit(task: Task, body: Any) -> dict[str, Any]:
-        sent = body.model_dump(exclude_unset=True)
+        sent = sent_in(body)
         admitted = admission.admit(task, sent)
         job = store.add(task, sent, admitted.settings.to_json())
         findings = [found.to_json() for found in admitted.diagnostics]
@@ -102,7 +106,7 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
     @router.post("/explain", response_model=models.Explanation, responses=_refusals(400))
     def explain(body: Body) -> Any:
         """What a request would resolve to. Nothing is queued."""
-        admitted = admission.admit("train", body.model_dump(exclude_unset=True), complete=False)
+        admitted = admission.admit("train", sent_in(body), complete=False)
         return {
             "settings": admitted.settings.to_json(),
             "recipe": admitted.recipe.to_json(),
@@ -127,19 +131,12 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
 def _jobs(store: JobStore) -> APIRouter:
     router = APIRouter(prefix="/jobs", responses=_refusals(404))
 
-    def view(job: Job) -> dict[str, Any]:
-        folder = store.run_folder(job)
-        record, latest = folder.record() or {}, folder.latest_metrics()
-        return vars(job) | {
-            "progress": {"step": 0, "loss": None, "last_step": record.get("last_step")} | latest,
-            "observed": record.get("observed"),
-            "settings": record.get("settings", job.settings),
-            "output_dir": str(folder.path.relative_to(store.folder.parent)),
-        }
+    view = partial(views.view, store)
 
     @router.get("", response_model=models.JobList)
-    def list_jobs() -> Any:
-        return {"jobs": [view(job) for job in store.all()]}
+    def list_jobs(name: str | None = None) -> Any:
+        """All, or those of one name."""
+        return {"jobs": [view(job) for job in store.all() if name in (None, job.name)]}
 
     @router.get("/{job_id}", response_model=models.JobView)
     def get_job(job_id: str) -> Any:
@@ -148,14 +145,14 @@ def _jobs(store: JobStore) -> APIRouter:
     @router.get("/{job_id}/metrics", response_model=models.Metrics)
     def get_metrics(job_id: str, offset: Offset = 0) -> Any:
         """The rows of metrics.jsonl after the first `offset`."""
-        rows = store.run_folder(store.get(job_id)).metrics()[offset : offset + PAGE_ROWS]
-        return {"metrics": rows, "next_offset": offset + len(rows)}
+        rows, after = page(store.run_folder(store.get(job_id)).metrics_path, offset, PAGE_ROWS)
+        return {"metrics": rows, "next_offset": after}
 
     @router.get("/{job_id}/logs", response_model=models.Log)
     def get_logs(job_id: str, offset: Offset = 0) -> Any:
         """The launcher's output after its first `offset` bytes."""
         log, text = store.log(store.get(job_id)), b""
-        if log.exists() and offset < log.stat().st_size:
+        if log.is_file() and offset < log.stat().st_size:
             with log.open("rb") as file:
                 file.seek(offset)
                 text = file.read(PAGE_BYTES) + file.readline()

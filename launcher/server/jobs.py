@@ -6,8 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from launcher import terminal
+from launcher.config.layers import canonical
 from launcher.config.recipe import Task
 from launcher.diagnostics import LauncherError
+from launcher.runs.failure import NO_ROOM
 from launcher.runs.files import read_versioned, sync, write_json
 from launcher.runs.folder import RunFolder
 from launcher.server.models import Status
@@ -38,6 +41,11 @@ class Job:
     failure: str | None = None
     failure_code: str | None = None
     cancelling: bool = False
+
+    @property
+    def name(self) -> str:
+        said = {canonical(key): value for key, value in self.request.items()}
+        return str(said.get("run_name") or self.job_id)
 
 
 class JobStore:
@@ -70,17 +78,20 @@ class JobStore:
 
     def all(self) -> list[Job]:
         with self.changed:
+            self._forget_the_deleted(*self._jobs)
             return sorted(self._jobs.values(), key=lambda job: job.turn)
 
     def get(self, job_id: str) -> Job:
-        if job_id not in self._jobs:
-            raise NoSuchJob.of("no-job", f"there is no job {job_id}")
-        return self._jobs[job_id]
+        with self.changed:
+            self._forget_the_deleted(*{job_id} & self._jobs.keys())
+            if job_id not in self._jobs:
+                raise NoSuchJob.of("no-job", f"there is no job {job_id}")
+            return self._jobs[job_id]
 
     def add(self, task: Task, request: dict[str, Any], settings: dict[str, Any]) -> Job:
         with self.changed:
             job = Job(uuid.uuid4().hex[:12], task, request, settings, self._next_turn())
-            (self.folder / job.job_id).mkdir()
+            (self.folder / job.job_id).mkdir(parents=True)
             sync(self.folder)
             return self._write(job)
 
@@ -104,10 +115,24 @@ class JobStore:
 
     def update(self, job_id: str, **changes: Any) -> Job:
         with self.changed:
-            return self._write(replace(self._jobs[job_id], **changes))
+            job = replace(self._jobs[job_id], **changes)
+            try:
+                return self._write(job)
+            except OSError as failure:
+                if failure.errno in NO_ROOM:
+                    raise
+                # Its folder is gone or closed to us, which must not hold up the others.
+                terminal.err.print(f"cannot record the state of job {job_id}: {failure}")
+                return self._keep(job)
+
+    def _forget_the_deleted(self, *job_ids: str) -> None:
+        """A running one stays until its launcher has ended."""
+        for job_id in job_ids:
+            if self._jobs[job_id].status != "running" and not (self.folder / job_id).exists():
+                del self._jobs[job_id]
 
     def _next_turn(self) -> int:
-        if sum(job.status == "queued" for job in self._jobs.values()) >= self._max_queued:
+        if sum(job.status == "queued" for job in self.all()) >= self._max_queued:
             message = f"the queue is full: {self._max_queued} jobs are waiting"
             raise QueueFull.of("queue-full", message, hint="try again later")
         return max((job.turn for job in self._jobs.values()), default=0) + 1
@@ -116,6 +141,9 @@ class JobStore:
         folder = self.folder / job.job_id
         write_json(folder / "job.json", {"format_version": FORMAT_VERSION, **asdict(job)})
         sync(folder)
+        return self._keep(job)
+
+    def _keep(self, job: Job) -> Job:
         self._jobs[job.job_id] = job
         self.changed.notify_all()
         return job

@@ -12,7 +12,7 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 _OWN_FIELDS = {
     "training_data_dir": "A folder or a file of data, inside the server's root.",
-    "profile": "A shipped profile's name, or a file inside the server's root.",
+    "profile": "auto, a shipped profile's name, or a file inside the server's root.",
 }
 _FIELD_SCHEMAS = {
     **{
@@ -82,15 +82,18 @@ class Progress(BaseModel):
     step: int
     last_step: int | None
     loss: float | None
+    eval_loss: float | None = Field(description="Of the latest evaluation.")
 
 
 class JobView(BaseModel):
     job_id: str
+    name: str = Field(description="Its run_name, or else its id.")
     task: Literal["train", "pretrain"]
     status: Status
     progress: Progress
     failure: str | None
     failure_code: str | None
+    fault: str | None = Field(description="What cannot be read of its run folder.")
     settings: dict[str, Setting]
     observed: dict[str, Any] | None = Field(description="The sharding of the live model.")
     output_dir: str = Field(description="The run folder, relative to the server's root.")

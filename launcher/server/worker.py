@@ -11,8 +11,8 @@ import psutil
 
 from launcher import terminal
 from launcher.config.environment import steers_accelerate
-from launcher.diagnostics import LauncherError
-from launcher.runs.failure import REPORT_VARIABLE, Failure, take_report
+from launcher.diagnostics import LauncherError, error
+from launcher.runs.failure import REPORT_VARIABLE, Failure, full_disk, take_report
 from launcher.server.admission import Admission
 from launcher.server.jobs import Job, JobStore
 
@@ -63,6 +63,10 @@ class Worker:
             record, told = self._store.run_folder(job).record() or {}, take_report(report)
         except LauncherError as refusal:
             told = Failure(refusal.exit_status, refusal.diagnostics)
+        except Exception as failure:  # whatever it is, the next job must get its turn
+            if full_disk(failure):
+                raise
+            told = Failure(1, (error("bad-folder", f"cannot use the job's folder: {failure}"),))
         # Not the record's cause: when its launcher is killed, rank 0 may still note a lost peer.
         cause, code = (str(told), told.code) if told else (None, None)
         with self._store.changed:
@@ -124,5 +128,5 @@ class Worker:
 
     def _last_words(self, job: Job) -> str:
         log = self._store.log(job)
-        tail = log.read_bytes()[-300:].decode(errors="replace") if log.exists() else ""
+        tail = log.read_bytes()[-300:].decode(errors="replace") if log.is_file() else ""
         return f"the launcher was ended: {tail.strip()}"
