@@ -44,7 +44,7 @@ def loss_and_gradients(model, rows, **options):
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
 @pytest.mark.parametrize("family", sorted(TUNED_FAMILIES))
 def test_tuned_equals_plain(family, lengths, monkeypatch):
-    monkeypatch.setattr("launcher.model.loss._CHUNK_ELEMENTS", {"cpu": 261 * 5})
+    monkeypatch.setattr("launcher.model.loss.CHUNK_ELEMENTS", {"cpu": 261 * 5})
     options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
     _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
     pieces, *tuned = loss_and_gradients(

@@ -209,7 +209,7 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, numb
         (_raise, "rank-failed", "rank 1 failed: ValueError: a planted fault"),
         (Send(signal.SIGKILL, to_launcher=False), "rank-killed", "rank 1 was killed by SIGKILL"),
         (Send(signal.SIGABRT, to_launcher=False), "rank-crashed", "rank 1 was killed by SIGABRT"),
-        (_run_out_of_memory, "out-of-memory", "try --fsdp_activation_checkpointing true"),
+        (_run_out_of_memory, "out-of-memory", "try --gradient_checkpointing true"),
         (_hang, "rank-hung", "rank 1 hung"),
     ],
     ids=["raises", "killed", "crashes", "out-of-memory", "hangs"],

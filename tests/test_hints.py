@@ -1,0 +1,117 @@
+"""Other tools' names: taken where we do the same, and else answered by their meaning."""
+
+import dataclasses
+import re
+
+import pytest
+from processes import ROOT, python, record
+from pytest import approx
+from resolving import recipe_of, said, settings_of
+from training import plain_training, train
+
+from launcher.cli import main
+from launcher.cli.train import parse
+from launcher.config.foreign import FOREIGN
+from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.train.schedule import learning_rate
+
+OURS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
+
+
+def hint_of(name):
+    unknown = parse([f"--{name}=1"], "train").unknown
+    return unknown[0].hint if unknown else None
+
+
+def test_every_field_of_trainer_and_trl_is_taken_or_explained():
+    from transformers import TrainingArguments
+
+    trl = pytest.importorskip("trl")
+    classes = (TrainingArguments, trl.SFTConfig, trl.ModelConfig, trl.ScriptArguments)
+    names = {field.name for each in classes for field in dataclasses.fields(each) if field.init}
+    hints = {name: hint_of(name) for name in names}
+    assert len(hints) > 120
+    assert {
+        name: hint for name, hint in hints.items() if hint and not hint.startswith("it is ")
+    } == {}
+
+
+def test_hints_name_only_flags_that_exist_and_shadow_none():
+    named = {flag for each in FOREIGN.values() for flag in re.findall(r"--(\w+)", each.hint("--"))}
+    assert named - OURS.keys() == {"profile"} and not FOREIGN.keys() & OURS.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("learning_rat", "did you mean --learning_rate?"),
+        ("micro_batch_size", "it is called --batch_size here"),
+        ("max_lr", "`launcher train --help_all` lists the flags"),
+        ("fp8", "`launcher train --help_all` lists the flags"),
+    ],
+)
+def test_a_spelling_is_suggested_only_when_it_is_very_close(name, hint):
+    assert hint_of(name) == hint
+
+
+@pytest.mark.parametrize("profile", [None, "no_shard", "shard_grad_op", "fsdp1"])
+def test_gradient_checkpointing_changes_nothing_else(profile):
+    plain, asked = settings_of("", profile), settings_of("--gradient_checkpointing", profile)
+    assert not asked.diagnostics
+    assert asked.values() == plain.values() | {"fsdp_activation_checkpointing": True}
+
+
+def test_it_recomputes_without_fsdp_and_a_resume_keeps_it(groups, model, pairs, tmp_path):
+    options = {"model": model, "lr_scheduler_type": "constant", "save_at_end": True}
+    train(groups(2), pairs, tmp_path, gradient_checkpointing=True, max_steps=1, **options)
+    losses = train(groups(2), pairs, tmp_path, resume=True, max_steps=2)
+    assert len(record(tmp_path)["observed"]["checkpointed_modules"]) == 2
+    assert losses == approx(plain_training(model, pairs, 8, [3e-3] * 2)[0], abs=1e-5)
+
+
+def test_precisions_by_trainers_names():
+    assert settings_of("--bf16").mixed_precision == "bf16"
+    assert settings_of("--bf16 false --fp16").mixed_precision == "fp16"
+    assert "conflict" in said(settings_of("--bf16 --fp16"), "error")
+
+
+@pytest.mark.parametrize(
+    "floor", [{"min_lr": 0.1}, {"lr_scheduler_kwargs": '{"min_lr_rate": 0.1}'}]
+)
+def test_the_floor_is_that_of_trainers_schedule(floor):
+    import torch
+    from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup as theirs
+
+    recipe = recipe_of(lr=1, warmup_steps=0, lr_scheduler_type="cosine_with_min_lr", **floor)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    (factor,) = theirs(optimizer, 0, 10, min_lr_rate=0.1).lr_lambdas
+    assert [learning_rate(recipe, n + 1, 10) for n in range(10)] == approx(
+        list(map(factor, range(10)))
+    )
+
+
+def test_help_is_short_and_help_all_has_the_rest(capsys):
+    def flags(word):
+        with pytest.raises(SystemExit):
+            main(["train", word])
+        return re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+
+    short = [name for name in flags("--help") if name in OURS or name == "profile"]
+    assert len(short) == 20 and short[0] == "model"
+    assert {each.name for each in OURS.values()} - set(flags("--help_all")) == {"data"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "nowhere.jsonl --model a/b",
+        "README.md --model docs/nowhere",
+        "README.md --model a/b --eval_data docs/nowhere",
+        "README.md --model a/b --chat_template nowhere.jinja",
+    ],
+)
+def test_a_wrong_path_is_refused_before_torch(words):
+    code = "import sys, launcher.cli as c; print(c.main(sys.argv[1:]), 'torch' in sys.modules)"
+    output = python("-c", code, "train", *words.split(), cwd=ROOT).output
+    assert "nowhere" in output and output.split()[-2:] == ["2", "False"], output
