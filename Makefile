@@ -22,7 +22,7 @@ OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
 .PHONY: install train lint test quick test-oldest test-newest docs bench bench-data bench-footprint \
-	bench-quality gpu-check faults slurm-test
+	bench-auto bench-polling bench-quality gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -72,6 +72,7 @@ test-oldest test-newest: test-%: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/launcher schema > accelerate_configs/profile.schema.json
 	$(BIN)/launcher schema --markdown > docs/reference.md
+	$(BIN)/launcher schema --codes > docs/codes.md
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.against_trainer $(ARGS)
@@ -79,7 +80,7 @@ bench: $(INSTALLED)
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
 
-bench-footprint bench-quality: bench-%: $(INSTALLED)
+bench-auto bench-footprint bench-polling bench-quality: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # It installs nothing: a GPU machine has its own torch, and may be offline.

@@ -14,6 +14,7 @@ LLAMAS = {
     name: dict(zip([*_KEYS.split(), "vocab_size"], sizes, strict=True))
     for name, sizes in {
         "tiny": (32, 64, 2, 4, 2, 2048),
+        "10m": (256, 1024, 8, 4, 2, 2048),
         "135m": (576, 1536, 30, 9, 3, 49152),  # the shape of SmolLM2-135M
         "400m": (1024, 3584, 24, 16, 4, 32768),
         "1b": (2048, 8192, 16, 32, 8, 128256),  # that of Llama 3.2 1B
