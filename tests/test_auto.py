@@ -217,6 +217,7 @@ def test_the_choice_for_a_70b_model_is_written_as_a_plain_profile(tmp_path):
     done = launcher("plan", *job, "--profile", "auto", "--output", file := tmp_path / "p.yaml").ok()
     row = json.JSONDecoder().raw_decode(done.output)[0]["profiles"]["auto"]
     settings = api.resolve(file)
+    assert "--max_length=4096" in file.read_text().splitlines()[1]
     assert row["fits"] and list(settings.mesh) == row["mesh"] and not settings.fsdp_offload_params
     assert (settings.effective_strategy, settings.mixed_precision) == (row["strategy"], "bf16")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from audits import dry_run
 from processes import metrics, record
 from pytest import approx
 from training import attempt, batches_of, cut_back, encode_pairs, learner_of, summed_loss, train
@@ -118,3 +119,11 @@ def test_bf16_takes_steps_below_its_precision_and_replicas_round_alike(groups, j
 def test_a_combination_that_cannot_work_is_refused_by_name(capsys, flags, words):
     assert main(["train", "absent.txt", "--model", "absent", *flags.split()]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("lora_rank", "is_idle"), [(2, True), (0, False)])
+def test_adams_options_are_named_when_muon_leaves_it_nothing(model, pairs, lora_rank, is_idle):
+    words = ["--model", model, "--use_fsdp", "--optim", "muon", "--lora_rank", lora_rank]
+    status, audit = dry_run(pairs, *words, "--adam_beta1", 0.5)
+    warned = [each for each in audit["diagnostics"] if "adam_beta1" in each["message"]]
+    assert (status, len(warned)) == (0, is_idle)

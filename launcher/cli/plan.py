@@ -17,7 +17,7 @@ from launcher.config.options import as_flags
 from launcher.config.profile import is_auto, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.resolve import Request, resolve, resolve_leniently
-from launcher.config.settings import Settings
+from launcher.config.settings import RECOMPUTES_ANYWAY, Settings
 from launcher.config.writing import profile_text
 from launcher.diagnostics import LauncherError
 from launcher.process import without_garbage_collection
@@ -50,11 +50,11 @@ def main(words: list[str]) -> int:
         plan = make_plan(requests, job.under, progress)
     figures, best = plan.figures, plan.figures["recommended"]
     figures["refused"] |= refused
-    figures["command"] = best and _command(args, best)
+    figures["command"] = best and _command(args, best, {})
     terminal.report([*recipe.diagnostics, *job.remarks])
     print(json.dumps(figures, indent=2)) if args.json else show_plan(figures, USABLE_SHARE)
     if args.output:
-        _write_profile(args.output, plan.recommended)
+        _write_profile(args, plan.recommended)
     return 0
 
 
@@ -122,20 +122,22 @@ def _ranks(settings: Settings) -> int:
     return settings.num_processes
 
 
-def _command(args: Arguments, profile: str) -> str:
-    typed = args.typed() | ({"recipe": args.recipe} if args.recipe else {})
+def _command(args: Arguments, profile: str, chosen: dict[str, Any]) -> str:
+    typed = args.typed() | chosen | ({"recipe": args.recipe} if args.recipe else {})
     data = typed.pop("data") or ["DATA"] * (not args.recipe)
     flags = {key: value for key, value in typed.items() if is_auto(profile) or key not in _BUDGETS}
     return shlex.join(["launcher", "train", *data, "--profile", profile, *as_flags(flags)])
 
 
-def _write_profile(path: Path, recommended: tuple[Settings, Recipe] | None) -> None:
+def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None) -> None:
+    """A profile holds no training option, so it begins with the command that was planned."""
     if recommended is None:
-        raise LauncherError.of("will-not-fit", f"no profile fits, so {path} is not written")
+        raise LauncherError.of("will-not-fit", f"no profile fits, so {args.output} is not written")
     settings, recipe = recommended
     batch = (MICRO, GLOBAL if recipe.global_batch_size else PASSES)
-    flags = " ".join(f"--{key} {getattr(recipe, key)}" for key in batch)
-    is_left_out = settings.fsdp_activation_checkpointing and not settings.use_fsdp
-    flags += " --gradient_checkpointing" * is_left_out
-    write_new(path, profile_text(settings, f"Planned for {recipe.model}, with {flags}"))
-    terminal.err.print(f"wrote {path}; a profile has no batch, so train with {flags}")
+    chosen = {key: getattr(recipe, key) for key in batch}
+    if settings.fsdp_activation_checkpointing and not settings.use_fsdp:
+        chosen[RECOMPUTES_ANYWAY] = True
+    command = _command(args, str(args.output), chosen)
+    write_new(args.output, profile_text(settings, f"Planned for:\n{command}"))
+    terminal.err.print(f"wrote {args.output}, for\n  {command}")

@@ -10,7 +10,7 @@ from torch import nn
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, warning
 from launcher.extras import require_extra
 from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft
@@ -43,11 +43,19 @@ def check_optimizer(draft: Draft) -> None:
     recipe, ranks = draft.blueprint.recipe, draft.blueprint.settings.parallelism_config_tp_size
     if optimizer_kind(recipe).build is _lean_adamw:
         require_extra("torchao", extra="optim")
+    trained = sum(each.requires_grad for each in draft.model.parameters())
+    if recipe.optim == "muon" and trained == len(block_matrices(draft.base)):
+        for key in filter(recipe.given, ("adam_beta1", "adam_beta2", "adam_epsilon")):
+            message = f"{key} has no effect: Muon takes all that is trained here, and AdamW nothing"
+            draft.remarks.append(warning("no-effect", message, recipe.origin(key)))
     cut_within_rows = [layer.weight for layer, dimension in draft.split.items() if dimension]
     for weight in cut_within_rows if recipe.optim == "adamw_8bit" else ():
         block, width = block_of(weight), weight.shape[1] // ranks
         if weight.requires_grad and block and width % block:
-            message = f"optim: adamw_8bit has blocks of {block}, and a tensor rank {width} columns"
+            message = (
+                f"optim: adamw_8bit has blocks of {block} in a weight of {list(weight.shape)}, "
+                f"and a tensor rank {width} columns"
+            )
             hint = f"lower {TENSOR_SIZE}"
             raise LauncherError.of("cannot-work", message, recipe.origin("optim"), hint=hint)
 
