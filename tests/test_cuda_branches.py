@@ -26,7 +26,7 @@ def on_meta(monkeypatch):
     """Makes a model in bf16 with the real kernel, and returns it with a training pass."""
     varlen.install(varlen_attn, monkeypatch.setattr)
     monkeypatch.setattr(fast_path, "try_the_kernel", lambda *_: 0.0)  # it needs values
-    monkeypatch.setitem(loss.CHUNK_ELEMENTS, "cpu", loss._CHUNK_ELEMENTS["cuda"])
+    monkeypatch.setitem(loss.CHUNK_ELEMENTS, "cpu", loss.CHUNK_ELEMENTS["cuda"])
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # it refuses meta
 
     def make(family="llama", **changes):
