@@ -57,7 +57,10 @@ class Run:
 
     @property
     def step(self) -> int:
-        return RunFolder(self.folder).latest_metrics().get("step", 0)
+        """A script logs only some steps, so its end is taken from the record."""
+        logged = RunFolder(self.folder).latest_metrics().get("step", 0)
+        is_a_finished_script = self.status == "succeeded" and "recipe" not in self.record
+        return (is_a_finished_script and self.record.get("last_step")) or logged
 
     @cached_property
     def best_eval_loss(self) -> float | None:
@@ -102,8 +105,9 @@ def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
     """Each run's values of the options that any was given, and that not all share."""
 
     def value(run: Run, key: str) -> Any:
-        """A run from an earlier release lacks the newer options."""
-        return run.options.get(key, _OPTIONS[key].default if key in _OPTIONS else None)
+        """A run from an earlier release lacks the newer options, and a script has no recipe."""
+        known = _OPTIONS if "recipe" in run.record else SETTINGS
+        return run.options.get(key, known[key].default if key in known else None)
 
     given = dict.fromkeys(key for run in runs for key in run.given() if key not in _NO_DIFFERENCE)
     keys = [key for key in given if len({spelled(value(run, key)) for run in runs}) > 1]
