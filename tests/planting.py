@@ -3,6 +3,7 @@
 import os
 import time
 
+from launcher.doctor import examination
 from launcher.train.learner import Learner
 
 
@@ -32,3 +33,16 @@ class Send:
     def __call__(self):
         os.kill(os.getppid() if self.to_launcher else os.getpid(), self.number)
         time.sleep(0.3)
+
+
+class Only:
+    """The doctor runs these checks alone, after planting `fault`."""
+
+    def __init__(self, *names, fault=None):
+        self.names, self.fault = names, fault
+
+    def __call__(self):
+        for name in examination.CHECKS.keys() - set(self.names):
+            del examination.CHECKS[name]
+        if self.fault:
+            self.fault()

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import varlen
+from planting import Only
 from processes import launcher
 from pytest import approx
 
@@ -28,26 +29,18 @@ def with_status(checks, status):
     return {name for name, check in checks.items() if check["status"] == status}
 
 
-class Only:
-    """Runs these checks alone, after planting `fault`."""
-
-    def __init__(self, *names, fault=None):
-        self.names, self.fault = names, fault
-
-    def __call__(self):
-        for name in examination.CHECKS.keys() - set(self.names):
-            del examination.CHECKS[name]
-        if self.fault:
-            self.fault()
+def _on_one_core():
+    """So that other tests' load slows all ranks alike."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_every_shipped_profile_passes(name):
-    """Speeds are those of the machine, which other tests are using, so one profile measures them."""
+    """Speeds are the machine's, so one profile measures them."""
     others = [check for check in examination.CHECKS if check not in ("matrix_speed", "links")]
-    status, checks = doctor(
-        "--profile", name, before=None if name == "full_shard" else Only(*others)
-    )
+    before = _on_one_core if name == "full_shard" else Only(*others)
+    status, checks = doctor("--profile", name, before=before)
     assert checks["sharding"]["measured"]["parameter_share"] == approx(
         {"no_shard": 1, "tensor_parallel": 0.283}.get(name, 0.5), abs=0.02
     )
@@ -77,6 +70,7 @@ def _a_rank_five_times_slower():
         return matmul(*matrices)
 
     speed.torch.matmul = slowly
+    _on_one_core()
 
 
 def _a_slow_link():

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import tiny
 from namespaces import ADDRESSES, NAMES, two_machines
-from planting import Fault
+from planting import Fault, Only
 from processes import ROOT, Command, launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file, save_file
@@ -97,10 +97,12 @@ def test_ranks_that_another_launcher_started_find_the_interface_too(cluster, unb
 def test_the_doctor_sees_the_interface_and_its_mtu(cluster, run):
     cluster.words = ["doctor", "--use_fsdp", "--device", "cpu", "--json", "--output_dir", run]
     cluster.machines[1].ip("link set wire mtu 1510")
+    for machine in cluster.machines:  # both share busy cores, which the doctor would report too
+        machine.then = Only("interfaces")
     first, _ = cluster.run()
-    checks = json.loads(first.output[first.output.index("{") :])["checks"]
-    (failed,) = [check for check in checks if check["status"] == "failed"]
-    assert failed["detail"] == "node-a uses wire (MTU 1500); node-b uses wire (MTU 1510)"
+    (check,) = json.loads(first.output[first.output.index("{") :])["checks"]
+    assert (first.status, check["status"]) == (1, "failed")
+    assert check["detail"] == "node-a uses wire (MTU 1500); node-b uses wire (MTU 1510)"
 
 
 def test_the_users_interface_is_kept_or_refused(cluster):
