@@ -12,11 +12,8 @@ from training import plain_training, train
 from launcher.cli import main
 from launcher.cli.train import parse
 from launcher.config.foreign import FOREIGN
-from launcher.config.recipe import RECIPE_BY_ANY_NAME
-from launcher.config.settings import KEYS_BY_ANY_NAME
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME as OURS
 from launcher.train.schedule import learning_rate
-
-OURS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
 
 
 def hint_of(name):

@@ -8,9 +8,8 @@ from launcher import terminal
 from launcher.cli import doctor, run, train
 from launcher.cli.parser import Parser
 from launcher.config.layers import canonical
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, Task
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, Task
 from launcher.config.resolve import Request
-from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, did_you_mean, warning
 from launcher.launch.allocation import RESERVED, allocate
 from launcher.launch.batch_script import batch_script
@@ -104,7 +103,7 @@ def _option(word: str) -> tuple[str, str | None]:
         return _SHORT[word[1]], word[2:] or None
     typed, equals, value = word[2:].partition("=")
     name, known = canonical(typed), (*_USUAL, *_OUR_OWN)
-    if name in (*KEYS_BY_ANY_NAME, *RECIPE_BY_ANY_NAME, "profile", "config_file", "recipe"):
+    if name in (*OPTIONS_BY_ANY_NAME, "profile", "config_file", "recipe"):
         message = f"--{typed} is the launcher's, and not sbatch's"
         raise LauncherError.of("misplaced-key", message, hint="put it after the command")
     is_real = name in known or name.replace("_", "-") in RESERVED

@@ -13,12 +13,14 @@ from pydantic import (
 )
 
 from launcher.config.options import Options, by_any_name, declared, option
+from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.config.structures import (
     SourceSpec,
     Weight,
     parse_arguments,
     parse_sources,
     parse_sources_as_json,
+    source_entries,
 )
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -117,8 +119,7 @@ class DataOptions(TokenOptions):
         return bool(self.eval_fraction or self.eval_rows)
 
     def sources(self) -> list[SourceSpec]:
-        entries = [{"path": self.data}] if isinstance(self.data, str) else self.data or ()
-        return [SourceSpec(**entry) for entry in entries]
+        return [SourceSpec(**entry) for entry in source_entries(self.data)]
 
     def weights(self) -> list[float]:
         """One for each source, or none."""
@@ -358,3 +359,4 @@ class RecipeShorthands:
 RECIPE = declared(Recipe)
 RECIPE_KEYS = RECIPE | declared(RecipeShorthands)
 RECIPE_BY_ANY_NAME = by_any_name(RECIPE_KEYS)
+OPTIONS_BY_ANY_NAME = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME  # settings too

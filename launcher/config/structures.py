@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Annotated, Any
 
@@ -77,3 +77,8 @@ def typed_scalar(text: str) -> Any:
         return json.loads(text.lower()) if text.lower() in ("true", "false") else int(text)
     except ValueError:
         return text
+
+
+def source_entries(data: str | Sequence[dict[str, Any]] | None) -> Sequence[dict[str, Any]]:
+    """What `parse_sources` gives, with a lone path as the list of one that it stands for."""
+    return [{"path": data}] if isinstance(data, str) else data or ()

@@ -5,6 +5,7 @@ import re
 from launcher.config.foreign import A_KERNEL
 from launcher.convert.axolotl_data import convert_data, convert_template
 from launcher.convert.common import (
+    assume_pefts_targets,
     carry_the_same,
     check_schedule,
     convert_common,
@@ -67,7 +68,7 @@ def _adapter(ledger: Ledger, keys: Section) -> None:
             else:
                 ledger.note(named, "so already", "every linear layer is adapted")
     elif adapter and "lora_target_modules" not in keys.names():
-        ledger.assume("peft's choice for Llama and its like", lora_target_modules="q_proj,v_proj")
+        assume_pefts_targets(ledger)
     if every and not every.is_on:
         ledger.note(every, "so already", "only the named modules are adapted")
     convert_lora(ledger, keys, is_on=bool(adapter))

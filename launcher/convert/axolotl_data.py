@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.structures import typed_scalar
+from launcher.convert.common import convert_source
 from launcher.convert.ledger import Key, Ledger, Section
 from launcher.diagnostics import spelled
 
@@ -27,8 +28,7 @@ _FOUND = {
 def convert_data(ledger: Ledger, keys: Section) -> bool:
     """Returns whether anything is held out."""
     if listed := keys.take("datasets"):
-        sources = [each for part in keys.inside(listed) for each in _sources(ledger, part)]
-        ledger.carry(listed, data=sources)
+        ledger.carry(listed, data=_listed(ledger, keys, listed))
         if ledger.has("text_column") and ledger.has("prompt_format"):
             ledger.differs("Alpaca data that has the text column too is read as plain text", listed)
     if key := keys.take("train_on_inputs"):
@@ -39,9 +39,7 @@ def convert_data(ledger: Ledger, keys: Section) -> bool:
     elif share:
         ledger.note(share, "so already", "nothing is held out of the training data")
     if tests:
-        _test_data(
-            ledger, tests, [s for part in keys.inside(tests) for s in _sources(ledger, part)]
-        )
+        _test_data(ledger, tests, _listed(ledger, keys, tests))
     return bool(tests or (share and share.number))
 
 
@@ -85,12 +83,12 @@ def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def _listed(ledger: Ledger, keys: Section, key: Key) -> list[dict[str, Any]]:
+    return [source for entry in keys.inside(key) for source in _sources(ledger, entry)]
+
+
 def _sources(ledger: Ledger, keys: Section) -> list[dict[str, Any]]:
-    source = {}
-    for key in keys.take_all("path name split revision"):
-        theirs = key.name.rpartition(".")[2]
-        source[ours := "config" if theirs == "name" else theirs] = key.value
-        ledger.note(key, "carried over", f"the source's {ours}")
+    source = convert_source(ledger, keys)
     if kind := keys.take("type"):
         _format(ledger, kind, keys)
     if file_type := keys.take("ds_type"):
@@ -109,7 +107,7 @@ def _sources(ledger: Ledger, keys: Section) -> list[dict[str, Any]]:
     inner = [*keys.inside(keys.take("message_property_mappings")), *keys.inside(keys.take("roles"))]
     for section in (keys, *inner):
         for key in section.take_all(" ".join(_FOUND)):
-            if set(key.word.split(",")) <= set(known := _FOUND[key.name.rpartition(".")[2]]):
+            if set(key.word.split(",")) <= set(known := _FOUND[key.own_name]):
                 ledger.note(key, "so already", "it is found unasked")
             else:
                 ledger.refuse(key, f"rename it in the data to {' or '.join(known)}")

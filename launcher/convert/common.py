@@ -1,8 +1,10 @@
 """The keys that axolotl and TRL have alike, since both build on Trainer."""
 
+from typing import Any
+
 from launcher.config.foreign import A_KERNEL
 from launcher.config.layers import canonical
-from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.settings import FSDP, KEYS_BY_ANY_NAME, RECOMPUTES
 from launcher.config.trainer_arguments import AUTO_WRAP, read_fsdp_string
 from launcher.convert.ledger import Key, Ledger, Section
@@ -16,7 +18,7 @@ _FOR_FSDP1 = "version use_orig_params limit_all_gathers sync_module_states backw
 
 def carry_the_same(ledger: Ledger, keys: Section, names: str = _THE_SAME) -> None:
     for key in keys.take_all(names):
-        ledger.carry(key, **{(RECIPE_BY_ANY_NAME | KEYS_BY_ANY_NAME)[key.name].name: key.value})
+        ledger.carry(key, **{OPTIONS_BY_ANY_NAME[key.name].name: key.value})
 
 
 def convert_common(ledger: Ledger, keys: Section) -> None:
@@ -58,6 +60,16 @@ def check_schedule(ledger: Ledger, keys: Section) -> None:
         ledger.recipe.refuse("not-convertible", message, said.origin, hint="give it a warm-up")
 
 
+def convert_source(ledger: Ledger, keys: Section, **also: str) -> dict[str, Any]:
+    """Where a dataset is. `also` gives our name for each further key that says so."""
+    names = {"path": "path", "name": "config", "split": "split", "revision": "revision"} | also
+    source = {}
+    for key in keys.take_all(" ".join(names)):
+        source[ours := names[key.own_name]] = key.value
+        ledger.note(key, "carried over", f"the source's {ours}")
+    return source
+
+
 def convert_lora(ledger: Ledger, keys: Section, *, is_on: bool) -> None:
     """Both read these keys only if a switch is on."""
     names = "lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save"
@@ -67,6 +79,10 @@ def convert_lora(ledger: Ledger, keys: Section, *, is_on: bool) -> None:
         return
     carry_the_same(ledger, keys, names)
     ledger.assume("only the adapter is trained", lora_modules_to_save="none")
+
+
+def assume_pefts_targets(ledger: Ledger) -> None:
+    ledger.assume("peft's choice for Llama and its like", lora_target_modules="q_proj,v_proj")
 
 
 def convert_spacing(ledger: Ledger, key: Key, ours: str, per_epoch: float) -> None:

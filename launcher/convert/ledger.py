@@ -24,6 +24,11 @@ class Key:
     item: Item
 
     @property
+    def own_name(self) -> str:
+        """Without its section's."""
+        return self.name.rpartition(".")[2]
+
+    @property
     def value(self) -> Any:
         return self.item.plain()
 
@@ -98,7 +103,7 @@ class Ledger:
 
     def judge(self, key: Key) -> None:
         """By the name alone."""
-        name = key.name.rpartition(".")[2]
+        name = key.own_name
         if (known := FOREIGN.get(name)) is None:
             names = [*FOREIGN, *RECIPE_BY_ANY_NAME]
             nearest = hint_for(name, (each for each in names if each != name))

@@ -3,10 +3,12 @@
 from typing import Any
 
 from launcher.convert.common import (
+    assume_pefts_targets,
     carry_the_same,
     check_schedule,
     convert_common,
     convert_lora,
+    convert_source,
     convert_spacing,
 )
 from launcher.convert.ledger import Key, Ledger, Section
@@ -51,7 +53,7 @@ def _adapter(ledger: Ledger, keys: Section) -> None:
     if not is_on:
         return
     ledger.assume("TRL's default", lora_rank=16, lora_alpha=32, lora_dropout=0.05)
-    ledger.assume("peft's choice for Llama and its like", lora_target_modules="q_proj,v_proj")
+    assume_pefts_targets(ledger)
     if ledger.recipe.get("lora_target_modules") == ("all-linear",):
         del ledger.recipe.entries["lora_target_modules"]
 
@@ -60,11 +62,10 @@ def _saving(ledger: Ledger, keys: Section) -> None:
     strategy, steps = keys.take("save_strategy"), keys.take("save_steps")
     if strategy and not strategy.is_on:
         ledger.carry(strategy, save_minutes=0, save_at_end=False)
+        if steps:
+            ledger.note(steps, "no bearing", "nothing is saved")
     else:
         _spacing(ledger, strategy, steps, "save_steps")
-        steps = None
-    if steps:
-        ledger.note(steps, "no bearing", "nothing is saved")
     if key := keys.take("logging_strategy"):
         ledger.note(key, "no bearing", "metrics.jsonl has every step")
 
@@ -122,11 +123,7 @@ def _data(ledger: Ledger, keys: Section, *, evaluates: bool) -> None:
 
 
 def _source(ledger: Ledger, keys: Section) -> dict[str, Any]:
-    source, names = {}, {"id": "path", "name": "config"}
-    for key in keys.take_all("id path config name split revision"):
-        theirs = key.name.rpartition(".")[2]
-        source[ours := names.get(theirs, theirs)] = key.value
-        ledger.note(key, "carried over", f"the source's {ours}")
+    source = convert_source(ledger, keys, id="path", config="config")
     if columns := keys.take("columns"):
         if (names_kept := set(columns.word.split(","))) == {"text"}:
             ledger.carry(columns, text_column="text")

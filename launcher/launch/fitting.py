@@ -17,9 +17,8 @@ from typing import Any
 from launcher.config.environment import steers_accelerate, users_variables
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import as_flags
-from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.recipe_rules import read_recipe, resolve_recipe
-from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors
 from launcher.runs.failure import REPORT_VARIABLE, take_report
 from launcher.runs.run import Run
@@ -33,7 +32,6 @@ from launcher.process import follow
 follow(int(sys.argv[1]), lambda: os.kill(os.getpid(), signal.SIGTERM))
 sys.exit(main(sys.argv[2:]))
 """
-_OPTIONS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
 _REFUSALS = {each.exit_status: each for each in (LauncherError, VerificationError)}
 
 
@@ -58,7 +56,7 @@ def _checked(options: Mapping[str, Any]) -> Layer:
         hint = "save a dataset first, with save_to_disk(FOLDER)"
         raise LauncherError.of("bad-value", message, hint=hint)
     said = ((key, value, f"{key}=...") for key, value in options.items())
-    layer = Layer.of(Source.SCRIPT, _OPTIONS, said)
+    layer = Layer.of(Source.SCRIPT, OPTIONS_BY_ANY_NAME, said)
     if has_errors(layer.diagnostics):
         raise LauncherError(*layer.diagnostics)
     return layer

@@ -11,13 +11,13 @@ from launcher.config.auto import auto_layer
 from launcher.config.devices import check_gpus
 from launcher.config.foreign import hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.options import HUB_NAME, BadValue, as_flags
+from launcher.config.options import HUB_NAME, BadValue, Option, as_flags
 from launcher.config.profile import AUTO, read_profile, shipped_profiles
-from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.config.structures import parse_sources
+from launcher.config.structures import parse_sources, source_entries
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,
@@ -28,7 +28,6 @@ from launcher.diagnostics import (
 )
 
 _DATA, _PROFILE = "training_data_dir", "profile"
-_OPTIONS = KEYS_BY_ANY_NAME | RECIPE_BY_ANY_NAME
 
 
 @dataclass(frozen=True)
@@ -79,20 +78,13 @@ class Admission:
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
         if (key := canonical(name)) == "data" and value is not None:
             return _DATA, self._sources(name, value)
-        if key not in (_DATA, _PROFILE):
-            if key not in _OPTIONS:
-                allowed = [_DATA, _PROFILE, *(each for each in _OPTIONS if _OPTIONS[each].remote)]
-                hint = hint_for(key, allowed)
-                raise LauncherError.of("unknown-key", f"{name} is not a field", hint=hint)
-            if not _OPTIONS[key].remote:
-                raise LauncherError.of("not-allowed", f"a request cannot set {name}")
-            key = _OPTIONS[key].name
+        option = None if key in (_DATA, _PROFILE) else _remote_option(name)
+        key = option.name if option else key
         if value is None or (value == "" and key != _DATA):
             return key, None
         _check_words(name, value)
         if key == "model_revision" and ".." in spelled(value):
             raise LauncherError.of("bad-value", f"{name} is not a branch, a tag or a commit")
-        option = _OPTIONS.get(key)
         if option and not option.is_path:
             return key, value
         if not (isinstance(value, str) and value):
@@ -113,7 +105,7 @@ class Admission:
             sources = parse_sources(value)
         except BadValue as bad:
             raise LauncherError.of("bad-value", f"{name}: {bad}", hint=bad.hint) from None
-        entries = [{"path": sources}] if isinstance(sources, str) else sources
+        entries = source_entries(sources)
         for each in entries:
             _check_words(name, *each.values())
         inside = [each | {"path": str(self._inside_root(name, each["path"]))} for each in entries]
@@ -155,6 +147,16 @@ class Admission:
             )
             return [error("too-many-processes", message, settings.origin("num_processes"))]
         return check_gpus(settings, self.gpus)
+
+
+def _remote_option(name: str) -> Option:
+    if (option := OPTIONS_BY_ANY_NAME.get(canonical(name))) is None:
+        remote = (key for key, each in OPTIONS_BY_ANY_NAME.items() if each.remote)
+        hint = hint_for(canonical(name), [_DATA, _PROFILE, *remote])
+        raise LauncherError.of("unknown-key", f"{name} is not a field", hint=hint)
+    if not option.remote:
+        raise LauncherError.of("not-allowed", f"a request cannot set {name}")
+    return option
 
 
 def _layer(sent: Mapping[str, Any], known: Mapping[str, Any]) -> Layer:
