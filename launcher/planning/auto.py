@@ -79,7 +79,7 @@ def _choose(request: Request, job: Job) -> Choice:
         with fake_ranks(job.blueprint.settings.num_processes):
             chooser = Chooser(request, job)
             costed = chooser.fastest(limit) or chooser.leanest()
-            if chooser.fits(costed, limit):
+            if chooser.fits(costed):
                 return _explained(request, chooser, costed, limit)
         raise nothing_fits(request, job, costed)
 

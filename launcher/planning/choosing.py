@@ -33,15 +33,16 @@ class Chooser:
         """Of those whose peak is within `limit`, and that the host can hold."""
         best, to_beat = None, math.inf
         while hopeful := self._most_hopeful(limit, to_beat):  # each trace corrects the sketches
-            if self.fits(costed := self.traced(hopeful), limit):
+            costed = self.traced(hopeful)
+            if costed.peak <= limit and self._suits_the_host(costed):
                 best = costed
                 to_beat = _WORTH_A_TRACE * self.job.seconds(hopeful.settings, hopeful.load)
             else:
                 self._too_large.add(_identity(hopeful))
         return best
 
-    def fits(self, costed: Costed, limit: float) -> bool:
-        return costed.peak <= limit and self._suits_the_host(costed)
+    def fits(self, costed: Costed) -> bool:
+        return self.job.hardware.holds(costed.peak, costed.on_the_host)
 
     def leanest(self, *, traced: bool = True) -> Costed:
         """Of those that the host can hold, or else the one that it misses by least."""

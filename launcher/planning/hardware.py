@@ -68,6 +68,9 @@ class Hardware:
     def usable_on_the_host(self) -> float:
         return USABLE_SHARE * self.host_memory if self.host_memory else float("inf")
 
+    def holds(self, peak: float, on_the_host: float) -> bool:
+        return peak <= self.usable and on_the_host <= self.usable_on_the_host
+
     @classmethod
     def least_of(cls, machines: Sequence[Self]) -> Self:
         return cls(

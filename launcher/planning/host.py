@@ -1,7 +1,5 @@
 """The resident memory of a machine's ranks together, in the machine's own memory."""
 
-from dataclasses import dataclass
-
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.train.footprint import checkpoint_bytes, state_bytes
@@ -9,36 +7,39 @@ from launcher.train.footprint import checkpoint_bytes, state_bytes
 _FOR_CUDA = 2 * 2**30  # its libraries and NCCL's buffers in a process: an allowance
 
 
-@dataclass(frozen=True)
-class Host:
-    process: int  # what a rank holds before it has a model
-    saves_on_the_way: bool
+def host_memory(
+    blueprint: Blueprint,
+    census: Census,
+    whole: Census,
+    *,
+    peak: float,
+    offloaded: int,
+    process: int,
+    saves_on_the_way: bool,
+) -> dict[str, int]:
+    """In parts that add up, for machine 0, which needs the most.
 
-    def memory(
-        self, blueprint: Blueprint, census: Census, whole: Census, peak: float, offloaded: int
-    ) -> dict[str, int]:
-        """In parts that add up, for machine 0, which needs the most.
-
-        `census` is that of one tensor rank, and `peak` that of a rank's tensors in a step.
-        """
-        settings, recipe = blueprint.settings, blueprint.recipe
-        ranks, on_cpus = settings.ranks_per_machine, blueprint.device == "cpu"
-        state = state_bytes(blueprint, census)
-        stepping = ranks * (peak * on_cpus + offloaded)
-        resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
-        copies: float = checkpoint_bytes(blueprint, whole)
-        is_sharded = settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
-        if is_sharded:  # of each shard one, which stays while the next steps run
-            copies *= min(ranks / (settings.num_processes // settings.mesh.replicas), 1)
-        saving: float = resting + 4 * whole.largest
-        if self.saves_on_the_way and is_sharded:
-            saving = stepping + copies
-        elif self.saves_on_the_way or recipe.save_at_end:
-            saving = resting + copies
-        loads_whole = not settings.fsdp_cpu_ram_efficient_loading
-        loading = ranks * (whole.frozen_bytes + 4 * whole.trained) * loads_whole
-        return {
-            "processes": ranks * (self.process + _FOR_CUDA * (not on_cpus)),
-            "tensors": int(stepping),
-            "saving_or_loading": int(max(saving, loading, stepping) - stepping),
-        }
+    `census` is that of one tensor rank, and `peak` that of a rank's tensors in a step. `process`
+    is what a rank holds before it has a model.
+    """
+    settings, recipe = blueprint.settings, blueprint.recipe
+    ranks, on_cpus = settings.ranks_per_machine, blueprint.device == "cpu"
+    state = state_bytes(blueprint, census)
+    stepping = ranks * (peak * on_cpus + offloaded)
+    resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
+    copies: float = checkpoint_bytes(blueprint, whole)
+    is_sharded = settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
+    if is_sharded:  # of each shard one, which stays while the next steps run
+        copies *= min(ranks / (settings.num_processes // settings.mesh.replicas), 1)
+    saving: float = resting + 4 * whole.largest
+    if saves_on_the_way and is_sharded:
+        saving = stepping + copies
+    elif saves_on_the_way or recipe.save_at_end:
+        saving = resting + copies
+    loads_whole = not settings.fsdp_cpu_ram_efficient_loading
+    loading = ranks * (whole.frozen_bytes + 4 * whole.trained) * loads_whole
+    return {
+        "processes": ranks * (process + _FOR_CUDA * (not on_cpus)),
+        "tensors": int(stepping),
+        "saving_or_loading": int(max(saving, loading, stepping) - stepping),
+    }

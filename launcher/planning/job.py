@@ -8,9 +8,12 @@ from launcher.model.blueprint import Blueprint
 from launcher.planning.duration import UTILISATION, step_seconds
 from launcher.planning.estimate import Planner
 from launcher.planning.hardware import Hardware
-from launcher.planning.host import Host
+from launcher.planning.host import host_memory
 from launcher.planning.workload import Load, Workload
 from launcher.train.meters import flops_of
+from launcher.train.schedule import steps_between
+
+_A_LONG_RUN = 10**6  # steps, where the data does not tell
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,23 @@ class Job:
     def host_memory(
         self, settings: Settings, load: Load, peak: float, offloaded: int
     ) -> dict[str, int]:
-        recipe, steps = self.blueprint.recipe, self.workload.steps or float("inf")
-        saves = 0 < recipe.save_steps < steps or recipe.load_best_model_at_end
-        host = Host(self.hardware.process, saves or self.saves_by_the_clock(settings, load))
-        own, whole = (self.planner.census(settings, of_all_ranks=each) for each in (False, True))
-        return host.memory(self.blueprint.under(settings), own, whole, peak, offloaded)
+        return host_memory(
+            self.blueprint.under(settings),
+            self.planner.census(settings),
+            self.planner.census(settings, of_all_ranks=True),
+            peak=peak,
+            offloaded=offloaded,
+            process=self.hardware.process,
+            saves_on_the_way=self._saves_by_steps() or self.saves_by_the_clock(settings, load),
+        )
+
+    @property
+    def steps(self) -> int:
+        return self.workload.steps or _A_LONG_RUN
+
+    def _saves_by_steps(self) -> bool:
+        recipe, last = self.blueprint.recipe, self.steps
+        return 0 < steps_between(recipe.save_steps, last) < last or recipe.load_best_model_at_end
 
     @cached_property
     def _flops(self) -> float:

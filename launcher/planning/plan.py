@@ -18,8 +18,6 @@ from launcher.planning.tracing import fake_ranks
 from launcher.planning.traffic import traffic_of
 from launcher.train.disk_space import DiskNeed, most_new_at_once
 
-_A_LONG_RUN = 10**6  # steps, where the data does not tell
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -104,7 +102,7 @@ def _row(job: Job, estimate: Estimate) -> dict[str, Any]:
     traffic = traffic_of(blueprint, job.planner.census(settings), load)
     host = job.host_memory(settings, load, estimate.peak, estimate.offloaded)
     by_the_clock = job.saves_by_the_clock(settings, load)
-    kept = most_new_at_once(recipe, range(steps or _A_LONG_RUN), 0, by_the_clock=by_the_clock)
+    kept = most_new_at_once(recipe, range(job.steps), 0, by_the_clock=by_the_clock)
     disk = DiskNeed.of(blueprint, whole, kept)
     gathers = settings.fsdp_state_dict_type == "FULL_STATE_DICT"
     seconds = [job.seconds(settings, load, each) for each in UTILISATION]
@@ -130,6 +128,5 @@ def _row(job: Job, estimate: Estimate) -> dict[str, Any]:
         "tokens": job.workload.tokens,
         "step_seconds": seconds,
         "hours": steps and [steps * each / 3600 for each in seconds],
-        "fits": estimate.peak <= hardware.usable
-        and sum(host.values()) <= hardware.usable_on_the_host,
+        "fits": hardware.holds(estimate.peak, sum(host.values())),
     }

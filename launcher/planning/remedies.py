@@ -54,11 +54,11 @@ def _peak_if_it_fits(request: Request, job: Job) -> float | None:
     if check_trainable(job.blueprint.settings, job.blueprint.recipe):
         return None
     with fake_ranks(job.blueprint.settings.num_processes):
-        chooser, limit = Chooser(request, job), job.hardware.usable
-        if not chooser.fits(costed := chooser.leanest(traced=False), limit):
+        chooser = Chooser(request, job)
+        if not chooser.fits(costed := chooser.leanest(traced=False)):
             return None
         costed = chooser.traced(costed.candidate)
-        return costed.peak if chooser.fits(costed, limit) else None
+        return costed.peak if chooser.fits(costed) else None
 
 
 _Tries = Iterator[tuple[str, Request, Job]]

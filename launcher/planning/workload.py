@@ -48,13 +48,13 @@ class Workload:
         order, lengths, last = run.data.order, run.data.train.lengths, run.last_step(start)
         chosen = order.heaviest_steps(start, last)
         heaviest = [np.array([lengths[item].sum() for item in step]) for step in chosen]
-        items, steps = order.items(), last
+        items = order.items()
         rows = np.sort(lengths[order.mixture.epoch(order.seed, start.epoch)])
         count = max(round(len(rows) * min(order.global_batch / items, 1)), 1)
         typical = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]
-        epochs = steps / math.ceil(items / order.global_batch)
+        epochs = last / math.ceil(items / order.global_batch)
         tokens = round(epochs * rows.sum(dtype=np.int64))
-        return cls(order.global_batch, heaviest, typical, steps, tokens)
+        return cls(order.global_batch, heaviest, typical, last, tokens)
 
     def cut_to(self, length: int) -> "Workload":
         heaviest = [np.minimum(step, length) for step in self.heaviest]
