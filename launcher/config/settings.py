@@ -381,6 +381,11 @@ class Settings(Options):
     def ranks_per_machine(self) -> int:
         return self.num_processes // self.num_machines
 
+    @property
+    def rank_0_can_load_alone(self) -> bool:
+        """And hand the others their shards. accelerate's loader drops weights that are split."""
+        return self.parallelism_config_tp_size == 1
+
     def recomputed(self, units: int) -> int:
         """How many of so many. It rounds up, so that a share is never lost."""
         share = self.fsdp_activation_checkpointing_fraction * self.fsdp_activation_checkpointing

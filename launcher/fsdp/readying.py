@@ -54,7 +54,7 @@ def ready_for_sharding(model: nn.Module, settings: Settings, state: Any, making:
     if making.read_rows:
         weights.read_whole(model, making.read_rows, only=ignored)
     rank_0_loads = plugin.cpu_ram_efficient_loading and not making.read_rows
-    rank_0_loads &= settings.parallelism_config_tp_size == 1  # its loader drops split weights
+    rank_0_loads &= settings.rank_0_can_load_alone
     if rank_0_loads or settings.fsdp_sync_module_states:
         weights.broadcast_from_first_rank(list(model.buffers()))
         if settings.is_fsdp2 and not rank_0_loads:

@@ -47,9 +47,7 @@ def stored_weights(layout: Layout, blueprint: Blueprint) -> Base:
         if stored.obstacle() is None or blueprint.stored.is_4bit:
             stored.load_buffers()
             return Base(empty, unread=unread_of(empty, stored.read))
-    leaves_it_to_rank_0 = (
-        settings.fsdp_cpu_ram_efficient_loading and settings.parallelism_config_tp_size == 1
-    )
+    leaves_it_to_rank_0 = settings.fsdp_cpu_ram_efficient_loading and settings.rank_0_can_load_alone
     if leaves_it_to_rank_0 and not is_first_rank():
         return Base(_empty(blueprint))
     return whole_weights(blueprint)

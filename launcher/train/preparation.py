@@ -181,7 +181,7 @@ def _of_loading(layout: Layout, blueprint: Blueprint) -> Iterator[Diagnostic]:
     if obstacle := StoredWeights(layout, meta_weights(blueprint).model).obstacle():
         if stored.is_4bit:
             raise LauncherError.of("bad-weights", f"cannot load {stored.name}: {obstacle}")
-        who = "every rank" if blueprint.settings.parallelism_config_tp_size > 1 else "rank 0"
+        who = "rank 0" if blueprint.settings.rank_0_can_load_alone else "every rank"
         yield note("loaded-whole", f"{who} must load all the weights: {obstacle}")
 
 
