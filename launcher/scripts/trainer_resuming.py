@@ -141,6 +141,17 @@ def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]
         yield warning("no-effect", f"{message}, and not with {args.learning_rate:g}")
 
 
+def obstacles(trainer: Any, *, trains_there_again: bool) -> Iterator[Diagnostic]:
+    """What will keep this run from being resumed."""
+    if trains_there_again:
+        folder = Path(trainer.args.output_dir)
+        message = f"this script trains in {folder} again, and --resume cannot tell the two apart"
+        yield warning("no-resume", message, hint="give each train() its own output_dir")
+    if trainer.args.optim == "adafactor" and trainer.is_fsdp_enabled:
+        message = "optim: FSDP cannot save adafactor's state, so the first checkpoint will fail"
+        yield warning("no-resume", message, hint="use adamw_torch")
+
+
 def restore_early_stopping(callbacks: list[Any], checkpoint: TrainerCheckpoint) -> bool:
     """Trainer would start its count anew. Returns whether that has ended the run already."""
     saved = checkpoint.state().get("stateful_callbacks") or {}

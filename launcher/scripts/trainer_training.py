@@ -17,7 +17,7 @@ from launcher.checkpoint.choosing import Choice
 from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import Writer, naming_the_cause
-from launcher.diagnostics import LauncherError, note, warning
+from launcher.diagnostics import Diagnostic, LauncherError, note
 from launcher.fsdp.ranks import from_first_rank, on_first_rank
 from launcher.runs.checkpoints import remove_partial_checkpoints
 from launcher.scripts.session import Session
@@ -28,6 +28,7 @@ from launcher.scripts.trainer_resuming import (
     caveats,
     choose,
     keep_the_batch,
+    obstacles,
     restore_early_stopping,
 )
 
@@ -53,22 +54,14 @@ def train_supervised(
     if named and not choice.checkpoint:
         choice = choose(output_dir, named, earlier, stage)
     start = TrainerCheckpoint(choice.checkpoint.path) if choice.checkpoint else None
-    batch, remarks = Batch.of(args, trainer.accelerator.settings.data_ranks), list(choice.remarks)
+    batch, said = Batch.of(args, trainer.accelerator.settings.data_ranks), list[Diagnostic]()
     if start:
         batch, said = keep_the_batch(start, args, batch)
-        remarks += [note("resume", f"continuing from {start.path}"), *said]
-        remarks += caveats(trainer, start)
+        said = [note("resume", f"continuing from {start.path}"), *said, *caveats(trainer, start)]
     elif resumes:
-        remarks.append(note("resume", "there is no checkpoint yet, so the run starts afresh"))
-    if session.resumes and stage:
-        message = (
-            f"this script trains in {output_dir} again, and --resume cannot tell the two apart"
-        )
-        remarks.append(warning("no-resume", message, hint="give each train() its own output_dir"))
-    if args.optim == "adafactor" and trainer.is_fsdp_enabled:
-        message = "optim: FSDP cannot save adafactor's state, so the first checkpoint will fail"
-        remarks.append(warning("no-resume", message, hint="use adamw_torch"))
-    session.tell(tuple(remarks))
+        said = [note("resume", "there is no checkpoint yet, so the run starts afresh")]
+    again = session.resumes and stage > 0
+    session.tell((*choice.remarks, *said, *obstacles(trainer, trains_there_again=again)))
 
     supervision = Supervision(
         folder, trainer.accelerator, session.save_minutes, session.interruptions
