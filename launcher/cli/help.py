@@ -32,7 +32,8 @@ def short_help(
     }
     if "model" not in declared:  # then its few training options are its own
         own += [each for name, each in declared.items() if name in RECIPE_KEYS]
-        parts = {"running": parts["running"][:-1]}  # all but the budget
+        budget = declared.get("gpu_memory")  # which only planning reads
+        parts = {"running": [each for each in parts["running"] if each is not budget]}
     operands = {"operands": [each for each in own if not each.option_strings]}
     parts["this command"] = [each for each in own if each.option_strings]
     formatter = parser.formatter_class(prog=parser.prog)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 from launcher.diagnostics import LauncherError
 from launcher.runs.attempts import Attempt
@@ -15,9 +16,11 @@ def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> No
         return
     with suppress(LauncherError, OSError), folder.locked():
         record = folder.record() or {}
+        changes: dict[str, Any] = {}
         if record.get("status") in ("running", "failed"):
             fields = failure.fields() if failure else NO_FAILURE
-            folder.update_record(status="failed" if failure else "stopped", **fields)
+            changes = {"status": "failed" if failure else "stopped", **fields}
         if failure:
-            attempt = Attempt.of(os.getpid(), restart)
-            folder.update_record(attempts=attempt.failed_in(record, failure.code))
+            changes["attempts"] = Attempt.of(os.getpid(), restart).failed_in(record, failure.code)
+        if changes:
+            folder.update_record(**changes)

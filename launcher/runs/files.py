@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from launcher.diagnostics import LauncherError
-from launcher.runs.metrics import opened, rows_in
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -46,12 +45,6 @@ def write_json(path: Path, content: Any) -> None:
 def append_line(path: Path, row: dict[str, Any]) -> None:
     with _named(path), path.open("a", encoding="utf-8") as file:
         file.write(as_json(row) + "\n")
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole ones, which each have a step."""
-    with opened(path) as file:
-        return list(rows_in(file))
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from typing import Any
 
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.files import read_lines, read_versioned, sync_tree, write_atomically, write_json
+from launcher.runs.files import read_versioned, sync_tree, write_atomically, write_json
 from launcher.runs.lock import LOCK_FILES, locked
-from launcher.runs.metrics import last_lines, rows_in
+from launcher.runs.metrics import last_lines, read_lines, rows_in
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source

@@ -31,6 +31,12 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
+def read_lines(path: Path) -> list[Row]:
+    """The whole ones, which each have a step."""
+    with opened(path) as file:
+        return list(rows_in(file))
+
+
 def last_lines(path: Path, size: int) -> list[bytes]:
     """Those that start within its last so many bytes."""
     with opened(path) as file:
