@@ -7,7 +7,7 @@ from resolving import settings_of
 
 from launcher.config.layers import Layer, Merge
 from launcher.config.options import declared, option
-from launcher.config.recipe import Recipe
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, Recipe
 from launcher.diagnostics import LauncherError, Source
 from launcher.fsdp import agreement
 from launcher.runs.saved import _layer
@@ -23,7 +23,7 @@ NEW = declared(Extended)
 
 
 def test_a_new_text_option_cannot_leave_the_servers_root(tmp_path, monkeypatch):
-    monkeypatch.setitem(admission._OPTIONS, "glossary", NEW["glossary"])
+    monkeypatch.setitem(OPTIONS_BY_ANY_NAME, "glossary", NEW["glossary"])
     server = admission.Admission(tmp_path, None, max_processes=2, gpus=0)
     with pytest.raises(LauncherError, match="outside the root"):
         server.admit("train", {"glossary": "../words.txt"}, complete=False)
