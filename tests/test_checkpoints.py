@@ -5,6 +5,7 @@ import json
 import operator
 import resource
 import shutil
+import time
 
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from launcher.fsdp.ranks import join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.train.learner import Learner
 
 STEPS = {"max_steps": 6, "save_steps": 2, "save_total_limit": 0}  # an epoch is 3 steps
 
@@ -235,14 +237,14 @@ def test_two_runs_cannot_write_to_one_folder(groups, model, pairs, tmp_path):
 
 
 def _with_a_full_disk(data, options):
-    """Rank 1's writes really fail, past a size that logs stay under."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    """Rank 1's writes really fail, past a size that logs stay under. Rank 0 knows a step later."""
     if torch.distributed.get_rank() == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        return str(_train(data, options, "train"))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
+    else:
+        shutil.rmtree = lambda *_, **__: time.sleep(1.5)
+    step = Learner.step
+    Learner.step = lambda *arguments: (time.sleep(0.5), step(*arguments))[1]
+    return str(_train(data, options, "train"))
 
 
 def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(

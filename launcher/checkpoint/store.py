@@ -85,9 +85,10 @@ class CheckpointStore:
         for name in names or self.parts:
             self.parts[name].restore(partial(fill, name))
 
-    def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
+    @property
+    def has_failed(self) -> bool:
+        """As far as this rank knows yet. `wait` raises the cause."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

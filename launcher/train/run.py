@@ -122,9 +122,12 @@ def _train(
                 checkpoints.best = checkpoints.best.after(number, metrics["eval_loss"])
             if number < last and checkpoints.best.has_run_out_of(patience):
                 reporter.stopped_early(last := number, patience)
-            checkpoints.store.raise_if_failed()
-            # Signals and clocks differ between ranks, so they decide together.
-            signals, due = across_ranks(interruptions.signal, checkpoints.is_due(number, last))
+            # Signals, clocks and news of a failed save differ by rank, so they decide together.
+            signals, due, failed = across_ranks(
+                interruptions.signal, checkpoints.is_due(number, last), checkpoints.store.has_failed
+            )
+            if any(failed):
+                checkpoints.store.wait()
             signal = int(max(signals)) if number < last else 0
             if signal or any(due):
                 checkpoints.save(step.position)
