@@ -28,18 +28,19 @@ from launcher.diagnostics import Source
 
 
 def fold_all(layers: Iterable[Layer]) -> Iterator[Layer]:
-    below = Strategy.FULL_SHARD
+    strategy, precision = Strategy.FULL_SHARD, "no"
     for layer in layers:
-        yield (folded := _fold(layer, below))
-        below = folded.get(STRATEGY) or below
+        yield (folded := _fold(layer, strategy, precision))
+        strategy = folded.get(STRATEGY) or strategy
+        precision = folded.get("mixed_precision") or precision
 
 
-def _fold(layer: Layer, below: Strategy) -> Layer:
+def _fold(layer: Layer, strategy_below: Strategy, precision_below: str) -> Layer:
     layer = layer.copy()
     _fold_mesh(layer)
-    _fold_strategy(layer, below)
+    _fold_strategy(layer, strategy_below)
     _fold_fsdp_switch(layer)
-    _fold_precision(layer)
+    _fold_precision(layer, precision_below)
     _fold_device(layer)
     _fold_prefetch(layer, "fsdp_forward_prefetch", on=True, off=False)
     _fold_prefetch(layer, "fsdp_backward_prefetch", on="BACKWARD_PRE", off="NO_PREFETCH")
@@ -136,7 +137,7 @@ def _fold_fsdp_switch(layer: Layer) -> None:
             )
 
 
-def _fold_precision(layer: Layer) -> None:
+def _fold_precision(layer: Layer, below: str) -> None:
     if named := layer.entries.pop("fsdp_mixed_precision", None):
         layer.say("mixed_precision", named.value, named.origin)
     switches = {name: layer.entries.pop(name) for name in ("bf16", "fp16") if name in layer.entries}
@@ -145,8 +146,9 @@ def _fold_precision(layer: Layer) -> None:
             layer.say("mixed_precision", name, switch.origin)
     if bf16 := layer.entries.pop("use_bf16", None):
         layer.imply("mixed_precision", "bf16" if bf16.value else "no", bf16.origin)
-    for switch in switches.values():
-        layer.imply("mixed_precision", "no", switch.origin)
+    for name, switch in switches.items():
+        if below in (name, "no"):  # turning one off says nothing of the other
+            layer.imply("mixed_precision", "no", switch.origin)
 
 
 def _fold_device(layer: Layer) -> None:

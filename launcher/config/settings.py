@@ -412,7 +412,7 @@ class Shorthands:
         FSDP, None, "mixed_precision, under another name.", **_PRECISIONS
     )
     use_bf16: bool = option(None, "bf16, or no if false, unless a precision is given beside it.")
-    bf16: bool = option(None, "mixed_precision: bf16, or no if false.")
+    bf16: bool = option(None, "mixed_precision: bf16. false turns bf16 off, and leaves fp16 on.")
     gradient_checkpointing: bool = option(
         None,
         "Recompute each block's activations, with FSDP on or off. It changes no other setting.",

@@ -5,7 +5,7 @@ import inspect
 import sysconfig
 import weakref
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +15,6 @@ from wrapt import wrap_function_wrapper
 
 from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
-from launcher.config.resolve import resolve_leniently
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source
@@ -51,7 +50,7 @@ def hook_arguments(session: Session, module: Any) -> None:
         said |= {
             name: value for name in ("fsdp", "fsdp_config") if (value := getattr(arguments, name))
         }
-        session.hear("trainer", _layer(session, said))
+        session.hear("trainer", _layer(said))
         placement = session.placement()
         settings = placement.settings
         arguments.bf16, arguments.fp16 = (settings.mixed_precision == p for p in ("bf16", "fp16"))
@@ -97,8 +96,7 @@ def _fsdp_config(settings: Settings) -> dict[str, Any]:
     return {"version": settings.fsdp_version, "sharding_strategy": strategy, "xla": False}
 
 
-def _layer(session: Session, said: Mapping[str, Any]) -> Layer:
-    precision_below = resolve_leniently(replace(session.request, typed=())).mixed_precision
+def _layer(said: Mapping[str, Any]) -> Layer:
     layer = script_layer()
 
     def origin(name: str) -> Origin:
@@ -108,11 +106,7 @@ def _layer(session: Session, said: Mapping[str, Any]) -> Layer:
     if config := said.get("fsdp_config"):
         read_fsdp_config(layer, _config_items(layer, config), origin("fsdp_config"))
     for name in ("bf16", "fp16"):
-        if said.get(name):
-            layer.say("mixed_precision", name, origin(name))
-    for name in ("bf16", "fp16"):
-        if said.get(name) is False and precision_below == name:  # it says nothing of the other
-            layer.imply("mixed_precision", "no", origin(name))
+        layer.read(name, said.get(name), origin(name))
     layer.read("hang_timeout", said.get("ddp_timeout"), origin("ddp_timeout"))
     layer.read("use_cpu", said.get("use_cpu"), origin("use_cpu"))
     layer.read("dynamo_backend", said.get("torch_compile_backend"), origin("torch_compile_backend"))
@@ -173,9 +167,7 @@ def hook_trainer(session: Session, module: Any) -> None:
         if id(trainer.args) in _read:
             said, left = _read[id(trainer.args)]
             now = {name: getattr(trainer.args, name) for name in _FIELDS}
-            session.hear(
-                "trainer", _layer(session, said | {k: v for k, v in now.items() if v != left[k]})
-            )
+            session.hear("trainer", _layer(said | {k: v for k, v in now.items() if v != left[k]}))
         settings = session.placement().settings
         _refuse_model_parallelism(settings)
         if settings.fsdp_activation_checkpointing:
