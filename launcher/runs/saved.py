@@ -33,12 +33,22 @@ def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
     if not recipe.resume:
         return None
     own, named = record_from_here(RunFolder(Path(recipe.output_dir))), recipe.resume_from_checkpoint
+    if own and recipe.run_name and not (named or recipe.given("output_dir")):
+        _refuse_a_namesake(recipe, own.get("recipe", {}).get("run_name", {}).get("value"))
     if not named or (own and own.get("branched_from") == os.path.realpath(named)):
         return own
     if not os.path.isfile(Path(named, MANIFEST)):
         hint = "name a checkpoints/step-N of a run"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {named}", hint=hint)
     return record_from_here(RunFolder(run_of(named)))
+
+
+def _refuse_a_namesake(recipe: Recipe, owner: str | None) -> None:
+    """Names that differ only in what a path cannot hold lead to one folder."""
+    if owner not in (None, recipe.run_name):
+        message = f"{recipe.run_name} would resume in {recipe.output_dir}, which is {owner}'s"
+        hint = "choose another --run_name, or name the --output_dir"
+        raise LauncherError.of("folder-taken", message, hint=hint)
 
 
 def was_auto(record: Mapping[str, Any]) -> bool:

@@ -29,7 +29,8 @@ class Checkpointing:
         self._recipe, self._learner, self._folder = run.recipe, learner, folder
         self._last_save = time.monotonic()
         self._places = [folder.checkpoints]  # where the best checkpoint may lie
-        self.best = Best(" ".join(corpus.digest for corpus in run.data.evaluation.values()))
+        self._evaluated = run.data.evaluation
+        self.best = Best.on(self._evaluated)
         self.store = CheckpointStore(
             folder.checkpoints,
             {
@@ -50,8 +51,7 @@ class Checkpointing:
         if manifest["loss_scale"]:
             self._learner.scaler.load_state_dict(manifest["loss_scale"])
         self._places += [Path(origin).parent] if origin else []
-        if (saved := manifest.get("best")) and saved["data"] == self.best.data:
-            self.best = Best(**saved)
+        self.best = Best.on(self._evaluated, manifest.get("best"))
         if self._recipe.load_best_model_at_end and self.best.step and not self._best_checkpoint():
             message = f"the best step, {self.best.step}, has no checkpoint, so the search restarts"
             terminal.report([warning("best-not-kept", message)] * is_first_rank())

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.identity import START_OVER, differences
+from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.options import declared
 from launcher.config.recipe import DataOptions
 from launcher.config.recipe_rules import run_of
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
-from launcher.diagnostics import Diagnostic, error, spelled, warning
+from launcher.diagnostics import Diagnostic, Source, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
-from launcher.runs.saved import changes_since
+from launcher.runs.saved import changed_values, changes_since
+from launcher.train.best import Best
 from launcher.train.preparation import PreparedRun
 
 _LAYERS = "set of trained layers"
+_ALSO_SHAPE_THE_WEIGHTS = ("mixed_precision", GLOBAL, MICRO, PASSES)
 _BEFORE_THEY_WERE_KEYS = {"optim": "adamw", "load_in_4bit": False}
 
 
@@ -34,10 +37,11 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
         yield error("bad-value", message, hint="it counts from the run's start")
     if _has_the_same_tokens(run, checkpoint):
+        yield from _changes_that_come_too_late(run, checkpoint)
         return
     if not _is_the_same_data_read_better(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
-        saved = _saved_recipe(checkpoint)
+        saved = _saved_record(checkpoint).get("recipe", {})
         of_the_data = {key: saved[key] for key in declared(DataOptions) if key in saved}
         changes = "".join(f"\n  {each}" for each in changes_since(of_the_data, run.recipe))
         yield error("other-job", message + changes, hint=START_OVER)
@@ -59,6 +63,27 @@ def start_of(run: PreparedRun, checkpoint: Checkpoint | None) -> Position:
     return _saved_position(checkpoint)
 
 
+def _changes_that_come_too_late(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    """With no step left, the record would claim values that nothing was trained with."""
+    recipe, start = run.recipe, _saved_position(checkpoint)
+    best = Best.on(run.data.evaluation, checkpoint.manifest().get("best"))
+    if start.step < run.last_step(start) and not best.has_run_out_of(
+        recipe.early_stopping_patience
+    ):
+        return
+    record = _saved_record(checkpoint)
+    changes = "".join(
+        f"\n  {key}: {spelled(then)} -> {spelled(value)}"
+        for part, now in {"settings": run.placement.asked, "recipe": recipe}.items()
+        for key, then, value in changed_values(record.get(part, {}), now)
+        if now.declarations[key].steers or key in _ALSO_SHAPE_THE_WEIGHTS
+        if now.given(key) and now.origin(key).source is not Source.AUTO
+    )
+    if changes:
+        message = f"the run has ended at step {start.step}, so these would train nothing:{changes}"
+        yield error("other-job", message, hint=f"leave them out, train for longer, or {START_OVER}")
+
+
 def _has_moved(then: str, now: str) -> bool:
     """The layers are compared as well, and so are the weights under an adapter."""
     old, new = Path(then), Path(now)
@@ -73,8 +98,8 @@ def _text_layers(run: PreparedRun, checkpoint: Checkpoint) -> list[str]:
     return [name for name in saved if not name.removeprefix("base_model.model.").startswith(idle)]
 
 
-def _saved_recipe(checkpoint: Checkpoint) -> dict[str, Any]:
-    return (record_from_here(RunFolder(run_of(checkpoint.path))) or {}).get("recipe", {})
+def _saved_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    return record_from_here(RunFolder(run_of(checkpoint.path))) or {}
 
 
 def _saved_position(checkpoint: Checkpoint) -> Position:
@@ -90,7 +115,7 @@ def _is_the_same_data_read_better(run: PreparedRun, checkpoint: Checkpoint) -> b
     """No old reader is kept to prove it: the options must match, and no file may be newer."""
     if checkpoint.manifest().get("tokens_version", 0) >= TOKENS_VERSION:
         return False
-    then = _saved_recipe(checkpoint)
+    then = _saved_record(checkpoint).get("recipe", {})
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
         before = then[key]["value"] if key in then else run.recipe.declarations[key].default
         if _meaning(before) != _meaning(getattr(run.recipe, key)):
