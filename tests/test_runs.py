@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Command, metrics, record, until
-from training import assert_sharded, train
+from training import assert_sharded, attempt, train
 
 import launcher as api
 from launcher.cli import main
@@ -31,11 +32,59 @@ def test_list_shows_what_differs_and_a_damaged_run_alone(groups, model, pairs, t
     train(groups(2), pairs, tmp_path / "deep/b", learning_rate=1e-2, **options)
     (tmp_path / "c").mkdir()
     (tmp_path / "c/run.json").touch()
+    (tmp_path / "latest").symlink_to("deep/b")
     runs = listed(tmp_path, capsys)
+    assert runs.keys() == {"slow", "b", "c"} and api.Run(str(tmp_path / "a")).step == 4
     assert [runs[name]["status"] for name in ("slow", "b", "c")] == [*["succeeded"] * 2, "damaged"]
     assert (runs["slow"]["options"], runs["slow"]["step"]) == ({"learning_rate": 1e-4}, 4)
     evaluated = metrics(tmp_path / "deep/b", "eval_loss")
     assert len(evaluated) == 2 and runs["b"]["best_eval_loss"] == min(evaluated)
+
+
+def test_a_resume_with_no_step_left_refuses_what_would_train_nothing(
+    groups, model, pairs, tmp_path
+):
+    options = {
+        "model": model,
+        "use_fsdp": True,
+        "max_steps": 1,
+        "resume": True,
+        "save_at_end": True,
+    }
+    train(groups(2), pairs, tmp_path, **options)
+    before = record(tmp_path)
+    for change in ({"learning_rate": 0.5}, {"mixed_precision": "bf16"}, {"batch_size": 1}):
+        refusal = str(attempt(groups(2), pairs, tmp_path, **options | change))
+        assert f"would train nothing:\n  {next(iter(change))}: " in refusal
+    assert record(tmp_path) == before
+    assert len(train(groups(2), pairs, tmp_path, save_dtype="bf16", **options)) == 1
+    assert (
+        len(train(groups(2), pairs, tmp_path, **options | {"max_steps": 2, "batch_size": 1})) == 2
+    )
+
+
+def test_a_name_resumes_no_namesake(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "runs/lr_1_2").mkdir(parents=True)
+    saved = {"format_version": 1, "recipe": {"run_name": {"value": "lr 1:2"}}}
+    (folder / "run.json").write_text(json.dumps(saved))
+    assert main(["train", "a.txt", "--resume", "--run_name", "lr 1/2"]) == 2
+    assert "which is lr 1:2's" in capsys.readouterr().err
+
+
+def test_tensorboard_shows_each_branch_alone(groups, model, pairs, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options = {"model": model, "use_fsdp": True, "max_steps": 3, "report_to": "tensorboard"}
+    options |= {"save_steps": 1, "eval_rows": 2, "eval_on_start": True}
+    first = train(groups(2), pairs, tmp_path, **options)
+    back = {"resume_from_checkpoint": tmp_path / "checkpoints/step-1", "learning_rate": 0.3}
+    second = train(groups(2), pairs, tmp_path, **options | back)
+    assert first != second
+    for folder, losses in {tmp_path: second, tmp_path / "branches/1": first}.items():
+        events = EventAccumulator(str(folder / "trackers/fsdp-launcher")).Reload()
+        assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses)
+        assert [event.step for event in events.Scalars("eval_loss")] == [0, 3]
 
 
 class NotingWandb:
@@ -92,8 +141,11 @@ def test_a_page_is_a_slice_of_the_rows(tmp_path_factory, steps, offset, size, bl
 def test_fit_refuses_by_the_arguments_name(tmp_path):
     with pytest.raises(api.LauncherError, match="it is called batch_size here"):
         api.fit("data.txt", micro_batch_size=2)
+    with pytest.raises(api.LauncherError, match="holds a comma"):
+        api.fit("data.txt", add_tokens=["<a,b>"])
+    from_numpy = {"seed": np.int64(1), "lr": np.float64(0.1), "data_weights": np.ones(1)}
     with pytest.raises(api.LauncherError, match=r"no data at .*nowhere") as refusal:
-        api.fit(tmp_path / "nowhere.txt", model="a/b")
+        api.fit(tmp_path / "nowhere.txt", model="a/b", **from_numpy)
     assert refusal.value.diagnostics[0].code == "no-data"
 
 

@@ -40,6 +40,8 @@ def _row(run: Run) -> dict[str, Any]:
         row["best_eval_loss"] = run.best_eval_loss
     except (LauncherError, OSError) as fault:
         row["fault"] = str(fault)
+        if isinstance(fault, LauncherError) and fault.diagnostics[0].code == "newer-format":
+            row["status"] = "unknown"
     return row | {"options": {}}
 
 

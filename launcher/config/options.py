@@ -38,6 +38,7 @@ class Option:
     spellings: Mapping[str, Any] = field(default_factory=dict)  # in lower case
     refused: Mapping[str, str] = field(default_factory=dict)  # a value in lower case: the way out
     parser: Callable[[Any], Any] | None = None  # for a value with a structure of its own
+    verbatim: bool = False  # a list whose items would mean something else if split or trimmed
     remote: bool = True  # whether a request over HTTP may set it
     # Each default below is the safe side, so an option that forgets to speak loses nothing.
     means: Literal["input", "input or Hub name", "output", "checkpoint", "words"] = "input"
@@ -79,6 +80,8 @@ class Option:
         if isinstance(raw, Mapping) or (isinstance(raw, list | tuple) and not self.is_list):
             raise BadValue("it takes a single value")
         text = spelled(raw).strip()
+        if "\0" in text:
+            raise BadValue("it holds a NUL character")
         if text and text[0] in _CURLY_QUOTES:
             raise BadValue("it has curly quotes", f"write {text.strip(_CURLY_QUOTES)}")
         if text.lower() in self.refused:
@@ -88,7 +91,7 @@ class Option:
         if self.choices:
             return self._choose(text)
         if self.is_list:
-            raw = tuple(filter(None, (part.strip() for part in text.split(","))))
+            raw = self._items(text, raw)
         elif self.is_path and text.startswith("~"):
             raw = os.path.expanduser(text)
         elif self.kind in (int, float):
@@ -101,6 +104,12 @@ class Option:
             raise BadValue(
                 "it takes true or false" if self.kind is bool else reason_of(invalid)
             ) from None
+
+    def _items(self, text: str, raw: object) -> tuple[str, ...]:
+        items = tuple(filter(None, (part.strip() for part in text.split(","))))
+        if self.verbatim and isinstance(raw, list | tuple) and items != tuple(map(spelled, raw)):
+            raise BadValue("an item is empty, holds a comma, or has a space at one end")
+        return items
 
     def _choose(self, text: str) -> Any:
         names = [str(choice) for choice in self.choices]

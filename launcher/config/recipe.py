@@ -149,7 +149,10 @@ class Recipe(DataOptions):
         means="input or Hub name",
     )
     add_tokens: tuple[str, ...] = option(
-        (), "Tokens to add, such as <a>,</a>. The embeddings grow to hold them.", means="words"
+        (),
+        "Tokens to add, such as <a>,</a>. The embeddings grow to hold them.",
+        means="words",
+        verbatim=True,
     )
     eos_token: str | None = option(
         None, "The end token, in place of the tokenizer's.", means="words"

@@ -36,7 +36,7 @@ _REFUSALS = {each.exit_status: each for each in (LauncherError, VerificationErro
 
 
 def fit(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Run:
-    said = {canonical(key): value for key, value in options.items() if value is not None}
+    said = {canonical(key): _plain(value) for key, value in options.items() if value is not None}
     files = {"profile": profile, "recipe": said.pop("recipe", None)}
     training = _checked(said | {"data": data})
     layers = [read_recipe(Path(files["recipe"]))] if files["recipe"] else []
@@ -47,6 +47,11 @@ def fit(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Ru
         flags["data_sources"] = json.dumps(sources)
     _train(as_flags(flags))
     return Run(Path(recipe.output_dir).absolute())
+
+
+def _plain(value: Any) -> Any:
+    """A sweep's values often come from numpy or torch."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _checked(options: Mapping[str, Any]) -> Layer:

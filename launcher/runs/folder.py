@@ -99,6 +99,8 @@ class RunFolder:
         aside.checkpoints.mkdir(parents=True)
         for path in filter(Path.exists, (self.record_path, self.metrics_path, self.samples_path)):
             shutil.copy2(path, aside.path)
+        if self.trackers.is_dir():
+            shutil.copytree(self.trackers, aside.trackers, symlinks=True)
         if self.model.exists():
             self.model.rename(aside.model)
         for newer in (each for each in list_checkpoints(self.checkpoints) if each.step > step):

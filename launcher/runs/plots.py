@@ -39,7 +39,7 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
     for label in panels[0].legend(lines, list(runs)).get_texts():
         label.set_parse_math(False)
     try:
-        figure.savefig(path, dpi=120)
+        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
     except (OSError, ValueError) as failure:
         raise LauncherError.of("unwritable", f"cannot write {path}: {failure}") from None
 

@@ -28,23 +28,32 @@ class Run:
 
     folder: Path
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", Path(self.folder))
+
     @cached_property
     def record(self) -> dict[str, Any]:
         """The content of run.json."""
-        return RunFolder(self.folder).record() or {}
+        if (record := RunFolder(self.folder).record()) is None:
+            raise LauncherError.of("no-run", f"there is no run in {self.folder}")
+        return record
 
     @property
     def given_name(self) -> str | None:
-        return self.options.get("run_name")
+        return name if isinstance(name := self.options.get("run_name"), str) else None
 
     @property
     def name(self) -> str:
-        return self.given_name or self.folder.absolute().name
+        """A server's run is called like its job."""
+        folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
+        is_a_job = folder.name == "run" and (folder.parent / "job.json").is_file()
+        return self.given_name or (folder.parent if is_a_job else folder).name
 
     @cached_property
     def status(self) -> str:
         """running, succeeded, stopped, failed, or killed if it ended without a word."""
-        status = self.record.get("status")
+        if (status := self.record.get("status")) is None:
+            raise self._lacks("status")
         if status == "running" and not is_locked(self.folder):
             status = (RunFolder(self.folder).record() or {}).get("status")  # it may just have ended
             return "killed" if status == "running" else str(status)
@@ -83,22 +92,32 @@ class Run:
             both = self.record["settings"] | self.record.get("recipe", {})
             return {key: {part: both[key][part] for part in ("value", "source")} for key in both}
         except (KeyError, TypeError):
-            message = f"{self.folder / 'run.json'} is not the record of a run: it has no settings"
-            raise LauncherError.of("bad-run", message) from None
+            raise self._lacks("settings") from None
+
+    def _lacks(self, part: str) -> LauncherError:
+        message = f"{self.folder / 'run.json'} is not the record of a run: it has no {part}"
+        return LauncherError.of("bad-run", message)
 
     def given(self) -> Iterator[str]:
         return (key for key, entry in self._entries.items() if entry["source"] != Source.DEFAULT)
 
 
-def find_runs(folder: Path, depth: int = _FOLDERS_DEEP) -> Iterator[Run]:
-    """The folder itself, or the runs in and below it."""
+def find_runs(folder: Path) -> list[Run]:
+    """The folder itself, or the runs in and below it. A link to one of them adds none."""
+    by_place: dict[Path, Run] = {}
+    for run in sorted(_runs_in(folder, _FOLDERS_DEEP), key=lambda run: run.folder.is_symlink()):
+        by_place.setdefault(run.folder.resolve(), run)
+    return sorted(by_place.values(), key=lambda run: run.folder)
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
     if os.path.isfile(RunFolder(folder).record_path):
         yield Run(folder)
     if depth and os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK):
         inner = (each for each in sorted(folder.iterdir()) if not each.name.startswith("."))
         for each in inner:
             if os.path.isdir(each) and not RunFolder(folder).owns(each.name):
-                yield from find_runs(each, depth - 1)
+                yield from _runs_in(each, depth - 1)
 
 
 def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:

@@ -80,7 +80,7 @@ class Reporter:
         record(self._folder, last_step=self._last_step)
         if self._speaks:
             self._trackers = start_trackers(
-                self._folder, self._run.placement.asked, self._run.recipe
+                self._folder, self._run.placement.asked, self._run.recipe, self._first_step
             )
         self._bar.start()
         return self
@@ -96,6 +96,7 @@ class Reporter:
             self.say(f"no steps are left: the run is at step {self._first_step}")
         if evaluation:
             record(self._folder, eval_on_start=evaluation)
+            self._track(0, evaluation)
             self._evaluation(0, evaluation)
 
     def step(self, metrics: dict[str, Any]) -> None:
@@ -107,8 +108,8 @@ class Reporter:
         append_line(self._folder.metrics_path, metrics)
         is_last = step == self._last_step
         is_logged = not every or is_last or is_due(step, self._last_step, every=every)
-        for tracker in self._trackers if is_logged or "eval_loss" in metrics else ():
-            tracker.log({k: v for k, v in metrics.items() if v is not None}, step=step)
+        if is_logged or "eval_loss" in metrics:
+            self._track(step, metrics)
         self._bar.update(self._task, completed=step, description=news if is_logged else None)
         is_time = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
         if is_logged and (every or (self._bar.disable and (is_time or is_last))):
@@ -116,6 +117,10 @@ class Reporter:
             terminal.err.print(line)
         if "eval_loss" in metrics:
             self._evaluation(step, metrics)
+
+    def _track(self, step: int, metrics: dict[str, Any]) -> None:
+        for tracker in self._trackers:
+            tracker.log({k: v for k, v in metrics.items() if v is not None}, step=step)
 
     def _time_left(self, metrics: dict[str, Any]) -> str:
         """At the pace of the latest steps, with their evaluations and saves."""

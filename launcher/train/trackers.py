@@ -22,13 +22,13 @@ def check_trackers(recipe: Recipe) -> None:
             raise LauncherError.of("bad-value", f"report_to: {name} is not installed", hint=hint)
 
 
-def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe) -> list[Any]:
-    """Call it on the first rank."""
+def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe, done: int) -> list[Any]:
+    """Call it on the first rank, with so many steps `done`."""
     values = {key: spelled(value) for key, value in (settings.values() | recipe.values()).items()}
     trackers = []
     for kind in dict.fromkeys(map(str.lower, recipe.report_to)):
         folder.trackers.mkdir(parents=True, exist_ok=True)
-        arguments, variables = _set_up(kind, folder.trackers.absolute(), recipe)
+        arguments, variables = _set_up(kind, folder.trackers.absolute(), recipe, done)
         for variable, value in variables.items():
             os.environ.setdefault(variable, value)
         trackers.append(tracker := LOGGER_TYPE_TO_CLASS[kind](**arguments))
@@ -37,7 +37,9 @@ def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe) -> lis
     return trackers
 
 
-def _set_up(kind: str, place: Path, recipe: Recipe) -> tuple[dict[str, Any], dict[str, str]]:
+def _set_up(
+    kind: str, place: Path, recipe: Recipe, done: int
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Its arguments, and its variables unless they are set. Most call a project `run_name`."""
     name = Run(Path(recipe.output_dir)).name
     project = recipe.project or os.environ.get("WANDB_PROJECT") or "fsdp-launcher"
@@ -45,7 +47,8 @@ def _set_up(kind: str, place: Path, recipe: Recipe) -> tuple[dict[str, Any], dic
     here, usual = str(place), {"run_name": project}
     known: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
         "tensorboard": (
-            {"run_name": as_a_folder_name(recipe.run_name or ""), "logging_dir": here},
+            {"run_name": as_a_folder_name(recipe.run_name or ""), "logging_dir": here}
+            | {"purge_step": done and done + 1},  # hides what an earlier start logged after it
             {},
         ),
         "wandb": (usual | {"name": in_wandb, "dir": os.environ.get("WANDB_DIR", here)}, {}),
