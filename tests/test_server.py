@@ -250,7 +250,9 @@ def test_one_jobs_files_are_its_own_trouble(serve):
         return {job["job_id"] for job in server.api.get("/jobs").json()["jobs"] if job["fault"]}
 
     (server.root / server.job(last)["output_dir"] / "run.json").write_text("")
-    assert faults() == {last}
+    assert faults() == {last} and server.job(last)["progress"]["step"] == 1
+    failed = server.api.get("/jobs", params={"status": "failed"}).json()["jobs"]
+    assert [job["job_id"] for job in failed] == [closed]
     with (run / "metrics.jsonl").open("a") as file:
         file.write("\n")
     assert faults() == {first, last} and server.job(first)["progress"]["step"] == 2

@@ -1,5 +1,6 @@
 """From a request's body to a command line, through the one resolver and the server's limits."""
 
+import glob
 import json
 import os
 from collections.abc import Mapping
@@ -52,15 +53,16 @@ class Admission:
         for name, value in body.items():
             try:
                 key, value = self._field(name, value)
-                if value is not None and sent.setdefault(key, value) != value:
+                if value is not None and spelled(sent.setdefault(key, value)) != spelled(value):
                     raise LauncherError.of("conflict", f"{key} is given twice, under two names")
             except LauncherError as refusal:
                 found += refusal.diagnostics
         if self.default_model:
             sent.setdefault("model", self.default_model)
         if complete and not found:
+            needed = {_DATA: f"data, or {_DATA},", "model": "model"}
             found += [
-                error("missing-key", f"{key} is missing") for key in {_DATA, "model"} - {*sent}
+                error("missing-key", f"{needed[k]} is missing") for k in needed if k not in sent
             ]
 
         data = sent.pop(_DATA, None)
@@ -123,7 +125,8 @@ class Admission:
                 seen.add(real)
                 pending += real.iterdir()
         if not os.path.lexists(path):
-            raise LauncherError.of("no-path", f"{name}: there is no {value} in the root")
+            hint = "a request takes no pattern; name a folder" if glob.has_magic(value) else None
+            raise LauncherError.of("no-path", f"{name}: there is no {value} in the root", hint=hint)
         return path
 
     def _settings(self, sent: Mapping[str, Any], found: list[Diagnostic]) -> Settings:

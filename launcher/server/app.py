@@ -134,9 +134,10 @@ def _jobs(store: JobStore) -> APIRouter:
     view = partial(views.view, store)
 
     @router.get("", response_model=models.JobList)
-    def list_jobs(name: str | None = None) -> Any:
-        """All, or those of one name."""
-        return {"jobs": [view(job) for job in store.all() if name in (None, job.name)]}
+    def list_jobs(name: str | None = None, status: models.Status | None = None) -> Any:
+        """All, or those of one name or status."""
+        jobs = (job for job in store.all() if name in (None, job.name))
+        return {"jobs": [view(job) for job in jobs if status in (None, job.status)]}
 
     @router.get("/{job_id}", response_model=models.JobView)
     def get_job(job_id: str) -> Any:

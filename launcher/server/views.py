@@ -5,10 +5,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.diagnostics import LauncherError
-from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import row_of, rows_in
 from launcher.server.jobs import Job, JobStore
-from launcher.server.models import JobView
+from launcher.server.models import JobView, Progress
 
 _LINES_READ = 8
 
@@ -22,26 +21,34 @@ def view(store: JobStore, job: Job) -> JobView:
         "observed": None,
     }
     try:
-        return JobView(**known | _of_its_run(folder, known))
+        lines = folder.latest_lines()
+        latest = known["progress"] | next(rows_in(reversed(lines)), {})
+        known["progress"] = Progress(**latest).model_dump()  # it stays if run.json is damaged
+        return JobView(**known | _of_its_run(folder.record(), lines, known))
     except LauncherError as damage:
         fault = damage.diagnostics[0].message
-    except (OSError, ValidationError, LookupError, TypeError) as damage:
+    except OSError as damage:
         fault = f"cannot read run.json or metrics.jsonl: {damage}"
+    except (ValidationError, LookupError, TypeError):
+        fault = "run.json or metrics.jsonl does not hold what a run writes there"
     known |= {"failure": job.failure or fault, "failure_code": job.failure_code or "bad-run"}
     return JobView(**known, fault=fault)
 
 
-def _of_its_run(folder: RunFolder, known: dict[str, Any]) -> dict[str, Any]:
-    record, lines = folder.record() or {}, folder.latest_lines()
-    latest = next(rows_in(reversed(lines)), {})
+def _of_its_run(
+    record: dict[str, Any] | None, lines: list[bytes], known: dict[str, Any]
+) -> dict[str, Any]:
+    if record is None and known["status"] == "succeeded":
+        raise LauncherError.of("no-run", "its run folder is gone, or has no run.json")
+    record = record or {}
     progress = known["progress"] | {"last_step": record.get("last_step")}
     evaluated = rows_in(line for line in reversed(lines) if b'"eval_loss"' in line)
     evaluation = next(evaluated, record.get("last_evaluation"))
-    if evaluation and evaluation["step"] <= latest.get("step", 0):
+    if evaluation and evaluation["step"] <= progress["step"]:
         progress["eval_loss"] = evaluation["eval_loss"]
     is_broken = any(line.endswith(b"\n") and not row_of(line) for line in lines[-_LINES_READ:])
     return {
-        "progress": progress | latest,
+        "progress": progress,
         "observed": record.get("observed"),
         "settings": record.get("settings", known["settings"]),
         "fault": "metrics.jsonl has a line that cannot be read" if is_broken else None,
