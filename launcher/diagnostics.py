@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import StrEnum
-from pathlib import PurePath
+from itertools import islice
+from pathlib import Path, PurePath
 from typing import Any, Literal, Self
+
+_NEIGHBOURS_READ = 5000
 
 
 class Source(StrEnum):
@@ -82,6 +85,17 @@ def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str
     longer = [name for name in by_lower if len(word) > stem and name.startswith(word)]
     close = longer if len(longer) == 1 else get_close_matches(word, by_lower, 1, closeness)
     return f"did you mean {by_lower[close[0]]}?" if close else None
+
+
+def did_you_mean_path(missing: str) -> str | None:
+    """Among what lies beside it."""
+    path = Path(missing)
+    try:
+        beside = [each.name for each in islice(path.parent.iterdir(), _NEIGHBOURS_READ)]
+    except (OSError, ValueError):
+        return None
+    close = get_close_matches(path.name, beside, 1, 0.8)
+    return f"did you mean {path.with_name(close[0])}?" if close and close != [path.name] else None
 
 
 def spelled(value: object) -> str:

@@ -71,6 +71,8 @@ def test_precisions_by_trainers_names():
     assert settings_of("--bf16").mixed_precision == "bf16"
     assert settings_of("--bf16 false --fp16").mixed_precision == "fp16"
     assert "conflict" in said(settings_of("--bf16 --fp16"), "error")
+    assert settings_of("--bf16 false", "full_shard").mixed_precision == "no"
+    assert settings_of("--fp16 false", "full_shard").mixed_precision == "bf16"
 
 
 @pytest.mark.parametrize(
@@ -112,3 +114,44 @@ def test_a_wrong_path_is_refused_before_torch(words):
     code = "import sys, launcher.cli as c; print(c.main(sys.argv[1:]), 'torch' in sys.modules)"
     output = python("-c", code, "train", *words.split(), cwd=ROOT).output
     assert "nowhere" in output and output.split()[-2:] == ["2", "False"], output
+
+
+def test_a_wrong_path_names_its_neighbour(tmp_path):
+    (tmp_path / "chats.jsonl").touch()
+    (tmp_path / "tiny").mkdir()
+    commands = {
+        "train chats.jsnl --model tiny": "did you mean chats.jsonl?",
+        "train chats.jsonl --model tinny": "did you mean tiny?",
+        "train chats.jsonl --model tiny --dry_run --output_dir chats.jsonl/run": "Not a directory",
+        "generate ./tinny --prompt hi": "did you mean tiny?",
+        "export tinny out": "did you mean tiny?",
+    }
+    code = "import sys, launcher.cli as c\n"
+    code += "for each in sys.argv[1:]: print('ended', c.main(each.split()), 'torch' in sys.modules)"
+    output = python("-uc", code, *commands, cwd=tmp_path).output
+    for hint, answer in zip(commands.values(), output.split("ended 2 False")[:-1], strict=True):
+        assert hint in answer
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train a.txt --lora_target_modules q_proj v_proj", "v_proj is left over.* commas"),
+        ("train --data_weights 1 0.5 a.txt b.txt", "0.5 is left over"),
+        ("explain --report_to tensorboard wandb", "wandb is left over"),
+        ("explain --bf16 auto", "auto is left over: --bf16 takes true or false"),
+        ("train a.txt --no-gradient-checkpointing", "write --gradient_checkpointing false"),
+    ],
+)
+def test_a_word_that_was_meant_for_a_flag_is_no_dataset(words, message, capsys):
+    assert main(words.split()) == 2
+    assert re.search(message, " ".join(capsys.readouterr().err.split()))
+
+
+def test_data_may_follow_a_switch():
+    assert parse(["--use_fsdp", "imdb"], "train").data == ["imdb"]
+    assert parse(["a/b", "--packing", "c/d", "--bf16", "e.txt"], "train").data == [
+        "a/b",
+        "c/d",
+        "e.txt",
+    ]

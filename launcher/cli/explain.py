@@ -16,7 +16,7 @@ from launcher.launch.request import gather_request, speaks_for_all
 
 def main(words: list[str]) -> int:
     parser = Parser("explain", "[--json] [SETTINGS] [DATA... TRAINING OPTIONS]")
-    parser.add_data()
+    parser.add_data(needed=False)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_recipe()
     parser.add_settings()

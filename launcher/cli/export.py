@@ -1,7 +1,9 @@
+import os
 from pathlib import Path
 
 from launcher import terminal
 from launcher.cli.parser import Parser
+from launcher.runs.checkpoints import no_checkpoint_at
 
 
 def main(words: list[str]) -> int:
@@ -18,6 +20,8 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     args = parser.read(words)
+    if not os.path.exists(args.checkpoint):
+        raise no_checkpoint_at(args.checkpoint)
 
     from launcher.model.export import export
     from launcher.quiet import quiet_libraries

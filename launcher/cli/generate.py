@@ -6,6 +6,7 @@ from launcher.cli.parser import Parser
 from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError, has_errors, warning
+from launcher.model.locating import refuse_a_wrong_path
 
 _OPTIONS = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
 
@@ -25,6 +26,7 @@ def main(words: list[str]) -> int:
     recipe = resolve_recipe("train", [args.recipe_layer()])
     if has_errors(recipe.diagnostics):
         raise LauncherError(*recipe.diagnostics)
+    refuse_a_wrong_path(args.model)
 
     from launcher.model.generating import Generator
     from launcher.quiet import quiet_libraries

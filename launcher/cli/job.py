@@ -16,10 +16,11 @@ from launcher.config.recipe_rules import (
 )
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.structures import SourceSpec
-from launcher.diagnostics import LauncherError, Source, has_errors
+from launcher.diagnostics import LauncherError, Source, did_you_mean_path, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request
 from launcher.model.locating import refuse_a_wrong_path
+from launcher.runs.files import check_can_be_made
 from launcher.runs.saved import (
     earlier_record,
     saved_for_auto,
@@ -51,6 +52,8 @@ def read_job(
             f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
         )
         raise LauncherError.of("no-run", message, hint="check --output_dir")
+    if args.unknown:  # an unknown flag may have taken the operand for its value
+        needs = set(needs) - {"data"}
     found = [*recipe.diagnostics, *check_complete(recipe, needs)]
     try:
         request = gather_request(profile, [args.settings_layer()], outer, saved, may_be_auto=True)
@@ -65,6 +68,7 @@ def read_job(
 
 def check_paths(recipe: Recipe) -> None:
     """Only those that lead nowhere, which takes no torch to see."""
+    check_can_be_made(Path(recipe.output_dir))
     of_the_hub = {each.path for each in recipe.sources() if each.config or each.revision}
     for key, name in recipe.inputs():
         if os.path.exists(name) or name in of_the_hub:
@@ -78,4 +82,5 @@ def check_paths(recipe: Recipe) -> None:
             refuse_a_wrong_path(name, key)
         else:
             message = f"{key}: there is no file at {name}"
-            raise LauncherError.of("no-path", message, recipe.origin(key))
+            hint = did_you_mean_path(name)
+            raise LauncherError.of("no-path", message, recipe.origin(key), hint=hint)

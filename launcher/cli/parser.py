@@ -1,6 +1,8 @@
 """argparse, with a flag for each declared option, spelled with `-` or `_`."""
 
 import argparse
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -49,6 +51,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, usage: str) -> None:
         self._flags: dict[str, bool] = {}  # whether each takes a value
         self._switches: set[str] = set()
+        self._lists: set[str] = set()
+        self._needs_data = False
         self._reads_settings = False
         self._declared: dict[str, argparse.Action] = {}
         description = COMMANDS[command][0].upper() + COMMANDS[command][1:] + "."
@@ -70,7 +74,8 @@ class Parser(argparse.ArgumentParser):
             self._declared["profile"] = self.add_argument(*flags, metavar="NAME|PATH", help=help)
         self.add_options("settings (they beat the profile)", KEYS.values())
 
-    def add_data(self) -> None:
+    def add_data(self, *, needed: bool = True) -> None:
+        self._needs_data = needed
         self.add_argument("data", nargs="*", metavar="DATA", help=RECIPE_KEYS["data"].help)
 
     def add_recipe(self) -> None:
@@ -84,6 +89,7 @@ class Parser(argparse.ArgumentParser):
             is_switch = option.kind is bool
             self._flags |= dict.fromkeys(flags, True)
             self._switches |= set(flags) if is_switch else set()
+            self._lists |= set(flags) if option.is_list else set()
             choices = f" One of {', '.join(map(str, option.choices))}." if option.choices else ""
             default = "" if option.default in (None, ()) else f" [{spelled(option.default)}]"
             self._declared[option.name] = group.add_argument(
@@ -102,14 +108,17 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str], *, stop_at_operand: bool = False) -> Arguments:
         """With `stop_at_operand`, the first operand and all that follows go to `rest` untouched."""
         args = Arguments(said={}, unknown=[], rest=[])
-        pending, ours = list(words), []
+        pending, ours, after_flags = list(words), [], {}
         while pending:
             if pending[0] == "--" or (stop_at_operand and not self._is_flag(pending[0])):
                 args.rest = pending[pending[0] == "--" :]
                 ours += [] if stop_at_operand else pending
                 break
             word = pending.pop(0)
-            ours += self._spell_flag(word, pending, args) if word.startswith("--") else [word]
+            spelled_out = self._spell_flag(word, pending, args) if word.startswith("--") else [word]
+            if spelled_out and pending:
+                after_flags[pending[0]] = spelled_out[0].partition("=")[0]
+            ours += spelled_out
         if args.unknown and not self._reads_settings:  # else they join the settings' errors
             raise LauncherError(*args.unknown)
         _, others = self.parse_known_args(ours, args)
@@ -117,9 +126,20 @@ class Parser(argparse.ArgumentParser):
             args.data += [word for word in others if word in args.rest or not word.startswith("-")]
             others = [word for word in others if word not in ("--", *args.data)]
             args.said["data"] = (args.data or None, "DATA")
+            if len(args.data) > self._needs_data:
+                self._refuse_strays({word: after_flags.get(word) for word in args.data})
         if others:
             self.error(f"unrecognized arguments: {' '.join(others)}")
         return args
+
+    def _refuse_strays(self, flag_before: Mapping[str, str | None]) -> None:
+        """A bare word that was meant for the flag before it would be looked up as a dataset."""
+        for word, flag in flag_before.items():
+            is_bare = re.fullmatch(r"[\w-]+|[\d.]+", word) and not os.path.lexists(word)
+            if is_bare and flag in self._switches | self._lists:
+                form = "true or false" if flag in self._switches else "one word, with commas: a,b"
+                message = f"{word} is left over: {flag} takes {form}"
+                raise LauncherError.of("usage", message, hint="if it is DATA, put it first")
 
     def _is_flag(self, word: str) -> bool:
         return word.startswith("--") or word in self._flags
@@ -147,6 +167,8 @@ class Parser(argparse.ArgumentParser):
         is_for_training = name in RECIPE_BY_ANY_NAME or name in FOREIGN
         if name == "data" and trains:
             return "DATA is the operand, and takes no flag"
+        if (switch := f"--{name.removeprefix('no_')}") in self._switches:
+            return f"write {switch} false"
         if is_for_training and not trains:
             where = "put it after the script" if self.prog.endswith(" run") else "leave it out"
             return f"`{self.prog}` takes no such training option; {where}"

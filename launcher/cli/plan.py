@@ -60,7 +60,7 @@ def main(words: list[str]) -> int:
 
 def _parse(words: list[str]) -> Arguments:
     parser = Parser("plan", "[DATA...] --model MODEL [--gpu_memory 80GB] [train's other flags]")
-    parser.add_data()
+    parser.add_data(needed=False)
     help = "to compare; by default --profile, or all shipped ones"
     parser.add_argument("--profiles", nargs="+", metavar="NAME|PATH", help=help)
     help = "of one GPU, for the hours; by default this machine's, or an A100's 312"

@@ -59,6 +59,9 @@ _RENAMED = {
     "dp_shard_size": "parallelism_config_dp_shard_size",
     "dp_replicate_size": "parallelism_config_dp_replicate_size",
     "tokens": "add_tokens",
+    "no_cuda": "use_cpu",
+    "train_batch_size": "batch_size",
+    "per_gpu_train_batch_size": "batch_size",
 }
 
 FOREIGN: dict[str, Foreign] = {
@@ -89,6 +92,8 @@ FOREIGN: dict[str, Foreign] = {
     **_all("similar", "reinit_weights", "`launcher pretrain`"),
     **_all("similar", "auto_resume_from_checkpoints", "--resume"),
     **_all("similar", "use_tensorboard use_wandb use_mlflow", "--report_to"),
+    **_all("similar", "max_train_samples", "a source's max_rows, in --data_sources"),
+    **_all("similar", "max_eval_samples", "--eval_rows"),
     **_all("similar", "data_seed", "--seed orders the data too"),
     **_all("always", "do_train", "the command trains", "true"),
     **_all("always", "average_tokens_across_devices", "every label of a step weighs alike", "true"),
@@ -156,9 +161,10 @@ FOREIGN: dict[str, Foreign] = {
     **_all("idle", """push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_revision
            hub_always_push hf_use_auth_token""",
            "nothing is uploaded; `hf upload` takes the run's model/ folder"),
-    **_all("idle", """log_level log_level_replica log_on_each_node disable_tqdm logging_dir
+    **_all("idle", """log_level log_level_replica log_on_each_node disable_tqdm
            logging_nan_inf_filter skip_memory_metrics""",
            "each rank logs in the run folder; --debug keeps libraries' warnings on screen"),
+    **_all("idle", "logging_dir", "trackers write to trackers/ in the run folder"),
     **_all("idle", """trackio_space_id trackio_bucket_id trackio_static_space_id wandb_entity
            wandb_watch wandb_log_model wandb_mode wandb_run_id""",
            "set the tracker's own variable, such as WANDB_ENTITY"),
@@ -175,7 +181,7 @@ FOREIGN: dict[str, Foreign] = {
     **_all("unsupported", """neftune_noise_alpha label_smoothing_factor use_rslora use_dora
            peft_use_rslora peft_use_dora lora_target_parameters loraplus_lr_ratio optim_args
            optim_target_modules unfrozen_parameters cosine_constant_lr_ratio do_predict
-           dataset_kwargs lora_fan_in_fan_out""", _YOUR_SCRIPT),
+           dataset_kwargs lora_fan_in_fan_out adafactor""", _YOUR_SCRIPT),
     **_all("unsupported", """model_init_kwargs model_config overrides_of_model_config
            router_aux_loss_coef""",
            "the model's config is taken as it is; edit it in a copy of the model's folder"),

@@ -10,7 +10,7 @@ from launcher.config.options import HUB_NAME
 from launcher.config.structures import SourceSpec
 from launcher.data.folders import Listing, list_folder, list_matches
 from launcher.data.readers import COMPRESSIONS, READERS, format_of
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, did_you_mean_path
 
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
 
@@ -23,7 +23,8 @@ _FORMATS = (
 def is_on_the_hub(name: str) -> bool:
     path = Path(name)
     in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
-    looks_local = os.path.lexists(path) or in_a_folder or format_of(path) in READERS
+    is_a_file_name = format_of(path) in READERS or (path.suffix and did_you_mean_path(name))
+    looks_local = os.path.lexists(path) or in_a_folder or is_a_file_name
     return not looks_local and bool(HUB_NAME.fullmatch(name))
 
 
@@ -51,9 +52,8 @@ def list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
     else:
         listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
     if not listing.files:
-        raise LauncherError.of(
-            "no-data", f"no data at {name}", hint=f"check the path; we read {_FORMATS}"
-        )
+        hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
+        raise LauncherError.of("no-data", f"no data at {name}", hint=hint)
     for each in listing.files:
         if format_of(each) not in READERS:
             message = f"{each} is not in a format that we read"

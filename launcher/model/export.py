@@ -28,7 +28,14 @@ from launcher.model.writing import (
     write_afresh,
     write_like_the_source,
 )
-from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, TENSORS, Checkpoint, list_checkpoints
+from launcher.runs.checkpoints import (
+    DESCRIPTION,
+    MANIFEST,
+    TENSORS,
+    Checkpoint,
+    list_checkpoints,
+    no_checkpoint_at,
+)
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
 
@@ -81,8 +88,7 @@ def _find_input(path: Path, merge: bool) -> tuple[Path, list[Diagnostic]]:
             remarks = [warning("not-the-result", message, hint=f"it is in {run.model}")]
         path = chosen.path
     elif not ((path / MANIFEST).exists() or (path / TENSORS).exists()):
-        hint = "name a run folder, or a checkpoints/step-N in one"
-        raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {path}", hint=hint)
+        raise no_checkpoint_at(path)
     if damage := Checkpoint(path).damage():
         hint = "name an earlier checkpoint"
         raise LauncherError.of("damaged-checkpoint", f"{path} is damaged: {damage}", hint=hint)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.config.options import HUB_NAME
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, did_you_mean_path
 
 
 def refuse_a_wrong_path(name: str, noun: str = "model") -> None:
@@ -13,8 +13,9 @@ def refuse_a_wrong_path(name: str, noun: str = "model") -> None:
         return
     is_a_path = not HUB_NAME.fullmatch(name) or name.endswith(".json")
     in_a_folder = "/" in name and os.path.isdir(Path(name).parent)
-    if is_a_path or (in_a_folder and not _may_be_on_the_hub(name)):
-        raise LauncherError.of("no-model", f"there is no {noun} at {name}")
+    hint = did_you_mean_path(name)
+    if is_a_path or ((in_a_folder or hint) and not _may_be_on_the_hub(name)):
+        raise LauncherError.of("no-model", f"there is no {noun} at {name}", hint=hint)
 
 
 def _may_be_on_the_hub(name: str) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.files import read_versioned, sync, sync_tree, write_json
 
 FORMAT_VERSION = 1
@@ -100,3 +101,8 @@ def _describe(path: Path) -> dict[str, Any]:
 def _digest_of(manifest: dict[str, Any]) -> str:
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def no_checkpoint_at(path: Path) -> LauncherError:
+    hint = did_you_mean_path(str(path)) or "name a run folder, or a checkpoints/step-N in one"
+    return LauncherError.of("no-checkpoint", f"there is no checkpoint at {path}", hint=hint)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,3 +109,17 @@ def check_replaceable(folder: Path) -> None:
         kind = "link" if folder.is_symlink() else "mount point"
         message = f"{folder} is a {kind}, and a model folder appears whole by replacing its path"
         raise LauncherError.of("bad-folder", message, hint="use a plain folder, or link its parent")
+
+
+def check_can_be_made(folder: Path) -> None:
+    """Writes nothing. It finds a file in the way, or too long a name."""
+    try:
+        with suppress(FileNotFoundError):
+            (folder / "inside").stat()
+    except OSError as failure:
+        raise cannot_write_to(folder, failure) from None
+
+
+def cannot_write_to(folder: Path, failure: OSError) -> LauncherError:
+    message = f"cannot write to {folder}: {failure.strerror}"
+    return LauncherError.of("bad-folder", message, hint="choose another --output_dir")

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from launcher.diagnostics import LauncherError
+from launcher.runs.files import cannot_write_to
 
 LOCK_FILES = _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
 
@@ -24,8 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise _in_use(folder) from None
     except OSError as failure:
-        message = f"cannot write to {folder}: {failure.strerror}"
-        raise LauncherError.of("bad-folder", message, hint="choose another --output_dir") from None
+        raise cannot_write_to(folder, failure) from None
     try:
         with suppress(OSError):
             holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", encoding="utf-8")

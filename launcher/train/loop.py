@@ -66,7 +66,7 @@ def _checked(metrics: dict[str, Any], *, scales_loss: bool) -> dict[str, Any]:
             raise RunError.of(
                 "not-finite",
                 f"the {name} is not finite at step {metrics['step']}: {metrics[name]}",
-                hint="the checkpoints are untouched; try --resume with a lower --learning_rate, "
-                "or bf16 in place of fp16",
+                hint="any checkpoints are untouched; try --resume with a lower --learning_rate"
+                + ", or bf16 in place of fp16" * scales_loss,
             )
     return metrics
