@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from functools import partial
@@ -51,16 +52,32 @@ def test_a_resume_with_no_step_left_refuses_what_would_train_nothing(
         "resume": True,
         "save_at_end": True,
     }
+    options["lora_rank"] = 2
     train(groups(2), pairs, tmp_path, **options)
     before = record(tmp_path)
-    for change in ({"learning_rate": 0.5}, {"mixed_precision": "bf16"}, {"batch_size": 1}):
-        refusal = str(attempt(groups(2), pairs, tmp_path, **options | change))
-        assert f"would train nothing:\n  {next(iter(change))}: " in refusal
+    changes = {"learning_rate": 0.5, "mixed_precision": "bf16", "lora_alpha": 64, "batch_size": 1}
+    for key, value in changes.items():
+        refusal = str(attempt(groups(2), pairs, tmp_path, **options | {key: value}))
+        assert re.search(f"would train nothing:\n  (global_)?{key}: ", refusal)
     assert record(tmp_path) == before
+
+    # As a longer try leaves it, if it fails at once.
+    before["recipe"]["learning_rate"]["value"] = 0.5
+    (tmp_path / "run.json").write_text(json.dumps(before))
+    assert "0.003 -> 0.5" in str(attempt(groups(2), pairs, tmp_path, learning_rate=None, **options))
+    assert len(train(groups(1), pairs, tmp_path, **options)) == 1
+    assert len(train(groups(1), pairs, tmp_path, gradient_accumulation_steps=2, **options)) == 1
     assert len(train(groups(2), pairs, tmp_path, save_dtype="bf16", **options)) == 1
     assert (
         len(train(groups(2), pairs, tmp_path, **options | {"max_steps": 2, "batch_size": 1})) == 2
     )
+
+
+def test_a_resume_cannot_take_back_epochs(groups, model, pairs, tmp_path):
+    options = {"model": model, "use_fsdp": True, "batch_size": 4, "save_at_end": True}
+    train(groups(2), pairs, tmp_path, epochs=1.9, **options)
+    assert "-> 1.2" in str(attempt(groups(2), pairs, tmp_path, epochs=1.2, resume=True))
+    assert attempt(groups(2), pairs, tmp_path, resume=True, **options) == 0
 
 
 def test_a_name_resumes_no_namesake(tmp_path, monkeypatch, capsys):

@@ -36,7 +36,7 @@ def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
     else:
         micro = min(recipe.batch_size, own)
     found = {MICRO: micro, PASSES: math.ceil(own / micro)}
-    said = [key for key in found if recipe.given(key) and not _is_from_before(recipe, key)]
+    said = [key for key in found if recipe.given(key) and not is_from_before(recipe, key)]
     is_other = len(said) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in said) != rows
     if is_other or any(found[key] != getattr(recipe, key) for key in said):
         theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in said)
@@ -52,7 +52,7 @@ def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
     return recipe
 
 
-def _is_from_before(recipe: Recipe, key: str) -> bool:
+def is_from_before(recipe: Recipe, key: str) -> bool:
     """What an earlier start was told, even if it is repeated, may have been for other ranks."""
     value = getattr(recipe, key)
     return any(each.origin.saved and each.value == value for each in recipe.history[key])

@@ -245,7 +245,7 @@ class Recipe(DataOptions):
         0, "Train a LoRA adapter of this rank; 0 trains all weights.", aliases=("lora_r",)
     )
     load_in_4bit: bool = option(False, "QLoRA: keep the blocks' frozen matrices in 4-bit NF4.")
-    lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.")
+    lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.", steers=True)
     lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", steers=True)
     lora_target_modules: tuple[str, ...] = option(
         (),

@@ -21,6 +21,7 @@ from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 from launcher.train.result import describe
 from launcher.train.schedule import is_due
+from launcher.train.trained_with import trained_with
 
 
 class Checkpointing:
@@ -29,7 +30,7 @@ class Checkpointing:
         self._recipe, self._learner, self._folder = run.recipe, learner, folder
         self._last_save = time.monotonic()
         self._places = [folder.checkpoints]  # where the best checkpoint may lie
-        self._evaluated = run.data.evaluation
+        self._evaluated, self._trained_with = run.data.evaluation, trained_with(run)
         self.best = Best.on(self._evaluated)
         self.store = CheckpointStore(
             folder.checkpoints,
@@ -98,6 +99,7 @@ class Checkpointing:
             "save_dtype": self._recipe.save_dtype,
             "saved_as": product.names if product.adapter_config else None,
             "best": asdict(self.best),
+            "trained_with": self._trained_with,
         }
         self.store.save(
             position.step, facts, self.best.step if self._recipe.load_best_model_at_end else None

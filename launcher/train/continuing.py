@@ -7,22 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.identity import START_OVER, differences
-from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.options import declared
 from launcher.config.recipe import DataOptions
 from launcher.config.recipe_rules import run_of
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
-from launcher.diagnostics import Diagnostic, Source, error, spelled, warning
+from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
-from launcher.runs.saved import changed_values, changes_since
-from launcher.train.best import Best
+from launcher.runs.saved import changes_since
 from launcher.train.preparation import PreparedRun
+from launcher.train.trained_with import changes_that_come_too_late
 
 _LAYERS = "set of trained layers"
-_ALSO_SHAPE_THE_WEIGHTS = ("mixed_precision", GLOBAL, MICRO, PASSES)
 _BEFORE_THEY_WERE_KEYS = {"optim": "adamw", "load_in_4bit": False}
 
 
@@ -37,7 +35,8 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
         yield error("bad-value", message, hint="it counts from the run's start")
     if _has_the_same_tokens(run, checkpoint):
-        yield from _changes_that_come_too_late(run, checkpoint)
+        start, record = _saved_position(checkpoint), _saved_record(checkpoint)
+        yield from changes_that_come_too_late(run, start, checkpoint.manifest(), record)
         return
     if not _is_the_same_data_read_better(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
@@ -61,27 +60,6 @@ def start_of(run: PreparedRun, checkpoint: Checkpoint | None) -> Position:
     if not _has_the_same_tokens(run, checkpoint) and _rows_have_shifted(run, checkpoint):
         return replace(_saved_position(checkpoint), offset=0)
     return _saved_position(checkpoint)
-
-
-def _changes_that_come_too_late(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-    """With no step left, the record would claim values that nothing was trained with."""
-    recipe, start = run.recipe, _saved_position(checkpoint)
-    best = Best.on(run.data.evaluation, checkpoint.manifest().get("best"))
-    if start.step < run.last_step(start) and not best.has_run_out_of(
-        recipe.early_stopping_patience
-    ):
-        return
-    record = _saved_record(checkpoint)
-    changes = "".join(
-        f"\n  {key}: {spelled(then)} -> {spelled(value)}"
-        for part, now in {"settings": run.placement.asked, "recipe": recipe}.items()
-        for key, then, value in changed_values(record.get(part, {}), now)
-        if now.declarations[key].steers or key in _ALSO_SHAPE_THE_WEIGHTS
-        if now.given(key) and now.origin(key).source is not Source.AUTO
-    )
-    if changes:
-        message = f"the run has ended at step {start.step}, so these would train nothing:{changes}"
-        yield error("other-job", message, hint=f"leave them out, train for longer, or {START_OVER}")
 
 
 def _has_moved(then: str, now: str) -> bool:

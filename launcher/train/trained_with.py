@@ -1,0 +1,53 @@
+"""The values that a checkpoint was trained with. With no step left, a resume must keep them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from launcher.config.batch import GLOBAL, MICRO, PASSES, is_from_before
+from launcher.data.steps import Position
+from launcher.diagnostics import Diagnostic, error, spelled
+from launcher.train.best import Best
+from launcher.train.preparation import PreparedRun
+
+
+def trained_with(run: PreparedRun) -> dict[str, Any]:
+    recipe = run.recipe
+    return {
+        **{key: getattr(recipe, key) for key, each in recipe.declarations.items() if each.steers},
+        "mixed_precision": run.placement.asked.mixed_precision,
+        GLOBAL: run.data.order.global_batch,
+    }
+
+
+def changes_that_come_too_late(
+    run: PreparedRun, start: Position, manifest: Mapping[str, Any], record: Mapping[str, Any]
+) -> Iterator[Diagnostic]:
+    """They would train nothing, and yet run.json and the saved model would carry them."""
+    recipe, best = run.recipe, Best.on(run.data.evaluation, manifest.get("best"))
+    is_out_of_patience = best.has_run_out_of(recipe.early_stopping_patience)
+    if start.step < run.last_step(start) and not is_out_of_patience:
+        return
+    then, now = manifest.get("trained_with") or _as_recorded(record), trained_with(run)
+    if all(not recipe.given(k) or is_from_before(recipe, k) for k in (GLOBAL, MICRO, PASSES)):
+        del now[GLOBAL]  # other ranks may save the model
+    changes = {
+        key: (then[key], value) for key, value in now.items() if then.get(key, value) != value
+    }
+    order = run.data.order
+    done, one_step = order.epochs_done(start), then.get(GLOBAL, order.global_batch) / order.items()
+    if not recipe.max_steps and done > recipe.epochs + one_step:
+        changes["epochs"] = (round(done, 2), recipe.epochs)
+    if changes:
+        message = f"the run has ended at step {start.step}, so these would train nothing:"
+        message += "".join(
+            f"\n  {k}: {spelled(a)} -> {spelled(b)}" for k, (a, b) in changes.items()
+        )
+        longer = "--early_stopping_patience" if is_out_of_patience else "--max_steps or --epochs"
+        hint = f"keep the earlier values, raise {longer}, or choose another --output_dir"
+        yield error("other-job", message, hint=hint)
+
+
+def _as_recorded(record: Mapping[str, Any]) -> dict[str, Any]:
+    """For a checkpoint of the first release."""
+    both = record.get("settings", {}) | record.get("recipe", {})
+    return {key: entry["value"] for key, entry in both.items() if key != GLOBAL}
