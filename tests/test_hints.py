@@ -138,6 +138,8 @@ def test_a_wrong_path_names_its_neighbour(tmp_path):
     [
         ("train a.txt --lora_target_modules q_proj v_proj", "v_proj is left over.* commas"),
         ("train --data_weights 1 0.5 a.txt b.txt", "0.5 is left over"),
+        ("train --recipe r.yaml --lora_target_modules q self_attn.v", "self_attn.v is left over"),
+        ("train --resume --add_tokens <a> </a>", "</a> is left over"),
         ("explain --report_to tensorboard wandb", "wandb is left over"),
         ("explain --bf16 auto", "auto is left over: --bf16 takes true or false"),
         ("train a.txt --no-gradient-checkpointing", "write --gradient_checkpointing false"),
@@ -150,6 +152,8 @@ def test_a_word_that_was_meant_for_a_flag_is_no_dataset(words, message, capsys):
 
 def test_data_may_follow_a_switch():
     assert parse(["--use_fsdp", "imdb"], "train").data == ["imdb"]
+    for flag in (["--packing", "true"], ["--packing=true"], ["--data_weights", "3,1"]):
+        assert parse([*flag, "imdb", "ag_news"], "train").data == ["imdb", "ag_news"]
     assert parse(["a/b", "--packing", "c/d", "--bf16", "e.txt"], "train").data == [
         "a/b",
         "c/d",

@@ -2,8 +2,8 @@
 
 import argparse
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from launcher.cli import COMMANDS
@@ -108,17 +108,14 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str], *, stop_at_operand: bool = False) -> Arguments:
         """With `stop_at_operand`, the first operand and all that follows go to `rest` untouched."""
         args = Arguments(said={}, unknown=[], rest=[])
-        pending, ours, after_flags = list(words), [], {}
+        pending, ours = list(words), []
         while pending:
             if pending[0] == "--" or (stop_at_operand and not self._is_flag(pending[0])):
                 args.rest = pending[pending[0] == "--" :]
                 ours += [] if stop_at_operand else pending
                 break
             word = pending.pop(0)
-            spelled_out = self._spell_flag(word, pending, args) if word.startswith("--") else [word]
-            if spelled_out and pending:
-                after_flags[pending[0]] = spelled_out[0].partition("=")[0]
-            ours += spelled_out
+            ours += self._spell_flag(word, pending, args) if word.startswith("--") else [word]
         if args.unknown and not self._reads_settings:  # else they join the settings' errors
             raise LauncherError(*args.unknown)
         _, others = self.parse_known_args(ours, args)
@@ -126,19 +123,25 @@ class Parser(argparse.ArgumentParser):
             args.data += [word for word in others if word in args.rest or not word.startswith("-")]
             others = [word for word in others if word not in ("--", *args.data)]
             args.said["data"] = (args.data or None, "DATA")
-            if len(args.data) > self._needs_data:
-                self._refuse_strays({word: after_flags.get(word) for word in args.data})
+            needs_one = self._needs_data and not (vars(args).get("recipe") or "resume" in args.said)
+            if len(args.data) > needs_one:
+                self._refuse_strays(words, args.data)
         if others:
             self.error(f"unrecognized arguments: {' '.join(others)}")
         return args
 
-    def _refuse_strays(self, flag_before: Mapping[str, str | None]) -> None:
-        """A bare word that was meant for the flag before it would be looked up as a dataset."""
-        for word, flag in flag_before.items():
-            is_bare = re.fullmatch(r"[\w-]+|[\d.]+", word) and not os.path.lexists(word)
-            if is_bare and flag in self._switches | self._lists:
-                form = "true or false" if flag in self._switches else "one word, with commas: a,b"
-                message = f"{word} is left over: {flag} takes {form}"
+    def _refuse_strays(self, words: Sequence[str], data: Sequence[str]) -> None:
+        """A word that was meant for the flag before it would be looked up as a dataset."""
+        flags = [f"--{canonical(word[2:])}" if word.startswith("--") else "" for word in words]
+        for index, word in enumerate(words):
+            if index > 0 and flags[index - 1] in self._switches:
+                fault = f"{flags[index - 1]} takes true or false"
+            elif index > 1 and flags[index - 2] in self._lists and "," not in words[index - 1]:
+                fault = f"{flags[index - 2]} takes one word, with commas: a,b"
+            else:
+                continue
+            if word in data and not _is_like_a_source(word):
+                message = f"{word} is left over: {fault}"
                 raise LauncherError.of("usage", message, hint="if it is DATA, put it first")
 
     def _is_flag(self, word: str) -> bool:
@@ -176,3 +179,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise LauncherError.of("usage", message, hint=f"usage: {self.usage}")
+
+
+def _is_like_a_source(word: str) -> bool:
+    from launcher.data.readers import READERS, format_of  # pyarrow takes a moment to import
+
+    is_a_place = os.path.lexists(word) or "*" in word or "/" in word.removeprefix("</")
+    return is_a_place or format_of(Path(word)) in READERS
