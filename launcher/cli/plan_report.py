@@ -7,6 +7,7 @@ from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.terminal import counted, size
 
 _PARTS = ("params", "grads", "optim", "gathered", "activ", "loss")
+_UNITS = ((3600, "h", 3600), (120, "min", 60), (1, "s", 1), (0, "ms", 1e-3))  # and from when
 
 
 def show_plan(plan: dict[str, Any], usable_share: float) -> None:
@@ -56,7 +57,7 @@ def _of_the_job(row: dict[str, Any]) -> list[str]:
 
 
 def _span(fast: float, slow: float) -> str:
-    unit, seconds = ("h", 3600) if slow >= 3600 else ("min", 60) if slow >= 120 else ("s", 1)
+    unit, seconds = next((unit, seconds) for least, unit, seconds in _UNITS if slow >= least)
     low, high = (f"{each / seconds:,.{0 if fast >= 10 * seconds else 1}f}" for each in (fast, slow))
     return f"{low} to {high} {unit}"
 
