@@ -133,7 +133,7 @@ def test_refusals_queue_nothing(serve, model, tmp_path):
         ({"training_data_dir": "data/*"}, "there is no"),
         ({"fsdp_sharding_stratgy": 2}, "did you mean fsdp_sharding_strategy"),
         ({"use_fsdp": False, "fsdp_sharding_strategy": "FULL_SHARD"}, "contradicts"),
-        ({"training_data_dir": None}, "training_data_dir is missing"),
+        ({"training_data_dir": None}, "data or training_data_dir is missing"),
         ({"epochs": "many"}, "takes a number"),
         ({"num_processes": 9}, "limit of 8"),
         ({"text_column": "a\0"}, "cannot be printed"),

@@ -20,7 +20,6 @@ from launcher.diagnostics import LauncherError, Source, did_you_mean_path, has_e
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request
 from launcher.model.locating import refuse_a_wrong_path
-from launcher.runs.files import check_can_be_made
 from launcher.runs.saved import (
     earlier_record,
     saved_for_auto,
@@ -68,7 +67,6 @@ def read_job(
 
 def check_paths(recipe: Recipe) -> None:
     """Only those that lead nowhere, which takes no torch to see."""
-    check_can_be_made(Path(recipe.output_dir))
     of_the_hub = {each.path for each in recipe.sources() if each.config or each.revision}
     for key, name in recipe.inputs():
         if os.path.exists(name) or name in of_the_hub:

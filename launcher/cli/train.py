@@ -1,5 +1,6 @@
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from launcher import terminal
@@ -11,6 +12,7 @@ from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.launch.request import speaks_for_all
 from launcher.launch.slurm import adopt_slurm_task
 from launcher.process import without_garbage_collection
+from launcher.runs.files import check_can_be_made
 from launcher.streams import outliving_the_screen
 
 
@@ -21,6 +23,7 @@ def main(words: list[str], task: Task = "train") -> int:
         request, recipe = read_job(args, task)
         if resolve(request).num_machines == 1:  # else the others must hear of it, once they meet
             check_paths(recipe)
+            check_can_be_made(Path(recipe.output_dir))
         # torch is imported only now, so that bad input is refused at once.
         with without_garbage_collection():
             from launcher.launch.training import train

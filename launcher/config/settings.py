@@ -419,7 +419,7 @@ class Shorthands:
         aliases=("activation_checkpointing",),
     )
     torch_compile: bool = option(None, "dynamo_backend: inductor, unless one is given beside it.")
-    fp16: bool = _in(TOP, None, "The old spelling of mixed_precision: fp16.")
+    fp16: bool = _in(TOP, None, "The old spelling of mixed_precision: fp16. false leaves bf16 on.")
     use_cpu: bool = _in(
         TOP, None, "true means --device cpu.", aliases=("cpu",), variable="ACCELERATE_USE_CPU"
     )

@@ -14,16 +14,19 @@ def refuse_a_wrong_path(name: str, noun: str = "model") -> None:
     is_a_path = not HUB_NAME.fullmatch(name) or name.endswith(".json")
     in_a_folder = "/" in name and os.path.isdir(Path(name).parent)
     hint = did_you_mean_path(name)
-    if is_a_path or ((in_a_folder or hint) and not _may_be_on_the_hub(name)):
-        raise LauncherError.of("no-model", f"there is no {noun} at {name}", hint=hint)
+    if not (is_a_path or in_a_folder or hint):
+        return
+    if not (is_on_the_hub := not is_a_path and _is_on_the_hub(name)):
+        silence = ", and the Hub does not answer" * (is_on_the_hub is None)
+        raise LauncherError.of("no-model", f"there is no {noun} at {name}{silence}", hint=hint)
 
 
-def _may_be_on_the_hub(name: str) -> bool:
-    """A folder here may be called like an owner there."""
+def _is_on_the_hub(name: str) -> bool | None:
+    """A folder here may be called like an owner there. None if the Hub cannot be asked."""
     from huggingface_hub import constants, repo_exists
 
     if Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").exists():
         return True
-    with suppress(Exception):  # offline, or the Hub does not answer
+    with suppress(Exception):
         return repo_exists(name)
-    return False
+    return None

@@ -60,7 +60,7 @@ class Admission:
         if self.default_model:
             sent.setdefault("model", self.default_model)
         if complete and not found:
-            needed = {_DATA: f"data, or {_DATA},", "model": "model"}
+            needed = {_DATA: f"data or {_DATA}", "model": "model"}
             found += [
                 error("missing-key", f"{needed[k]} is missing") for k in needed if k not in sent
             ]
