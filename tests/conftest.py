@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from hypothesis import settings
 from launcher.config.environment import steers_accelerate
 
 gc.set_threshold(200_000)  # as `site/sitecustomize.py` does
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a spinning thread would take a rank's core
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import our modules
+sys.dont_write_bytecode = False
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -24,6 +28,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
+    import torch
+
+    torch.set_num_threads(1)  # the models are tiny
     for name in filter(steers_accelerate, list(os.environ)):
         del os.environ[name]
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("huggingface"))

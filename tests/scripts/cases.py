@@ -1,5 +1,6 @@
 """Run under `launcher run`: each case is a small script, given its own settings and a clean slate."""
 
+import gc
 import json
 import os
 import shlex
@@ -19,6 +20,7 @@ from launcher.diagnostics import LauncherError
 from launcher.launch.request import gather_request
 from launcher.scripts import session
 
+gc.freeze()  # each Trainer collects garbage, and would walk all that was imported
 cases_file, model_folder, out = sys.argv[1:]
 ROWS = [
     {"input_ids": [(i * j) % 250 for j in range(16)], "labels": [(i * j) % 250 for j in range(16)]}
