@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -176,11 +177,22 @@ def test_early_stopping_keeps_its_count_and_its_end(script, tmp_path):
         assert len(losses(tmp_path)) == 4 and steps(tmp_path) == [3, 4]
 
 
-def test_a_callbacks_copy_can_be_resumed(script, whole, tmp_path):
-    words = ["--save_steps", 2, "--backup", backup := tmp_path / "backup"]
-    run(*GATHERED, *script(tmp_path / "out", *words), fault=stop_in(2))
-    assert "continuing from" in run(*GATHERED, "--resume", *script(backup)).ok().output
-    assert losses(backup) == losses(whole)[2:]
+def test_a_callbacks_copy_has_a_slow_ranks_file_and_can_be_resumed(script, whole, tmp_path):
+    words = ["--save_steps", 4, "--backup", backup := tmp_path / "backup"]
+    slow = At(4, partial(time.sleep, 0.5), "_save_rng_state")
+    run(*GATHERED, *script(tmp_path / "out", *words), fault=slow).ok()
+    shutil.rmtree(backup / "checkpoint-7")
+    output = run(*GATHERED, "--resume", *script(backup)).ok().output
+    assert "continuing from" in output and "not-restored" not in output
+    assert losses(backup) == losses(whole)[4:]
+
+
+def test_a_ranks_missing_random_state_is_told_and_keeps_the_batch(script, whole, cut_off):
+    for name in ("manifest.json", "rng_state_1.pth"):
+        (cut_off / "checkpoint-4" / name).unlink()
+    output = run(*GATHERED, "--resume", *script(cut_off)).ok().output
+    assert "checkpoint-4 has the random state of 1 of 2 ranks" in output
+    assert losses(cut_off) == losses(whole)
 
 
 def test_saves_of_weights_alone_never_push_out_the_last_whole_one(script, whole, cut_off):

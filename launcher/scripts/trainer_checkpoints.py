@@ -27,12 +27,13 @@ from launcher.runs.files import sync
 
 STATE = "trainer_state.json"
 _UNFINISHED = ".unfinished"
+_RANDOM_STATE = "rng_state*.pth"
 _NEEDED = {  # any one of each
     STATE: [STATE],
     "the weights": ["*model*.safetensors", "*model*.bin", "pytorch_model_fsdp_0/.metadata"],
     "the optimizer": ["optimizer.pt", "optimizer.bin", "optimizer_0/.metadata"],
     "scheduler.pt": ["scheduler.pt"],
-    "the random state": ["rng_state*.pth"],
+    "the random state": [_RANDOM_STATE],
 }
 
 
@@ -55,6 +56,11 @@ class TrainerCheckpoint(Checkpoint):
         with suppress(OSError, ValueError, KeyError):
             return self.manifest()["weights_only"]
         return False
+
+    @property
+    def random_states(self) -> int:
+        """Each rank writes its own, and stock Trainer waits for none of them."""
+        return len(list(self.path.glob(_RANDOM_STATE)))
 
     def state(self) -> dict[str, Any]:
         return json.loads((self.path / STATE).read_bytes())

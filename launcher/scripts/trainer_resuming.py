@@ -119,11 +119,10 @@ def keep_the_batch(
 def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch | None:
     if checkpoint.is_sealed:
         return Batch(**checkpoint.manifest()["batch"])
-    ranks = len(list(checkpoint.path.glob("rng_state*.pth"))) or now.ranks
-    if (arguments := checkpoint.path / "training_args.bin").exists():
-        with suppress(Exception):  # its class may be gone
-            return Batch.of(torch.load(arguments, weights_only=False), ranks)
-    return now if ranks == now.ranks else None
+    with suppress(Exception):  # the file, or its class, may be gone
+        then = torch.load(checkpoint.path / "training_args.bin", weights_only=False)
+        return Batch.of(then, then.world_size)
+    return now if checkpoint.random_states in (0, now.ranks) else None
 
 
 def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]:
@@ -135,6 +134,9 @@ def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]
     if isinstance(trainer.train_dataset, IterableDataset):
         message = "Trainer finds its place in a stream only during the first pass over it"
         yield warning("not-restored", message, hint="after that, the rows will differ")
+    if 0 < (states := checkpoint.random_states) < args.world_size:
+        message = f"{checkpoint.path} has the random state of {states} of {args.world_size} ranks"
+        yield warning("not-restored", f"{message}, so dropout and sampling will differ")
     then = checkpoint.manifest().get("learning_rate") if checkpoint.is_sealed else None
     if then not in (None, args.learning_rate):
         message = f"learning_rate: Trainer goes on with the checkpoint's {then:g}"

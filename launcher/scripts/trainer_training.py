@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from transformers import TrainerCallback
 from transformers import trainer as trainer_module
@@ -18,7 +19,7 @@ from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import Writer, naming_the_cause
 from launcher.diagnostics import Diagnostic, LauncherError, note
-from launcher.fsdp.ranks import from_first_rank, on_first_rank
+from launcher.fsdp.ranks import from_first_rank, on_first_rank, patient_group
 from launcher.runs.checkpoints import remove_partial_checkpoints
 from launcher.scripts.session import Session
 from launcher.scripts.supervision import Supervision
@@ -162,6 +163,7 @@ class _Keeper(TrainerCallback):
             ),
         ):
             original(*args, **kwargs)
+            dist.barrier(patient_group())  # a callback on rank 0 may copy or upload it next
         if not self.trainer.control.should_save:  # a script's own call, with no `on_save` to come
             self._seal()
 
