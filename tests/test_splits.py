@@ -56,12 +56,19 @@ def models(tmp_path_factory):
     }
 
 
+def held_out(pairs):
+    """Five rows, which no count of ranks divides."""
+    if not (path := pairs.with_name("held-out.jsonl")).exists():
+        tiny.write_pairs(path, rows=5)
+    return path
+
+
 def train(ranks, pairs, out, **options):
     """Steps of `ROWS` rows, with an evaluation after each, on a model that is shown to be split."""
     tensor, context = options.get(TENSOR, 1), options.get(CONTEXT, 1)
     data_ranks = ranks.size // tensor // context
-    usual = {"use_fsdp": True, "max_steps": 3, "eval_data": pairs, "eval_steps": 2, "batch_size": 1}
-    usual["gradient_accumulation_steps"] = ROWS // data_ranks
+    usual = {"use_fsdp": True, "max_steps": 3, "eval_data": held_out(pairs), "eval_steps": 2}
+    usual |= {"batch_size": 1, "gradient_accumulation_steps": ROWS // data_ranks}
     assert attempt(ranks, pairs, out, **usual | options) == 0
     seen = record(out)["observed"]
     shards = context * (1 if options.get("fsdp_sharding_strategy") else data_ranks)
@@ -86,9 +93,9 @@ def test_a_step_does_not_depend_on_the_split(groups, models, pairs, tmp_path, fa
     losses, norms, plain = plain_training(model, pairs, ROWS, metrics(tmp_path, "learning_rate"))
     assert found == approx(losses, abs=1e-5)
     assert metrics(tmp_path, "grad_norm") == approx(norms, abs=1e-4)
-    expected = approx(mean_loss(plain, model, pairs), abs=1e-5)
+    expected = approx(mean_loss(plain, model, held_out(pairs)), abs=1e-5)
     assert metrics(tmp_path, "eval_loss")[-1] == expected
-    assert mean_loss(load(tmp_path / "model"), model, pairs) == expected
+    assert mean_loss(load(tmp_path / "model"), model, held_out(pairs)) == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 4}, {"optim": "adamw_8bit"}], ids=str)
@@ -182,7 +189,8 @@ def test_qlora_is_that_of_bitsandbytes_and_peft(groups, pairs, tmp_path, family)
         assert found == approx(losses, abs=1e-5)
         assert metrics(out, "grad_norm") == approx(norms, abs=1e-4)
     adapted = PeftModel.from_pretrained(in_4_bits(model), out / "model").train()
-    assert mean_loss(adapted, model, pairs) == approx(metrics(out, "eval_loss")[-1], abs=1e-5)
+    found = mean_loss(adapted, model, held_out(pairs))
+    assert found == approx(metrics(out, "eval_loss")[-1], abs=1e-5)
 
 
 def _dtypes_of_gathers(pairs, options):
@@ -216,6 +224,6 @@ def test_a_4_bit_checkpoint_trains_as_its_source_does_and_merges_to_16_bits(
 
     export(out, merged := tmp_path / "merged", merge=True, dtype_name=None, trust_remote_code=False)
     assert {each.dtype for each in load(merged).parameters()} == {torch.bfloat16}
-    found = mean_loss(load(merged).float(), source, pairs)
+    found = mean_loss(load(merged).float(), source, held_out(pairs))
     assert found == approx(metrics(out, "eval_loss")[-1], abs=5e-3)
     assert "needs an adapter" in str(attempt(groups(2), pairs, tmp_path / "no", model=packed))
