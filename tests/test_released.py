@@ -2,7 +2,7 @@
 
 import json
 import os
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -28,8 +28,7 @@ runs = pytest.mark.parametrize("name", ["sharded", "gathered", "lora"])
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def root(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(request.param, tmp_path)  # Python 3.11.2 has no `filter`
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
