@@ -21,8 +21,8 @@ ifndef OUT
 OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
-.PHONY: install train lint test quick test-oldest test-newest docs bench bench-data bench-footprint \
-	bench-auto bench-polling bench-quality gpu-check faults slurm-test
+.PHONY: install train lint test quick test-gpu test-oldest test-newest docs bench bench-data \
+	bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -51,11 +51,15 @@ lint: $(INSTALLED)
 # Two workers: one computes while the other waits for a process or a collective.
 PYTEST := pytest --numprocesses 2 --dist loadfile
 
+# These two see no GPU, so that they test the same on every machine.
 test: lint
-	$(BIN)/$(PYTEST) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/$(PYTEST) -m "not gpu" $(ARGS)
 
 quick: lint
-	$(BIN)/$(PYTEST) -m "not ranks" $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/$(PYTEST) -m "not gpu and not ranks" $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/$(PYTEST) -m gpu $(ARGS)
 
 # The lowest versions that pyproject.toml admits, and the newest. Each takes several GB.
 test-oldest: RESOLUTION := lowest-direct
@@ -67,7 +71,7 @@ test-oldest test-newest: test-%: $(INSTALLED)
 		--extra optim --extra qlora --extra plot --extra server --extra tensorboard -o .venv-$*/versions.txt
 	$(BIN)/uv pip install --quiet --python .venv-$* --constraint .venv-$*/versions.txt \
 		--compile-bytecode --editable '.[dev]'
-	.venv-$*/bin/$(PYTEST) $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv-$*/bin/$(PYTEST) -m "not gpu" $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/launcher schema > accelerate_configs/profile.schema.json

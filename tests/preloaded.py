@@ -4,7 +4,14 @@ import gc
 from functools import cache
 from importlib import import_module
 
+from launcher.extras import hide_from_transformers
+
 gc.disable()
+# Importing these starts CUDA where there is a GPU, and no forked process could then use it.
+if import_module("launcher.fsdp.placement").count_gpus():
+    hide_from_transformers("torchao")
+else:
+    import_module("bitsandbytes")  # peft imports it for any adapter
 for name in [
     "launcher.launch.training",
     "launcher.launch.doctoring",
@@ -13,7 +20,6 @@ for name in [
     "launcher.planning.auto",
     "launcher.planning.describing",
     "launcher.planning.plan",
-    "bitsandbytes",  # peft imports it for any adapter
     "peft",
     "pytest",
     "torch._dynamo",

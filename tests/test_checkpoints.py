@@ -165,7 +165,7 @@ def test_a_new_seed_orders_the_rows_from_the_next_epoch_on(groups, model, pairs,
     assert metrics(run, "tokens") == old[:3] + new[3:]
 
 
-def _through_a_bare_store(folder):
+def _through_a_bare_store(folder, device):
     """A model and an optimizer that the trainer has never seen. One layer gets no gradient."""
 
     def build(seed):
@@ -184,12 +184,12 @@ def _through_a_bare_store(folder):
         )
 
     def step(model, optimizer):
-        model[0](torch.ones(4)).square().sum().backward()
+        model[0](torch.ones(4, device=device)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         return model[0].weight.full_tensor()
 
-    join_ranks(api.resolve(), "cpu")
+    join_ranks(api.resolve(), device)
     model, optimizer, store = build(0)
     step(model, optimizer)
     with store:
@@ -206,12 +206,11 @@ def _threads():
 
 
 def test_the_store_takes_any_stateful_things_and_leaves_no_thread(groups, tmp_path):
-    if groups(2).device != "cpu":
-        pytest.skip("the model is built on CPUs")
-    for shape, same in groups(2).run(_through_a_bare_store, tmp_path / "first"):
+    device = groups(2).device
+    for shape, same in groups(2).run(_through_a_bare_store, tmp_path / "first", device):
         assert shape == (2, 4) and same
     before = groups(2).run(_threads)
-    groups(2).run(_through_a_bare_store, tmp_path / "second")
+    groups(2).run(_through_a_bare_store, tmp_path / "second", device)
     until(lambda: all(map(operator.le, groups(2).run(_threads), before)), seconds=5)
 
 

@@ -73,7 +73,7 @@ def _peaks(text, options, task):
     with saving, Watch(run.folder.log(accelerator.process_index), 60) as watch:
         save_result(run, learner, watch)
     peaks = (
-        each.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+        each.get_tracker_snapshot("peak")[next(learner.model.parameters()).device]["Total"]
         for each in (starting, saving)
     )
     return [(peak / 4 - run.census.parameters / 4) / max(run.census.blocks) for peak in peaks]
@@ -81,10 +81,9 @@ def _peaks(text, options, task):
 
 @pytest.mark.parametrize(("family", "task"), [("llama", "pretrain"), ("mixtral", "train")])
 def test_starting_and_saving_add_two_blocks_at_most(groups, text, tmp_path, family, task):
-    if groups(4).device != "cpu":
-        pytest.skip("it counts CPU memory")
     model = tiny.save(tmp_path / "m", family, num_hidden_layers=8, intermediate_size=512)
-    options = {"model": model, "use_fsdp": True, "device": "cpu", "output_dir": tmp_path / "out"}
+    options = {"model": model, "use_fsdp": True, "output_dir": tmp_path / "out"}
+    options["device"] = groups(4).device
     for peaks in groups(4).run(_peaks, text, options, task):
         assert 0 < max(peaks) < 2.2  # with the embedding
 
