@@ -57,6 +57,8 @@ def wrap_with_fsdp1(
     )
     if on_cpu:
         torch_internals.keep_gathered_weights_on_cpu_ranks(wrapped)
+    else:
+        torch_internals.pin_offloaded_shards_now(wrapped)
     torch_internals.restore_frozen_parameters_after_backward(wrapped)
     torch_internals.keep_units_trainable_across_a_reference_pass(wrapped)
     torch_internals.let_tied_weights_take_any_gradient(wrapped)

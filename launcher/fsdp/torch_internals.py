@@ -190,6 +190,20 @@ def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
             module._handle.to_cpu = nullcontext  # type: ignore[method-assign,assignment]
 
 
+def pin_offloaded_shards_now(model: nn.Module) -> None:
+    """Keeps each parameter a view of the shard that FSDP1 trains.
+
+    FSDP1 pins a shard at its first use, which makes a copy, and moves the parameters over only
+    after a forward pass. A checkpoint that is loaded in between would go into the old memory.
+    """
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        handle: Any = module._handle
+        if handle and handle._offload_params:
+            handle.flat_param.data = handle.flat_param.data.pin_memory()
+            if handle._use_orig_params:
+                handle._use_sharded_views()
+
+
 def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
     """Under NO_SHARD, FSDP1 leaves plain views in a frozen unit, and then takes them as its own."""
     handles: list[Any] = [each._handle for each in FullyShardedDataParallel.fsdp_modules(model)]
