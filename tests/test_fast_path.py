@@ -1,6 +1,7 @@
 """Each piece of the tuned path gives the plain path's loss and gradients."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,13 +9,17 @@ import tiny
 import torch
 import varlen
 from resolving import recipe_of
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
 
 import launcher
-from launcher.data.batches import collate
+from launcher.data.batches import Batch, collate
 from launcher.diagnostics import RunError
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.fast_path import TUNED_FAMILIES
+from launcher.model.loss import ChunkedLoss
 from launcher.model.stored import StoredModel
 from launcher.model.weights import Base
 
@@ -44,7 +49,7 @@ def loss_and_gradients(model, rows, **options):
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
 @pytest.mark.parametrize("family", sorted(TUNED_FAMILIES))
 def test_tuned_equals_plain(family, lengths, monkeypatch):
-    monkeypatch.setattr("launcher.model.loss.CHUNK_ELEMENTS", {"cpu": 261 * 5})
+    monkeypatch.setattr("launcher.model.loss._LOGITS_IN_A_CHUNK", 261 * 5)
     options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
     _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
     pieces, *tuned = loss_and_gradients(
@@ -127,3 +132,50 @@ def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
             draft.loss(model, batch), draft.loss(model, collate(rows, draft.shaping))
         )
     assert len(shapes) <= (3 if tuned else 1)
+
+
+def _head_alone(head, hidden, targets, device="cpu", backend="no"):
+    """The chunked loss of a model that is nothing but its head."""
+
+    def model(hidden, use_cache):
+        return SimpleNamespace(logits=head(hidden))
+
+    batch = Batch({"hidden": hidden[None]}, torch.arange(len(targets)), targets, True)
+    return ChunkedLoss(head, device, backend)(model, batch)[0]
+
+
+def test_a_lower_loss_scale_cures_an_overflow_of_the_heads_gradient():
+    """Large activations that all predict one token add up to more than fp16 holds."""
+    head = torch.nn.Linear(4, 8, bias=False, dtype=torch.float16)
+    torch.nn.init.zeros_(head.weight)
+    hidden, targets = torch.full((600, 4), 200.0, dtype=torch.float16), torch.zeros(600).long()
+    (_head_alone(head, hidden, targets) / 600).backward()
+    torch.testing.assert_close(head.weight.grad[0], torch.full((4,), -200 * 7 / 8).half())
+
+
+def test_a_gpus_chunk_is_all_that_is_held_beside_the_gradients():
+    vocabulary, width, tokens = 49152, 576, 4096
+    with FakeTensorMode():
+        head = torch.nn.Linear(width, vocabulary, bias=False, dtype=torch.bfloat16)
+        hidden = torch.zeros(tokens, width, dtype=torch.bfloat16, requires_grad=True)
+        with (tracker := MemTracker()):
+            _head_alone(head, hidden, torch.zeros(tokens).long(), device="cuda")
+    (peak,) = (each["Total"] for each in tracker.get_tracker_snapshot("peak").values())
+    gradients, chunk = 4 * vocabulary * width, 8 * 512 * vocabulary
+    assert gradients + chunk < peak < 1.05 * (gradients + chunk + head.weight.nbytes)
+
+
+def test_the_chunk_is_compiled_with_the_model_for_any_length(monkeypatch):
+    monkeypatch.setattr("launcher.model.loss._LOGITS_IN_A_CHUNK", 8 * 8)
+    torch.compiler.reset()
+    counter, found = CompileCounterWithBackend("aot_eager"), {}
+    for backend in ("no", counter):
+        torch.manual_seed(0)
+        head, found[backend] = torch.nn.Linear(4, 8, bias=False), []
+        for tokens in (19, 21, 30, 12):
+            hidden = torch.randn(tokens, 4, requires_grad=True)
+            loss = _head_alone(head, hidden, torch.arange(tokens) % 8, backend=backend)
+            found[backend] += [loss, *torch.autograd.grad(loss, (hidden, head.weight))]
+    torch.testing.assert_close(found[counter], found["no"])
+    assert 1 <= len(counter.graphs) <= 2, "one for a whole chunk, and one for any other length"
+    assert all("log_softmax" in graph.code for graph in counter.graphs)

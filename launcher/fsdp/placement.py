@@ -36,11 +36,21 @@ class Placement:
         """What runs: the settings as asked, with the adaptations."""
         return replace(self.asked, **{each.setting: each.runs_as for each in self.adapted})
 
+    @property
+    def emulates_bf16(self) -> bool:
+        """Whether this rank computes in bf16 on a GPU that lacks it. Asking starts CUDA."""
+        return self.device == "cuda" and self.settings.compute_dtype == "bf16" and not has_bf16()
+
 
 def count_gpus() -> int:
     # Asking through NVML leaves CUDA uninitialised, so that this process can still fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     return torch.cuda.device_count()
+
+
+def has_bf16(gpu: torch.device | int | None = None) -> bool:
+    """Whether the GPU has bf16 instructions. torch's own test counts emulation too."""
+    return torch.cuda.get_device_properties(gpu).major >= 8
 
 
 def place(settings: Settings, gpus: int) -> Placement:

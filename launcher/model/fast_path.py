@@ -71,7 +71,7 @@ def chunk_loss(draft: Draft) -> Iterator[Claim]:
         and (settings.dynamo_use_regional_compilation or not _forbids_graph_breaks(settings))
     )
     if draft.fast_path["chunked_loss"]:
-        draft.loss = loss = ChunkedLoss(head, draft.blueprint.device)
+        draft.loss = loss = ChunkedLoss(head, draft.blueprint.device, settings.dynamo_backend)
         yield Claim(("tuned",), "the loss in the head", lambda live: (True, loss.is_in(live.model)))
 
 

@@ -8,12 +8,22 @@ from torch import nn
 from torch.nn import functional as F
 
 from launcher.data.batches import Batch
+from launcher.fsdp.placement import has_bf16
 
 # The objective and the cross-entropy of a batch, each summed over its labels.
 Loss = Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]
 
-# Logits held at once. CPUs like a chunk that the allocator can reuse, GPUs a long product.
-CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+Score = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]  # `_score`, compiled or not
+
+BYTES_A_LOGIT = 8  # of a chunk at its peak: the softmax's input and output, in fp32
+_LOGITS_IN_A_CHUNK = 2**23  # few enough for a CPU's allocator to reuse their memory
+_LEAST_ROWS_ON_A_GPU = 512  # a shorter product leaves the matrix units waiting for the weight
+
+
+def chunk_rows(vocabulary: int, device_type: str) -> int:
+    """Returns the number of tokens whose logits are held at once."""
+    least = _LEAST_ROWS_ON_A_GPU if device_type == "cuda" else 1
+    return max(_LOGITS_IN_A_CHUNK // vocabulary, least)
 
 
 class PlainLoss:
@@ -37,9 +47,12 @@ class ChunkedLoss:
     It has to happen inside the head's own forward, which is when FSDP has its weight gathered.
     """
 
-    def __init__(self, head: nn.Linear, device_type: str) -> None:
-        self._head = head
-        self._rows = max(CHUNK_ELEMENTS[device_type] // head.out_features, 1)
+    def __init__(self, head: nn.Linear, device_type: str, dynamo_backend: str) -> None:
+        self._head, self._rows = head, chunk_rows(head.out_features, device_type)
+        self._score: Score = _score
+        if dynamo_backend != "no":  # never as a CUDA graph, since the last chunk's length varies
+            backend = "aot_eager" if dynamo_backend == "cudagraphs" else dynamo_backend
+            self._score = torch.compile(_score, backend=backend)
         self._batch: Batch | None = None
         head.forward = self._head_forward  # type: ignore[method-assign]
 
@@ -63,12 +76,16 @@ class ChunkedLoss:
         if torch.is_autocast_enabled(hidden.device.type):
             dtype = torch.get_autocast_dtype(hidden.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
-        training = torch.is_grad_enabled()
-        return _HeadAndLoss.apply(hidden, weight, self._batch.targets, self._rows, training)
+        targets, training = self._batch.targets, torch.is_grad_enabled()
+        return _HeadAndLoss.apply(hidden, weight, targets, self._rows, self._score, training)
 
 
 class _HeadAndLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand.
+
+    That is before fp16's loss scale applies, so nothing here may overflow: a lower scale could
+    not cure it. A token's error is at most 1, and the sum over tokens is taken in fp32.
+    """
 
     @staticmethod
     def forward(
@@ -77,6 +94,7 @@ class _HeadAndLoss(torch.autograd.Function):
         weight: torch.Tensor,
         targets: torch.Tensor,
         rows: int,
+        score: Score,
         training: bool,
     ) -> torch.Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
@@ -85,17 +103,15 @@ class _HeadAndLoss(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
         for start in range(0, len(hidden), rows):
             chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            log_odds = F.log_softmax(chunk @ weight.T, dim=1, dtype=torch.float32)
-            loss -= log_odds.gather(1, wanted).sum()
-            if not training:
+            log_likelihood, error = score(chunk, weight, wanted, training)
+            loss -= log_likelihood.sum()
+            if error is None:
                 continue
-            error = log_odds.exp_().scatter_add_(1, wanted, log_odds.new_full(wanted.shape, -1.0))
-            error = error.to(hidden.dtype)
+            error.scatter_(1, wanted, log_likelihood.expm1().to(error.dtype))
             torch.mm(error, weight, out=hidden_grad[start : start + rows])
-            if weight_grad is not None and hidden.dtype == torch.float32:
-                weight_grad.addmm_(error.T, chunk)
-            elif weight_grad is not None:
-                weight_grad += error.T @ chunk
+            if weight_grad is not None:
+                _add_product(weight_grad, error.T, chunk)
+            del error  # or it would lie beside the next chunk's logits
         ctx.gradients = hidden_grad, weight_grad
         return loss
 
@@ -105,4 +121,24 @@ class _HeadAndLoss(torch.autograd.Function):
         del ctx.gradients
         if weight_grad is not None:
             weight_grad = weight_grad.mul_(scale).to(hidden_grad.dtype)
-        return (hidden_grad.float() * scale).to(hidden_grad.dtype), weight_grad, None, None, None
+        hidden_grad = (hidden_grad.float() * scale).to(hidden_grad.dtype)
+        return hidden_grad, weight_grad, None, None, None, None
+
+
+def _score(
+    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, training: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns each target's log-probability and, in training, the probabilities of all tokens."""
+    # The cast comes first, so that the 16-bit logits are freed before the softmax needs room.
+    log_probabilities = F.log_softmax((hidden @ weight.T).float(), dim=1)
+    of_targets = log_probabilities.gather(1, targets)
+    return of_targets, log_probabilities.exp_().to(hidden.dtype) if training else None
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds a matrix product to an fp32 total, without rounding it to 16 bits on the way."""
+    can_widen = left.is_cuda and (left.dtype is torch.float16 or has_bf16(left.device))
+    if left.dtype is not torch.float32 and can_widen:
+        torch.addmm(total, left, right, torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())

@@ -10,7 +10,7 @@ from launcher.config.settings import Settings
 from launcher.fsdp.placement import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
-from launcher.model.loss import CHUNK_ELEMENTS
+from launcher.model.loss import BYTES_A_LOGIT, chunk_rows
 from launcher.planning.estimate import Planner, gathered_bytes
 from launcher.planning.workload import Load
 from launcher.train.footprint import state_bytes
@@ -63,4 +63,5 @@ def _of_the_loss(blueprint: Blueprint, census: Census, tokens: float) -> float:
     if not census.fast_path["chunked_loss"]:
         return logits * (size + 8)
     gradient = 0 if blueprint.recipe.lora_rank else 4 * census.head
-    return gradient + min(logits, CHUNK_ELEMENTS[blueprint.device]) * (8 if size == 4 else size + 8)
+    rows = min(tokens, chunk_rows(census.vocabulary, blueprint.device))
+    return gradient + rows * census.vocabulary * BYTES_A_LOGIT
