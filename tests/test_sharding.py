@@ -272,7 +272,7 @@ def _error_of_many_passes(data, options):
     run, learner = learner_of(data, options)
     batches, norms = batches_of(run, learner, dist.get_world_size()), []
     for passes in (1, 64):
-        norms.append(float(learner.step(batches * passes, 128 * passes, rate=0.0)[1]))
+        norms.append(learner.step(batches * passes, 128 * passes, rate=0.0).grad_norm)
     observed = learner.accelerator.verdicts[-1].observed.to_json()
     return observed["parameter_share"], observed["reduce_dtype"], abs(norms[1] / norms[0] - 1)
 

@@ -131,6 +131,11 @@ def _plain_training(folder, pairs, global_batch, rates, weight_decay):
     return losses, norms, model
 
 
+def _is_bulk(tensor):
+    """A step's loss and requests travel in float64."""
+    return tensor.numel() > 4 and tensor.dtype is not torch.float64
+
+
 class Collectives(TorchDispatchMode):
     """Counts collectives that carry more than a few numbers."""
 
@@ -143,7 +148,7 @@ class Collectives(TorchDispatchMode):
             return NotImplemented
         name = str(func)
         for kind in ("allgather", "reduce_scatter", "allreduce"):
-            if name.startswith("c10d.") and kind in name and tree_leaves(args)[0].numel() > 4:
+            if name.startswith("c10d.") and kind in name and _is_bulk(tree_leaves(args)[0]):
                 self.order.append(kind)
                 self.dtypes[kind].add(tree_leaves(args)[0].dtype)
         return func(*args, **(kwargs or {}))

@@ -36,6 +36,8 @@ class Batch:
     is_full: bool  # every row has the greatest length
 
     def to(self, device: torch.device) -> Self:
+        if self.targets.device.type == device.type:
+            return self
         return replace(
             self,
             inputs={name: _moved(value, device) for name, value in self.inputs.items()},

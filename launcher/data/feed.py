@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from itertools import chain, islice, pairwise
+from typing import Self, TypeVar, cast
 
 import numpy as np
+import torch
 
 from launcher.data.batches import Batch, Shaping, collate
 from launcher.data.corpus import Corpus
@@ -23,6 +24,9 @@ class Portion:
     batches: list[Batch]
     labels: int
     lengths: np.ndarray
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, batches=[batch.to(device) for batch in self.batches])
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,19 @@ class Feed:
         return Portion(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
     def steps(
-        self, corpus: Corpus, order: DataOrder, start: Position, last_step: int
+        self, corpus: Corpus, order: DataOrder, start: Position, last: int, device: torch.device
     ) -> Iterator[tuple[Portion, Position]]:
-        """Each step after `start`, and the position after it."""
-        steps = islice(order.steps_from(start), max(last_step - start.step, 0))
-        return _one_ahead(
+        """Yields each step after `start`, with the position after it.
+
+        By then the next step's micro-batches are on their way to the device too.
+        """
+        steps = islice(order.steps_from(start), max(last - start.step, 0))
+        collated = _one_ahead(
             (self.portion(corpus, items, order.pack_tokens), after) for items, after in steps
         )
+        sent = ((portion.to(device), after) for portion, after in collated)
+        for step, _ in pairwise(chain(sent, [None])):
+            yield cast(tuple[Portion, Position], step)
 
     def once_through(self, corpus: Corpus) -> Iterator[Portion]:
         """Every row once, one micro-batch at a time."""

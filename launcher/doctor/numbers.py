@@ -89,11 +89,10 @@ def _against_one_process(patient: Patient, fix: str, *, tuned: bool) -> Finding:
     learner, (items, _) = _learner(run), next(run.data.order.steps_from(Position()))
     portion = learner.feed.portion(run.data.train, items)
     for _ in range(_MOST_OVERFLOWS if learner.scaler.is_enabled() else 1):
-        own_loss, norm = learner.step(portion.batches, portion.labels, rate=0.0)
-        if math.isfinite(norm):
+        result = learner.step(portion.batches, portion.labels, rate=0.0)
+        if not result.is_skipped:
             break
-    (losses,) = across_ranks(own_loss.item(), group=learner.roles.loss_group)
-    (norms,) = across_ranks(float(norm))
+    (norms,) = across_ranks(result.grad_norm)
     state = gathered(OptimizerState(learner.model, learner.optimizer).state_dict(), lambda: None)
     if not is_first_rank():
         return skipped("the first rank judges")
@@ -103,7 +102,7 @@ def _against_one_process(patient: Patient, fix: str, *, tuned: bool) -> Finding:
     plain: dict[str, Any] = {name: weight.grad for name, weight in model.named_parameters()}
     plain_norm = torch.nn.utils.get_total_norm(plain.values())
     errors = {
-        "the loss": relative_error(torch.tensor(sum(losses) / portion.labels), expected),
+        "the loss": relative_error(torch.tensor(result.loss), expected),
         "the gradients' norm": relative_error(torch.tensor(norms), plain_norm.expand(len(norms))),
         **{f"the gradient of {k}": relative_error(state[k]["exp_avg"], plain[k]) for k in plain},
     }

@@ -1,7 +1,6 @@
 """The device mesh, and the roles that a rank's place in it gives it."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -18,7 +17,7 @@ class Roles:
 
     data_rank: int  # whose rows this rank takes
     data_size: int
-    loss_group: Any  # its ranks hold different tokens, and FSDP takes the mean of their gradients
+    loss_size: int  # so many ranks hold different tokens, and FSDP averages their gradients
     seed_rank: int  # ranks that hold the same tokens must draw the same dropout
     context_rank: int  # which slice of those rows' tokens
 
@@ -28,18 +27,8 @@ class Roles:
         tensor_size = settings.parallelism_config_tp_size
         token_rank = dist.get_rank() // tensor_size
         data_rank, context_rank = divmod(token_rank, settings.parallelism_config_cp_size)
-        group = _across_tensor_groups(dist.group.WORLD, tensor_size)
-        return cls(data_rank, settings.data_ranks, group, token_rank, context_rank)
-
-    @property
-    def loss_size(self) -> int:
-        return dist.get_world_size(self.loss_group)
-
-
-@cache
-def _across_tensor_groups(world: Any, size: int) -> Any:
-    ranks = [list(range(first, world.size(), size)) for first in range(size)]
-    return dist.new_subgroups_by_enumeration(ranks)[0] if size > 1 else world
+        loss_size = dist.get_world_size() // tensor_size
+        return cls(data_rank, settings.data_ranks, loss_size, token_rank, context_rank)
 
 
 def device_mesh(settings: Settings, parallelism: Any, device_type: str) -> DeviceMesh:

@@ -3,7 +3,7 @@
 import atexit
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -115,6 +115,31 @@ def across_ranks(*numbers: float, group: dist.ProcessGroup | None = None) -> lis
     everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyones, mine, group)
     return torch.stack(everyones).T.tolist()
+
+
+class AllGathered:
+    """A few numbers of every rank, gathered on the device. Only `wait` makes the host wait."""
+
+    def __init__(self, on_device: torch.Tensor, on_host: Sequence[float]) -> None:
+        device, known = on_device.device, torch.tensor(on_host, dtype=torch.float64)
+        if device.type == "cuda":
+            known = known.pin_memory().to(device, non_blocking=True)
+        mine = torch.cat([on_device.double(), known])
+        self.table = self._copy = mine.new_zeros(dist.get_world_size(), len(mine))
+        self.table[dist.get_rank()] = mine
+        dist.all_reduce(self.table)  # NCCL's all-gather into a list takes a copy for each rank
+        self._arrival: torch.cuda.Event | None = None
+        if device.type == "cuda":
+            self._copy = torch.empty(self.table.shape, dtype=torch.float64, pin_memory=True)
+            self._copy.copy_(self.table, non_blocking=True)
+            self._arrival = torch.cuda.current_stream().record_event()
+
+    def wait(self) -> list[list[float]]:
+        """Returns each number's value on every rank. Work that was queued later keeps running."""
+        if self._arrival:
+            self._arrival.synchronize()
+            self._arrival = None
+        return self._copy.T.tolist()
 
 
 def on_first_rank(action: Callable[[], Any], group: dist.ProcessGroup | None = None) -> None:

@@ -16,7 +16,7 @@ def peak_of_a_step(learner: Learner) -> int:
     batches = batches_of(learner, lengths, learner.recipe.gradient_accumulation_steps)
     labels = sum(len(batch.targets) for batch in batches) * learner.roles.data_size
     for _ in range(20):  # fp16 skips steps until its loss scale has settled
-        if learner.step(batches, labels, rate=0.0)[1].isfinite():
+        if not learner.step(batches, labels, rate=0.0).is_skipped:
             break
     if learner.accelerator.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -78,12 +78,16 @@ class Checkpointing:
         found = (Checkpoint.at(place, self.best.step or 0) for place in self._places)
         return from_first_rank(next((each for each in found if each.path.exists()), None))
 
+    @property
+    def is_time(self) -> bool:
+        """Whether `save_minutes` have passed since the last save, by this rank's own clock."""
+        return 0 < 60 * self._recipe.save_minutes <= time.monotonic() - self._last_save
+
     def is_due(self, step: int, last_step: int) -> bool:
-        """By this rank's own clock."""
-        recipe, minutes = self._recipe, (time.monotonic() - self._last_save) / 60
+        """Whether this step is one to save, which every rank answers alike."""
+        recipe = self._recipe
         return (
             is_due(step, last_step, every=recipe.save_steps)
-            or 0 < recipe.save_minutes <= minutes
             or (step == last_step and recipe.save_at_end)
             or (step == self.best.step and recipe.load_best_model_at_end)
         )

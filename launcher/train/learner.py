@@ -1,14 +1,12 @@
 """A sharded model with its optimizer: one optimizer step, and one evaluation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from launcher.checkpoint.parts import ModelState
 from launcher.data.batches import Batch
@@ -18,10 +16,23 @@ from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.accumulation import Accumulation
 from launcher.fsdp.fsdp2 import reshard
 from launcher.fsdp.mesh import Roles
+from launcher.fsdp.ranks import AllGathered, across_ranks
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
 from launcher.model.census import Census
 from launcher.train.optimizer import optimizer_kind
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float  # the mean over the labels of all ranks
+    grad_norm: float  # before clipping
+    polled: list[float]  # of each polled number, the largest that any rank gave
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the update was left out."""
+        return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
 
 
 class Learner:
@@ -36,9 +47,11 @@ class Learner:
         self.weights = ModelState(
             self.model, set(built.draft.product.names.values()), built.aliases
         )
-        # FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag.
-        fused = recipe.tuned and not isinstance(accelerator.scaler, ShardedGradScaler)
-        self.optimizer = optimizer_kind(recipe).build(self.model, recipe, fused)
+        self.optimizer: Any = optimizer_kind(recipe).build(self.model, recipe, recipe.tuned)
+        # An offloaded optimizer runs on the host, which has to wait for the gradients anyway.
+        self._is_fused = not accelerator.settings.fsdp_offload_params and all(
+            group.get("fused") for group in self.optimizer.param_groups
+        )
         self.scaler = accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
     def accumulate(self, batches: list[Batch], labels: int) -> Any:
@@ -57,18 +70,49 @@ class Learner:
             losses.append(loss)
         return sum(losses)
 
-    def step(self, batches: list[Batch], labels: int, rate: float) -> tuple[Any, Any]:
-        """This rank's summed loss and the global gradient norm, as tensors: nothing here waits."""
+    def step(
+        self,
+        batches: list[Batch],
+        labels: int,
+        rate: float,
+        poll: Callable[[], Sequence[float]] = tuple,
+    ) -> StepResult:
+        """Takes one optimizer step, in which the host waits for the device once.
+
+        A loss or a gradient that is not finite, on any rank, leaves the update out on all.
+        `poll` gives numbers that the ranks must agree on. They travel with the loss.
+        """
         loss = self.accumulate(batches, labels)
         self.scaler.unscale_(self.optimizer)
         limit = self.recipe.max_grad_norm or math.inf
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), limit)
+        clips_at = math.inf if self._is_fused else limit
+        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), clips_at)
+        gathered = AllGathered(torch.stack([loss, norm.to(loss)]), poll())
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.scaler.step(self.optimizer)
+        if self._is_fused:
+            self._fused_update(gathered.table[:, :2].isfinite().all(), (norm + 1e-6) / limit)
+        elif all(math.isfinite(each) for column in gathered.wait()[:2] for each in column):
+            self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()
-        return loss, norm
+        losses, norms, *polled = gathered.wait()
+        own_norm = norms[self.accelerator.process_index]
+        return StepResult(
+            loss=self._sum_of(losses) / labels,
+            grad_norm=next((each for each in norms if not math.isfinite(each)), own_norm),
+            polled=[max(each) for each in polled],
+        )
+
+    def _fused_update(self, is_finite: torch.Tensor, norm_over_limit: torch.Tensor) -> None:
+        """Lets the optimizer's kernel clip the gradients, or leave the update out.
+
+        It reads both from the device, by the attributes that torch's own loss scaler sets.
+        """
+        self.optimizer.found_inf = (~is_finite).float()
+        self.optimizer.grad_scale = norm_over_limit.float().clamp(min=1.0)
+        self.optimizer.step()
+        del self.optimizer.found_inf, self.optimizer.grad_scale
 
     def evaluation_losses(self, corpus: Corpus) -> Iterator[float]:
         """The running mean over the labels, after each pass. The last covers every row once."""
@@ -76,9 +120,8 @@ class Learner:
         with self.evaluating():
             for portion in self.feed.once_through(corpus):
                 (batch,) = portion.batches
-                loss = self._losses(batch)[1].double().cpu()
-                dist.all_reduce(loss, group=self.roles.loss_group)
-                total, labels = total + loss.item(), labels + portion.labels
+                (losses,) = across_ranks(self._losses(batch)[1].item())
+                total, labels = total + self._sum_of(losses), labels + portion.labels
                 yield total / labels
 
     @contextmanager
@@ -88,6 +131,10 @@ class Learner:
             yield
         self.model.train()
         reshard(self.model)
+
+    def _sum_of(self, losses: list[float]) -> float:
+        """Adds up every rank's loss. Tensor ranks compute the same one, so it counts once."""
+        return sum(losses) / (len(losses) // self.roles.loss_size)
 
     def _own_the_gradients(self) -> None:
         """Without FSDP they are a CUDA graph's outputs, which the next pass overwrites."""
