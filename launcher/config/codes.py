@@ -134,6 +134,7 @@ CODES = {
         "no-gpu": "GPUs were asked for or granted, and none is visible",
         "too-few-gpus": "There are more ranks than GPUs",
         "idle-gpus": "There are more GPUs than ranks",
+        "no-compiler": "A setting needs torch.compile, and a machine lacks Triton or a compiler",
         "no-interface": "No network interface leads to the other machines",
         "port-busy": "The port is taken",
         "machine-missing": "A machine did not arrive, or was turned away",

@@ -59,6 +59,21 @@ class LeanAdamW(torch.optim.Optimizer):
         return state
 
 
+def try_an_update(in_8_bits: bool, dtype: torch.dtype) -> None:
+    """Updates a tiny weight on this rank's GPU, which compiles the step as training would."""
+    weight = torch.ones(2, _BLOCK, dtype=dtype, device="cuda")
+    piece = {"weight": weight, "grad": weight.clone()}
+    for name in _MOMENTS:
+        if in_8_bits:
+            piece[f"{name}_codes"] = torch.zeros_like(weight, dtype=torch.uint8)
+            piece[f"{name}_scales"] = weight.new_zeros(2, 1, dtype=torch.float32)
+        else:
+            piece[name] = torch.zeros_like(weight, dtype=torch.float32)
+    group = {"lr": 0.0, "betas": (0.9, 0.999), "weight_decay": 0.0, "eps": 1e-8}
+    with torch.no_grad():
+        _update(piece, torch.tensor(1.0), group)
+
+
 def block_of(parameter: torch.Tensor) -> int | None:
     """Vectors, and rows of an odd width, have none, and keep fp32 moments."""
     block = math.gcd(parameter.shape[-1], _BLOCK)

@@ -12,12 +12,13 @@ from launcher.data.steps import Position
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.agreement import check_ranks_agree
 from launcher.fsdp.banner import banner
-from launcher.fsdp.ranks import across_ranks, is_first_rank, join_ranks
+from launcher.fsdp.ranks import is_first_rank, join_ranks
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.model.census import Census
 from launcher.signals import Interruptions
 from launcher.train.checkpointing import Checkpointing
+from launcher.train.compiler import check_compiler
 from launcher.train.continuing import objections, start_of
 from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
@@ -25,7 +26,7 @@ from launcher.train.footprint import check_state_fits
 from launcher.train.heaviest import try_the_heaviest
 from launcher.train.intent import intent_of
 from launcher.train.learner import Learner
-from launcher.train.loop import train_steps
+from launcher.train.loop import Requests, train_steps
 from launcher.train.materials import check_materials_agree
 from launcher.train.meters import profiling
 from launcher.train.preparation import PreparedRun
@@ -40,6 +41,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
     join_ranks(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
     check_materials_agree(run)
+    check_compiler(run.blueprint)
     wishes = (folder, intent_of(recipe, run.blueprint.stored), placement, partial(objections, run))
     facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
     facts |= {"best_step": None, "best_eval_loss": None}
@@ -113,23 +115,23 @@ def _train(
         return start.step, 0
     reporter.start(evaluation.after(0, last) if start.step == 0 else {})
     watch.beat()
+
+    def own_requests() -> Requests:
+        return Requests(interruptions.signal, checkpoints.is_time, checkpoints.store.has_failed)
+
     traces = run.recipe.trace and is_first_rank()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
-        for step in train_steps(run, learner, start):
+        for step in train_steps(run, learner, start, own_requests):
             number = step.position.step
             reporter.step(metrics := step.metrics | evaluation.after(number, last))
             if "eval_loss" in metrics:
                 checkpoints.best = checkpoints.best.after(number, metrics["eval_loss"])
             if number < last and checkpoints.best.has_run_out_of(patience):
                 reporter.stopped_early(last := number, patience)
-            # Signals, clocks and news of a failed save differ by rank, so they decide together.
-            signals, due, failed = across_ranks(
-                interruptions.signal, checkpoints.is_due(number, last), checkpoints.store.has_failed
-            )
-            if any(failed):
+            if step.requests.save_has_failed:
                 checkpoints.store.wait()
-            signal = int(max(signals)) if number < last else 0
-            if signal or any(due):
+            signal = step.requests.stop_signal if number < last else 0
+            if signal or step.requests.is_time_to_save or checkpoints.is_due(number, last):
                 checkpoints.save(step.position)
             watch.beat(metrics["step_seconds"])
             trace_step()
