@@ -19,9 +19,12 @@ REPORT_VARIABLE = "LAUNCHER_FAILURE_FILE"
 NO_FAILURE = dict.fromkeys(["failure", "failure_code", "failure_rank", "failure_machine"])
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-# torch's CPU allocator raises a bare RuntimeError.
+# Only torch's GPU allocator has a type for it. Its CPU allocator, the driver, cuBLAS, cuDNN and
+# NCCL, which all allocate for themselves, come as a RuntimeError.
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|MemoryError|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
+    r"out[ _]of[ _]memory|can(no|')t allocate memory|MemoryError|bad_alloc|_ALLOC(ATION)?_FAILED"
+    r"|cudaErrorMemoryAllocation|Failed to (CUDA )?(host )?[cm]?alloc",
+    re.IGNORECASE,
 )
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(r"(closed|reset) by peer|remote process exited|ncclRemoteError")
@@ -45,7 +48,7 @@ class Failure:
         if full := full_disk(raised):
             return cls(1, full.diagnostics, rank, machine)
         said = traceback.format_exception_only(raised)[0].strip()[:1000]
-        code = "out-of-memory" if _OUT_OF_MEMORY.search(said) else "rank-failed"
+        code = "out-of-memory" if _is_out_of_memory(raised) else "rank-failed"
         return cls(
             *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
             stack="".join(traceback.format_exception(raised)),
@@ -72,6 +75,13 @@ class Failure:
 
     def to_json(self) -> str:
         return json.dumps({"status": self.status, **self.fields()})
+
+
+def _is_out_of_memory(raised: BaseException) -> bool:
+    """Whether it, or what it was raised from, tells of a failed allocation."""
+    if _OUT_OF_MEMORY.search(traceback.format_exception_only(raised)[0]):
+        return True
+    return raised.__cause__ is not None and _is_out_of_memory(raised.__cause__)
 
 
 def full_disk(raised: BaseException) -> RunError | None:
