@@ -11,11 +11,13 @@ from resolving import settings_of
 from test_fast_path import draft_of, rows_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
+from torch.torch_version import TorchVersion
 
 from launcher.data.batches import collate
 from launcher.doctor import speed
-from launcher.fsdp import accelerate_internals, ranks
-from launcher.model import attention, fast_path, loss
+from launcher.fsdp import accelerate_internals, pinned_memory, ranks
+from launcher.model import attention, fast_path
+from launcher.runs.failure import Failure
 from launcher.train.meters import peak_flops
 
 GROUPED = dict(attention._GROUPED)
@@ -26,7 +28,6 @@ def on_meta(monkeypatch):
     """Makes a model in bf16 with the real kernel, and returns it with a training pass."""
     varlen.install(varlen_attn, monkeypatch.setattr)
     monkeypatch.setattr(fast_path, "try_the_kernel", lambda *_: 0.0)  # it needs values
-    monkeypatch.setitem(loss.CHUNK_ELEMENTS, "cpu", loss.CHUNK_ELEMENTS["cuda"])
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # it refuses meta
 
     def make(family="llama", **changes):
@@ -137,3 +138,48 @@ def test_islands_of_gpus_are_no_slow_links_and_an_a1000_is_no_a100():
     assert speed._join_islands([(0, 7), (3, 4)], eight)
     assert not speed._join_islands([(2, 3), (3, 4)], eight)
     assert peak_flops("NVIDIA A100-SXM4-80GB") and not peak_flops("NVIDIA RTX A1000")
+
+
+NCCL_ERROR = (
+    "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error (run with NCCL_DEBUG=INFO for details)"
+    "\nncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        (f"{NCCL_ERROR}Failed to CUDA calloc 10485760 bytes", "out-of-memory"),
+        (f"{NCCL_ERROR}Failed to CUDA calloc async 608 bytes", "out-of-memory"),
+        (f"{NCCL_ERROR}Failed to CUDA malloc 2097152 bytes", "out-of-memory"),
+        (f"{NCCL_ERROR}Failed to CUDA host alloc 2147483648 bytes", "out-of-memory"),
+        (f"{NCCL_ERROR}Cuda failure 2 'out of memory'", "out-of-memory"),
+        (f"{'a long preamble ' * 100}CUDA_ERROR_OUT_OF_MEMORY", "out-of-memory"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "out-of-memory"),
+        ("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "out-of-memory"),
+        (f"{NCCL_ERROR}Cuda failure 'invalid argument'", "rank-failed"),
+    ],
+    ids=range(9),
+)
+def test_a_librarys_failed_allocation_is_a_lack_of_memory(message, code):
+    raised, wrapper = torch.distributed.DistBackendError(message), RuntimeError("a hook failed")
+    wrapper.__cause__ = raised
+    assert [Failure.of(each, 0, 0).code for each in (raised, wrapper)] == [code, code]
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "then"),
+    [
+        ("2.13.0", "", ""),
+        ("2.14.0", "", "pinned_max_round_threshold_mb:1"),
+        ("2.14.0", "max_split_size_mb:99", "max_split_size_mb:99,pinned_max_round_threshold_mb:1"),
+        ("2.14.0", "pinned_max_round_threshold_mb:64", "pinned_max_round_threshold_mb:64"),
+    ],
+)
+def test_pinned_blocks_keep_their_size_where_that_is_safe(monkeypatch, version, given, then):
+    options = [given]
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch._C, "_accelerator_getAllocatorSettings", options.copy().pop, False)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", options.append)
+    pinned_memory.avoid_rounding(settings_of("--fsdp_offload_params true"))
+    assert options[-1] == then

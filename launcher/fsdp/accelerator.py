@@ -15,7 +15,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from launcher import terminal
 from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, weights
+from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, pinned_memory, weights
 from launcher.fsdp.banner import banner
 from launcher.fsdp.claims import CLAIMS
 from launcher.fsdp.context_parallel import watch_first_pass
@@ -51,6 +51,8 @@ class ShardingAccelerator(Accelerator):
         self._making = Making()
         join_ranks(self.settings, placement.device)
         export_variables(placement)
+        if placement.device == "cuda" and self.settings.fsdp_offload_params:
+            pinned_memory.avoid_rounding(self.settings)
         accelerate_internals.forget_earlier_accelerators()
         plugin = build_plugin(placement) if self.settings.use_fsdp else None
         if plugin:

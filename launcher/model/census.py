@@ -1,6 +1,7 @@
 """A built model in numbers."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -19,6 +20,8 @@ class Census:
     trained_in_blocks: int  # of their matrices
     frozen_bytes: int
     in_experts: int
+    trained_tensors: Mapping[int, int]  # how many there are of each number of elements
+    frozen_tensors: Mapping[int, int]  # how many there are of each number of bytes
     largest: int  # the elements of one tensor
     head: int
     fast_path: Mapping[str, bool]
@@ -41,13 +44,16 @@ class Census:
 
         named = dict(draft.model.named_parameters())
         trained = {name: each for name, each in named.items() if each.requires_grad}
+        frozen = [each for each in named.values() if not each.requires_grad]
         blocks = repeated_blocks(draft.base)
         return cls(
             parameters=count(named.values()) + packed_away(draft.model),
             elements=count(named.values()),
             trained=count(trained.values()),
             trained_in_blocks=count(block_matrices(draft.base)),
-            frozen_bytes=count((p for p in named.values() if not p.requires_grad), in_bytes=True),
+            frozen_bytes=count(frozen, in_bytes=True),
+            trained_tensors=Counter(count([each]) for each in trained.values()),
+            frozen_tensors=Counter(count([each], in_bytes=True) for each in frozen),
             in_experts=count(p for name, p in named.items() if ".experts." in name),
             largest=max(each.numel() for each in named.values()),
             head=count(draft.base.get_output_embeddings().parameters()),

@@ -1,5 +1,10 @@
 """The resident memory of a machine's ranks together, in the machine's own memory."""
 
+import math
+from collections import Counter
+
+from launcher.fsdp.pinned_memory import bytes_lost_to_rounding
+from launcher.fsdp.placement import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.train.footprint import checkpoint_bytes, state_bytes
@@ -25,6 +30,7 @@ def host_memory(
     settings, recipe = blueprint.settings, blueprint.recipe
     ranks, on_cpus = settings.ranks_per_machine, blueprint.device == "cpu"
     state = state_bytes(blueprint, census)
+    rounding = _lost_to_rounding(blueprint, census) if offloaded and not on_cpus else 0
     stepping = ranks * (peak * on_cpus + offloaded)
     resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
     copies: float = checkpoint_bytes(blueprint, whole)
@@ -41,5 +47,25 @@ def host_memory(
     return {
         "processes": ranks * (process + _FOR_CUDA * (not on_cpus)),
         "tensors": int(stepping),
+        "pinned_rounding": ranks * rounding,
         "saving_or_loading": int(max(saving, loading, stepping) - stepping),
     }
+
+
+def _lost_to_rounding(blueprint: Blueprint, census: Census) -> int:
+    """Returns one rank's loss on its offloaded weights and gradients. Moments are not pinned."""
+    settings, itemsize = blueprint.settings, DTYPES[blueprint.recipe.param_dtype].itemsize
+    blocks: Counter[float] = Counter()  # by their bytes before sharding
+    if settings.is_fsdp1:  # it pins a unit whole, and a gradient for it even if it is frozen
+        units = census.blocks if settings.fsdp_auto_wrap_policy != "NO_WRAP" else ()
+        an_element = (census.frozen_bytes + itemsize * census.trained) / census.elements
+        for elements in (*units, census.elements - sum(units)):
+            blocks[elements * an_element] += 2
+    else:
+        blocks.update(census.frozen_tensors)
+        for elements, count in census.trained_tensors.items():
+            blocks[elements * itemsize] += 2 * count
+    return sum(
+        count * bytes_lost_to_rounding(math.ceil(size / settings.mesh.shards), settings)
+        for size, count in blocks.items()
+    )
