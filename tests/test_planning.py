@@ -1,7 +1,9 @@
 """`plan` against the memory of live ranks; `compare` and `plot`."""
 
+import gc
 import json
 import shlex
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from processes import Ranks, launcher, metrics, python
 from pytest import approx
 from resolving import recipe_of
+from torch.torch_version import TorchVersion
 from training import STRATEGIES, assert_sharded, learner_of, prepared, sharding
 
 import launcher as api
@@ -48,11 +51,13 @@ def _planned(data, options):
 
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
+    gc.collect()
+    earlier = torch.cuda.memory_allocated() if options["device"] == "cuda" else 0
     run, learner = learner_of(data, options)
     seen = learner.accelerator.verdicts[-1].observed
     return (
         seen.parameter_share / seen.tensor_share * run.placement.settings.mesh.shards,
-        peak_of_a_step(learner),
+        peak_of_a_step(learner) - earlier,
     )
 
 
@@ -76,14 +81,13 @@ CASES += [
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(
     groups, planner, planned_model, text, case, record_property
 ):
-    if groups(4).device != "cpu":
-        pytest.skip("fake tensors are compared with CPU ranks")
     if (
         case.get("profile") == "tensor_parallel"
         and "gpt2" in (planned_model / "config.json").read_text()
     ):
         pytest.skip("GPT-2 has no plan")
-    options = {"model": planned_model, "device": "cpu", "batch_size": 2, "max_length": 96} | case
+    options = {"model": planned_model, "batch_size": 2, "max_length": 96} | case
+    options["device"] = groups(4).device
     (planned,) = planner.run(_planned, text, options)
     sharded, measured = groups(4).run(_measured, text, options)[0]
     record_property("ratio", planned / measured)
@@ -145,9 +149,8 @@ def test_a_70b_model_on_512_ranks(tmp_path):
 
 
 def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path):
-    if groups(4).device != "cpu":
-        pytest.skip("fake tensors are compared with CPU ranks")
-    options = {"model": tiny.save(tmp_path, "mixtral"), "device": "cpu", "use_fsdp": True}
+    options = {"model": tiny.save(tmp_path, "mixtral"), "use_fsdp": True}
+    options["device"] = groups(4).device
     (planned,) = planner.run(_planned, text, options)
     sharded, measured = groups(4).run(_measured, text, options)[0]
     assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
@@ -170,6 +173,42 @@ def test_the_parts_of_a_plan_make_sense_on_one_gpu(tmp_path):
     assert kept[0] == approx(kept[1], rel=0.01)
     lean = rows["low_memory"]
     assert lean["host_peak_bytes"] > 16 * 8e9 and lean["largest_batch_size"] and not lean["fits"]
+
+
+def _with_torch(version):
+    torch.__version__ = TorchVersion(version)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("version", "gibibytes"), [("2.13.0", 165), ("2.14.0", 113.5)])
+def test_offload_counts_the_rounding_of_pinned_blocks(tmp_path, version, gibibytes):
+    """Qwen2.5-7B's shapes: an eighth of an MLP's matrix is just past 32 MiB."""
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+    sizes |= {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
+    tiny.config("qwen2", **sizes, vocab_size=152064, tie_word_embeddings=False).save_pretrained(
+        tmp_path
+    )
+    job = ["--model", tmp_path, "--num_processes", 8, "--gpu_memory", 80, "--profile", "offload"]
+    plan = plan_of(*job, before=partial(_with_torch, version))
+    host = plan["profiles"]["offload"]["host_memory_bytes"]
+    assert host["tensors"] + host["pinned_rounding"] == approx(gibibytes * 2**30, rel=0.01)
+
+
+def _activations(data, options, lacks_bf16):
+    with fake_ranks(2):
+        run = prepared(data, options)
+        planner = Planner(run.blueprint, lacks_bf16=lacks_bf16)
+        return planner.estimate(run.placement.settings).memory["activations"]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_emulated_bf16_is_planned_with_every_attention_score(planner, deep_model, text, precision):
+    options = {"model": deep_model, "device": "cpu", "use_fsdp": True, "max_length": 256}
+    options |= {"batch_size": 1, "mixed_precision": precision}
+    (usual,), (old,) = (planner.run(_activations, text, options, lacks) for lacks in (False, True))
+    scores = 4 * 4 * 256 * 256 * 4  # blocks, heads, pairs of tokens, and fp32
+    assert old - usual == approx(scores * (precision == "bf16"), rel=0.1)
 
 
 @pytest.mark.ranks

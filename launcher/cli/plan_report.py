@@ -4,6 +4,7 @@ from typing import Any
 
 from launcher import terminal
 from launcher.config.combinations import BEYOND_SPLITTING
+from launcher.config.devices import EMULATED_BF16, USE_FP16
 from launcher.terminal import counted, size
 
 _PARTS = ("params", "grads", "optim", "gathered", "activ", "loss")
@@ -34,6 +35,10 @@ def show_plan(plan: dict[str, Any], usable_share: float) -> None:
     for name, row in rows.items():
         if gathered := row["gathered_checkpoint_bytes"]:
             say(f"{name} gathers {size(gathered)} on rank 0's CPU at each checkpoint")
+    if any(row["emulates_bf16"] for row in rows.values()):
+        say(f"The figures count that {EMULATED_BF16}; {USE_FP16}.")
+    elif plan["device"] == "cuda" and plan["gpu_has_bf16"] is None:
+        say(f"The GPUs are taken to have bf16. A T4 or V100 has not: for those, {USE_FP16}.")
     say(_assumptions(plan, rank, usable_share), end="\n\n")
     say(_verdict(plan))
 

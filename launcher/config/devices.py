@@ -11,6 +11,13 @@ from launcher.diagnostics import Diagnostic, error, warning
 from launcher.terminal import counted
 
 Device = Literal["cuda", "cpu"]
+
+EMULATED_BF16 = (
+    "the GPU has no bf16 instructions, so bf16 is emulated: it is slow, and attention's memory "
+    "grows with the square of a row's length"
+)
+USE_FP16 = "pass --mixed_precision fp16"
+
 _GRANTS = [f"SLURM_GPUS{per}" for per in ("_ON_NODE", "_PER_NODE", "_PER_TASK", "")]
 
 

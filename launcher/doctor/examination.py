@@ -23,6 +23,8 @@ class Check:
 CHECKS = {
     "versions": Check(machine.versions),
     "devices": Check(machine.devices),
+    "precision": Check(machine.precision),
+    "compiler": Check(machine.compiler),
     "interfaces": Check(machine.interfaces),
     "shared_memory": Check(machine.shared_memory),
     "matrix_speed": Check(speed.matrix_speed),
@@ -35,7 +37,7 @@ CHECKS = {
     "tuned_path": Check(numbers.tuned_path, needs="gradients"),
     "checkpoint": Check(storage.checkpoint, needs="sharding"),
     "export": Check(storage.export, needs="checkpoint"),
-    "memory": Check(memory.memory, needs="sharding"),
+    "memory": Check(memory.memory, needs="sharding", spoilt_by="precision"),
 }
 
 

@@ -13,11 +13,12 @@ import psutil
 import torch
 from packaging.requirements import Requirement
 
-from launcher.config.devices import count_gpus_without_torch
+from launcher.config.devices import EMULATED_BF16, USE_FP16, count_gpus_without_torch
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.fsdp.ranks import from_every_rank
 from launcher.terminal import counted, size
+from launcher.train.compiler import check_compiler
 from launcher.versions import library_versions
 
 T = TypeVar("T")
@@ -54,6 +55,22 @@ def devices(patient: Patient) -> Finding:
             return failed(f"{patient.name_of(rank)} {problem[0]}", problem[1], ranks=ranks)
     kinds = Counter(f"{each['name']} with {size(each['memory_bytes'])}" for each in ranks)
     return passed("; ".join(f"{counted(n, 'rank')} on {k}" for k, n in kinds.items()), ranks=ranks)
+
+
+def precision(patient: Patient) -> Finding:
+    if patient.device == "cpu":
+        return skipped("only a GPU can lack it unnoticed; `sharding` says what CPU ranks use")
+    emulating = from_every_rank(patient.specimen.run.placement.emulates_bf16)
+    if any(emulating):
+        return failed(f"on {patient.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
+    return passed(f"every GPU computes in {patient.settings.compute_dtype} natively")
+
+
+def compiler(patient: Patient) -> Finding:
+    if patient.settings.dynamo_backend != "inductor":
+        return skipped("these settings compile nothing with inductor")
+    check_compiler(patient.specimen.run.blueprint)
+    return passed("inductor compiles and runs a kernel on every rank")
 
 
 def interfaces(patient: Patient) -> Finding:

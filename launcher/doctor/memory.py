@@ -9,6 +9,7 @@ import torch
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, divisible
+from launcher.doctor.speed import slowest_flops
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.ranks import across_ranks
 from launcher.model.blueprint import Blueprint
@@ -32,26 +33,29 @@ _ON_A_GPU = {
     "head_dim": 64,
     "vocab_size": 32768,
 }
+_LEAST_FLOPS = 1e12  # for that model's step to take seconds
 
 
-def plan_the_peak(specimen: Specimen) -> int | str:
-    """Or the cause of a failure. In a process of its own, because it starts fake ranks."""
-    try:
-        return in_a_process_of_its_own(_plan, _blueprint(specimen))
+def plan_the_peaks(specimen: Specimen) -> list[int] | str:
+    """Returns the peak of each model that the check may use, or the cause of a failure."""
+    try:  # in a process of its own, because it starts fake ranks
+        return in_a_process_of_its_own(_plan, _blueprints(specimen))
     except Exception as raised:
         return repr(raised)
 
 
 def memory(patient: Patient) -> Finding:
-    settings, planned = patient.settings, patient.planned_peak
+    settings, peaks = patient.settings, patient.planned_peaks
     if settings.fsdp_offload_params and patient.device == "cpu":
         return skipped("on CPUs, what is offloaded cannot be told from the rest")
-    if isinstance(planned, str):
-        return failed(f"`plan` failed: {planned}", "please report this")
+    if isinstance(peaks, str):
+        return failed(f"`plan` failed: {peaks}", "please report this")
     gc.collect()
+    choice = int(patient.device == "cuda" and _every_gpu_suits(patient, peaks[1]))
+    blueprint, planned = _blueprints(patient.specimen)[choice], peaks[choice]
     others = torch.cuda.memory_allocated() if patient.device == "cuda" else 0
     accelerator = ShardingAccelerator(patient.specimen.run.placement)
-    learner = Learner(build_model(_blueprint(patient.specimen), random_weights), accelerator)
+    learner = Learner(build_model(blueprint, random_weights), accelerator)
     for _ in range(3):  # on a busy machine, gloo's threads are late to free their buffers
         peak = int(max(across_ranks(peak_of_a_step(learner) - others)[0]))
         if peak <= (1 + _TOLERANCE) * planned:
@@ -61,9 +65,7 @@ def memory(patient: Patient) -> Finding:
         f"planned {size(planned)}, and {counter} counts {size(peak)} ({peak / planned - 1:+.1%})"
     )
     measured = {"planned_bytes": planned, "peak_bytes": peak}
-    # `plan` does not compile, and counts an fp32 copy of the logits that CUDA spares fp16.
-    spares_a_copy = (patient.device, settings.mixed_precision) == ("cuda", "fp16")
-    may_need_less = settings.dynamo_backend != "no" or spares_a_copy
+    may_need_less = settings.dynamo_backend != "no"  # `plan` does not compile
     if peak > (1 + _TOLERANCE) * planned or (
         peak < (1 - _TOLERANCE) * planned and not may_need_less
     ):
@@ -71,16 +73,24 @@ def memory(patient: Patient) -> Finding:
     return passed(detail, **measured)
 
 
-def _plan(blueprint: Blueprint) -> int:
-    with fake_ranks(blueprint.settings.num_processes):
-        return Planner(blueprint).estimate(blueprint.settings).peak
+def _every_gpu_suits(patient: Patient, peak: int) -> bool:
+    """Whether they have the room and the speed for the larger model."""
+    (sizes,) = across_ranks(torch.cuda.get_device_properties().total_memory)
+    return min(sizes) > 2 * peak and slowest_flops(patient) > _LEAST_FLOPS
 
 
-def _blueprint(specimen: Specimen) -> Blueprint:
-    blueprint = specimen.run.blueprint
-    config, recipe = deepcopy(blueprint.stored.config), blueprint.recipe
-    if blueprint.device == "cuda":
-        config.update(divisible(_ON_A_GPU, blueprint.settings))
-        recipe = replace(recipe, max_length=1024, batch_size=4)
-    recipe = replace(recipe, gradient_accumulation_steps=1)
-    return replace(blueprint, stored=replace(blueprint.stored, config=config), recipe=recipe)
+def _plan(blueprints: list[Blueprint]) -> list[int]:
+    with fake_ranks(blueprints[0].settings.num_processes):
+        return [Planner(each).estimate(each.settings).peak for each in blueprints]
+
+
+def _blueprints(specimen: Specimen) -> list[Blueprint]:
+    """Returns that of the doctor's own model and, for GPUs, that of a larger one."""
+    own = specimen.run.blueprint
+    own = replace(own, recipe=replace(own.recipe, gradient_accumulation_steps=1))
+    if own.device == "cpu":
+        return [own]
+    config = deepcopy(own.stored.config)
+    config.update(divisible(_ON_A_GPU, own.settings))
+    recipe = replace(own.recipe, max_length=1024, batch_size=4)
+    return [own, replace(own, stored=replace(own.stored, config=config), recipe=recipe)]

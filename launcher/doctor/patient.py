@@ -14,7 +14,7 @@ from launcher.fsdp.placement import DTYPES
 class Patient:
     specimen: Specimen
     folder: Path  # for runs: the first rank's, which all must see
-    planned_peak: int | str  # or why there is none
+    planned_peaks: list[int] | str  # or why there are none
 
     @property
     def settings(self) -> Settings:

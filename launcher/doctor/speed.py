@@ -18,7 +18,8 @@ from launcher.train.meters import peak_flops
 K = TypeVar("K")
 Link = tuple[int, int]
 
-_MATRIX_SIZE = {"cpu": 256, "cuda": 8192}
+_SMALLEST_MATRIX, _LARGEST_MATRIX = 256, {"cpu": 256, "cuda": 8192}
+_SECONDS_A_PRODUCT = 0.01  # long enough for the launch not to count
 _MESSAGE_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _SECONDS_A_ROUND, _MOST_ROUNDS = 0.3, 6
 # Shares of the usual speed below which something is slow. CPU ranks share their cores.
@@ -28,7 +29,7 @@ _SLOW_RANK, _SLOW_LINK, _OF_THE_DATA_SHEET = {"cpu": 0.4, "cuda": 0.75}, 0.3, 0.
 def matrix_speed(patient: Patient) -> Finding:
     """All at once, as in training: heat and power limits show only then."""
     device, least = patient.device, _SLOW_RANK[patient.device]
-    matrix = torch.randn([_MATRIX_SIZE[device]] * 2, device=device, dtype=patient.dtype)
+    matrix = _matrix_for(patient)
     knows_peak = device == "cuda" and patient.dtype is not torch.float32
     peaks = from_every_rank(peak_flops(torch.cuda.get_device_name()) if knows_peak else None)
 
@@ -124,6 +125,24 @@ def _best_of_rounds(
         if not slow_among(best):
             break
     return best, slow_among(best)
+
+
+def slowest_flops(patient: Patient) -> float:
+    """Returns the FLOP/s of the slowest rank's matrix products."""
+    return min(across_ranks(_flops(_matrix_for(patient)))[0])
+
+
+def _matrix_for(patient: Patient) -> torch.Tensor:
+    """Returns a matrix that keeps the fastest device busy, and is no larger than that needs."""
+    size, device = _SMALLEST_MATRIX, patient.device
+    while True:
+        matrix = torch.randn(size, size, device=device, dtype=patient.dtype)
+        if size == _LARGEST_MATRIX[device]:
+            return matrix
+        seconds = min(_seconds(partial(torch.matmul, matrix, matrix), device) for _ in range(3))
+        if min(across_ranks(seconds)[0]) > _SECONDS_A_PRODUCT:
+            return matrix
+        size *= 2
 
 
 def _flops(matrix: torch.Tensor) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from launcher.config.devices import EMULATED_BF16, USE_FP16
 from launcher.config.settings import STRATEGY, Settings
 from launcher.diagnostics import Source, spelled
 from launcher.fsdp.observe import Observation
@@ -26,6 +27,8 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
         *_origins(settings),
         *(f"adapted: {each.reason}" for each in placement.adapted),
     ]
+    if placement.emulates_bf16:
+        lines.append(f"{EMULATED_BF16}; {USE_FP16}")
     if settings.num_processes == 1:
         lines.append("one rank shards nothing")
     if placement.device == "cpu" and settings.device == "auto":

@@ -18,7 +18,7 @@ from launcher.config.resolve import Request
 from launcher.diagnostics import LauncherError
 from launcher.doctor.examination import examine, unfinished
 from launcher.doctor.findings import Finding
-from launcher.doctor.memory import plan_the_peak
+from launcher.doctor.memory import plan_the_peaks
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, for_the_specimen
 from launcher.fsdp.agreement import check_ranks_agree
@@ -64,7 +64,7 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
     def work() -> Work:
         with quiet_libraries(debug=settings.debug, progress=False):
             specimen = Specimen.write(folder, placement)
-            planned = plan_the_peak(specimen) if speaks_for_all() else 0
+            planned = plan_the_peaks(specimen) if speaks_for_all() else []
         main = partial(_examine_here, Patient(specimen, folder, planned), shows)
         return Work(main, settings, placement.device, inherits_imports=True)
 
@@ -80,7 +80,7 @@ def _examine_here(patient: Patient, shows: bool) -> int:
     with _only_findings_on_screen(placement.asked.debug) as show:
         join_ranks(placement.settings, placement.device)
         check_ranks_agree(placement.asked)
-        folder, planned = from_first_rank((patient.folder, patient.planned_peak))
+        folder, planned = from_first_rank((patient.folder, patient.planned_peaks))
         for name, finding in examine(Patient(patient.specimen, folder, planned)):
             found[name] = finding
             if takes_notes:

@@ -1,7 +1,10 @@
 """The memory of one rank under given settings, from a model's config alone."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.fsdp.placement import DTYPES
@@ -34,12 +37,12 @@ class Estimate:
 class Planner:
     """Use it inside `fake_ranks`."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, *, lacks_bf16: bool = False) -> None:
+        self.blueprint, self._lacks_bf16 = blueprint, lacks_bf16
         self._traces: dict[Any, Trace] = {}
         self._censuses: dict[Any, Census] = {}
         self._splits: set[tuple[int, int]] = set()  # that this model allows
-        self._kept: dict[int, float] = {}
+        self._kept: dict[tuple[int, int], float] = {}
 
     def census(self, settings: Settings, *, of_all_ranks: bool = False) -> Census:
         """That of one tensor rank. Building also refuses what this model cannot do."""
@@ -88,13 +91,23 @@ class Planner:
 
     def kept_for_a_token(self, settings: Settings, load: Load) -> float:
         """The bytes of activations in a block that is not recomputed."""
-        if (tensor_ranks := settings.parallelism_config_tp_size) not in self._kept:
+        longest = load.lengths[0] if self._stores_scores(settings) else 0
+        if (key := (settings.parallelism_config_tp_size, longest)) not in self._kept:
             plain = replace(settings, fsdp_activation_checkpointing=False)
             blueprint = with_depth(self.blueprint.under(plain), _BLOCKS_TO_CALIBRATE)
             tokens = load.lengths[0] / settings.parallelism_config_cp_size
-            kept = trace_step(blueprint, load.lengths[:1], passes=0).activations
-            self._kept[tensor_ranks] = kept / tokens / _BLOCKS_TO_CALIBRATE
-        return self._kept[tensor_ranks]
+            kept = self._trace_step(blueprint, load.lengths[:1], passes=0).activations
+            self._kept[key] = kept / tokens / _BLOCKS_TO_CALIBRATE
+        return self._kept[key]
+
+    def _stores_scores(self, settings: Settings) -> bool:
+        """Whether attention has only its math kernel, which keeps a score for each pair."""
+        return self._lacks_bf16 and settings.compute_dtype == "bf16"
+
+    def _trace_step(self, blueprint: Blueprint, lengths: tuple[int, ...], passes: int) -> Trace:
+        stores_scores = self._stores_scores(blueprint.settings)
+        with sdpa_kernel(SDPBackend.MATH) if stores_scores else nullcontext():
+            return trace_step(blueprint, lengths, passes)
 
     def _trace(self, settings: Settings, load: Load) -> Trace:
         # The first pass and the last. One between differs only where unreduced sums are kept.
@@ -107,7 +120,7 @@ class Planner:
     def _extrapolate(self, settings: Settings, load: Load) -> Trace:
         def at(depth: int, how: Settings) -> Trace:
             blueprint = with_depth(self.blueprint.under(how), depth)
-            return trace_step(blueprint, load.lengths, load.passes)
+            return self._trace_step(blueprint, load.lengths, load.passes)
 
         depth = len(self.census(settings).blocks)
         ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)

@@ -13,7 +13,7 @@ from launcher.config.devices import Device
 from launcher.config.settings import Settings
 from launcher.config.sizes import bytes_in
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import count_gpus
+from launcher.fsdp.placement import count_gpus, has_bf16
 from launcher.process import in_a_process_of_its_own, usable_cores
 from launcher.train.meters import peak_flops
 
@@ -30,20 +30,22 @@ class Hardware:
     flops: float  # of one rank, at the most
     # What a rank holds before it has a model. This process has the same imports and data index.
     process: int = field(default_factory=lambda: psutil.Process().memory_info().rss)
+    has_bf16: bool | None = None  # None where there is no GPU to ask
 
     @classmethod
     def here(cls, settings: Settings, device: Device) -> Self:
         """This machine's, or less if the settings say so."""
         host, ranks = _host_memory(), settings.ranks_per_machine
         memory, flops = host // ranks, _FLOPS_OF_A_CORE * usable_cores() / ranks
+        bf16 = None
         if device == "cuda":
-            try:
-                memory, flops = in_a_process_of_its_own(_least_gpu, ranks)  # ranks can then fork
+            try:  # in another process, so that ranks can still be forked from this one
+                memory, flops, bf16 = in_a_process_of_its_own(_least_gpu, ranks)
             except RuntimeError:  # an import has touched CUDA already
-                memory, flops = _least_gpu(ranks)
+                memory, flops, bf16 = _least_gpu(ranks)
         memory = min(memory, bytes_in(settings.gpu_memory)) if settings.gpu_memory else memory
         host = min(host, bytes_in(settings.host_memory)) if settings.host_memory else host
-        return cls(device, memory, host, flops)
+        return cls(device, memory, host, flops, has_bf16=bf16)
 
     @classmethod
     def of(cls, settings: Settings, device: Device) -> Self:
@@ -68,6 +70,9 @@ class Hardware:
     def usable_on_the_host(self) -> float:
         return USABLE_SHARE * self.host_memory if self.host_memory else float("inf")
 
+    def emulates_bf16(self, settings: Settings) -> bool:
+        return self.has_bf16 is False and settings.compute_dtype == "bf16"
+
     def holds(self, peak: float, on_the_host: float) -> bool:
         return peak <= self.usable and on_the_host <= self.usable_on_the_host
 
@@ -79,13 +84,15 @@ class Hardware:
             min(filter(None, (each.host_memory for each in machines)), default=None),
             min(each.flops for each in machines),
             max(each.process for each in machines),
+            min((each.has_bf16 for each in machines if each.has_bf16 is not None), default=None),
         )
 
 
-def _least_gpu(ranks: int) -> tuple[int, float]:
-    gpus = map(torch.cuda.get_device_properties, range(min(ranks, torch.cuda.device_count())))
-    least = min(gpus, key=lambda gpu: gpu.total_memory)
-    return least.total_memory, peak_flops(least.name) or _FLOPS_OF_AN_UNKNOWN_GPU
+def _least_gpu(ranks: int) -> tuple[int, float, bool]:
+    gpus = range(min(ranks, torch.cuda.device_count()))
+    least = min(map(torch.cuda.get_device_properties, gpus), key=lambda gpu: gpu.total_memory)
+    flops = peak_flops(least.name) or _FLOPS_OF_AN_UNKNOWN_GPU
+    return least.total_memory, flops, all(map(has_bf16, gpus))
 
 
 def _host_memory(root: Path = Path("/")) -> int:

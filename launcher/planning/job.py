@@ -26,7 +26,7 @@ class Job:
 
     @cached_property
     def planner(self) -> Planner:
-        return Planner(self.blueprint)
+        return Planner(self.blueprint, lacks_bf16=self.hardware.has_bf16 is False)
 
     def with_rows_cut_to(self, length: int) -> "Job":
         other = replace(self, workload=self.workload.cut_to(length))

@@ -52,6 +52,7 @@ def make_plan(
         "device": hardware.device,
         "gpu_memory_bytes": hardware.memory,
         "host_memory_bytes": hardware.host_memory,
+        "gpu_has_bf16": hardware.has_bf16,
         "assumed": {"flops": hardware.flops, "utilisation": sorted(UTILISATION)},
         "profiles": {name: each.row for name, each in planned.items()},
         "refused": {name: each.diagnostics[0].message for name, each in refusals.items()},
@@ -128,5 +129,6 @@ def _row(job: Job, estimate: Estimate) -> dict[str, Any]:
         "tokens": job.workload.tokens,
         "step_seconds": seconds,
         "hours": steps and [steps * each / 3600 for each in seconds],
+        "emulates_bf16": hardware.emulates_bf16(settings),
         "fits": hardware.holds(estimate.peak, sum(host.values())),
     }
