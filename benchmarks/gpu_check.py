@@ -30,12 +30,13 @@ class Step:
     needs: tuple[str, ...] = ()  # beyond the launcher's own packages
 
 
-def steps(device: str, gpus: int) -> list[Step]:
+def steps(device: str, gpus: int, precision: str, size: str | None) -> list[Step]:
     on_gpu = device == "cuda"
-    doctor = ["launcher", "doctor", f"--device={device}"]
+    doctor = ["launcher", "doctor", f"--device={device}", f"--mixed_precision={precision}"]
     pytest = ["pytest", "-v", "--tb=short", "-m", "gpu" if on_gpu else "not gpu"]
     bench = ["benchmarks.against_trainer", "--rounds=1", "--random_weights"]
-    bench += ["--steps=15"] if on_gpu else ["--size=tiny"]
+    if size or not on_gpu:
+        bench.append(f"--size={size or 'tiny'}")
     testing = ("pytest", "hypothesis")
     sharded = [
         "tests/test_save_memory.py",
@@ -44,8 +45,8 @@ def steps(device: str, gpus: int) -> list[Step]:
         "save or override or fp",
     ]
     return [
-        Step("doctor, FSDP2", 1, [*doctor, "--profile=full_shard", "--mixed_precision=bf16"]),
-        Step("doctor, FSDP1", 1, [*doctor, "--profile=fsdp1", "--mixed_precision=bf16"]),
+        Step("doctor, FSDP2", 1, [*doctor, "--profile=full_shard"]),
+        Step("doctor, FSDP1", 1, [*doctor, "--profile=fsdp1"]),
         Step("benchmark", 5, [*bench, "--only", "blocks", "pairs"]),
         Step("tests on one rank", 3, [*pytest, "tests/test_one_rank.py"], testing),
         *[Step("tests on sharded ranks", 2, [*pytest, *sharded], testing)] * (gpus > 1),
@@ -61,8 +62,8 @@ def required_packages() -> list[str]:
     return [re.split(r"[^\w-]", requirement)[0] for requirement in declared]
 
 
-def count_gpus() -> int:
-    words = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+def ask_torch(expression: str) -> int:
+    words = [sys.executable, "-c", f"import torch; print({expression})"]
     return int(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 
@@ -95,13 +96,15 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--report", type=Path, default=ROOT / "runs/gpu-check.md")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for all steps together")
+    parser.add_argument("--size", help="of the benchmark's model, such as tiny; else by the GPUs")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
     if absent := missing(required_packages()):
         sys.exit(f"{sys.executable} lacks {', '.join(absent)}. Install them, or pass PYTHON=...")
-    gpus = count_gpus() if args.device == "cuda" else 0
+    gpus = ask_torch("torch.cuda.device_count()") if args.device == "cuda" else 0
     if args.device == "cuda" and not gpus:
         sys.exit("torch sees no GPU. DEVICE=cpu tries this script without one.")
+    lacks_bf16 = gpus and ask_torch("torch.cuda.get_device_capability()[0]") < 8
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "COLUMNS": "140"}
     variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
@@ -113,7 +116,7 @@ def main() -> int:
     args.report.parent.mkdir(parents=True, exist_ok=True)
     args.report.write_text(f"# gpu-check on {f'{gpus} GPU(s)' if gpus else 'CPUs'}\n")
     print(f"writing {args.report}", flush=True)
-    left, outcomes = steps(args.device, gpus), []
+    left, outcomes = steps(args.device, gpus, "fp16" if lacks_bf16 else "bf16", args.size), []
     for index, step in enumerate(left):
         began = time.monotonic()
         # Twice its share, since few steps need all of theirs.

@@ -113,6 +113,7 @@ def main() -> None:
         fsdp=True,
         fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"},
         bf16=args.mixed_precision == "bf16",
+        fp16=args.mixed_precision == "fp16",
         torch_compile_backend=args.dynamo_backend,
         gradient_checkpointing=bool(args.fsdp_activation_checkpointing),
         optim="adamw_torch_fused",
