@@ -10,6 +10,7 @@ from launcher.config.profile import AUTO, is_auto
 from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.recipe_rules import (
     check_complete,
+    check_no_urls,
     check_trainable,
     read_recipe,
     resolve_recipe,
@@ -40,6 +41,8 @@ def read_job(
         args.recipe_layer(),
     ]
     recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
+    if urls := list(check_no_urls(recipe)):  # before an earlier run is looked for there
+        raise LauncherError(*urls)
     if record := earlier_record(recipe):
         saved = saved_for_auto(record) if is_auto(profile) else saved_settings(record)
         if profile is None and was_auto(record):

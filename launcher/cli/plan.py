@@ -13,7 +13,7 @@ from launcher.cli.parser import Arguments, Parser
 from launcher.cli.plan_report import show_plan
 from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.devices import Device, choose_device, count_gpus_without_torch
-from launcher.config.options import as_flags
+from launcher.config.options import URL_SCHEME, as_flags
 from launcher.config.profile import is_auto, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.resolve import Request, resolve, resolve_leniently
@@ -79,6 +79,8 @@ def _parse(words: list[str]) -> Arguments:
         parser.error("--profile and --profiles exclude each other")
     if args.tflops is not None and not 0 < args.tflops < 1e6:
         parser.error("--tflops takes a positive number")
+    if args.output and URL_SCHEME.match(str(args.output)):
+        raise LauncherError.of("unsupported", "--output takes a local path, not a URL")
     if args.output and args.output.exists():
         raise LauncherError.of("file-exists", f"{args.output} exists", hint="choose another")
     return args

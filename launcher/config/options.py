@@ -17,6 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spelled
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# pathlib leaves one slash of a URL's two, and fsspec chains schemes with "::".
+URL_SCHEME = re.compile(r"(\w+::)*[a-z][\w+.-]+:(?=/)", re.IGNORECASE | re.ASCII)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 

@@ -1,20 +1,30 @@
 """From layers to a recipe, and the rules across its options."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.batch import keep_the_latest_two
 from launcher.config.combinations import check_combinations
 from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
+from launcher.config.options import URL_SCHEME
 from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.structures import typed_scalar
-from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, warning
+from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, note, warning
 from launcher.terminal import counted
 
 _FLOORS = ("min_lr", "min_lr_rate")
+_EVALUATION = ("eval_data", "eval_fraction", "eval_rows", "dataset_test_split")
+# Options that do nothing without one of their owners. An owner comes before its dependents.
+_OWNERS = {
+    **{key: ("lora_rank",) for key in RECIPE if key.startswith("lora_") and key != "lora_rank"},
+    "load_in_4bit": ("lora_rank",),
+    **dict.fromkeys(["eval_steps", "eval_on_start", "eval_samples"], _EVALUATION),
+    **dict.fromkeys(["load_best_model_at_end", "early_stopping_patience"], ("eval_steps",)),
+}
 
 
 def read_recipe(path: Path) -> Layer:
@@ -60,7 +70,21 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     _check_rivals(merge, "text_column", "prompt_column")
     _check_rivals(merge, "text_column", "completion_column")
     _check_dependents(merge)
-    return merge.freeze(Recipe)
+    _check_idle(merge)
+    recipe = merge.freeze(Recipe)
+    return replace(recipe, diagnostics=(*recipe.diagnostics, *check_no_urls(recipe)))
+
+
+def check_no_urls(recipe: Recipe) -> Iterator[Diagnostic]:
+    """Refuses a URL as a place to write to, which would become a local folder such as `s3:`."""
+    for key, declaration in RECIPE.items():
+        origin = recipe.origin(key)
+        if declaration.means not in ("output", "checkpoint") or origin.saved:
+            continue
+        if scheme := URL_SCHEME.match(getattr(recipe, key) or ""):
+            message = f"{key} takes a local path, not a URL such as {scheme[0]}//"
+            hint = "use a folder on a disk or a mounted file system"
+            yield error("unsupported", message, origin, hint=hint)
 
 
 def as_a_folder_name(name: str) -> str:
@@ -125,20 +149,34 @@ def _check_floor(merge: Merge) -> None:
 
 
 def _check_dependents(merge: Merge) -> None:
-    evaluation = ("eval_data", "eval_fraction", "eval_rows", "dataset_test_split")
-    needs = {
-        **{key: ("lora_rank",) for key in RECIPE if key.startswith("lora_") and key != "lora_rank"},
-        "load_in_4bit": ("lora_rank",),
-        **dict.fromkeys(["eval_steps", "eval_on_start", "eval_samples"], evaluation),
-        **dict.fromkeys(["load_best_model_at_end", "early_stopping_patience"], ("eval_steps",)),
-    }
-    for key, owners in needs.items():
-        overridden = max(map(merge.level, owners)) > merge.level(key)
-        if merge[key] and not any(merge[owner] for owner in owners) and not overridden:
+    """An option whose owner is off is set aside if a later layer turned it off, else refused."""
+    levels = {key: merge.level(key) for key in RECIPE}
+    for key, owners in _OWNERS.items():
+        if not merge[key] or any(merge[owner] for owner in owners):
+            continue
+        cause = max(owners, key=levels.__getitem__)
+        # A saved run has all its values in one layer, whichever of them came later.
+        if levels[cause] > levels[key] or merge.origin(key).saved:
+            merge.set_aside(key, merge.defaults[key], cause=cause)
+            levels[key] = levels[cause]
+        else:
             merge.refuse("cannot-work", f"{key} needs {' or '.join(owners)}", key)
+
+
+def _check_idle(merge: Merge) -> None:
+    """Names the options that change nothing beside the others, and do no harm."""
+    if merge["project"] and not merge["report_to"]:
+        message = "project has no effect without report_to"
+        merge.report(warning("no-effect", message, merge.origin("project")))
     if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
         message = "epochs has no effect beside max_steps"
         merge.report(warning("no-effect", message, merge.origin("epochs")))
+    elif merge["max_steps"] and merge.given("epochs"):
+        message = (
+            f"epochs: {merge['epochs']:g} gives way to max_steps "
+            f"({merge.origin('max_steps').where})"
+        )
+        merge.report(note("set-aside", message, merge.origin("epochs")))
     if merge["lr_scheduler_type"] == "constant":
         if merge.given("warmup_steps") and merge["warmup_steps"]:
             message = "warmup_steps has no effect under the constant schedule"
