@@ -158,7 +158,7 @@ def test_cut_and_unlabelled_rows_are_counted(load):
             1,
             "preference",
         ),
-        ("a.csv", "prompt;completion\na;b\n", 1, "separated by ';'"),
+        ("a.csv", "My list\nquestion;answer\na;b\n", 3, "the columns are question, answer"),
         ("a.txt", "a\ncafé".encode("latin-1"), 2, "UTF-8"),
     ],
 )
@@ -263,21 +263,22 @@ def test_evaluation_data_is_held_out_however_it_is_reached(tmp_path, monkeypatch
 
 def test_named_columns_apply_to_the_sources_that_have_them(load, tmp_path):
     files = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
-    for path, row in zip(files, ({"q": "a", "r": "b", "label": 0}, ROWS[1]), strict=True):
+    for path, row in zip(files, ({"q": "a", "r": "b", "label": 1}, ROWS[1]), strict=True):
         path.write_text(jsonl([row] * 2))
     data = loaded(files, tmp_path / ".cache", prompt_column="q", completion_column="r")
-    assert marked(data)[::2] == ["a[b<eos>]", MARKED[1]] and remarks(data, "label-zero")
+    assert marked(data)[::2] == ["a[b<eos>]", MARKED[1]]
     with pytest.raises(LauncherError, match="text_column has no effect"):
         load("b.jsonl", text_column="txt")
     with pytest.raises(LauncherError, match="share rows"):
         loaded(files[1:] * 2, tmp_path / ".cache", eval_fraction=0.5)
 
 
-def test_a_test_folder_among_the_training_data_is_named(load, tmp_path):
-    (tmp_path / "d/test").mkdir(parents=True)
-    for name in ("d/a.jsonl", "d/test/b.jsonl"):
+def test_a_file_that_may_be_test_data_is_named(load, tmp_path):
+    (tmp_path / "d").mkdir()
+    for name in ("d/a.jsonl", "d/test_api.jsonl"):
         (tmp_path / name).write_text(jsonl(ROWS))
-    assert "b.jsonl is part of the training data" in remarks(load("d"), "trains-on-test")[0]
+    assert marked(data := load("d")) == MARKED * 2
+    assert "test_api.jsonl is part of the training data" in remarks(data, "trains-on-test")[0]
 
 
 def test_splits_by_name(load, tmp_path):

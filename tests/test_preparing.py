@@ -1,6 +1,8 @@
 """Preparing much data: the cache, the workers, long rows, and stopping."""
 
 import os
+import resource
+import shutil
 import signal
 import tracemalloc
 from dataclasses import replace
@@ -9,8 +11,8 @@ from pydoc_data.topics import topics
 import psutil
 import pytest
 import tiny
-from audits import jsonl, marked, turns
-from processes import Command, until
+from audits import jsonl, loaded, marked, turns
+from processes import Command, metrics, until
 from resolving import recipe_of
 from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
@@ -33,6 +35,58 @@ def test_the_cache_is_used_until_the_file_changes(load, monkeypatch):
         again = load("a.jsonl", None, 64)
     assert first.remarks and (again.identity(), again.remarks) == (first.identity(), first.remarks)
     assert load("a.jsonl", jsonl(CHATS[::-1]), 64).identity() != first.identity()
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_change_that_keeps_size_and_time_gives_new_tokens(load, tmp_path, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr("launcher.data.sources._BYTES_HASHED", 1)
+    assert marked(load("a.txt", "abc", 4)) == ["a[bc<eos>]"]
+    before = (path := tmp_path / "a.txt").stat()
+    path.write_text("xyz")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert marked(load("a.txt", None, 4)) == ["x[yz<eos>]"]
+
+
+def test_more_sources_than_open_files_outlive_their_cache(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = [tmp_path / f"{index}.txt" for index in range(40)]
+    for path in files:
+        path.write_text("abc")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
+    try:
+        data = loaded(files, tmp_path / "cache", max_length=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    shutil.rmtree(tmp_path / "cache")
+    assert marked(data) == ["a[bc<eos>]"] * 40
+
+
+def test_a_cache_that_is_emptied_in_place_gives_no_wrong_tokens(load, tmp_path):
+    data = load("a.txt", "abc", 4)
+    next(tmp_path.rglob("tokens.bin")).write_bytes(b"")
+    with pytest.raises(LauncherError, match="cannot read the token cache"):
+        marked(data)
+
+
+def _delete_the_cache_in_each_step():
+    from launcher.train.learner import Learner
+
+    step = Learner.step
+
+    def deleting(learner, *arguments, **options):
+        shutil.rmtree(learner.recipe.cache_dir, ignore_errors=True)
+        return step(learner, *arguments, **options)
+
+    Learner.step = deleting
+
+
+@pytest.mark.ranks
+def test_a_run_trains_on_when_its_cache_is_deleted(unbroken, pairs, tmp_path):
+    words, losses, _ = unbroken
+    words = [*words, "--cache_dir", tmp_path / "cache", "--output_dir", tmp_path / "run"]
+    Command(*words, "--eval_data", pairs, before=_delete_the_cache_in_each_step).wait().ok()
+    assert metrics(tmp_path / "run", "loss") == losses and not (tmp_path / "cache").exists()
 
 
 @pytest.mark.parametrize("key", declared(TokenOptions))

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.cli.parser import Arguments
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
-from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, SOURCE_LISTS, Recipe, Task
 from launcher.config.recipe_rules import (
     check_complete,
     check_no_urls,
@@ -70,11 +70,12 @@ def read_job(
 
 def check_paths(recipe: Recipe) -> None:
     """Only those that lead nowhere, which takes no torch to see."""
-    of_the_hub = {each.path for each in recipe.sources() if each.config or each.revision}
+    sources = [*recipe.sources(), *recipe.eval_sources()]
+    of_the_hub = {each.path for each in sources if each.config or each.revision}
     for key, name in recipe.inputs():
         if os.path.exists(name) or name in of_the_hub:
             continue
-        if key in ("data", "eval_data"):
+        if key in SOURCE_LISTS:
             from launcher.data.locating import is_on_the_hub, list_files
 
             if not is_on_the_hub(name):

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from launcher.cli import COMMANDS
+from launcher.cli.expansions import check_are_one_pattern
 from launcher.cli.help import HelpAll, short_help
 from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.options import Option
+from launcher.config.options import REPEATED_FLAGS, Option
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, spelled
@@ -19,9 +20,12 @@ _TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
 
 
 class _Say(argparse.Action):
-    """Keeps what was typed, unparsed. When a flag is repeated, the last one counts."""
+    """Keeps what was typed, unparsed. A repeated flag's last use counts, or it adds an item."""
 
     def __call__(self, _: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if self.dest in REPEATED_FLAGS and self.dest in namespace.said:
+            earlier = namespace.said[self.dest][0]
+            value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
         namespace.said[self.dest] = (value, flag)
 
 
@@ -30,6 +34,7 @@ class Arguments(argparse.Namespace):
     data: list[str]
     unknown: list[Diagnostic]
     rest: list[str]
+    expansions: list[list[str]]  # several words after one --eval_data, as from a shell's pattern
 
     def typed(self) -> dict[str, Any]:
         return {key: value for key, (value, _) in self.said.items()}
@@ -107,7 +112,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: Sequence[str], *, stop_at_operand: bool = False) -> Arguments:
         """With `stop_at_operand`, the first operand and all that follows go to `rest` untouched."""
-        args = Arguments(said={}, unknown=[], rest=[])
+        args = Arguments(said={}, unknown=[], rest=[], expansions=[])
         pending, ours = list(words), []
         while pending:
             if pending[0] == "--" or (stop_at_operand and not self._is_flag(pending[0])):
@@ -123,6 +128,8 @@ class Parser(argparse.ArgumentParser):
             args.data += [word for word in others if word in args.rest or not word.startswith("-")]
             others = [word for word in others if word not in ("--", *args.data)]
             args.said["data"] = (args.data or None, "DATA")
+            for expansion in args.expansions:
+                check_are_one_pattern(expansion, args.data)
             needs_one = self._needs_data and not (vars(args).get("recipe") or "resume" in args.said)
             if len(args.data) > needs_one:
                 self._refuse_strays(words, args.data)
@@ -162,6 +169,13 @@ class Parser(argparse.ArgumentParser):
         if flag in self._switches:  # it must not swallow the operand that follows it
             is_given = has_operand and pending[0].lower() in _TRUTH_WORDS
             return [f"{flag}={pending.pop(0) if is_given else 'true'}"]
+        if flag == "--eval_data" and has_operand:
+            paths = [pending.pop(0)]
+            while pending and not pending[0].startswith("-"):
+                paths.append(pending.pop(0))
+            if len(paths) > 1:
+                args.expansions.append(paths)
+            return [f"{flag}={path}" for path in paths]
         return [flag, pending.pop(0)] if self._flags[flag] and has_operand else [flag]
 
     def _hint(self, name: str) -> str:

@@ -19,6 +19,7 @@ from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spell
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # pathlib leaves one slash of a URL's two, and fsspec chains schemes with "::".
 URL_SCHEME = re.compile(r"(\w+::)*[a-z][\w+.-]+:(?=/)", re.IGNORECASE | re.ASCII)
+REPEATED_FLAGS = ("eval_data",)  # each use adds an item, where any other flag's last use counts
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -218,7 +219,10 @@ def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """One word for each value, so that none can be taken for a flag or an operand."""
-    # An empty word would be taken for an unset shell variable.
-    return [
-        f"--{key}={',' if value in ([], ()) else spelled(value)}" for key, value in values.items()
-    ]
+    flags = []
+    for key, value in values.items():
+        if key in REPEATED_FLAGS and isinstance(value, list | tuple):
+            flags += [f"--{key}={spelled(each)}" for each in value]
+        else:  # an empty word would be taken for an unset shell variable
+            flags.append(f"--{key}={',' if value in ([], ()) else spelled(value)}")
+    return flags

@@ -18,6 +18,7 @@ from launcher.config.structures import (
     SourceSpec,
     Weight,
     parse_arguments,
+    parse_eval_sources,
     parse_sources,
     parse_sources_as_json,
     source_entries,
@@ -33,6 +34,7 @@ def _whole_from_one(value: float) -> float:
 
 
 Spacing = Annotated[NonNegativeFloat, AfterValidator(_whole_from_one)]  # steps, or a share of all
+SOURCE_LISTS = ("data", "eval_data")  # the options that take one source or several
 Task = Literal["train", "pretrain"]
 
 
@@ -71,8 +73,8 @@ class TokenOptions(Options):
     )
     max_length: Annotated[int, Field(ge=2, le=2**24)] | None = option(
         None,
-        "Tokens in a block of text, and in a row at most. "
-        "By default 1024, or the model's limit if that is less.",
+        "Cut rows at so many tokens, and give blocks of text and packs this length. By default "
+        "rows stay whole, and blocks and packs have 1024, or the model's limit if that is less.",
         aliases=("max_seq_length", "block_size"),
     )
 
@@ -108,7 +110,12 @@ class DataOptions(TokenOptions):
         means="words",
     )
     packing: bool = option(False, "Pack whole rows up to max_length. batch_size then counts packs.")
-    eval_data: str | None = option(None, "Data to evaluate on, in any form that DATA takes.")
+    eval_data: str | tuple[dict[str, Any], ...] | None = option(
+        None,
+        "Data to evaluate on, in any form that DATA takes. "
+        "Repeat the flag, or give a list in a recipe, for several sets, each with its own loss.",
+        parser=parse_eval_sources,
+    )
     eval_fraction: Fraction = option(
         0.0, "Hold out this share of each source's rows to evaluate on."
     )
@@ -120,6 +127,9 @@ class DataOptions(TokenOptions):
 
     def sources(self) -> list[SourceSpec]:
         return [SourceSpec(**entry) for entry in source_entries(self.data)]
+
+    def eval_sources(self) -> list[SourceSpec]:
+        return [SourceSpec(**entry) for entry in source_entries(self.eval_data)]
 
     def weights(self) -> list[float]:
         """One for each source, or none."""
@@ -336,9 +346,13 @@ class Recipe(DataOptions):
         paths = [
             (key, getattr(self, key))
             for key, each in self.declarations.items()
-            if each.is_path and each.means.startswith("input") and key != "data"
+            if each.is_path and each.means.startswith("input") and key not in SOURCE_LISTS
         ]
-        return [*(("data", each.path) for each in self.sources()), *(p for p in paths if p[1])]
+        return [
+            *(("data", each.path) for each in self.sources()),
+            *(("eval_data", each.path) for each in self.eval_sources()),
+            *(p for p in paths if p[1]),
+        ]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The two options whose values have a structure: a list of sources, and a template's arguments."""
+"""Options whose values have a structure: lists of sources, and a template's arguments."""
 
 import json
 import os
@@ -45,6 +45,19 @@ def parse_sources_as_json(raw: Any) -> str | tuple[dict[str, Any], ...]:
         raise BadValue("it takes a JSON list", """such as '[{"path": "a.txt"}]'""") from None
 
 
+def parse_eval_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
+    """As `parse_sources`. A flag gives a source that is more than a path as a JSON object."""
+    listed = raw if isinstance(raw, list | tuple) else [raw]
+    if "" in listed:
+        raise BadValue("it is empty", "is a shell variable unset?")
+    entries = source_entries(
+        parse_sources([parse_arguments(e) if str(e).startswith('{"') else e for e in listed])
+    )
+    if any("weight" in each for each in entries):
+        raise BadValue("a source has a weight", "every row is evaluated once; take the weight out")
+    return parse_sources([each for i, each in enumerate(entries) if each not in entries[:i]])
+
+
 def _source(raw: Any) -> dict[str, Any]:
     said = {canonical(k): v for k, v in raw.items()} if isinstance(raw, Mapping) else {"path": raw}
     keys = SourceSpec.model_fields
@@ -52,6 +65,8 @@ def _source(raw: Any) -> dict[str, Any]:
         hint = did_you_mean(unknown, keys) or f"a source has {', '.join(keys)}"
         raise BadValue(f"{unknown} is not a key of a source", hint)
     if isinstance(said.get("path"), str | PurePath):
+        if "\0" in str(said["path"]):
+            raise BadValue("it holds a NUL character")
         said["path"] = os.path.expanduser(said["path"])
     try:
         return SourceSpec(**said).model_dump(exclude_none=True)

@@ -132,9 +132,12 @@ def _format(ledger: Ledger, kind: Key, keys: Section) -> None:
 
 
 def _test_data(ledger: Ledger, key: Key, sources: list[dict[str, Any]]) -> None:
-    if len(sources) != 1 or not sources[0].keys() <= {"path", "split"}:
-        ledger.refuse(key, "eval_data is one path, with a split at the most")
-        return
-    path, split = str(sources[0].get("path", "")), sources[0].get("split", "train")
-    is_a_file = split == "train" and bool(Path(path).suffix)  # whose one split they call train
-    ledger.carry(key, eval_data=path, **({} if is_a_file else {"dataset_test_split": split}))
+    for source in sources:
+        split = source.pop("split", "train")
+        is_a_file = bool(Path(str(source.get("path", ""))).suffix)
+        if not (is_a_file and split == "train"):  # which is their name for a file's one split
+            source["split"] = split
+    if len(sources) == 1 and sources[0].keys() == {"path", "split"}:
+        ledger.carry(key, eval_data=sources[0]["path"], dataset_test_split=sources[0]["split"])
+    else:
+        ledger.carry(key, eval_data=sources)

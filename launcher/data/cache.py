@@ -17,17 +17,27 @@ from launcher import terminal
 from launcher.config.options import declared
 from launcher.config.recipe import TokenOptions
 from launcher.data.corpus import IGNORED_LABEL, INDEX, TOKENS, Corpus
-from launcher.data.findings import CAPPED, TAIL, UNLABELLED, Findings
-from launcher.data.rows import Row
+from launcher.data.encoding import Encoded
+from launcher.data.findings import (
+    CAPPED,
+    CUT_TOKENS,
+    PASSED_OVER,
+    READ_TOKENS,
+    SWITCHED_OFF,
+    TAIL,
+    UNLABELLED,
+    Findings,
+)
+from launcher.data.rows import ColumnSets, Row
 from launcher.data.samples import Tokenizing
-from launcher.data.shapes import with_shapes
+from launcher.data.shapes import column_sets, with_shapes
 from launcher.data.sources import DataSource
 from launcher.data.workers import encode_rows
 from launcher.diagnostics import LauncherError
 from launcher.runs.files import appearing_whole
 
 # Raised whenever the same rows would give other tokens. Checkpoints note it.
-TOKENS_VERSION = 3
+TOKENS_VERSION = 4
 _FINDINGS = "findings.json"
 
 
@@ -72,22 +82,22 @@ def load_corpus(source: DataSource, tokenizing: Tokenizing, cache: Path) -> tupl
 
 def _write(source: DataSource, tokenizing: Tokenizing, folder: Path) -> None:
     findings = Findings()
-    rows = with_shapes(lambda: _capped(source, findings), tokenizing.options)
+    trainable = column_sets(tokenizing.options)
+    rows = with_shapes(
+        _rows(source, trainable, findings), _rows(source, trainable, Findings()), tokenizing.options
+    )
     with (
         (folder / TOKENS).open("wb") as file,
         terminal.progress(f"tokenizing {source.name}", source.extent) as show,
         closing(encode_rows(rows, tokenizing)) as batches,
     ):
-        writer = _Writer(file, tokenizing.max_length)
+        writer = _Writer(file, tokenizing.max_length, tokenizing.longest_row)
         for batch in batches:
-            for row, (ids, labels, seen) in batch:
-                if labels is None:
-                    writer.add_text(ids)
-                elif not writer.add_row(ids, labels):
-                    seen.add((UNLABELLED, ""))
-                for kind, subject in seen:
-                    findings.add(kind, subject, row.file, row.line)
+            for row, encoded in batch:
+                _add(row, encoded, writer, findings)
             show(batch[-1][0].done)
+        if tokenizing.keeps_left_over:
+            writer.add_left_over()
     index = np.array(writer.index, dtype=np.uint32).reshape(-1, 3)
     if len(writer.left_over):
         findings.add(TAIL, "", source.name, 1, len(writer.left_over))
@@ -100,23 +110,54 @@ def _write(source: DataSource, tokenizing: Tokenizing, folder: Path) -> None:
     (folder / _FINDINGS).write_text(json.dumps(findings.to_json()))
 
 
-def _capped(source: DataSource, findings: Findings) -> Iterator[Row]:
+def _rows(source: DataSource, trainable: ColumnSets, findings: Findings) -> Iterator[Row]:
+    """The source's rows, up to its max_rows."""
     documents = 0
-    for row in source.rows():
-        if source.max_rows and (documents := documents + row.starts_document) > source.max_rows:
+    for row in source.rows(trainable):
+        if row.passed_over:
+            findings.add(PASSED_OVER, row.passed_over, row.file, row.line)
+        elif source.max_rows and (documents := documents + row.starts_document) > source.max_rows:
             findings.found[CAPPED, ""] = [source.max_rows, row.file, row.line]
             return
-        yield row
+        else:
+            yield row
+
+
+def _add(row: Row, encoded: Encoded, writer: "_Writer", findings: Findings) -> None:
+    ids, labels, seen, lost = encoded
+    findings.add(READ_TOKENS, "", row.file, row.line, len(ids) + lost)
+    if labels is None:
+        writer.add_text(ids)
+    elif not writer.add_sample(ids, labels):
+        if lost:  # the cut took all its labels, and so its prompt is lost too
+            lost += len(ids)
+        if not any(kind == SWITCHED_OFF for kind, _ in seen):
+            seen.add((UNLABELLED, ""))
+    elif len(ids) % writer.longest_row == 1:  # alone in a row, nothing would predict it
+        findings.add(TAIL, "", row.file, row.line)
+    if lost:
+        findings.add(CUT_TOKENS, "", row.file, row.line, lost)
+    for kind, subject in seen:
+        findings.add(kind, subject, row.file, row.line)
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes], block: int) -> None:
-        self._file, self._block = file, block
+    def __init__(self, file: IO[bytes], block: int, longest_row: int) -> None:
+        self._file, self._block, self.longest_row = file, block, longest_row
         self.index = array("I")
         self.left_over = np.zeros(0, dtype=np.int32)
 
-    def add_row(self, ids: np.ndarray, labels: np.ndarray) -> bool:
-        """False if it has no label, and is left out."""
+    def add_sample(self, ids: np.ndarray, labels: np.ndarray) -> bool:
+        """One row, or several for a longer document. False if it has no label, and is left out."""
+        has_labels = False
+        for start in range(0, len(ids), self.longest_row):
+            piece = slice(start, start + self.longest_row)
+            has_labels |= self._add_row(ids[piece], labels[piece])
+        return has_labels
+
+    def _add_row(self, ids: np.ndarray, labels: np.ndarray) -> bool:
+        labels = labels.copy()
+        labels[:1] = IGNORED_LABEL  # nothing predicts the first token
         trained = labels != IGNORED_LABEL
         if count := int(trained.sum()):
             other_labels = labels[trained & (labels != ids)]
@@ -129,7 +170,10 @@ class _Writer:
         ids = np.concatenate([self.left_over, ids])
         whole = len(ids) - len(ids) % self._block
         for block in ids[:whole].reshape(-1, self._block):
-            labels = block.copy()
-            labels[0] = IGNORED_LABEL
-            self.add_row(block, labels)
+            self._add_row(block, block)
         self.left_over = ids[whole:].copy()
+
+    def add_left_over(self) -> None:
+        """Makes a short row of the text that fills no block."""
+        if self._add_row(self.left_over, self.left_over):
+            self.left_over = self.left_over[:0]

@@ -1,14 +1,14 @@
 """Arrow's tables as the rows that JSON would give: Parquet, Arrow files, and datasets' own."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from launcher.data.rows import Row
+from launcher.data.rows import JSON, Row
 
 _BATCH_ROWS = 256
 
@@ -44,7 +44,9 @@ def _rows(batches: Iterable[Any], name: str, total: int) -> Iterator[Row]:
 
 def _plain(value: Any, kind: Any) -> Any:
     if isinstance(value, str):
-        return json.loads(value) if isinstance(kind, pa.JsonType) else value
+        return JSON.decode(value) if isinstance(kind, pa.JsonType) else value
+    if isinstance(value, float) and kind == pa.float32():  # else 1.1 has 16 digits
+        return float(str(np.float32(value)))
     if isinstance(value, dict) and isinstance(kind, pa.StructType):
         # Arrow gives each object the keys of all the others, with null for those that it lacked.
         return {

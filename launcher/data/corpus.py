@@ -8,6 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from launcher.data.token_file import TokenFile
+
 TOKENS = "tokens.bin"  # int32: each row's ids, then its labels
 INDEX = "index.npy"  # each row's length, number of labels and checksum
 
@@ -19,7 +21,7 @@ _PER_ROW = ("parts", "starts", "lengths", "labels", "checksums")
 
 @dataclass(frozen=True)
 class Corpus:
-    files: tuple[Path, ...]
+    files: tuple[TokenFile, ...]
     parts: np.ndarray  # each row's file
     starts: np.ndarray
     lengths: np.ndarray
@@ -31,10 +33,11 @@ class Corpus:
         index = np.load(folder / INDEX)
         lengths, labels = (index[:, column].astype(np.int32) for column in (0, 1))
         starts = 2 * (np.cumsum(lengths, dtype=np.int64) - lengths)
-        if (folder / TOKENS).stat().st_size < 8 * lengths.sum(dtype=np.int64):
+        tokens = TokenFile(folder / TOKENS)
+        if len(tokens) < 2 * lengths.sum(dtype=np.int64):
             raise ValueError(f"{TOKENS} is cut short")
         return cls(
-            (folder / TOKENS,),
+            (tokens,),
             np.zeros(len(index), np.uint16),
             starts,
             lengths,
@@ -56,7 +59,7 @@ class Corpus:
         found = []
         for row in rows:
             file, start, length = self.files[self.parts[row]], self.starts[row], self.lengths[row]
-            both = np.fromfile(file, dtype=np.int32, count=2 * length, offset=4 * start)
+            both = file.read(int(start), 2 * int(length))
             found.append((both[:length], both[length:]))
         return found
 
@@ -68,8 +71,7 @@ class Corpus:
     def select(self, rows: np.ndarray) -> Self:
         return replace(self, **{name: getattr(self, name)[rows] for name in _PER_ROW})
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
+    def split(self, held: int) -> tuple[Self, Self]:
         """The held-out rows do not depend on --seed, so that runs can be compared."""
         order = np.random.default_rng(0).permutation(len(self))
-        held = max(round(len(self) * fraction), 1)
         return self.select(np.sort(order[held:])), self.select(np.sort(order[:held]))

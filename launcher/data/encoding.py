@@ -27,11 +27,13 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray | None  # None for text that runs on into blocks
     seen: Seen
+    cut: int = 0  # tokens past the max_length that the user gave
 
 
 class Encoder:
     def __init__(self, tokenizing: Tokenizing) -> None:
-        tokenizer, self._max_length = tokenizing.tokenizer, tokenizing.max_length
+        tokenizer, self._cuts = tokenizing.tokenizer, tokenizing.row_limit is None
+        self._max_length = tokenizing.longest_row
         self._reader, self._eos = SampleReader(tokenizing), tokenizer.eos_token
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
@@ -56,16 +58,25 @@ class Encoder:
             seen.add((STOP, self._eos))
         if isinstance(sample, Passage):
             return self._passage(sample, seen)
+        rest = 0
         if isinstance(sample, Tokens):
             ids = np.array(sample.ids, dtype=np.int32)
             labels = np.where(np.array(sample.trained, dtype=bool), ids, IGNORED_LABEL)
         else:
-            ids, labels = self._exchange(row, sample)
-        if len(ids) > self._max_length:
-            seen.add((CUT, ""))
-        ids, labels = (each[: self._max_length].astype(np.int32) for each in (ids, labels))
-        labels[:1] = IGNORED_LABEL  # nothing predicts the first token
-        return Encoded(ids, labels, seen)
+            first, offsets, rest = self._first_tokens(sample.text)
+            ids, labels = self._exchange(row, sample, first, offsets)
+        ids, labels = ids.astype(np.int32), labels.astype(np.int32)
+        length, limit = len(ids) + rest, self._max_length
+        is_a_document = isinstance(sample, Tokens) and sample.is_a_document
+        if length <= limit or is_a_document or not any(sample.trained):
+            return Encoded(ids, labels, seen)
+        if not self._cuts:
+            raise row.refusal(
+                f"this row has {length:,} tokens, and the model has {limit:,} positions",
+                f"shorten or split such rows, or pass --max_length {limit} to cut them",
+            )
+        seen.add((CUT, ""))
+        return Encoded(ids[:limit], labels[:limit], seen, length - limit)
 
     def _passage(self, passage: Passage, seen: Seen) -> Encoded:
         text, nothing = passage.text, np.zeros(0, dtype=np.int32)
@@ -80,8 +91,9 @@ class Encoder:
         end = self._end if passage.ends_document and ids[-1:].tolist() != self._end else []
         return Encoded(np.concatenate([start, ids, end]).astype(np.int32), None, seen)
 
-    def _exchange(self, row: Row, exchange: Exchange) -> tuple[np.ndarray, np.ndarray]:
-        ids, offsets = self._first_tokens(exchange.text)
+    def _exchange(
+        self, row: Row, exchange: Exchange, ids: list[int], offsets: Offsets
+    ) -> tuple[np.ndarray, np.ndarray]:
         labels = np.full(len(ids) + 1, IGNORED_LABEL)  # with room for a stop after the text
         for span in exchange.trained:
             first = bisect_right(offsets, span.start, key=_END)
@@ -107,15 +119,18 @@ class Encoder:
             [[IGNORED_LABEL] * len(start), labels]
         )
 
-    def _first_tokens(self, text: str) -> tuple[list[int], Offsets]:
-        """All of them, or at least more than a row holds."""
+    def _first_tokens(self, text: str) -> tuple[list[int], Offsets, int]:
+        """All of them, or at least more than a row holds, and the number of the others."""
         ids: list[int] = []
         offsets: Offsets = []
+        rest = 0
         for more_ids, more_offsets in self._windows(text):
-            ids, offsets = ids + more_ids, offsets + more_offsets
             if len(ids) > self._max_length:
-                break
-        return ids, offsets
+                rest += len(more_ids)
+            else:
+                ids += more_ids
+                offsets += more_offsets
+        return ids, offsets, rest
 
     def _windows(self, text: str) -> Iterator[tuple[list[int], Offsets]]:
         """Each is tokenized with some text on both sides, and so gives the whole text's tokens."""

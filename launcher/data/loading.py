@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,16 +11,28 @@ from launcher.config.recipe import DataOptions
 from launcher.data.cache import load_corpus
 from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
-from launcher.data.findings import ALPACA_AS, APPLIED, BEYOND, CUT, FORM, STOP, UNLABELLED, Findings
+from launcher.data.findings import (
+    ALPACA_AS,
+    APPLIED,
+    BEYOND,
+    CUT,
+    FORM,
+    STOP,
+    TAIL,
+    UNLABELLED,
+    Findings,
+)
 from launcher.data.folders import Listing
 from launcher.data.mixing import Mixture
 from launcher.data.samples import Tokenizing
-from launcher.data.selection import Selection
+from launcher.data.selection import Selection, short_names
 from launcher.data.sources import DataSource
+from launcher.data.splits import rows_to_hold_out
 from launcher.data.steps import DataOrder
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
+_MOST_LEFT_OVER = 0.05  # of a run's tokens
 # Options that only some rows take.
 _FOR_SOME_ROWS = {
     **dict.fromkeys(["text_column", "prompt_column", "completion_column"], "a column of that name"),
@@ -64,6 +75,11 @@ class RunData:
         return {"data": digest}
 
     @property
+    def longest_row(self) -> int:
+        corpora = [self.train, *self.evaluation.values()]
+        return max(int(each.lengths.max()) for each in corpora)
+
+    @property
     def stop_tokens(self) -> list[str]:
         """Those that end what is trained."""
         return sorted({token for part in self.parts for token in part.findings.subjects(STOP)})
@@ -95,21 +111,19 @@ def load_data(
         remarks += part.findings.remarks(part.name, tokenizing.template_name, tokenizing.max_length)
     remarks = list(dict.fromkeys(remarks))
     parts, tests = loaded[: len(selection.train)], loaded[len(selection.train) :]
-    names = _short_names([part.name for part in parts])
-    evaluation = {
-        "" if i is None else names[i]: each.corpus
-        for i, each in zip(selection.held_out, tests, strict=True)
-    }
-    share = options.eval_fraction or options.eval_rows / max(sum(len(p.corpus) for p in parts), 1)
-    for index, part in enumerate(parts if options.holds_out else ()):
-        if len(part.corpus):
-            kept, evaluation[names[index]] = part.corpus.split(share)
-            parts[index] = replace(part, corpus=kept)
+    evaluation = {name: each.corpus for name, each in zip(selection.held_out, tests, strict=True)}
+    if options.holds_out:
+        parts, evaluation = _hold_out(parts, options)
     for purpose, group in {"training": parts, "evaluation": tests}.items():
         if empty := [part for part in group if not len(part.corpus)]:
             raise LauncherError(_too_little(empty, purpose, "0 rows", 1), *remarks)
     if idle := list(_idle_options(options, loaded)):
         raise LauncherError(*idle)
+    if options.completion_only_loss is not None and not any(
+        "completion_only_loss" in part.findings.subjects(APPLIED) for part in loaded
+    ):  # no refusal, since a converted recipe says it for data of any shape
+        message = "completion_only_loss has no effect: no row has a prompt and a completion"
+        remarks.append(note("no-effect", message, options.origin("completion_only_loss")))
 
     train = Corpus.join([part.corpus for part in parts])
     mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
@@ -133,19 +147,46 @@ def load_data(
 
 
 def _load_alike(selection: Selection, tokenizing: Tokenizing, cache: Path) -> list[Part]:
-    """If Alpaca data is trained on as chats, all the run's other Alpaca data becomes chats too."""
+    """Reads each source, and again where the training data as a whole calls for another way."""
 
     def load(source: DataSource, how: Tokenizing) -> Part:
         return Part(source.name, source.listing, *load_corpus(source, how, cache))
 
     sources = [*selection.train, *selection.held_out.values()]
     parts = [load(source, tokenizing) for source in sources]
-    forms = [part.findings.subjects(ALPACA_AS) for part in parts]
-    if ["chat"] not in forms[: len(selection.train)]:
-        return parts
-    as_chats = replace(tokenizing, alpaca_has_history=True)
-    every = zip(sources, parts, forms, strict=True)
-    return [load(source, as_chats) if "plain" in form else part for source, part, form in every]
+    trained = parts[: len(selection.train)]
+    # If Alpaca data is trained on as chats, all the run's other Alpaca data becomes chats too.
+    as_chats = any(part.findings.subjects(ALPACA_AS) == ["chat"] for part in trained)
+    keeps_left_over = _leaves_much_over(trained, tokenizing.max_length)
+    for index, (source, part) in enumerate(zip(sources, parts, strict=True)):
+        how = replace(
+            tokenizing,
+            alpaca_has_history=as_chats and "plain" in part.findings.subjects(ALPACA_AS),
+            keeps_left_over=keeps_left_over and part.findings.count(TAIL) > 0,
+        )
+        if how.alpaca_has_history or how.keeps_left_over:
+            parts[index] = load(source, how)
+    return parts
+
+
+def _leaves_much_over(parts: list[Part], block: int) -> bool:
+    """Each source of text leaves less than a block over, which adds up over many short ones."""
+    left_over = sum(part.findings.count(TAIL) for part in parts)
+    kept = sum(int(part.corpus.lengths.sum()) for part in parts)
+    return left_over > max(block, _MOST_LEFT_OVER * (kept + left_over))
+
+
+def _hold_out(parts: list[Part], options: DataOptions) -> tuple[list[Part], dict[str, Corpus]]:
+    """The parts without their held-out rows, and those rows by the source's short name."""
+    sizes = [len(part.corpus) for part in parts]
+    share = options.eval_fraction or options.eval_rows / max(sum(sizes), 1)
+    names, kept, evaluation = short_names([part.name for part in parts]), [], {}
+    for name, part, count in zip(names, parts, rows_to_hold_out(sizes, share), strict=True):
+        rest, held = part.corpus.split(count)
+        kept.append(replace(part, corpus=rest))
+        if len(held):
+            evaluation[name] = held
+    return kept, evaluation
 
 
 def check_template_arguments(options: DataOptions, tokenizer: Any, template: str) -> None:
@@ -161,15 +202,6 @@ def _idle_options(options: DataOptions, parts: list[Part]) -> Iterator[Diagnosti
         if getattr(options, key) != options.declarations[key].default and key not in applied:
             message = f"--{key} has no effect: it is for {rows}, and the data has none"
             yield error("cannot-work", message, options.origin(key))
-
-
-def _short_names(paths: list[str]) -> list[str]:
-    """For metrics. Sources that would share one get their numbers."""
-    names = [
-        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
-        for path in paths
-    ]
-    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
 
 
 def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diagnostic:

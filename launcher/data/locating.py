@@ -9,7 +9,9 @@ from pathlib import Path
 from launcher.config.options import HUB_NAME
 from launcher.config.structures import SourceSpec
 from launcher.data.folders import Listing, list_folder, list_matches
-from launcher.data.readers import COMPRESSIONS, READERS, format_of
+from launcher.data.lines import COMPRESSIONS
+from launcher.data.readers import READERS, format_of
+from launcher.data.splits import to_evaluate_on, to_train_on
 from launcher.diagnostics import LauncherError, did_you_mean_path
 
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
@@ -34,11 +36,15 @@ def has_splits(name: str) -> bool:
     )
 
 
-def list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
+def list_files(
+    spec: SourceSpec, outputs: Collection[Path], unasked: tuple[str, ...] = TRAIN
+) -> Listing:
+    """`unasked` says whether the files are to train on or to evaluate on."""
     name, path = spec.path, Path(spec.path).absolute()
+    of_the_purpose = to_train_on if unasked == TRAIN else to_evaluate_on
     if os.path.isdir(path):
         listing = list_folder(path, outputs)
-        of_the_split = listing.only_split(path, spec.split) if spec.split else listing
+        of_the_split = listing.only_split(path, spec.split) if spec.split else Listing()
         is_all_of_it = spec.split in TRAIN and not any(
             _LIKE_A_SPLIT.match(f.name) for f in listing.files
         )
@@ -46,11 +52,14 @@ def list_files(spec: SourceSpec, outputs: Collection[Path]) -> Listing:
             raise LauncherError.of(
                 "no-data", f"no file in {name} is named after the split {spec.split}"
             )
-        listing = of_the_split if of_the_split.files else listing
+        listing = of_the_split if of_the_split.files else of_the_purpose(listing, path)
     elif os.path.exists(path):
         listing = Listing((path,))
     else:
         listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
+        if unasked == TRAIN and len(listing.files) > 1:
+            root = Path(os.path.commonpath([each.parent for each in listing.files]))
+            listing = to_train_on(listing, root)
     if not listing.files:
         hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
         raise LauncherError.of("no-data", f"no data at {name}", hint=hint)

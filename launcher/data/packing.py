@@ -7,7 +7,10 @@ _OPEN_PACKS = 8
 
 
 def pack(rows: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows pack by pack, and where each pack starts and the last one ends."""
+    """The rows pack by pack, and where each pack starts and the last one ends.
+
+    A row that is longer than `capacity` is a pack of its own.
+    """
     room: list[int] = []
     packs = np.empty(len(rows), dtype=np.int64)
     for position, length in enumerate(lengths[rows].tolist()):

@@ -1,10 +1,13 @@
 """A row as it was read, with its place."""
 
+import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from launcher.diagnostics import LauncherError, Origin, Source
+
+ColumnSets = Sequence[tuple[str, ...]]  # the columns of each shape that a row may have
 
 
 class Row(NamedTuple):
@@ -15,6 +18,7 @@ class Row(NamedTuple):
     # A text file is one document, and comes in several rows.
     starts_document: bool = True
     ends_document: bool = True
+    passed_over: str = ""  # what stands here in place of a row, such as a title
 
     def refusal(
         self, problem: str, hint: str | None = None, code: str = "bad-row"
@@ -26,6 +30,45 @@ class Row(NamedTuple):
         if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
             raise self.refusal(f"{half[0]!a} is half of a character")
         return text
+
+
+class _WrittenNumber(float):
+    """A number that prints as its file wrote it, such as 1.10 or 1e3."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.text,)
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    return number if repr(number) == text else _WrittenNumber(text)
+
+
+JSON = json.JSONDecoder(parse_float=_number, parse_constant=_number)
+
+
+def as_written(value: Any) -> str:
+    """Text as it is, and a number or a truth value as JSON writes it. No value gives no text."""
+    if value is None or value != value:
+        return ""
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    return text.replace("\r\n", "\n")
+
+
+def matched_columns(names: Iterable[str], trainable: ColumnSets) -> int:
+    """The most columns that a shape finds among `names`, or 0 if none finds all of its own."""
+    found = {name.strip().lower() for name in names}
+    return max((len(each) for each in trainable if found.issuperset(each)), default=0)
 
 
 def place(file: object, line: int) -> Origin:
@@ -43,11 +86,6 @@ def fields_of(mapping: dict[str, Any]) -> dict[str, Any]:
     return {
         name.strip().lower(): None if value != value else value for name, value in mapping.items()
     }
-
-
-def is_no(value: Any) -> bool:
-    """False, also as a table writes it."""
-    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 
 def texts_in(value: Any) -> Iterator[str]:

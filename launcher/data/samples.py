@@ -7,14 +7,22 @@ from launcher.config.recipe import TokenOptions
 from launcher.data import prompts
 from launcher.data.chat.masks import ChatMasker
 from launcher.data.chat.template import reads
-from launcher.data.chat.turns import Chat, Turn, from_json, looks_like_turns, read_tools, read_turns
+from launcher.data.chat.turns import (
+    Chat,
+    Turn,
+    from_json,
+    looks_like_turns,
+    read_system,
+    read_tools,
+    read_turns,
+)
 from launcher.data.corpus import IGNORED_LABEL
-from launcher.data.findings import ALPACA_AS, APPLIED, FORM, LOST, UNUSED, ZERO_LABEL, Seen
-from launcher.data.rows import Row, texts_in
+from launcher.data.findings import ALPACA_AS, APPLIED, FORM, LOST, SWITCHED_OFF, UNUSED, Seen
+from launcher.data.loss_fields import number_of, take_switches, truth_of
+from launcher.data.rows import Row, as_written, texts_in
 from launcher.data.shapes import ALPACA, Shape, columns_of, preference_refusal
 from launcher.data.spans import Exchange, Passage, Sample, Span, Tokens
-
-_TOKEN_MASKS = ("completion_mask", "assistant_masks")  # as TRL stores them
+from launcher.data.token_rows import read_tokens
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,16 @@ class Tokenizing:
 
     options: TokenOptions
     tokenizer: Any
-    max_length: int
+    max_length: int  # of a block of text, and unless there is a `row_limit` where rows are cut
     vocabulary: int  # the model's, which may be larger or smaller than the tokenizer's
     stop_ids: tuple[int, ...] = ()  # of the model's generation config
     alpaca_has_history: bool = False  # in another source of the run
+    row_limit: int | None = None  # up to which rows stay whole, if the user gave no max_length
+    keeps_left_over: bool = False  # whether text that fills no block becomes a short row
+
+    @property
+    def longest_row(self) -> int:
+        return self.row_limit or self.max_length
 
     @property
     def template_name(self) -> str:
@@ -47,8 +61,12 @@ class SampleReader:
         columns = columns_of(row, shape)
         first = shape.columns[0]
         sample: Sample
+        if shape.kind != "tokens" and _is_switched_off(row, columns, shape, seen):
+            return Tokens([], [])
         if shape.kind == "tokens":
-            sample = self._tokens(row, columns)
+            sample = read_tokens(row, columns, self._vocabulary)
+            if _is_switched_off(row, columns, shape, seen):  # once its masks are out of the way
+                return Tokens([], [])
         elif shape.kind == "text":
             sample = Passage(_text(row, columns, first), row.starts_document, row.ends_document)
         elif shape.kind == "chat":
@@ -64,8 +82,8 @@ class SampleReader:
         seen.update((APPLIED, key) for key in shape.options)
         if self._options.completion_only_loss is not None:  # the two speak of rows of any shape
             seen.add((APPLIED, "assistant_only_loss"))
-        if shape.kind != "text" and columns.get("label") in (0, "0"):
-            seen.add((ZERO_LABEL, ""))
+        if shape.kind == "pair":
+            seen.add((APPLIED, "completion_only_loss"))
         return sample
 
     def _chat(
@@ -79,6 +97,8 @@ class SampleReader:
     ) -> Exchange:
         if {"chosen", "rejected"} <= columns.keys() and turns and turns[-1].role != "assistant":
             raise preference_refusal(row, "chosen and rejected make this preference data")
+        if isinstance(columns.get("system"), list):
+            columns["system"] = read_system(row, columns["system"])
         opening = turns[0].text if turns and turns[0].role == "system" else None
         if opening in (None, columns.get("system")) and (system := _text(row, columns, "system")):
             turns = turns if opening else [Turn("system", system), *turns]
@@ -102,6 +122,13 @@ class SampleReader:
         seen.add((FORM, "chat"))
         options = self._options
         replies_only = options.spares_prompts if is_a_pair else options.assistant_only_loss
+        for turn in turns:
+            if replies_only and turn.trained_by and turn.role != "assistant":
+                problem = (
+                    f"a turn of {turn.role} has {turn.trained_by}, and only replies are trained"
+                )
+                hint = f"pass --assistant_only_loss false, or set {turn.trained_by} to false there"
+                raise row.refusal(problem, hint)
         return self._masker.mask(
             row, Chat(turns, tools), arguments, seen, replies_only=replies_only
         )
@@ -128,7 +155,7 @@ class SampleReader:
         asks, answers = shape.columns
         pair = prompts.Pair(_text(row, columns, asks), _text(row, columns, answers))
         if is_alpaca:
-            pair = replace(pair, input=_text(row, columns, "input"), history=_history(row, columns))
+            pair = replace(pair, input=_input(row, columns), history=_history(row, columns))
         seen.update((APPLIED, key) for key in ("prompt_format", "assistant_only_loss"))
         if form == "chat":
             said = [*pair.history, (pair.request, pair.completion)]
@@ -138,8 +165,7 @@ class SampleReader:
                 for role, text in zip(("user", "assistant"), each, strict=True)
             ]
             return self._chat(row, turns, columns, seen, is_a_pair=True)
-        if is_alpaca or form == "alpaca":
-            pair = replace(pair, system=_text(row, columns, "system"))
+        pair = replace(pair, system=_text(row, columns, "system"))
         seen.add((FORM, "instruction" if is_alpaca and form == "plain" else form))
         end, gap = self._tokenizer.eos_token, "\n\n" * is_alpaca
         exchange = (
@@ -149,30 +175,36 @@ class SampleReader:
             return exchange
         return replace(exchange, trained=[Span(0, len(exchange.text))])
 
-    def _tokens(self, row: Row, columns: dict[str, Any]) -> Tokens:
-        ids = from_json(row, columns.pop("input_ids"), "input_ids")
-        if not (isinstance(ids, list) and all(self._is_token(each) for each in ids)):
-            raise row.refusal(f"input_ids must be a list of numbers below {self._vocabulary}")
 
-        def beside(name: str, default: list[int]) -> list[Any]:
-            values = from_json(row, columns.pop(name, None), name) or default
-            if not (isinstance(values, list) and len(values) == len(ids)):
-                raise row.refusal(f"{name} must be a list as long as input_ids")
-            return values
+def _is_switched_off(row: Row, columns: dict[str, Any], shape: Shape, seen: Seen) -> bool:
+    """Whether a field such as `weight: 0` leaves the row out. It is taken out of `columns`."""
+    others = {name: value for name, value in columns.items() if name not in shape.columns}
+    if "input_ids" in others:  # the user named columns of text, and the lists speak of the tokens
+        others = {name: value for name, value in others.items() if not isinstance(value, list)}
+    if shape.kind != "text":  # beside plain text, a label is a class
+        _check_labels(row, others)
+    switches = take_switches(row, others)
+    for name in switches:
+        del columns[name]
+    off = [name for name, is_on in switches.items() if not is_on]
+    seen.update((SWITCHED_OFF, name) for name in off[:1])
+    return bool(off)
 
-        masks = [beside(name, [1] * len(ids)) for name in ("attention_mask", *_TOKEN_MASKS)]
-        every = zip(ids, beside("labels", ids), *masks, strict=True)
-        kept = [
-            (token, label if all(wanted) else IGNORED_LABEL)
-            for token, label, real, *wanted in every
-            if real
-        ]
-        if any(label not in (token, IGNORED_LABEL) for token, label in kept):
-            raise row.refusal("each label must be its own token or -100", "do not shift labels")
-        return Tokens([token for token, _ in kept], [label == token for token, label in kept])
 
-    def _is_token(self, value: Any) -> bool:
-        return isinstance(value, int) and 0 <= value < self._vocabulary
+def _check_labels(row: Row, columns: dict[str, Any]) -> None:
+    label, labels = columns.get("label"), columns.get("labels")
+    if truth_of(label) is False or number_of(label) == -1:
+        raise preference_refusal(row, f"label: {as_written(label)} marks a reply to avoid")
+    if isinstance(labels, list) and any(each in (False, IGNORED_LABEL) for each in labels):
+        raise preference_refusal(row, "labels marks parts of this row to avoid")
+
+
+def _input(row: Row, columns: dict[str, Any]) -> str:
+    """What an instruction is about: Alpaca's input, or Dolly's context."""
+    texts = [_text(row, columns, "input")]
+    if not isinstance(columns.get("context"), list | dict):
+        texts.append(_text(row, columns, "context"))
+    return "\n\n".join(dict.fromkeys(filter(None, texts)))
 
 
 def _text(row: Row, columns: dict[str, Any], name: str) -> str:
@@ -183,7 +215,7 @@ def _as_text(row: Row, value: Any, name: str) -> str:
     if isinstance(value, list | dict | bytes):
         hint = 'from pandas, save with orient="records"' if isinstance(value, dict) else None
         raise row.refusal(f"{name} must be text, not a {type(value).__name__}", hint)
-    return row.checked("" if value is None or value != value else str(value)).replace("\r\n", "\n")
+    return row.checked(as_written(value))
 
 
 def _history(row: Row, columns: dict[str, Any]) -> list[tuple[str, str]]:

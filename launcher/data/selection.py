@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from launcher.config.structures import SourceSpec
 from launcher.data.folders import UNKNOWN_FORMAT
 from launcher.data.locating import HELD_OUT, TRAIN, has_splits, is_on_the_hub
 from launcher.data.sources import DataSource, file_identity, find_source
+from launcher.data.splits import LIKE_TEST_DATA
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.terminal import counted
 
@@ -22,13 +23,14 @@ _LIKE_A_TEST_SET = re.compile(r"(test|val|valid|validation|eval|dev)\b")
 @dataclass(frozen=True)
 class Selection:
     train: list[DataSource]
-    held_out: dict[int | None, DataSource]  # by the index of its source; None for eval_data
+    held_out: dict[str, DataSource]  # by a short name, which a lone eval_data does without
 
     def remarks(self) -> Iterator[Diagnostic]:
         for source in [*self.train, *self.held_out.values()]:
             yield from _listing(source) if source.dataset is None else ()
-        if shared := _sharing_rows(self.train):
-            yield warning("sources-overlap", shared)
+        for sources in (self.train, list(self.held_out.values())):
+            if shared := _sharing_rows(sources):
+                yield warning("sources-overlap", shared)
         for source in self.train:
             if any(source.has_rows_of(each) for each in self.held_out.values()):
                 message = f"{source.name} is both trained and evaluated on"
@@ -59,18 +61,31 @@ def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
         return find_source(spec, unasked, written)
 
     train = [find(spec, "dataset_train_split", TRAIN) for spec in specs]
-    tests: dict[int | None, SourceSpec] = {}
-    if options.eval_data:
-        tests = {None: SourceSpec(path=options.eval_data)}
+    tests: dict[str, SourceSpec] = {}
+    if listed := options.eval_sources():
+        names = short_names([each.path for each in listed]) if len(listed) > 1 else [""]
+        tests = dict(zip(names, listed, strict=True))
     elif options.dataset_test_split:
         whole = {"split": None, "max_rows": None}
-        tests = {i: s.model_copy(update=whole) for i, s in enumerate(specs) if has_splits(s.path)}
+        named = zip(short_names([each.path for each in specs]), specs, strict=True)
+        tests = {name: s.model_copy(update=whole) for name, s in named if has_splits(s.path)}
     held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
     _refuse_idle_options(options, used)
     if options.holds_out and (shared := _sharing_rows(train)):
         message = f"{shared}, so that rows held out of one would be trained on in the other"
         raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
     return Selection(_without(train, list(held_out.values())), held_out)
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """A name for each source's metrics. Sources that would share one get their numbers."""
+    names = [
+        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
+        for path in paths
+    ]
+    while len(counts := Counter(names)) < len(names):
+        names = [name if counts[name] == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
+    return names
 
 
 def _sharing_rows(sources: list[DataSource]) -> str | None:
@@ -100,6 +115,9 @@ def _without(train: list[DataSource], held_out: list[DataSource]) -> list[DataSo
     for source in train:
         shared = [path for path in source.files if file_identity(path) in taken]
         can_spare = source.dataset is None and len(shared) < len(source.files)
+        for path, reason in source.listing.passed_over.items():
+            if reason == LIKE_TEST_DATA and path.exists() and file_identity(path) in taken:
+                shared.append(path)
         kept.append(
             replace(source, listing=source.listing.without(shared, "held out"))
             if can_spare

@@ -1,11 +1,11 @@
 """Which columns of a file say what."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from launcher.config.recipe import TokenOptions
-from launcher.data.rows import Row, fields_of, is_no, texts_in
+from launcher.data.rows import ColumnSets, Row, fields_of, texts_in
 from launcher.diagnostics import LauncherError, did_you_mean
 
 
@@ -25,19 +25,29 @@ _SHAPES = (
     ALPACA := Shape("pair", ("instruction", "output")),
     Shape("text", ("text",)),
     Shape("chat", ("conversation",)),
+    _DOLLY := Shape("pair", ("instruction", "response")),
 )
+_PREFERENCES = ("chosen", "rejected")
+
+
+def column_sets(options: TokenOptions) -> ColumnSets:
+    """The columns that make a row, or that get it refused for the right cause."""
+    named = _named_shape(options)
+    shapes = [named, *_SHAPES] if named else _SHAPES
+    return [*(each.columns for each in shapes), _PREFERENCES]
 
 
 def with_shapes(
-    rows: Callable[[], Iterator[Row]], options: TokenOptions
+    rows: Iterator[Row], again: Iterator[Row], options: TokenOptions
 ) -> Iterator[tuple[Shape, Row]]:
-    """`rows` starts at the source's first row each time that it is called."""
-    has_history = cache(lambda: any(map(_has_history, rows())))
+    """`again` gives the same rows, and is read only if a shape depends on all of them."""
+    has_history = cache(lambda: any(map(_has_history, again)))
     file, shape = None, ALPACA
-    for row in rows():
+    for row in rows:
         if row.file != file:
             file, shape = row.file, _shape(row, options)
-            if shape.columns == ALPACA.columns and options.prompt_format == "auto":
+            is_alpaca = shape.columns == ALPACA.columns or shape is _DOLLY
+            if is_alpaca and options.prompt_format == "auto":
                 shape = shape._replace(has_history=has_history())
         yield shape, row
 
@@ -48,13 +58,14 @@ def columns_of(row: Row, shape: Shape) -> dict[str, Any]:
         if name not in columns:
             problem = f"the column {name} is missing; the columns are {', '.join(row.columns)}"
             raise row.refusal(problem, did_you_mean(name, row.columns))
-    if shape.kind != "text" and is_no(columns.get("label")):
-        raise preference_refusal(row, "label: false marks a reply to avoid")
     return columns
 
 
 def preference_refusal(row: Row, problem: str) -> LauncherError:
-    hint = "train on preferences with your own script, under `launcher run`"
+    hint = (
+        "train on preferences with your own script, under `launcher run`; "
+        "if the column means something else, rename it"
+    )
     return row.refusal(problem, hint, "preference-data")
 
 
@@ -66,12 +77,11 @@ def _shape(row: Row, options: TokenOptions) -> Shape:
         return named
     if usual:
         return usual
-    if {"chosen", "rejected"} <= columns.keys():
+    if columns.keys() >= set(_PREFERENCES):
         raise preference_refusal(row, "chosen and rejected make this preference data")
     raise row.refusal(
         f"there is no column to train on; the columns are {', '.join(row.columns)}",
-        "pass --text_column, or --prompt_column and --completion_column; "
-        "a table's first row must be its header",
+        "pass --text_column, or --prompt_column and --completion_column; a table needs a header",
     )
 
 

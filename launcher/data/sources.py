@@ -1,5 +1,6 @@
 """DATA as a stream of rows: files, a folder saved by datasets, or a dataset on the Hub."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ from launcher.data.columnar import read_dataset
 from launcher.data.folders import Listing
 from launcher.data.locating import TRAIN, has_splits, is_on_the_hub, list_files
 from launcher.data.readers import read_file
-from launcher.data.rows import Row
+from launcher.data.rows import ColumnSets, Row
 from launcher.diagnostics import LauncherError
 from launcher.terminal import counted, size
+
+_BYTES_HASHED = 2**28  # of a source, which takes under a second at each start
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,19 @@ class DataSource:
         return size(sum(path.stat().st_size for path in self.files))
 
     def version(self) -> list[Any]:
-        """Changes whenever the rows may have."""
+        """Changes whenever the rows may have, even if a file keeps its size and its mtime.
+
+        A large source is not read for this. The kernel sets a file's ctime at each write, and
+        no program can set it back.
+        """
         stats = [(path.resolve(), path.stat()) for path in self.files]
-        files = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+        is_small = sum(stat.st_size for _, stat in stats) <= _BYTES_HASHED
+        files: list[Any] = []
+        for path, stat in stats:
+            if is_small and path.is_file():
+                files.append((str(path), _digest(path)))
+            else:
+                files.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return [files, self.max_rows, self.dataset is not None and self.dataset._fingerprint]
 
     def has_rows_of(self, other: "DataSource") -> bool:
@@ -49,14 +62,14 @@ class DataSource:
                 return self.dataset._fingerprint == other.dataset._fingerprint
         return not {*map(file_identity, self.files)}.isdisjoint(map(file_identity, other.files))
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, trainable: ColumnSets) -> Iterator[Row]:
         if self.dataset is not None:
             yield from read_dataset(self.dataset, self.name)
             return
         sizes, before = [path.stat().st_size for path in self.files], 0
         total = max(sum(sizes), 1)
         for path, length in zip(self.files, sizes, strict=True):
-            for row in read_file(path):
+            for row in read_file(path, trainable):
                 yield row._replace(done=(before + row.done * length) / total)
             before += length
 
@@ -80,7 +93,7 @@ def find_source(
         dataset = _load(spec, unasked, is_saved=is_saved)
         files = tuple(Path(each["filename"]) for each in dataset.cache_files)
         return DataSource(name, Listing(files), dataset, spec.max_rows, spec.split)
-    return DataSource(name, list_files(spec, outputs), max_rows=spec.max_rows)
+    return DataSource(name, list_files(spec, outputs, unasked), max_rows=spec.max_rows)
 
 
 def _load(spec: SourceSpec, unasked: tuple[str, ...], *, is_saved: bool) -> Any:
@@ -102,6 +115,14 @@ def _load(spec: SourceSpec, unasked: tuple[str, ...], *, is_saved: bool) -> Any:
     message = f"{spec.path} has no {' or '.join(wanted)} split, only {', '.join(loaded)}"
     flag = "--dataset_train_split" if unasked == TRAIN else "--dataset_test_split"
     raise LauncherError.of("no-data", message, hint=f"name one with {flag}")
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as failure:
+        raise LauncherError.of("bad-data", f"cannot read {path}: {failure.strerror}") from None
 
 
 def file_identity(path: Path) -> tuple[int, int]:

@@ -35,6 +35,7 @@ class Exchange:
 class Tokens:
     ids: list[int]
     trained: list[bool]
+    is_a_document: bool = False  # nothing says what to train, so it may go on in another row
 
 
 Sample = Passage | Exchange | Tokens

@@ -20,7 +20,8 @@ from launcher.model.loss import Loss
 from launcher.model.stored import StoredModel
 from launcher.model.text_part import TextPart
 
-DEFAULT_MAX_LENGTH = 1024
+_DEFAULT_BLOCK_LENGTH = 1024
+_LONGEST_ROW = 2**24  # for a model that names no limit
 
 Rows = Callable[[Any], torch.Tensor]  # a slice of one tensor's first dimension, or all of it
 Unread = dict[tuple[nn.Module, str], Rows]  # by a parameter's module and its name there
@@ -34,6 +35,7 @@ class Blueprint:
     device: Device
     dtype: torch.dtype  # in which the stored weights are loaded
     has_new_tokens: bool = False
+    longest_row: int = 0  # of the run's data, once that is read
 
     @classmethod
     def for_training(
@@ -61,15 +63,26 @@ class Blueprint:
 
     def under(self, settings: Settings, recipe: Recipe | None = None) -> Self:
         other = self.for_training(self.stored, recipe or self.recipe, settings, self.device)
-        return replace(other, has_new_tokens=self.has_new_tokens)
+        return replace(other, has_new_tokens=self.has_new_tokens, longest_row=self.longest_row)
 
     @property
-    def max_length(self) -> int:
+    def block_length(self) -> int:
+        """The tokens in a block of text or a pack, and in each row of a plan without data."""
         asked, limit = self.recipe.max_length, self.stored.max_positions
         if asked and limit and asked > limit:
             message = f"max_length: {asked} is past the model's {limit} positions"
             raise LauncherError.of("bad-value", message, self.recipe.origin("max_length"))
-        return asked or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+        return asked or min(limit or _DEFAULT_BLOCK_LENGTH, _DEFAULT_BLOCK_LENGTH)
+
+    @property
+    def row_limit(self) -> int | None:
+        """The length up to which rows stay whole, or None if the user has asked to cut them."""
+        return None if self.recipe.max_length else self.stored.max_positions or _LONGEST_ROW
+
+    @property
+    def max_length(self) -> int:
+        """A length that no row of the run exceeds. CUDA graphs take their shapes from it."""
+        return max(self.block_length, self.longest_row)
 
 
 @dataclass(frozen=True)

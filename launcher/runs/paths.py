@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.config.recipe import RECIPE
+from launcher.config.recipe import RECIPE, SOURCE_LISTS
 from launcher.runs.folder import RunFolder
 
 
@@ -18,10 +18,10 @@ def record_from_here(folder: RunFolder) -> dict[str, Any] | None:
     for key, entry in record["recipe"].items():
         if key not in RECIPE or RECIPE[key].per_start:
             continue
-        if key == "data" and isinstance(entry["value"], list):
+        if key in SOURCE_LISTS and isinstance(entry["value"], list):
             for source in entry["value"]:
                 source["path"] = _from_here(source["path"], homes)
-        elif (key == "data" or RECIPE[key].is_path) and isinstance(entry["value"], str):
+        elif RECIPE[key].is_path and isinstance(entry["value"], str):
             entry["value"] = _from_here(entry["value"], homes)
     return record
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,14 @@ from launcher.config.settings import (
     SHARD_SIZE,
 )
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
-from launcher.runs.checkpoints import MANIFEST
+from launcher.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
 
 _OF_THE_HARDWARE = {"gpu_memory", "host_memory", "num_processes"}
 _WHERE = "the run's run.json"
+_FIRST_WITH_WHOLE_ROWS = 4  # a checkpoint's tokens_version
+EARLIER_LENGTH = Origin(Source.RECIPE, "the release that began the run", saved=True)
 
 
 def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
@@ -41,6 +44,22 @@ def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
         hint = "name a checkpoints/step-N of a run"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {named}", hint=hint)
     return record_from_here(RunFolder(run_of(named)))
+
+
+def began_with_rows_cut(recipe: Recipe) -> bool:
+    """Whether `recipe` continues a run of a release that cut rows to a block's length unasked."""
+    if not recipe.resume:
+        return False
+    folder = RunFolder(Path(recipe.output_dir))
+    checkpoints = list_checkpoints(folder.checkpoints)
+    if named := recipe.resume_from_checkpoint:
+        checkpoints.insert(0, Checkpoint(Path(named)))
+    elif origin := (folder.record() or {}).get("branched_from"):
+        checkpoints.append(Checkpoint(Path(origin)))
+    for checkpoint in checkpoints:
+        with suppress(OSError, ValueError):  # a damaged one is named when one is chosen
+            return checkpoint.manifest().get("tokens_version", 0) < _FIRST_WITH_WHOLE_ROWS
+    return False
 
 
 def _refuse_a_namesake(recipe: Recipe, owner: str | None) -> None:
@@ -116,7 +135,7 @@ def changed_values(saved: Mapping[str, Any], now: Options) -> Iterator[tuple[str
     for key, entry in now.to_json().items():
         is_idle = key.startswith("fsdp_") and not getattr(now, "use_fsdp", True)
         is_kept = key in saved and not (is_idle or now.declarations[key].per_start)
-        if is_kept and saved[key]["value"] != entry["value"]:
+        if is_kept and now.origin(key) != EARLIER_LENGTH and saved[key]["value"] != entry["value"]:
             yield key, saved[key]["value"], entry["value"]
 
 

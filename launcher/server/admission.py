@@ -14,11 +14,11 @@ from launcher.config.foreign import hint_for
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import HUB_NAME, BadValue, Option, as_flags
 from launcher.config.profile import AUTO, read_profile, shipped_profiles
-from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.config.structures import parse_sources, source_entries
+from launcher.config.structures import source_entries
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,
@@ -79,11 +79,13 @@ class Admission:
 
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
         if (key := canonical(name)) == "data" and value is not None:
-            return _DATA, self._sources(name, value)
+            return _DATA, self._sources(key, name, value)
         option = None if key in (_DATA, _PROFILE) else _remote_option(name)
         key = option.name if option else key
         if value is None or (value == "" and key != _DATA):
             return key, None
+        if key == "eval_data":
+            return key, self._sources(key, name, value)
         _check_words(name, value)
         if key == "model_revision" and ".." in spelled(value):
             raise LauncherError.of("bad-value", f"{name} is not a branch, a tag or a commit")
@@ -101,10 +103,10 @@ class Admission:
             return key, value
         return key, str(self._inside_root(name, value))
 
-    def _sources(self, name: str, value: Any) -> Any:
+    def _sources(self, key: str, name: str, value: Any) -> Any:
         """Each path is held to what training_data_dir may be."""
         try:
-            sources = parse_sources(value)
+            sources = RECIPE[key].parse(value)
         except BadValue as bad:
             raise LauncherError.of("bad-value", f"{name}: {bad}", hint=bad.hint) from None
         entries = source_entries(sources)

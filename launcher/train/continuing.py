@@ -16,7 +16,7 @@ from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
-from launcher.runs.saved import changes_since
+from launcher.runs.saved import EARLIER_LENGTH, changes_since
 from launcher.train.preparation import PreparedRun
 from launcher.train.trained_with import changes_that_come_too_late
 
@@ -96,7 +96,8 @@ def _is_the_same_data_read_better(run: PreparedRun, checkpoint: Checkpoint) -> b
     then = _saved_record(checkpoint).get("recipe", {})
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
         before = then[key]["value"] if key in then else run.recipe.declarations[key].default
-        if _meaning(before) != _meaning(getattr(run.recipe, key)):
+        is_as_it_ran = run.recipe.origin(key) == EARLIER_LENGTH
+        if not is_as_it_ran and _meaning(before) != _meaning(getattr(run.recipe, key)):
             return False
     files = [path for part in run.data.parts for path in part.listing.files]
     files += [Path(run.recipe.chat_template)] if run.recipe.chat_template else []

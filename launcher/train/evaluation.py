@@ -29,7 +29,7 @@ class Evaluation:
         losses = {name: self._loss(corpus) for name, corpus in corpora.items()}
         loss = fmean(losses.values(), [int(each.labels.sum()) for each in corpora.values()])
         metrics = {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-        is_mixed = len(self.run.data.parts) > 1
+        is_mixed = len(self.run.data.parts) > 1 or len(corpora) > 1
         return metrics | {
             f"eval_{name}_loss": each for name, each in losses.items() if name and is_mixed
         }

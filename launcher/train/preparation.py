@@ -31,7 +31,7 @@ from launcher.model.stored_weights import StoredWeights
 from launcher.model.tokenizer import load_tokenizer
 from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
 from launcher.runs.folder import RunFolder
-from launcher.runs.saved import earlier_record
+from launcher.runs.saved import EARLIER_LENGTH, began_with_rows_cut, earlier_record
 from launcher.train.optimizer import check_optimizer
 from launcher.train.trackers import check_trackers
 
@@ -117,13 +117,22 @@ def prepare_run(
         stored = with_what_it_left_whole(stored)
     blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
     blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
+    if not recipe.max_length and began_with_rows_cut(recipe):
+        recipe = recipe.amended("max_length", blueprint.block_length, EARLIER_LENGTH)
+        blueprint = blueprint.under(placement.settings, recipe)
     census, said = _rehearse(blueprint, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
     tokenizing = Tokenizing(
-        recipe, tokenizer, blueprint.max_length, census.vocabulary, stored.stop_ids
+        recipe,
+        tokenizer,
+        blueprint.block_length,
+        census.vocabulary,
+        stored.stop_ids,
+        row_limit=blueprint.row_limit,
     )
     data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
+    blueprint = replace(blueprint, longest_row=data.longest_row)
     if for_training and (too_little := data.too_little()):
         raise LauncherError(too_little, *data.remarks)
     if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses

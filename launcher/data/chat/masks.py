@@ -190,7 +190,9 @@ def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen
     }
     for (role, key), value in firsts.items():
         is_content = key not in _ONLY_FOR_MATCHING and (role, key) != ("tool", "name")
-        if is_content and not all(each in rendering.text for each in texts_in(value)):
+        if key == "is_error":  # a flag, which leaves no text to look for
+            seen.add((LOST, "a result's is_error"))
+        elif is_content and not all(each in rendering.text for each in texts_in(value)):
             seen.add((LOST, f"a turn's {key}"))
 
 

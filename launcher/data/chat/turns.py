@@ -1,11 +1,13 @@
-"""OpenAI's, ShareGPT's and transformers' shapes of a chat, as one."""
+"""OpenAI's, Anthropic's, ShareGPT's and transformers' shapes of a chat, as one."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.rows import Row, fields_of, is_no, texts_in
+from launcher.data.chat.tool_parts import with_parameters, without_tool_parts
+from launcher.data.loss_fields import take_switches, truth_of
+from launcher.data.rows import JSON, Row, as_written, fields_of, texts_in
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool", "developer")},
@@ -16,7 +18,7 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "thinking")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
-_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")
+_MEDIA = ("image", "image_url", "document", "audio", "input_audio")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Turn:
     calls: tuple[Call, ...] = ()
     is_wanted: bool = True  # false if the data says that it is context only
     extras: dict[str, Any] = field(default_factory=dict)  # for the template, as they are
+    trained_by: str | None = None  # the field that asks to train it, if any
 
     @property
     def is_empty(self) -> bool:
@@ -50,11 +53,18 @@ def read_turns(row: Row, turns: Any) -> list[Turn]:
     turns = from_json(row, turns, "a chat")
     if not isinstance(turns, list):
         raise row.refusal("a chat must be a list of turns")
-    return [_turn(row, turn) for turn in turns]
+    if not all(isinstance(turn, dict) for turn in turns):
+        raise row.refusal("a turn must be an object with a role and a content")
+    return [_turn(row, each) for turn in turns for each in without_tool_parts(fields_of(turn))]
+
+
+def read_system(row: Row, system: list[Any]) -> str:
+    """A system prompt that is a list of text parts."""
+    return _text(row, system, "system")[0]
 
 
 def read_tools(row: Row, tools: Any) -> list[dict[str, Any]]:
-    listed = _objects(row, tools, "tools")
+    listed = map(with_parameters, _objects(row, tools, "tools"))
     return [
         each
         if "type" in each and "parameters" not in each
@@ -68,7 +78,7 @@ def from_json(row: Row, value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return [] if value is None else value
     try:
-        return json.loads(value) if value.strip() else []
+        return JSON.decode(value) if value.strip() else []
     except (ValueError, RecursionError):
         raise row.refusal(f"{what} is text that is not valid JSON: {value[:60]}") from None
 
@@ -83,10 +93,8 @@ def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
     return listed
 
 
-def _turn(row: Row, turn: Any) -> Turn:
-    if not isinstance(turn, dict):
-        raise row.refusal("a turn must be an object with a role and a content")
-    said = {name: value for name, value in fields_of(turn).items() if value is not None}
+def _turn(row: Row, turn: dict[str, Any]) -> Turn:
+    said = {name: value for name, value in turn.items() if value is not None}
     name = str(said.pop("role", None) or said.pop("from", None)).strip().lower()
     if name not in _ROLES:
         raise row.refusal(f"a turn has the role {name}", f"the roles are {', '.join(_ROLES)}")
@@ -101,16 +109,20 @@ def _turn(row: Row, turn: Any) -> Turn:
     ):
         raise row.refusal(f"a turn of {name} has no content; it has {', '.join(turn)}")
     text, thought = _text(row, content, role)
-    reasoning = [str(said.pop(key)) for key in _REASONING if key in said]
+    reasoning = [as_written(said.pop(key)) for key in _REASONING if key in said]
+    switches = _take_switches(row, said)
+    # Datasets give every turn a weight or a label, so those do not ask for a prompt to be trained.
+    asking = (key for key, is_on in switches.items() if is_on and re.search("^train|loss$", key))
     return Turn(
         role,
         text,
-        reasoning=next(filter(str.strip, [*reasoning, thought]), "").replace("\r\n", "\n"),
+        reasoning=next(filter(str.strip, [*reasoning, thought]), ""),
         calls=tuple(
             _call(row, call) for each in calls for call in _objects(row, each, "a tool call")
         ),
-        is_wanted=_is_wanted(row, said),
+        is_wanted=all(switches.values()),
         extras=said,
+        trained_by=next(asking, None),
     )
 
 
@@ -118,16 +130,24 @@ def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
     """The text, and any reasoning among its parts."""
     is_parts = isinstance(content, list) and all(map(_is_text_part, content))
     if is_parts and (content or role != "tool"):
+        for part in content:
+            for key, is_on in _take_switches(row, fields_of(part)).items():
+                if not is_on:
+                    problem = f"a part of a turn has {key}, which cannot be obeyed"
+                    raise row.refusal(problem, "a turn is trained or kept as context whole")
         text, thought = (
-            "".join(str(part.get(key) or "") for part in content) for key in ("text", "thinking")
+            "".join(as_written(part.get(key)) for part in content) for key in ("text", "thinking")
         )
-        return text.replace("\r\n", "\n"), thought
-    if role == "tool" and isinstance(content, dict | list):
+        return text, thought
+    parts = content if isinstance(content, list) else []
+    kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and part.get("type")]
+    if role == "tool" and isinstance(content, dict | list) and not set(kinds) & set(_MEDIA):
         return json.dumps(content, ensure_ascii=False, default=str), ""
     if not isinstance(content, str | int | float | None):
+        other = next((f"a part of type {each}" for each in kinds if each not in _TEXT_PARTS), None)
         hint = "only text parts are read; pictures and sound need a script under `launcher run`"
-        raise row.refusal(f"a turn of {role} has no text as its content", hint)
-    return "" if content is None else str(content).replace("\r\n", "\n"), ""
+        raise row.refusal(f"a turn of {role} has {other or 'no text'} as its content", hint)
+    return as_written(content), ""
 
 
 def _is_text_part(part: Any) -> bool:
@@ -152,13 +172,13 @@ def _call(row: Row, call: dict[str, Any]) -> Call:
     return Call(function["name"], arguments, call.get("id"))
 
 
-def _is_wanted(row: Row, said: dict[str, Any]) -> bool:
-    """Takes the keys that say so out of `said`."""
-    marks = {key: said.pop(key) for key in _WEIGHTS if key in said}
-    for key, value in marks.items():
-        if str(value).strip().lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
-            raise row.refusal(f"a turn has {key}: {value}", "a turn is trained (1) or context (0)")
-    return not any(is_no(value) or value in (0, "0", "0.0") for value in marks.values())
+def _take_switches(row: Row, said: dict[str, Any]) -> dict[str, bool]:
+    """On a turn, a label of true or false is a switch too."""
+    switches = take_switches(row, said, of_a_turn=True)
+    if (truth := truth_of(said.get("label"))) is not None:
+        switches["label"] = truth
+        del said["label"]
+    return switches
 
 
 def looks_like_turns(value: Any) -> bool:
