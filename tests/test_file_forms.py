@@ -62,6 +62,11 @@ def test_a_cell_under_no_name_is_refused_with_its_line(load, header):
     assert refusal.value.diagnostics[0].places[0].where == "a.csv:4"
 
 
+def test_a_space_after_a_comma_is_content_unless_the_header_has_it_too(load):
+    assert marked(load("a.csv", 'prompt, completion\na, "b, c"\n')) == ["a[b, c<eos>]"]
+    assert marked(load("b.csv", "prompt,completion, \na, b\n")) == ["a[ b<eos>]"]
+
+
 def test_an_index_is_no_content_and_an_unnamed_column_is_named(load):
     assert not load("a.csv", ",prompt,completion,\n0,a,b,\n").remarks
     data = load("b.csv", "prompt,,completion\na,lost,b\n")

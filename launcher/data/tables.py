@@ -27,7 +27,12 @@ def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
         if title and not _EXCELS_DELIMITER.fullmatch(text):
             yield lines.row({}, number, passed_over="a title above the header")
 
-    reader = csv.reader(chain(head[above:], rest), delimiter=delimiter, strict=True)
+    # A header such as "a, b" shows that the space after a delimiter is no content.
+    later_names = _unpadded(_cells("".join(head[above : above + 1]), delimiter))[1:]
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    reader = csv.reader(
+        chain(head[above:], rest), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     header: list[str] = []
     line = above + 1
     try:
