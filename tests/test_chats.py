@@ -95,6 +95,13 @@ def test_a_call_that_the_template_drops_is_refused_or_named(load):
     ]
 
 
+def test_a_reply_is_not_trained_without_the_result_that_it_answers(load):
+    template = tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'tool'")
+    row = chat_file(HELLO[0], {"role": "tool", "content": "high"}, HELLO[1])
+    with pytest.raises(LauncherError, match="drops tool output, which a trained reply answers"):
+        load("a.jsonl", row, tokenizer=tiny.tokenizer(template))
+
+
 def test_arguments_in_a_string_are_trained_as_an_object(load):
     call = {"type": "function", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
     row = chat_file(HELLO[0], {"role": "assistant", "content": None, "tool_calls": [call]})

@@ -180,6 +180,10 @@ def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen
             "assistant content"
         ]
         raise CannotRender(f"it drops {' and '.join(fields)}, so an empty reply would be trained")
+    for piece in lost:
+        is_answered = piece.turn < max(trained, default=0)
+        if piece.field in ("user content", "tool output") and is_answered and not piece.place:
+            raise CannotRender(f"it drops {piece.field}, which a trained reply answers")
     seen.update((LOST, piece.field) for piece in lost)
     # A template treats all turns alike, and a search for each would take quadratic time.
     firsts = {
