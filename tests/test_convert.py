@@ -70,6 +70,11 @@ def refused(answer):
         (AXOLOTL + "optimizer: paged_adamw_8bit", {"optim": "adamw_8bit"}),
         (AXOLOTL + "attn_implementation: flash_attention_2", {"attn_implementation": None}),
         (AXOLOTL + "val_set_size: 100\nevals_per_epoch: 4", {"eval_rows": 100, "eval_steps": 0.25}),
+        (AXOLOTL + "test_datasets: [{path: a.jsonl, split: train}]", {"eval_data": "a.jsonl"}),
+        (
+            AXOLOTL + "test_datasets: [{path: a.jsonl}, {path: org/b, split: test}]",
+            {"eval_data": ({"path": "a.jsonl"}, {"path": "org/b", "split": "test"})},
+        ),
         (AXOLOTL + "fsdp: [shard_grad_op]", {"fsdp_sharding_strategy": "SHARD_GRAD_OP"}),
         (TRL + "fsdp: false\nwarmup_steps: 0\nwarmup_ratio: 0.1", {"warmup_steps": 0.1}),
         (TRL + "eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7}),

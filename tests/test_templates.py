@@ -137,7 +137,7 @@ def outcome(name, row):
     """Asserts the rules, unless the row is refused."""
     tokenizer = tokenizer_of(name)
     try:
-        ids, labels, seen = encoded(encoder_of(name), row)
+        ids, labels, seen, _ = encoded(encoder_of(name), row)
     except LauncherError as refusal:
         assert refusal.diagnostics[0].code == "chat-template" and "chat template" in str(refusal)
         # That one writes the text beside a call with neither a header nor an end.
@@ -182,7 +182,7 @@ def test_a_base_model_learns_the_stops_from_the_template(name, chat):
     """Its end token is another, and it has no generation config."""
     base = tokenizer_of(name, eos="<eos>")
     if can_express(base, CHATS[chat]):
-        _, labels, _ = encoded(
+        _, labels, _, _ = encoded(
             Encoder(Tokenizing(recipe_of(), base, 10**5, len(base))), CHATS[chat]
         )
         assert labels.tolist() == encoded(encoder_of(name), CHATS[chat]).labels.tolist()
@@ -211,7 +211,7 @@ def test_glm_ends_each_reply_in_the_next_roles_header():
 
 
 def test_gpt_oss_reads_an_earlier_reply_as_history_and_is_taught_to_stop_there():
-    ids, labels, _ = encoded(encoder_of("gptoss"), {"messages": PLAIN})
+    ids, labels, _, _ = encoded(encoder_of("gptoss"), {"messages": PLAIN})
     tokenizer = tokenizer_of("gptoss")
     assert "reply_a.<|end|><|start|>user" in tokenizer.decode(ids.tolist())
     assert replies_of(tokenizer, labels)[0] == "<|channel|>final<|message|>reply_a.<|return|>"
