@@ -7,9 +7,10 @@ from pathlib import Path
 from launcher.cli.parser import Arguments
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
-from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, SOURCE_LISTS, Recipe, Task
 from launcher.config.recipe_rules import (
     check_complete,
+    check_no_urls,
     check_trainable,
     read_recipe,
     resolve_recipe,
@@ -40,6 +41,8 @@ def read_job(
         args.recipe_layer(),
     ]
     recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
+    if urls := list(check_no_urls(recipe)):  # before an earlier run is looked for there
+        raise LauncherError(*urls)
     if record := earlier_record(recipe):
         saved = saved_for_auto(record) if is_auto(profile) else saved_settings(record)
         if profile is None and was_auto(record):
@@ -67,11 +70,12 @@ def read_job(
 
 def check_paths(recipe: Recipe) -> None:
     """Only those that lead nowhere, which takes no torch to see."""
-    of_the_hub = {each.path for each in recipe.sources() if each.config or each.revision}
+    sources = [*recipe.sources(), *recipe.eval_sources()]
+    of_the_hub = {each.path for each in sources if each.config or each.revision}
     for key, name in recipe.inputs():
         if os.path.exists(name) or name in of_the_hub:
             continue
-        if key in ("data", "eval_data"):
+        if key in SOURCE_LISTS:
             from launcher.data.locating import is_on_the_hub, list_files
 
             if not is_on_the_hub(name):

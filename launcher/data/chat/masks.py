@@ -180,6 +180,10 @@ def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen
             "assistant content"
         ]
         raise CannotRender(f"it drops {' and '.join(fields)}, so an empty reply would be trained")
+    for piece in lost:
+        is_answered = piece.turn < max(trained, default=0)
+        if piece.field in ("user content", "tool output") and is_answered and not piece.place:
+            raise CannotRender(f"it drops {piece.field}, which a trained reply answers")
     seen.update((LOST, piece.field) for piece in lost)
     # A template treats all turns alike, and a search for each would take quadratic time.
     firsts = {
@@ -190,7 +194,9 @@ def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen
     }
     for (role, key), value in firsts.items():
         is_content = key not in _ONLY_FOR_MATCHING and (role, key) != ("tool", "name")
-        if is_content and not all(each in rendering.text for each in texts_in(value)):
+        if key == "is_error":  # a flag, which leaves no text to look for
+            seen.add((LOST, "a result's is_error"))
+        elif is_content and not all(each in rendering.text for each in texts_in(value)):
             seen.add((LOST, f"a turn's {key}"))
 
 
