@@ -36,8 +36,6 @@ def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
     settings, log = work.settings, work.log_of(rank)
     machine = settings.machine_of(rank)
     if code > 0:
-        if log and log.exists() and b"Timeout (" in log.read_bytes()[-65536:]:  # faulthandler's
-            return hang(Blame([rank], "its log has its stack", []), settings, lambda _: log)
         found = error("rank-failed", f"rank {rank} exited with status {code}{_see(log)}")
         return Failure(code, (found,), rank, machine)
     name = signal.Signals(-code).name

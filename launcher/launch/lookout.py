@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -10,7 +11,7 @@ from launcher import terminal
 from launcher.launch import failures
 from launcher.launch.work import Work
 from launcher.runs.failure import Failure
-from launcher.runs.stalls import Blame, Stall, ask_for_stack, blame, read_stalls
+from launcher.runs.stalls import Blame, Stall, ask_for_stack, blame, last_timeout_dump, read_stalls
 
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report
@@ -23,12 +24,15 @@ class Lookout:
         self._work, self._attempt, self._pids = work, attempt, pids
         self._last_look = self._calm_at = self._running_at = time.monotonic()
         self._has_warned = False
+        self._earlier_dumps: dict[Path, tuple[int, bytes] | None] = {}
+        self._note_earlier_dumps()
 
     def look(self) -> Failure | None:
         """Warns once for each stall. Ranks end a hang themselves, unless all here are stopped."""
         work, now = self._work, time.monotonic()
         if now - self._last_look < 1:
             return None
+        self._note_earlier_dumps()  # a script's logs are known only once it runs
         self._last_look, stalls = now, self._stalls()
         self._calm_at = self._calm_at if stalls else now
         self._running_at = self._running_at if self._all_are_stopped() else now
@@ -46,6 +50,9 @@ class Lookout:
     def explain(self, failure: Failure, alive: list[int]) -> Failure:
         """A timeout or NCCL's abort strikes a rank that waits, not the one that it waits for."""
         work, stalls = self._work, self._stalls()
+        if failure.rank is not None and failure.status == 1 and self._has_dumped(failure.rank):
+            culprit = Blame([failure.rank], "its log has its stack", [])
+            failure = failures.hang(culprit, work.settings, work.log_of)
         is_late = any(each.seconds > 0.7 * work.settings.hang_timeout for each in stalls.values())
         if is_late and (failure.timed_out or failure.code in ("rank-crashed", "rank-hung")):
             return failures.hang(self._culprit(stalls), work.settings, work.log_of)
@@ -53,6 +60,19 @@ class Lookout:
             culprit = Blame(alive, "the others timed out waiting", [])
             return failures.hang(culprit, work.settings, work.log_of)
         return failure
+
+    def _note_earlier_dumps(self) -> None:
+        """A rank dumps after 5 seconds at the least, so a log's first sight shows none of ours."""
+        for log in filter(None, map(self._work.log_of, self._pids)):
+            if log not in self._earlier_dumps:
+                self._earlier_dumps[log] = last_timeout_dump(log)
+
+    def _has_dumped(self, rank: int) -> bool:
+        """Whether the rank's own watchdog has ended it, in this start of the ranks."""
+        log = self._work.log_of(rank)
+        if log is None or log not in self._earlier_dumps:
+            return False
+        return last_timeout_dump(log) not in (None, self._earlier_dumps[log])
 
     def _stalls(self) -> dict[int, Stall]:
         folder, ranks = self._work.folder, self._work.settings.num_processes

@@ -15,6 +15,8 @@ from launcher.runs.files import write_json
 
 STACK_SIGNAL = signal.SIGUSR2
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_TIMEOUT_DUMP = re.compile(rb"Timeout \([^()\n]+\)!\n")  # faulthandler's heading
+_LONGEST_DUMP = 2**20  # 100 threads of 100 frames
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,19 @@ def ask_for_stack(pid: int, log: Path) -> list[str]:
             ::-1
         ]
     return []
+
+
+def last_timeout_dump(log: Path) -> tuple[int, bytes] | None:
+    """The offset and first lines of the last stack that a rank dumped because it had hung.
+
+    Every start of a run appends to the same log, so these tell one start's dump from another's.
+    """
+    with suppress(OSError), log.open("rb") as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_DUMP, 0))
+        if dumps := list(_TIMEOUT_DUMP.finditer(tail := file.read())):
+            offset = dumps[-1].start()
+            return start + offset, b"\n".join(tail[offset:].split(b"\n", 2)[:2])
+    return None
 
 
 def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
