@@ -167,6 +167,31 @@ def test_fit_refuses_by_the_arguments_name(tmp_path):
 
 
 @pytest.mark.ranks
+def test_each_fit_in_one_folder_keeps_its_own_result(model, pairs, tmp_path):
+    options = {"model": model, "device": "cpu", "num_processes": 1, "eval_rows": 2}
+    options |= {"output_dir": tmp_path, "overwrite_output_dir": True}
+    runs, rows = [], []
+    for steps, rate in ((1, 1e-2), (2, 1e-4)):
+        runs.append(api.fit(pairs, max_steps=steps, learning_rate=rate, **options))
+        rows.append(metrics(tmp_path))
+    assert [run.metrics for run in runs] == rows and len(set(runs)) == 2
+    assert [run.best_eval_loss for run in runs] == [each[-1]["eval_loss"] for each in rows]
+    assert [(run.step, run.options["learning_rate"]) for run in runs] == [(1, 1e-2), (2, 1e-4)]
+    with pytest.raises(api.LauncherError, match="its model is not this run's"):
+        _ = runs[0].model_path
+    again = api.fit(None, output_dir=tmp_path, resume=True)  # no step is left, so it is the same
+    assert runs[1].model_path == again.model_path == tmp_path / "model"
+
+
+def test_a_fit_that_is_stopped_before_it_begins_shows_no_earlier_run(tmp_path, monkeypatch):
+    earlier = {"format_version": 1, "status": "succeeded", "launch_id": "1@1"}
+    (tmp_path / "run.json").write_text(json.dumps(earlier))
+    monkeypatch.setattr("launcher.launch.fitting._CHILD", f"exit({128 + signal.SIGTERM})")
+    with pytest.raises(api.LauncherError, match="before the run began"):
+        api.fit("data.txt", model="a/b", output_dir=tmp_path, overwrite_output_dir=True)
+
+
+@pytest.mark.ranks
 def test_fit_in_a_kernel_that_has_used_torch(model, text, tmp_path):
     from jupyter_client.manager import start_new_kernel
 

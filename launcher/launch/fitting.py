@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -21,7 +22,8 @@ from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.recipe_rules import read_recipe, resolve_recipe
 from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors
 from launcher.runs.failure import REPORT_VARIABLE, take_report
-from launcher.runs.run import Run
+from launcher.runs.folder import RunFolder
+from launcher.runs.run import Run, RunSnapshot
 from launcher.signals import STOP_SIGNALS
 
 # If we end without a word, as a kernel does when it is restarted, the run saves and stops.
@@ -45,8 +47,19 @@ def fit(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Ru
     if data is not None:
         sources = [each.model_dump(exclude_none=True) for each in recipe.sources()]
         flags["data_sources"] = json.dumps(sources)
-    _train(as_flags(flags))
-    return Run(Path(recipe.output_dir).absolute())
+    folder = RunFolder(Path(recipe.output_dir).absolute())
+    earlier_launch = _launch_of(folder)
+    was_stopped = _train(as_flags(flags))
+    if was_stopped and _launch_of(folder) == earlier_launch:  # the folder shows another run, if any
+        raise RunError.of("launcher-ended", "a signal stopped the launcher before the run began")
+    return RunSnapshot(folder.path)
+
+
+def _launch_of(folder: RunFolder) -> str | None:
+    """The launcher that last started a run in the folder."""
+    with suppress(LauncherError, OSError):  # the launcher says what is wrong with the folder
+        return (folder.record() or {}).get("launch_id")
+    return None
 
 
 def _plain(value: Any) -> Any:
@@ -67,7 +80,8 @@ def _checked(options: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _train(flags: list[str]) -> None:
+def _train(flags: list[str]) -> bool:
+    """Returns whether a signal stopped it."""
     variables = {name: value for name, value in os.environ.items() if not steers_accelerate(name)}
     variables |= users_variables() | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
@@ -88,6 +102,7 @@ def _train(flags: list[str]) -> None:
             raise _REFUSALS.get(status, RunError)(*failure.diagnostics)
     if status and status - 128 not in STOP_SIGNALS:
         raise RunError.of("launcher-ended", f"the launcher ended with status {status}")
+    return bool(status)
 
 
 def _relay_until_it_ends(process: "subprocess.Popen[str]") -> int:

@@ -102,6 +102,44 @@ class Run:
         return (key for key, entry in self._entries.items() if entry["source"] != Source.DEFAULT)
 
 
+class RunSnapshot(Run):
+    """A run as it stood when this was made, whatever is trained in its folder later."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        for name in ("record", "status", "metrics", "best_eval_loss"):
+            getattr(self, name)  # which caches it
+
+    # Two runs may have had the same folder.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def step(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def model_path(self) -> Path | None:
+        """The folder of this run's model. It raises once a later run has replaced that."""
+        if self.status != "succeeded":
+            return None
+        folder = RunFolder(self.folder)
+        then = _result_of(self.record, self.metrics[-1] if self.metrics else {})
+        if then != _result_of(folder.record() or {}, folder.latest_metrics()):
+            message = f"a later run has taken {self.folder}, so its model is not this run's"
+            hint = "give each run a run_name or an output_dir of its own"
+            raise LauncherError.of("no-model", message, hint=hint)
+        return super().model_path
+
+
+def _result_of(record: dict[str, Any], last_step: dict[str, Any]) -> list[Any]:
+    """What tells one run's result from another's. No two trainings time a step alike."""
+    return [record.get("best_step"), *map(last_step.get, ("step", "loss", "step_seconds"))]
+
+
 def find_runs(folder: Path) -> list[Run]:
     """The folder itself, or the runs in and below it. A link to one of them adds none."""
     by_place: dict[Path, Run] = {}
