@@ -1,9 +1,11 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from launcher import terminal
 from launcher.cli.parser import Parser
 from launcher.runs.checkpoints import no_checkpoint_at
+from launcher.runs.files import finish_replacing
 
 
 def main(words: list[str]) -> int:
@@ -20,6 +22,8 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     args = parser.read(words)
+    with suppress(OSError):
+        finish_replacing(args.checkpoint)
     if not os.path.exists(args.checkpoint):
         raise no_checkpoint_at(args.checkpoint)
 

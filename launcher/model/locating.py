@@ -6,9 +6,12 @@ from pathlib import Path
 
 from launcher.config.options import HUB_NAME
 from launcher.diagnostics import LauncherError, did_you_mean_path
+from launcher.runs.files import finish_replacing
 
 
 def refuse_a_wrong_path(name: str, noun: str = "model") -> None:
+    with suppress(OSError):
+        finish_replacing(Path(name))
     if os.path.exists(name):
         return
     is_a_path = not HUB_NAME.fullmatch(name) or name.endswith(".json")

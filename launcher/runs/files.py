@@ -88,23 +88,59 @@ def sync_tree(folder: Path) -> None:
 
 @contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill. Once all of it is on the disk, it replaces `folder`."""
+    """Yields a hidden folder to fill. Once all of it is on the disk, it replaces `folder`.
+
+    The old folder is deleted only after the new one has its name. No rename replaces a folder that
+    has content, so it takes two, and `finish_replacing` makes up for a kill between them.
+    """
     folder = Path(os.path.realpath(folder))
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    new, old = _new_and_old(folder)
+    _clean_up_beside(folder)
+    new.mkdir(parents=True)
     try:
-        yield partial
-        sync_tree(partial)
+        yield new
+        sync_tree(new)
+        sync(new.parent)
         if folder.exists():
-            shutil.rmtree(folder)
-        partial.rename(folder)
+            folder.rename(old)
+            finish_replacing(folder)
+        else:
+            new.rename(folder)
         sync(folder.parent)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _clean_up_beside(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Gives a new folder its name, if `appearing_whole` has moved the old one away for it."""
+    new, old = _new_and_old(folder)
+    if os.path.exists(old) and not os.path.lexists(folder):
+        with suppress(FileNotFoundError):  # another process was quicker
+            new.rename(folder)
+
+
+def _new_and_old(folder: Path) -> tuple[Path, Path]:
+    """Where the two folders lie during a replacement. The old one moves once the new is whole."""
+    partial = folder.parent / f".{folder.name}.partial"
+    return partial / "new", partial / "old"
+
+
+def _clean_up_beside(folder: Path) -> None:
+    new, old = _new_and_old(folder)
+    finish_replacing(folder)
+    shutil.rmtree(old, ignore_errors=True)  # first, or half a new folder could pass for whole
+    shutil.rmtree(new.parent, ignore_errors=True)
 
 
 def check_replaceable(folder: Path) -> None:
+    """Refuses a path that a rename cannot replace, and puts back a folder that is between names.
+
+    Whoever is about to replace a folder must first see what it holds.
+    """
+    try:
+        finish_replacing(folder)
+    except OSError as failure:
+        raise cannot_write_to(folder, failure) from None
     if folder.is_symlink() or os.path.ismount(folder):
         kind = "link" if folder.is_symlink() else "mount point"
         message = f"{folder} is a {kind}, and a model folder appears whole by replacing its path"
