@@ -1,11 +1,11 @@
-"""What a saved model must remember of its run: how prompts were written, and an adapter's base."""
+"""What a saved model remembers of its run: its prompts' form, its base, and how far it got."""
 
 import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from launcher.model.stored import explained
+from launcher.model.loading_errors import explained
 from launcher.runs.files import write_json
 
 PROVENANCE = "fsdp_launcher.json"
@@ -16,6 +16,7 @@ class Provenance:
     prompt_form: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     base_weights: str | None = None  # a local folder has no commit to hold
+    trained_to: dict[str, Any] | None = None  # the run's progress, in its own `model/` alone
 
     @classmethod
     def read(cls, folder: Path | None) -> Self:

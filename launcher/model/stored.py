@@ -1,8 +1,5 @@
 """A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +11,9 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from launcher.diagnostics import LauncherError
+from launcher.model.loading_errors import explained
 from launcher.model.vocabulary import grow_embeddings
-from launcher.runs.failure import NO_ROOM
 
-_DISK_ERRORS = (*NO_ROOM, errno.EROFS, errno.EACCES)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -93,18 +88,20 @@ class StoredModel:
 
     def pretrained_model(
         self, dtype: torch.dtype, *, in_own_class: bool = False, **options: Any
-    ) -> Any:
+    ) -> tuple[Any, set[str]]:
+        """The model as transformers loads it, and the names of the tensors that it made up."""
         loader = (in_own_class and self.wrapper_class) or AutoModelForCausalLM
-        model = loader.from_pretrained(
+        model, report = loader.from_pretrained(
             self.name,
             revision=self.commit,
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
+            output_loading_info=True,
             **options,
         )
         if self.vocabulary_in_files:
             grow_embeddings(model, self.config.get_text_config().vocab_size)
-        return model
+        return model, set(report["missing_keys"])
 
 
 @dataclass(frozen=True)
@@ -126,23 +123,3 @@ def as_ids(said: int | list[int] | None) -> tuple[int, ...]:
 def address_of(name: str) -> str:
     """The same from any working directory."""
     return str(Path(name).resolve()) if Path(name).exists() else name
-
-
-@contextmanager
-def explained(what: str, hint: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except LauncherError:
-        raise
-    except Exception as failure:  # transformers and the Hub's client raise many kinds
-        cause = str(_of_this_machine(failure) or failure).strip().partition("\n")[0]
-        if "trust_remote_code" in str(failure):
-            cause, hint = "it runs code of its own", "read that code, then pass --trust_remote_code"
-        raise LauncherError.of("no-model", f"cannot load {what}: {cause}", hint=hint) from None
-
-
-def _of_this_machine(failure: BaseException | None) -> OSError | None:
-    """A full disk, say, which the libraries report as a model that is not there."""
-    while failure and getattr(failure, "errno", None) not in _DISK_ERRORS:
-        failure = failure.__cause__ or failure.__context__
-    return failure if isinstance(failure, OSError) else None

@@ -13,9 +13,10 @@ from transformers.initialization import no_init_weights
 from launcher.fsdp.ranks import is_first_rank
 from launcher.fsdp.weights import ReadRows
 from launcher.model.blueprint import Blueprint, Unread
-from launcher.model.layout import Layout
+from launcher.model.layout import Layout, lacks_weights
 from launcher.model.random_weights import RandomWeights
 from launcher.model.stored_weights import StoredWeights
+from launcher.model.text_part import TextPart
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,18 @@ def by_name(unread: Unread, model: nn.Module) -> ReadRows | None:
 
 
 def whole_weights(blueprint: Blueprint, *, in_own_class: bool = False) -> Base:
-    torch.manual_seed(blueprint.recipe.seed)  # for weights that the files lack
+    stored = blueprint.stored
+    torch.manual_seed(blueprint.recipe.seed)  # for a part that is not for text, if files lack it
     options = _options(blueprint) | {"use_safetensors": blueprint.recipe.safetensors_only or None}
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # decided by the caller
-        return Base(
-            blueprint.stored.pretrained_model(blueprint.dtype, in_own_class=in_own_class, **options)
+        model, made_up = stored.pretrained_model(
+            blueprint.dtype, in_own_class=in_own_class, **options
         )
+    # The layout was checked for the model's own class, and this may be its text part's.
+    parameters = made_up.intersection(name for name, _ in model.named_parameters())
+    if lacking := sorted(filter(TextPart.of(stored, model).holds, parameters)):
+        raise lacks_weights(stored, lacking)
+    return Base(model)
 
 
 def _empty(blueprint: Blueprint) -> Any:

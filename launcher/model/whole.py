@@ -12,7 +12,8 @@ from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.finding import weight_files
 from launcher.model.layout import Layout
-from launcher.model.stored import StoredModel, explained
+from launcher.model.loading_errors import explained
+from launcher.model.stored import StoredModel
 from launcher.model.stored_weights import StoredWeights
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.weights import whole_weights
