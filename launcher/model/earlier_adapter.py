@@ -108,7 +108,9 @@ def load_adapter_weights(
     files, state = TensorFiles.open([adapter.weights_file]), model.state_dict(keep_vars=True)
     # peft also saves the frozen embedding beneath an adapted one.
     unknown = [key for key in files.entries if key not in names and ".base_layer." not in key]
-    lacking = [key for key in names if key not in files.entries and ".lora_" in key]
+    whole = tuple(f".{name}.weight" for name in adapter.config.get("modules_to_save") or ())
+    trained = (key for key in names if ".lora_" in key or key.endswith(whole))
+    lacking = [key for key in trained if key not in files.entries]
     if unknown or lacking:
         problem = (
             f"holds {unknown[0]}, which this model has no place for"

@@ -13,6 +13,7 @@ from launcher.data.chat.turns import Chat, Turn
 from launcher.data.loading import check_template_arguments
 from launcher.diagnostics import LauncherError
 from launcher.model.finding import find_model, weight_files
+from launcher.model.layout import Layout
 from launcher.model.provenance import Provenance
 from launcher.model.tokenizer import own_tokenizer
 from launcher.model.whole import load_whole
@@ -42,7 +43,7 @@ class Generator:
             self._form = trained.prompt_form or (
                 "chat" if self._tokenizer.chat_template else "plain"
             )
-        weight_files(stored)  # to name one that is damaged
+        Layout.of(stored, weight_files(stored))  # refuses files that do not make up the model
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self._model = load_whole(
             stored, stored.stored_dtype if device == "cuda" else torch.float32

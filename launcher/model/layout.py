@@ -1,9 +1,11 @@
 """How a model's files name and store its tensors, which is often not how the live model does."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,13 +14,16 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    dot_natural_key,
     rename_source_key,
 )
 
-from launcher.diagnostics import Diagnostic, LauncherError, warning
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
+from launcher.model import hub
+from launcher.model.quantized import is_plain, packed_error, refuse_quantized
 from launcher.model.stored import StoredModel
 from launcher.model.tensor_files import TensorFiles
-from launcher.model.text_part import tied_names
+from launcher.model.text_part import TextPart, tied_names
 from launcher.terminal import counted
 
 
@@ -32,17 +37,18 @@ class Layout:
     converted: dict[str, str]  # keys that loading fuses or splits, each with its pattern
     converters: list[Any]
     aliases: dict[str, str]  # the second name of each tied weight, and its first
-    missing: tuple[str, ...]  # names that no key gives
+    missing: tuple[str, ...]  # names that no key gives, all outside the text part
     kept_in_fp32: tuple[str, ...]  # parts of names
 
     @classmethod
     def of(cls, stored: StoredModel, files: TensorFiles) -> Self:
+        """Refuses files that do not make up the model: quantized, misshapen or incomplete ones."""
         model = stored.outline()
         state, conversions = model.state_dict(), get_model_conversion_mapping(model)
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         converters = converters_of(model)
         names, converted, aliases = {}, {}, tied_names(model)
-        for key, entry in files.entries.items():
+        for key in files.entries:
             name, pattern = rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
             )
@@ -52,29 +58,52 @@ class Layout:
                 names[key] = name
                 if pattern:
                     converted[key] = pattern
-                else:
-                    _check_shape(stored, key, entry.shape, tuple(state[name].shape))
-        given = {aliases.get(name, name) for name in names.values()}
-        is_split = any(len(each.target_patterns) > 1 for each in converters)  # into unnamed parts
-        missing = (
-            ()
-            if is_split
-            else tuple(name for name, _ in model.named_parameters() if name not in given)
-        )
+        unused = files.entries.keys() - names.keys()
+        refuse_quantized(stored.name, files, _keys_of_parameters(model, names), unused)
+        for key in sorted(names.keys() - converted.keys()):
+            _check_shape(stored, key, files.entries[key].shape, tuple(state[names[key]].shape))
         strict = tuple(model._keep_in_fp32_modules_strict or ())
-        return cls(stored, files, names, converted, converters, aliases, missing, strict)
+        layout = cls(stored, files, names, converted, converters, aliases, (), strict)
+        given = {aliases.get(name, name) for name in (*names.values(), *layout._made(model))}
+        missing = [name for name in _learned_names(model) if name not in given]
+        if lacking := list(filter(TextPart.of(stored, model).holds, missing)):
+            raise packed_error(stored.name, files, unused) or lacks_weights(stored, lacking)
+        return replace(layout, missing=tuple(missing))
+
+    def _made(self, model: Any) -> Iterator[str]:
+        """The names that loading fuses or splits keys into. A missing expert shows in a shape."""
+        state, groups = model.state_dict(), defaultdict(list)
+        for key in sorted(self.converted, key=dot_natural_key):
+            groups[self.names[key]].append(key)
+        for name, keys in groups.items():
+            converter = deepcopy(self.converter_of(keys[0]))
+            for key in keys:
+                outline = torch.empty(self.files.entries[key].shape, device="meta")
+                converter.add_tensor(name, key, self.converted[key], outline)
+            try:
+                made = converter.convert(name, model=model, config=model.config)
+            except (RuntimeError, LookupError, ValueError):
+                raise _does_not_make_up(self.stored, name, state[name]) from None
+            for target in made.keys() & state.keys():
+                tensor = made[target][0] if isinstance(made[target], list) else made[target]
+                if not _fits(self.stored, tuple(tensor.shape), tuple(state[target].shape)):
+                    raise _does_not_make_up(self.stored, target, state[target])
+                yield target
 
     def remarks(self) -> Iterator[Diagnostic]:
+        stored = self.stored
         if self.missing:
-            lacks = f"{counted(len(self.missing), 'tensor')}, such as {self.missing[0]}"
-            yield warning(
-                "weights-missing", f"{self.stored.name} lacks {lacks}; they start at random"
-            )
+            message = f"{_lack(stored, self.missing)}; text needs none, and none is saved"
+            yield warning("weights-missing", message)
+        if stored.commit and hub.file_list(stored.name, stored.commit) is None:
+            message = f"offline, the result gets only those files of {stored.name} that are cached"
+            hint = f"`hf download {stored.name}` fetches the others, such as a licence"
+            yield note("hub-unreachable", message, hint=hint)
 
     def dtype_of(self, key: str, asked: torch.dtype | None) -> torch.dtype:
         """What is stored more exactly than the rest, such as a router, is not made coarser."""
         stored = self.files.entries[key].dtype
-        if asked is None or not stored.is_floating_point:
+        if asked is None or not is_plain(stored):
             return stored
         is_special = stored.itemsize > self.usual_dtype.itemsize
         is_special |= any(part in self.names.get(key, key) for part in self.kept_in_fp32)
@@ -110,11 +139,60 @@ def converters_of(model: Any) -> list[Any]:
     ]
 
 
+def lacks_weights(stored: StoredModel, names: Sequence[str]) -> LauncherError:
+    message = f"{_lack(stored, names)}, which would start at random"
+    hint = "copy or download it again, and check that its config.json is its own"
+    return LauncherError.of("weights-missing", message, hint=hint)
+
+
+def _lack(stored: StoredModel, names: Sequence[str]) -> str:
+    return f"{stored.name} lacks {counted(len(names), 'tensor')}, such as {names[0]}"
+
+
+def _keys_of_parameters(model: Any, names: dict[str, str]) -> set[str]:
+    """The keys that fill floating-point parameters. Old files store a buffer's mask as bytes."""
+    every = model.named_parameters(remove_duplicate=False)
+    parameters = {name for name, parameter in every if parameter.is_floating_point()}
+    return {key for key, name in names.items() if name in parameters}
+
+
+def _learned_names(model: Any) -> Iterator[str]:
+    """The tensors that only the files can give. The model computes the others itself."""
+    state, optional = model.state_dict(), model._keys_to_ignore_on_load_missing or ()
+
+    def is_optional(name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in optional)
+
+    for name, parameter in model.named_parameters():
+        if name in state and (parameter.requires_grad or not is_optional(name)):
+            yield name
+    for name, buffer in model.named_buffers():
+        if name in state and not is_optional(name) and _is_a_placeholder(buffer):
+            yield name
+
+
+def _is_a_placeholder(buffer: torch.Tensor) -> bool:
+    """Whether it starts as zeros or ones, as a router's bias does and no computed table."""
+    if buffer.is_meta or not buffer.is_floating_point() or buffer.numel() == 0:
+        return False
+    return bool((buffer == 0).all() or (buffer == 1).all())
+
+
+def _does_not_make_up(stored: StoredModel, name: str, wanted: torch.Tensor) -> LauncherError:
+    asked = f"{name} of {list(wanted.shape)}, as its config asks"
+    message = f"the tensors of {stored.name} do not make up a {asked}"
+    return LauncherError.of("bad-weights", message, hint="restore the config, or the files")
+
+
+def _fits(stored: StoredModel, shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    has_grown = shape[:1] == (stored.vocabulary_in_files,) and shape[1:] == wanted[1:]
+    return shape == wanted or has_grown
+
+
 def _check_shape(
     stored: StoredModel, key: str, shape: tuple[int, ...], wanted: tuple[int, ...]
 ) -> None:
-    has_grown = shape[:1] == (stored.vocabulary_in_files,) and shape[1:] == wanted[1:]
-    if shape != wanted and not has_grown:
+    if not _fits(stored, shape, wanted):
         message = (
             f"{stored.name} stores {key} as {list(shape)}, and its config asks for {list(wanted)}"
         )

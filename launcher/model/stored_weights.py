@@ -1,8 +1,6 @@
 """Reading slices of a model's parameters straight from its files, under whatever names."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -35,9 +33,7 @@ class StoredWeights:
         for name, _ in self._model.named_parameters():
             if not (keys := self._keys[name]):
                 return f"no tensor of theirs is {name}"
-            if keys[0] in self._layout.converted:
-                self._check_parts(name)
-            elif not self._are_equal(keys):
+            if keys[0] not in self._layout.converted and not self._are_equal(keys):
                 message = f"{' and '.join(keys)} differ, though the config ties them"
                 hint = "set tie_word_embeddings to false in its config.json"
                 raise LauncherError.of("bad-weights", message, hint=hint)
@@ -53,13 +49,13 @@ class StoredWeights:
     def read(self, name: str, rows: Any) -> torch.Tensor:
         key, wanted = self._keys[name][0], self._shapes[name]
         if key in self._layout.converted:
-            return self._converted(name, rows, self._files.read)
+            return self._converted(name, rows)
         stored = self._files.entries[key].shape
         if stored != wanted and range(wanted[0])[rows].stop > stored[0]:  # rows of new tokens
             return grown(self._files.read(key), wanted[0])[rows]
         return self._files.read(key, rows)
 
-    def _converted(self, name: str, rows: Any, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    def _converted(self, name: str, rows: Any) -> torch.Tensor:
         """By transformers' own steps. Of experts that are stacked, only these rows' are read."""
         patterns, own_name = self._layout.converted, self._own_name(name)
         by_pattern = defaultdict(list)
@@ -69,21 +65,9 @@ class StoredWeights:
         early, late = (rows, ...) if rows is not ... and _stacks(converter) else (slice(None), rows)
         for pattern, keys in by_pattern.items():
             for key in keys[early]:
-                converter.add_tensor(own_name, key, pattern, read(key))
+                converter.add_tensor(own_name, key, pattern, self._files.read(key))
         made = converter.convert(own_name, model=self._model, config=self._model.config)[own_name]
         return (made[0] if isinstance(made, list) else made)[late]
-
-    def _check_parts(self, name: str) -> None:
-        """A missing expert would shift the others."""
-        entries, shape = self._files.entries, None
-        with suppress(RuntimeError, LookupError):
-            shape = self._converted(
-                name, ..., lambda k: torch.empty(entries[k].shape, device="meta")
-            ).shape
-        if shape != self._shapes[name]:
-            wanted = f"{name} of {list(self._shapes[name])}, as its config asks"
-            message = f"the tensors of {self._layout.stored.name} do not make up a {wanted}"
-            raise LauncherError.of("bad-weights", message, hint="restore the config, or the files")
 
     def _are_equal(self, keys: list[str]) -> bool:
         (first, *others), read = keys, self._files.read

@@ -33,6 +33,8 @@ class TensorFiles:
         for path in paths:
             try:
                 entries |= _entries(path)
+            except LauncherError:
+                raise
             except Exception as damage:  # safetensors and pickle each have their own
                 message = f"cannot read {path}: {str(damage).splitlines()[0]}"
                 raise LauncherError.of(
@@ -72,6 +74,12 @@ class TensorFiles:
             return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
 
 
+def quantized_error(name: str, evidence: str) -> LauncherError:
+    message = f"{name} is quantized: {evidence}"
+    hint = "use the unquantized model; --load_in_4bit quantizes that for an adapter"
+    return LauncherError.of("bad-weights", message, hint=hint)
+
+
 def _entries(path: Path) -> dict[str, Entry]:
     if path.suffix != ".safetensors":
         return {
@@ -80,6 +88,9 @@ def _entries(path: Path) -> dict[str, Entry]:
         }
     with safe_open(path, "pt") as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        for key, each in slices.items():
+            if each.get_dtype() not in str_to_torch_dtype:  # such as 4-bit floats and their scales
+                raise quantized_error(str(path), f"{key} is {each.get_dtype()}")
         return {
             key: Entry(path, tuple(each.get_shape()), str_to_torch_dtype[each.get_dtype()])
             for key, each in slices.items()
