@@ -40,7 +40,7 @@ def merge_adapter(
     tokenizer = own_tokenizer(stored)
     belongings = Belongings(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
     belongings.write(folder, with_config=True)
-    replace(Provenance.read(adapter), base_weights=None).write(folder)
+    replace(Provenance.read(adapter), base_weights=None, trained_to=None).write(folder)
     changed, remarks = set(merger.changed), []
     for alias, name in layout.aliases.items():
         if not changed & {alias, name}:

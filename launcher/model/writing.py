@@ -59,6 +59,11 @@ def saved_dtype(stored: torch.dtype, wanted: torch.dtype) -> torch.dtype:
     return wanted if stored.is_floating_point else stored
 
 
+def stays_in_fp32(model: Any, name: str) -> bool:
+    """Whether the model's class needs this tensor exact, as a router needs its bias."""
+    return any(part in name for part in model._keep_in_fp32_modules_strict or ())
+
+
 @contextmanager
 def model_folder(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears at `folder` once it is whole and on the disk."""
@@ -140,7 +145,8 @@ def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: tor
     for key, each in _under_their_keys(model, names := sorted(weights), model.state_dict()):
         if sum(other.nbytes for other in shards[-1].values()) > _SHARD_BYTES:
             shards.append({})
-        shards[-1][key] = each.to("meta", saved_dtype(each.dtype, dtype))
+        wanted = torch.float32 if stays_in_fp32(model, key) else dtype
+        shards[-1][key] = each.to("meta", saved_dtype(each.dtype, wanted))
     _write_shards(folder, shards, _under_their_keys(model, names, weights))
     written = TensorFiles.open(folder.glob("*.safetensors"))
     check_finite(written, written.entries)

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from launcher.fsdp.ranks import at_first_ranks_call, patient_group
 from launcher.fsdp.watch import Watch
 from launcher.model.blueprint import Product
 from launcher.model.provenance import Provenance
+from launcher.model.run_model import progress_of
 from launcher.model.writing import (
     OnDemand,
     model_folder,
+    stays_in_fp32,
     write_adapter,
     write_afresh,
     write_like_the_source,
@@ -42,7 +45,8 @@ def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
         DTYPES.get(run.recipe.save_dtype),
     )
     layout = None if product.adapter_config else run.layout
-    dtypes = layout.dtypes_by_name(asked) if layout else {}
+    exact = (name for name in product.names if stays_in_fp32(learner.draft.base, name))
+    dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
     usual = torch.float32 if product.adapter_config else asked or stored.stored_dtype
     learner.optimizer.state.clear()  # room for the gathered weights
     state = learner.weights.state_dict()
@@ -56,6 +60,7 @@ def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
         weights = OnDemand(product.names, fetch)
         with watch.at_the_disk(), model_folder(run.folder.model) as folder:
             describe(run, product, folder)
+            replace(Provenance.read(folder), trained_to=progress_of(run.folder)).write(folder)
             if product.adapter_config:
                 write_adapter(folder, weights, asked)
             elif layout:
