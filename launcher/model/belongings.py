@@ -15,7 +15,7 @@ from typing import Any
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel, as_ids
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-_OF_THE_TOKENIZER = (
+TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *(
         "added_tokens.json",
@@ -24,7 +24,7 @@ _OF_THE_TOKENIZER = (
         "additional_chat_templates/*",
     ),
 )
-BELONGINGS = (*_OF_THE_TOKENIZER, "*config.json", "*.py", "LICENSE*", "NOTICE*")
+BELONGINGS = (*TOKENIZER_FILES, "*config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Belongings:
 
     def write(self, folder: Path, *, with_config: bool) -> None:
         self.tokenizer.save_pretrained(folder)
-        skipped = () if self.tokenizer_is_the_sources else _OF_THE_TOKENIZER
+        skipped = () if self.tokenizer_is_the_sources else TOKENIZER_FILES
         copy_belongings(
             self.stored.folder, folder, skipped=(*skipped, *[CONFIG] * (not with_config))
         )
@@ -76,7 +76,7 @@ def copy_belongings(source: Path | None, folder: Path, *, skipped: tuple[str, ..
 
 def add_absent_belongings(source: Path | None, folder: Path) -> None:
     """Such as a processor. The folder's tokenizer may be another, so that is left alone."""
-    copy_belongings(source, folder, skipped=(*_OF_THE_TOKENIZER, *_names(folder)))
+    copy_belongings(source, folder, skipped=(*TOKENIZER_FILES, *_names(folder)))
 
 
 def edit_config(folder: Path, **changes: Any) -> None:

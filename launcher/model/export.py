@@ -2,22 +2,26 @@
 
 import os
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from huggingface_hub import is_offline_mode
 
 from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.fsdp.placement import DTYPES
 from launcher.model.belongings import add_absent_belongings
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.finding import find_model, weight_files
+from launcher.model.finding import find_model, find_model_at, weight_files
 from launcher.model.layout import Layout
+from launcher.model.loading_errors import HubUnreachable
 from launcher.model.merging import merge_adapter
 from launcher.model.stored import StoredModel
+from launcher.model.tensor_files import TensorFiles
 from launcher.model.weights import meta_weights
 from launcher.model.writing import (
     OnDemand,
@@ -51,22 +55,22 @@ def export(
     if out.parent.name == "checkpoints" and RunFolder(out.parent.parent).owns(out.parent.name):
         message = f"{out.parent} belongs to a run, which could mistake the export for its own"
         raise LauncherError.of("folder-taken", message, hint="name a folder outside it")
-    path, said = _find_input(path, merge)
+    path = _find_input(path, merge)
     if merge and not (holds_an_adapter(path) or holds_an_adapter(path / DESCRIPTION)):
         raise LauncherError.of("no-adapter", f"--merge needs a LoRA adapter, and {path} has none")
     with model_folder(out) as folder:
         if holds_an_adapter(path):
             return path, merge_adapter(path, folder, dtype, trust_remote_code)
         if not merge:
-            return path, said + _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
+            return path, _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
         _from_checkpoint(Checkpoint(path), folder / "adapter", torch.float32, trust_remote_code)
         remarks = merge_adapter(folder / "adapter", folder, dtype, trust_remote_code)
         shutil.rmtree(folder / "adapter")
-        return path, said + remarks
+        return path, remarks
 
 
-def _find_input(path: Path, merge: bool) -> tuple[Path, list[Diagnostic]]:
-    run, remarks = RunFolder(path), []
+def _find_input(path: Path, merge: bool) -> Path:
+    run = RunFolder(path)
     if holds_an_adapter(path) and not merge:
         raise LauncherError.of(
             "no-checkpoint", f"{path} is an adapter already", hint="--merge merges it"
@@ -74,7 +78,7 @@ def _find_input(path: Path, merge: bool) -> tuple[Path, list[Diagnostic]]:
     record = run.record() or {}
     is_finished = record.get("status") == "succeeded"
     if holds_an_adapter(path) or (merge and is_finished and holds_an_adapter(run.model)):
-        return (path if holds_an_adapter(path) else run.model), []
+        return path if holds_an_adapter(path) else run.model
     if checkpoints := list_checkpoints(run.checkpoints):
         wanted = is_finished and (record.get("best_step") or record.get("last_step"))
         if (origin := record.get("branched_from")) and os.path.exists(
@@ -85,14 +89,15 @@ def _find_input(path: Path, merge: bool) -> tuple[Path, list[Diagnostic]]:
         chosen = next((each for each in checkpoints if each.step == wanted), checkpoints[0])
         if wanted and chosen.step != wanted:
             message = f"the run's result is step {wanted}, which has no checkpoint"
-            remarks = [warning("not-the-result", message, hint=f"it is in {run.model}")]
+            hint = f"the result is in {run.model}; to export another step, name its checkpoint"
+            raise LauncherError.of("not-the-result", message, hint=hint)
         path = chosen.path
     elif not ((path / MANIFEST).exists() or (path / TENSORS).exists()):
         raise no_checkpoint_at(path)
     if damage := Checkpoint(path).damage():
         hint = "name an earlier checkpoint"
         raise LauncherError.of("damaged-checkpoint", f"{path} is damaged: {damage}", hint=hint)
-    return path, remarks
+    return path
 
 
 def _from_checkpoint(
@@ -114,6 +119,7 @@ def _from_checkpoint(
     if layout is None:
         usual = dtype or stored.stored_dtype
         write_afresh(folder, _weights_of(checkpoint), stored, usual)
+        _refuse_a_part_of_a_model(folder, manifest["identity"]["model"], trust_remote_code)
         return remarks
     require_room(folder, layout.size(dtype))
     names = build_model(Blueprint.plain(stored, torch.float32), meta_weights).draft.product.names
@@ -128,21 +134,31 @@ def _layout_of_the_source(
     """Also adds what belongs to the source, and the checkpoint lacks."""
     if identity["task"] == "pretrain":
         return None, []
+    name, revision = identity["model"], identity.get("model revision")
     try:
-        revision = identity.get("model revision")
-        source = find_model(
-            identity["model"], revision=revision, trust_remote_code=stored.trust_remote_code
-        )
+        source = find_model_at(name, revision, stored.trust_remote_code)
         layout = Layout.of(
             source.with_vocabulary(stored.config.get_text_config().vocab_size), weight_files(source)
         )
-    except LauncherError as absent:
-        message = (
-            f"only what was trained is written, and it is not checked against its source: {absent}"
-        )
-        return None, [warning("no-source", message)]
+    except LauncherError as failure:
+        found = failure.diagnostics[0]
+        if isinstance(failure, HubUnreachable) and not is_offline_mode():
+            raise
+        if found.code in ("bad-weights", "weights-missing"):
+            hint = f"restore {name}; or move it away, to export what was trained without it"
+            raise LauncherError(replace(found, hint=hint)) from None
+        message = "only what was trained is written, and it is not checked against its source"
+        return None, [warning("no-source", f"{message}: {failure}")]
     add_absent_belongings(source.folder, folder)
     return layout, []
+
+
+def _refuse_a_part_of_a_model(folder: Path, source: str, trust_remote_code: bool) -> None:
+    """What was not trained, such as a vision tower, is in no checkpoint."""
+    written = TensorFiles.open(folder.glob("*.safetensors"))
+    if missing := Layout.of(find_model_at(str(folder), None, trust_remote_code), written).missing:
+        message = f"{source} cannot be read, and only it has what was not trained: {missing[0]}"
+        raise LauncherError.of("no-source", message, hint="put it back, or download it again")
 
 
 def _weights_of(checkpoint: Checkpoint) -> OnDemand:

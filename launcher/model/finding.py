@@ -3,40 +3,39 @@
 import json
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import cached_file
 
 from launcher.diagnostics import LauncherError
-from launcher.model.belongings import BELONGINGS
+from launcher.model import hub
+from launcher.model.belongings import BELONGINGS, GENERATION_CONFIG
+from launcher.model.loading_errors import HubUnreachable, explained
 from launcher.model.locating import refuse_a_wrong_path
 from launcher.model.nf4 import DequantizedFiles
 from launcher.model.provenance import PROVENANCE, Provenance
-from launcher.model.stored import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    StoredAdapter,
-    StoredModel,
-    explained,
-)
+from launcher.model.quantized import refuse_quantized
+from launcher.model.run_model import model_named_by
+from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter, StoredModel
 from launcher.model.tensor_files import TensorFiles
-from launcher.runs.checkpoints import MANIFEST, TENSORS
-from launcher.runs.folder import RunFolder
 
-_SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
+_SAFETENSORS = "model.safetensors"
+_WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]
 _CHECK_THE_NAME = "check its name, and that you may read it"
 
 
 def find_model(
     name: str, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> StoredModel:
-    """For an adapter it is the model beneath, with `.adapter` set."""
-    name = _in_a_run(name)
+    """For an adapter it is the model beneath, with `.adapter` set. For a run it is its result."""
+    return find_model_at(model_named_by(name), revision, trust_remote_code)
+
+
+def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> StoredModel:
+    """The model in this very folder or repository, whatever has become of the run that made it."""
     folder = _folder_of(name, revision)
     if (
         folder is None
@@ -53,7 +52,9 @@ def find_model(
         base_name = adapter.config["base_model_name_or_path"]
     revision = None if os.path.exists(base_name) else adapter.config.get("revision")
     base = _find_plain_model(base_name, _folder_of(base_name, revision), trust_remote_code)
-    entries = TensorFiles.open([adapter.weights_file]).entries
+    files = TensorFiles.open([adapter.weights_file])
+    entries = files.entries
+    refuse_quantized(name, files, {key for key in entries if key.endswith(".weight")}, unused=())
     rows = (entry.shape[0] for key, entry in entries.items() if _is_an_embedding(key, entry.shape))
     return replace(
         base.with_vocabulary(max(rows, default=0)),
@@ -64,24 +65,18 @@ def find_model(
 
 def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> TensorFiles:
     """Downloads them, so that the ranks need not."""
-    failures = []
-    for name in () if stored.folder is None else (_SAFETENSORS, _PICKLES)[: 2 - safetensors_only]:
-        for fetch in (_single_file, _shards):
-            try:
-                with explained(f"the weights of {stored.name}"):
-                    paths = fetch(stored, name)
-            except LauncherError as failure:  # offline, a file that does not exist fails too
-                failures.append(failure)
-                continue
-            if paths:
-                files = TensorFiles.open(paths)
-                files = DequantizedFiles.of(files, stored.stored_dtype) if stored.is_4bit else files
-                return _as_the_adapter_knew_them(stored, files)
-    wanted = "safetensors weights" if safetensors_only else "weights"
-    hint = "`launcher pretrain` starts from random weights"
-    raise next(
-        iter(failures), LauncherError.of("no-weights", f"{stored.name} has no {wanted}", hint=hint)
-    )
+    with explained(f"the weights of {stored.name}"):
+        paths = _weight_paths(stored, [_SAFETENSORS] if safetensors_only else _WEIGHTS)
+    if not paths:
+        wanted = "safetensors weights" if safetensors_only else "weights"
+        hint = "`launcher pretrain` starts from random weights"
+        raise LauncherError.of("no-weights", f"{stored.name} has no {wanted}", hint=hint)
+    if stored.commit:
+        hub.require_known(stored.name, stored.commit, GENERATION_CONFIG)
+    files = TensorFiles.open(paths)
+    if stored.is_4bit:
+        files = DequantizedFiles.of(files, stored.stored_dtype)
+    return _as_the_adapter_knew_them(stored, files)
 
 
 def _as_the_adapter_knew_them(stored: StoredModel, files: TensorFiles) -> TensorFiles:
@@ -104,46 +99,16 @@ def has_weights(stored: StoredModel) -> bool:
     return any(Path(stored.name).glob("*.safetensors")) or any(Path(stored.name).glob("*.bin"))
 
 
-def _in_a_run(name: str) -> str:
-    if os.path.isfile(Path(name, MANIFEST)) and os.path.isdir(Path(name, TENSORS)):
-        hint = f"make one of it with `launcher export {name} OUT`, or use --resume_from_checkpoint"
-        raise LauncherError.of("no-model", f"{name} is a checkpoint, not a model", hint=hint)
-    run = RunFolder(Path(name))
-    if not os.path.isfile(run.record_path) or os.path.exists(run.path / "config.json"):
-        return name
-    if not run.model.is_dir():
-        hint = (
-            f"finish it with --resume, or make a model of a checkpoint: launcher export {name} OUT"
-        )
-        raise LauncherError.of("no-model", f"the run in {name} has saved no model yet", hint=hint)
-    return str(run.model)
-
-
 def _folder_of(name: str, revision: str | None) -> Path | None:
     """With every file of the model but its weights."""
+    refuse_a_wrong_path(name)
     if os.path.exists(name):
         if revision:
             message = f"model_revision is for a model on the Hub, and {name} is local"
             raise LauncherError.of("cannot-work", message)
         return Path(name) if os.path.isdir(name) else None
-    refuse_a_wrong_path(name)
-    with explained(f"the model {name}", hint=f"there is no such folder here; {_CHECK_THE_NAME}"):
-        try:
-            config = cached_file(name, "config.json", revision=revision)
-        except OSError as absent:
-            try:
-                config = cached_file(name, ADAPTER_CONFIG, revision=revision)
-            except OSError:
-                raise absent from absent.__cause__
-    folder = Path(config).parent
-    with suppress(OSError, ValueError):  # offline, the cache has what it has
-        snapshot_download(
-            name,
-            revision=_commit_of(name, folder),
-            allow_patterns=[*BELONGINGS, PROVENANCE],
-            ignore_patterns=["*/*/*"],
-        )
-    return folder
+    hint = f"there is no such folder here; {_CHECK_THE_NAME}"
+    return hub.download(name, revision, [*BELONGINGS, PROVENANCE], hint)
 
 
 def _commit_of(name: str, folder: Path | None) -> str | None:
@@ -163,11 +128,12 @@ def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -
             "no-model", message, hint="read that code, then pass --trust_remote_code"
         )
     quantized = vars(config).pop("quantization_config", None) or {}
-    if quantized and not (
-        quantized.get("load_in_4bit") and quantized.get("bnb_4bit_quant_type") == "nf4"
-    ):
+    is_nf4 = quantized.get("load_in_4bit") and quantized.get("bnb_4bit_quant_type") == "nf4"
+    # Even plain tensors may need their quantizer in each pass, as BitNet's do.
+    if not is_nf4 and (quantized or getattr(config.get_text_config(), "quantization_config", None)):
         message = f"{name} is quantized, and not as bitsandbytes' NF4"
-        raise LauncherError.of("no-model", message, hint="use unquantized weights")
+        hint = "use unquantized weights; if these are, take quantization_config out of config.json"
+        raise LauncherError.of("no-model", message, hint=hint)
     generation = _generation_config(folder)
     return StoredModel(
         name, config, generation, trust_remote_code, folder, commit, is_4bit=bool(quantized)
@@ -175,9 +141,15 @@ def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -
 
 
 def _generation_config(folder: Path | None) -> Any:
-    with suppress(OSError, ValueError):
-        return GenerationConfig.from_pretrained(folder) if folder else None
-    return None
+    """It is None only if there is no such file, since the stop tokens would be lost otherwise."""
+    if folder is None or not os.path.lexists(path := folder / GENERATION_CONFIG):
+        return None
+    with explained(str(path), hint="copy or download it again"):
+        said = json.loads(path.read_bytes())
+        try:
+            return GenerationConfig.from_pretrained(folder)
+        except ValueError:  # transformers refuses a way to sample, which training does not use
+            return GenerationConfig(**{k: v for k, v in said.items() if k.endswith("_token_id")})
 
 
 def _is_an_embedding(key: str, shape: tuple[int, ...]) -> bool:
@@ -185,19 +157,36 @@ def _is_an_embedding(key: str, shape: tuple[int, ...]) -> bool:
     return ".lora_" not in key and len(shape) == 2 and bool(re.search(r"emb|wte|lm_head", key))
 
 
-def _single_file(stored: StoredModel, name: str) -> list[Path]:
-    return [found] if (found := _fetch(stored.name, name, stored.commit)) else []
+def _weight_paths(stored: StoredModel, names: list[str]) -> list[Path]:
+    """The first of `names` that the model has, as one file or as shards."""
+    unknown = []
+    for name in names:
+        for file in (name, f"{name}.index.json"):
+            try:
+                is_there = _has_file(stored, file)
+            except HubUnreachable as silence:  # offline, the cache may hold them in the next form
+                unknown.append(silence)
+                continue
+            if is_there:
+                path = _fetch(stored, file)
+                return [path] if file == name else _shards(stored, path, Path(name).suffix)
+    if unknown:
+        raise unknown[0]
+    return []
 
 
-def _shards(stored: StoredModel, name: str) -> list[Path]:
-    if not (index := _fetch(stored.name, f"{name}.index.json", stored.commit)):
-        return []
+def _shards(stored: StoredModel, index: Path, suffix: str) -> list[Path]:
     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    if any(Path(each).name != each or Path(each).suffix != Path(name).suffix for each in shards):
+    if any(Path(each).name != each or Path(each).suffix != suffix for each in shards):
         raise ValueError("its index names a file of another kind or folder")
-    return [Path(cached_file(stored.name, shard, revision=stored.commit)) for shard in shards]
+    return [_fetch(stored, shard) for shard in shards]
 
 
-def _fetch(model: str, name: str, commit: str | None) -> Path | None:
-    found = cached_file(model, name, revision=commit, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None
+def _has_file(stored: StoredModel, file: str) -> bool:
+    if stored.commit:
+        return hub.has_file(stored.name, stored.commit, file)
+    return stored.folder is not None and os.path.lexists(stored.folder / file)
+
+
+def _fetch(stored: StoredModel, file: str) -> Path:
+    return Path(cached_file(stored.name, file, revision=stored.commit))

@@ -1,5 +1,6 @@
 """The tokenizer of a run, with its new tokens and its template."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ from transformers import AddedToken, AutoTokenizer
 
 from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
-from launcher.model.stored import StoredModel, explained
+from launcher.model import hub
+from launcher.model.belongings import TOKENIZER_FILES
+from launcher.model.loading_errors import HubUnreachable, explained
+from launcher.model.stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ def is_the_bases(tokenizer: Any, stored: StoredModel) -> bool:
     """Whether an adapter's tokenizer is still that of the model beneath it."""
     try:
         theirs = _load(stored.name, stored.commit, stored.trust_remote_code)
+    except HubUnreachable:
+        raise
     except LauncherError:
         return False
     ours, bases = (
@@ -67,6 +73,18 @@ def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
 
 
 def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
+    if commit is None and not os.path.exists(name):
+        commit = hub.download(name, None, TOKENIZER_FILES, "check --tokenizer").name
+    try:
+        tokenizer = _read(name, commit, trust_remote_code, **options)
+    except HubUnreachable:  # its files are here by now, and transformers asked for more
+        tokenizer = _read(name, commit, trust_remote_code, local_files_only=True, **options)
+    if commit and not tokenizer.chat_template:
+        hub.require_known(name, commit, "chat_template.jinja")
+    return tokenizer
+
+
+def _read(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
     with explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
         if Path(name).is_file():
             raise ValueError("a config file comes with none")
@@ -74,6 +92,8 @@ def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any
             name, revision=commit, trust_remote_code=trust_remote_code, **options
         )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            if commit:
+                hub.require_known(name, commit, "tokenizer.json")
             raise ValueError("there are no tokenizer files")
         if not tokenizer.is_fast:
             raise ValueError("it must be a fast tokenizer")
