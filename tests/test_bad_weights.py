@@ -61,6 +61,11 @@ def with_scales_of_8_bits(weights):
     weights["model.layers.0.mlp.up_proj.weight_scale"] = torch.ones(2).to(torch.float8_e8m0fnu)
 
 
+def with_a_layer_more(weights):
+    for key in [key for key in weights if "layers.1." in key]:
+        weights[key.replace("layers.1.", "layers.2.")] = weights[key].clone()
+
+
 def source_of(tmp_path, family="llama", **changes):
     return tiny.save(tmp_path / "source", family, **{"num_hidden_layers": 2} | changes)
 
@@ -151,6 +156,7 @@ def test_what_transformers_makes_up_is_refused_without_a_layout(tmp_path):
         (without("layers.1.self_attn.q_proj.lora_B"), "lora_B"),
         (without("model.norm"), "norm"),
         (quantized("lora_A", FP8), "is quantized"),
+        (with_a_layer_more, "layers.2"),
     ],
 )
 def test_an_adapter_is_held_to_the_same(pairs, tmp_path, capsys, change, words):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
 from launcher.fsdp.weights import read_whole
 from launcher.model.blueprint import Blueprint
@@ -46,7 +47,15 @@ def with_its_adapter(model: Any, stored: StoredModel) -> Any:
     peft = import_extra("peft", extra="lora")
     with explained(f"the adapter {stored.adapter.name}"), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        return peft.PeftModel.from_pretrained(model, str(stored.adapter.folder)).eval()
+        folder = str(stored.adapter.folder)
+        adapted = peft.PeftModel.from_pretrained(model, folder)
+        # peft drops the tensors that it has no place for, and only this way of loading names them.
+        dropped = adapted.load_adapter(folder, "default").unexpected_keys
+    if unplaced := [key for key in dropped if ".lora_" in key]:
+        message = f"{stored.adapter.name} holds {unplaced[0]}, which this model has no place for"
+        hint = f"check that {stored.name} is the model that it was trained on"
+        raise LauncherError.of("bad-weights", message, hint=hint)
+    return adapted.eval()
 
 
 def _fits_the_own_class(stored: StoredModel) -> bool:
