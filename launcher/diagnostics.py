@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, Literal, Self
 
+from launcher.redaction import redact, redact_assignments
+
 _NEIGHBOURS_READ = 5000
 
 
@@ -32,6 +34,10 @@ class Origin:
     text: str = ""
     saved: bool = False  # said to an earlier start of this run
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", redact(self.name))
+        object.__setattr__(self, "text", redact_assignments(self.text))
+
     @property
     def where(self) -> str:
         if self.line is None:
@@ -44,11 +50,17 @@ DEFAULT = Origin(Source.DEFAULT)
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """A message for the user. It holds no secret, so it may be printed and recorded anywhere."""
+
     severity: Literal["error", "warning", "note"]
     code: str
     message: str
     places: tuple[Origin, ...] = ()
     hint: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", redact(self.message))
+        object.__setattr__(self, "hint", self.hint and redact(self.hint))
 
     def to_json(self) -> dict[str, Any]:
         in_file = next((place for place in self.places if place.line is not None), None)

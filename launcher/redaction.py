@@ -1,0 +1,62 @@
+"""Finding passwords and tokens in text, so that they are neither printed nor written down."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+HIDDEN = "***"
+
+# pad_token and max_tokens are no secrets, so a token or a key counts only beside such a word.
+_SERVICE = "access|api|auth|bearer|gh|github|gitlab|hf|hub|huggingface|session|slack|wandb"
+_SECRET_NAME = re.compile(
+    rf"token|(.*_)?(({_SERVICE})_?(token|key)|(secret|private)_?key|passw(or)?d|secret)"
+)
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?=(?P<name>[\w-]++)["']?(=|:[ \t]*)["']?(?P<value>[^\s"',}]{1,4096}))"""
+)
+# A Path collapses the two slashes. Digits before a slash are a port, and @sha256 names an image.
+_PASSWORD = re.compile(
+    r"(?<=\w:/)(/?+[^\s/:@]*+:)(?:[^\s/]{1,4096}|(?!\d+/)[^\s@]{1,256})(?=@(?!sha256:))"
+)
+_TOKEN_AS_USER = re.compile(r"(https?://?)[\w-]{20,}+(?=@)")
+_IN_A_QUERY = re.compile(
+    r"([?&](?:[\w-]*[_-])?(?:token|sig|signature|password|secret|api_?key)=)[^\s&\"']+",
+    re.IGNORECASE,
+)
+_HUB_TOKEN = re.compile(r"\b(hf_)[A-Za-z0-9]{30,}\b")
+
+
+def redact(text: str) -> str:
+    """Hides what is a secret by its form: the credentials in a URL, and a Hub token."""
+    for pattern in (_PASSWORD, _TOKEN_AS_USER, _IN_A_QUERY, _HUB_TOKEN):
+        text = pattern.sub(_without_the_secret, text)
+    return text
+
+
+def redact_assignments(text: str) -> str:
+    """Also hides what is a secret by its name, as in `hub_token: x` or `WANDB_API_KEY=x`."""
+    text = redact(text)
+    for found in reversed(list(_ASSIGNMENT.finditer(text))):
+        if _is_secret(found["name"], found["value"]):
+            text = text[: found.start("value")] + HIDDEN + text[found.end("value") :]
+    return text
+
+
+def redact_words(words: Iterable[str]) -> Iterator[str]:
+    """Hides the secrets of a command line, where a value may be the word after its flag."""
+    previous = ""
+    for word in words:
+        is_a_value = previous.startswith("-") and not word.startswith("--")
+        yield HIDDEN if is_a_value and _is_secret(previous, word) else redact_assignments(word)
+        previous = word
+
+
+def _without_the_secret(found: re.Match[str]) -> str:
+    """The first group is what comes before the secret."""
+    is_a_variable = re.fullmatch(r"\$(\w+|\{\w+\})", found[0].removeprefix(found[1]))
+    return found[0] if is_a_variable else found[1] + HIDDEN
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """`--token true` asks for the stored token, and `$HF_TOKEN` only says where one is."""
+    is_literal = value.lower() not in ("", "true", "false", "none", "null") and value[0] not in "$`"
+    return is_literal and bool(_SECRET_NAME.fullmatch(name.strip("-").replace("-", "_").lower()))
