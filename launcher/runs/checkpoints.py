@@ -15,6 +15,7 @@ from launcher.runs.files import read_versioned, sync, sync_tree, write_json
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TENSORS, DESCRIPTION = "state", "config"  # the folders beside it
+_REPLACED = ".replaced-"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class Checkpoint:
     def partial(self) -> Path:
         """Where it is written until it is complete."""
         return self.path.with_name(f".partial-{self.path.name}")
+
+    @property
+    def replaced(self) -> Path:
+        """Where an earlier save of the same step waits until this one is complete."""
+        return self.path.with_name(f"{_REPLACED}{self.path.name}")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not self.path.exists()
 
     def manifest(self) -> dict[str, Any]:
         return read_versioned(self.path / MANIFEST, FORMAT_VERSION)
@@ -57,8 +67,26 @@ class Checkpoint:
 
     def commit(self, files: dict[str, Any], **state: Any) -> None:
         write_manifest(self.partial, files, **state)
+        if self.path.exists():
+            self.make_way()
         self.partial.rename(self.path)
         sync(self.path.parent)
+        self.settle()
+
+    def make_way(self) -> None:
+        """Frees its name for another save of the same step. `settle` ends the replacement."""
+        shutil.rmtree(self.replaced, ignore_errors=True)
+        self.path.rename(self.replaced)
+
+    def settle(self) -> None:
+        """Drops the earlier save of this step, or puts it back if the new one is not complete."""
+        if not self.replaced.exists():
+            return
+        if self.is_unfinished:
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.replaced.rename(self.path)
+        else:
+            shutil.rmtree(self.replaced)
 
     def set_aside(self) -> None:
         """Keep it for inspection, under a name that does not claim it is complete."""
@@ -81,6 +109,12 @@ def list_checkpoints(folder: Path, prefix: str = "step") -> list[Checkpoint]:
     """The newest first."""
     found = [path for path in folder.glob("*-*") if re.fullmatch(rf"{prefix}-\d+", path.name)]
     return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
+
+
+def settle_replacements(folder: Path, kind: type[Checkpoint] = Checkpoint) -> None:
+    """Ends the replacements that a kill has cut short."""
+    for path in list(folder.glob(f"{_REPLACED}*")):
+        kind(folder / path.name.removeprefix(_REPLACED)).settle()
 
 
 def remove_partial_checkpoints(folder: Path, prefix: str = "step") -> None:

@@ -4,7 +4,6 @@ They are written in place, since subclasses and callbacks add to them by that na
 """
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -53,14 +52,22 @@ class TrainerCheckpoint(Checkpoint):
     @property
     def is_weights_only(self) -> bool:
         """On purpose, as under `save_only_model`."""
-        with suppress(OSError, ValueError, KeyError):
-            return self.manifest()["weights_only"]
-        return False
+        return bool(self.facts().get("weights_only"))
+
+    @property
+    def has_an_optimizer(self) -> bool:
+        return self.holds("the optimizer")
 
     @property
     def random_states(self) -> int:
         """Each rank writes its own, and stock Trainer waits for none of them."""
         return len(list(self.path.glob(_RANDOM_STATE)))
+
+    def facts(self) -> dict[str, Any]:
+        """What its manifest says, or nothing if it has none that can be read."""
+        with suppress(OSError, ValueError):
+            return self.manifest()
+        return {}
 
     def state(self) -> dict[str, Any]:
         return json.loads((self.path / STATE).read_bytes())
@@ -73,17 +80,17 @@ class TrainerCheckpoint(Checkpoint):
         return next(self.lacks(), None) or next(self._cut_short(share, shares), None)
 
     def lacks(self) -> Iterator[str]:
-        for what, patterns in _NEEDED.items():
-            if not any(path for pattern in patterns for path in self.path.glob(pattern)):
-                yield f"it lacks {what}"
+        return (f"it lacks {what}" for what in _NEEDED if not self.holds(what))
+
+    def holds(self, what: str) -> bool:
+        return any(path for pattern in _NEEDED[what] for path in self.path.glob(pattern))
 
     def begin(self) -> None:
         """On rank 0. It replaces an earlier one of its step, but not what a callback put there."""
-        for _ in range(2):  # the earlier one is marked while it goes
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / _UNFINISHED).write_bytes(bytes(self.path.resolve()))
-            if (self.path / STATE).exists():
-                shutil.rmtree(self.path)
+        if (self.path / STATE).exists():
+            self.make_way()
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / _UNFINISHED).write_bytes(bytes(self.path.resolve()))
 
     def seal(self, **facts: Any) -> None:
         """On every rank. They share the checksums."""
@@ -100,6 +107,7 @@ class TrainerCheckpoint(Checkpoint):
             mark.unlink(missing_ok=True)
             sync(self.path)
             sync(self.path.parent)
+            self.settle()
 
         on_first_rank(finish, group)
 
