@@ -1,5 +1,6 @@
 """A script's training as a run: its folder and record, its stop signals, and a watch on it."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from typing import Any
 import torch.distributed as dist
 
 from launcher import terminal
+from launcher.checkpoint.parts import ModelState
 from launcher.checkpoint.recording import open_record, record
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, RunError
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.hardware import peak_memory
 from launcher.fsdp.ranks import across_ranks, from_first_rank, is_first_rank, on_first_rank
@@ -19,9 +21,11 @@ from launcher.fsdp.watch import Watch
 from launcher.runs.failure import Failure
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
+from launcher.scripts.health import Health
 from launcher.signals import Interruptions
 
 TASK = "run"
+_SECONDS_FOR_AN_EVALUATION = 5  # that a stop signal lets it go on, in case it is nearly over
 
 
 @contextmanager
@@ -35,17 +39,17 @@ def script_folder(output_dir: Path) -> Iterator[RunFolder]:
             yield folder
         except BaseException as raised:
             if not (isinstance(raised, SystemExit) and not raised.code):
-                failure = Failure.of(raised, 0, 0).fields()
-                ending = failure | {
-                    "status": "failed",
-                    "failure_rank": None,
-                    "failure_machine": None,
-                }
+                ending = _failed_by(raised)
             raise
         finally:
             with suppress(OSError, LauncherError):  # the first cause is the one to tell
                 if (folder.record() or {}).get("status") == "running":
                     record(folder, **ending)
+
+
+def _failed_by(raised: BaseException) -> dict[str, Any]:
+    nowhere = {"failure_rank": None, "failure_machine": None}
+    return Failure.of(raised, 0, 0).fields() | nowhere | {"status": "failed"}
 
 
 def _beside_the_scripts_files(output_dir: Path) -> RunFolder:
@@ -68,6 +72,12 @@ def _script_names(folder: RunFolder) -> bool:
     return False
 
 
+def whole_state(model: Any, accelerator: ShardingAccelerator) -> ModelState:
+    """Every weight of the prepared model, or of a copy of it, whether it is trained or not."""
+    aliases = {name: first for name, first in accelerator.trained.items() if name != first}
+    return ModelState(model, set(accelerator.saved_names) - aliases.keys(), aliases)
+
+
 class Supervision:
     """For one stretch of training, on every rank."""
 
@@ -81,16 +91,22 @@ class Supervision:
         self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
         self._log = folder.log(dist.get_rank())
         self.watch = Watch(self._log, accelerator.settings.hang_timeout)
+        self.health = Health(accelerator.scaler)
         self.signal = 0  # once all ranks have agreed on it
         self._interruptions, self._row = interruptions, dict[str, Any]()
         self._last_save = self._last_step = time.monotonic()
         self._measured: dict[str, float] = {}
+        self._signal_seen = math.inf
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._interruptions.caught(), self.watch:
+        with self._interruptions.caught(), self.watch, self.health.counting_overflows():
             try:
                 yield
+            except RunError as raised:  # the script may catch it, and still end with status 0
+                with suppress(OSError):
+                    record(self.folder, **_failed_by(raised))
+                raise
             finally:
                 self._write_row()
 
@@ -122,12 +138,26 @@ class Supervision:
         self.watch.beat(seconds)
         return bool(self.signal or any(due))
 
+    def has_waited_too_long(self) -> bool:
+        """Whether an evaluation has kept a stop signal waiting. All ranks answer alike."""
+        self.watch.beat()
+        if self._interruptions.signal:
+            self._signal_seen = min(self._signal_seen, time.monotonic())
+        patience = min(_SECONDS_FOR_AN_EVALUATION, self._accelerator.settings.grace_period / 10)
+        is_late = time.monotonic() - self._signal_seen >= patience
+        signals, late = across_ranks(self._interruptions.signal, is_late)
+        if any(late):
+            self.signal = int(max(signals))
+        return any(late)
+
     def log(self, step: int, values: dict[str, Any]) -> None:
         """What is logged for one step becomes one line."""
         if self._row.get("step") != step:
             self._write_row()
         numbers = {key: each for key, each in values.items() if isinstance(each, int | float)}
         self._row |= {"step": step} | self._measured | numbers | {"step": step}
+        if self.health.was_skipped:
+            self._row["skipped"] = True
 
     def before_save(self) -> None:
         self._write_row()
