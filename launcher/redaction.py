@@ -36,7 +36,7 @@ def redact_assignments(text: str) -> str:
     """Also hides what is a secret by its name, as in `hub_token: x` or `WANDB_API_KEY=x`."""
     text = redact(text)
     for found in reversed(list(_ASSIGNMENT.finditer(text))):
-        if _is_secret(found["name"], found["value"]):
+        if is_secret(found["name"], found["value"]):
             text = text[: found.start("value")] + HIDDEN + text[found.end("value") :]
     return text
 
@@ -46,7 +46,7 @@ def redact_words(words: Iterable[str]) -> Iterator[str]:
     previous = ""
     for word in words:
         is_a_value = previous.startswith("-") and not word.startswith("--")
-        yield HIDDEN if is_a_value and _is_secret(previous, word) else redact_assignments(word)
+        yield HIDDEN if is_a_value and is_secret(previous, word) else redact_assignments(word)
         previous = word
 
 
@@ -56,7 +56,7 @@ def _without_the_secret(found: re.Match[str]) -> str:
     return found[0] if is_a_variable else found[1] + HIDDEN
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     """`--token true` asks for the stored token, and `$HF_TOKEN` only says where one is."""
     is_literal = value.lower() not in ("", "true", "false", "none", "null") and value[0] not in "$`"
     return is_literal and bool(_SECRET_NAME.fullmatch(name.strip("-").replace("-", "_").lower()))
