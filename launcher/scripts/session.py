@@ -1,5 +1,6 @@
 """What a running script has said so far. Imports no accelerate: the script does that first."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ class Session:
     resumes: bool = False
     save_minutes: float = 0.0
     pointer: Path | None = None  # a file in which the launcher looks for the run folder's path
+    started: float = field(default_factory=time.time)
     # The latest word of each speaker (Trainer's arguments, an accelerator), the newest last.
     said: dict[str, Layer] = field(default_factory=dict)
     plugin_objects: dict[str, Any] = field(default_factory=dict)
