@@ -2,6 +2,7 @@
 
 import io
 import random
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,17 +17,34 @@ from launcher import terminal
 from launcher.checkpoint.choosing import first_sound_checkpoint
 from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.identity import differences
-from launcher.checkpoint.parts import ModelState, OptimizerState, unwrapped
+from launcher.checkpoint.parts import OptimizerState, unwrapped
+from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
-from launcher.diagnostics import LauncherError, note, warning
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
-from launcher.runs.checkpoints import DESCRIPTION, list_checkpoints, remove_partial_checkpoints
+from launcher.runs.checkpoints import (
+    DESCRIPTION,
+    Checkpoint,
+    list_checkpoints,
+    remove_partial_checkpoints,
+    settle_replacements,
+)
 from launcher.scripts import session as sessions
-from launcher.scripts.supervision import Supervision, script_folder
+from launcher.scripts.earlier_run import EarlierRun
+from launcher.scripts.job import (
+    Job,
+    another_model_or_data,
+    describe,
+    model_source,
+    plain,
+    require_the_same_job,
+)
+from launcher.scripts.supervision import Supervision, script_folder, whole_state
 from launcher.signals import Interruptions
 
 _REST = "rest.pt"
+_HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 
 
 @contextmanager
@@ -35,41 +53,60 @@ def supervised_loop(
 ) -> Iterator["Resumable"]:
     session = sessions.current
     with ExitStack() as stack:
-        folder = (
-            session.run_in(output_dir)[0]
-            if session
-            else stack.enter_context(script_folder(output_dir))
-        )
+        if session:
+            folder, stage = session.run_in(output_dir)
+        else:
+            folder, stage = stack.enter_context(script_folder(output_dir)), 0
         if problem := unshared(folder):
             raise LauncherError(problem)
         shared = (
             (session.save_minutes, session.interruptions) if session else (0.0, Interruptions())
         )
         run = Supervision(folder, accelerator, *shared)
-        loop = Resumable(accelerator, run, keep, parts)
-        with run.running(), loop.store:
-            yield loop
+        source = model_source(accelerator.unwrap_model(parts["model"]))
+        started = session.started if session else time.time()
+        earlier = EarlierRun(output_dir.resolve(), folder, source, started)
+        loop = Resumable(accelerator, run, keep, parts, earlier, stage)
+        with run.running():
+            with loop.store:
+                yield loop
+            loop.check_the_end()
         run.exit_if_stopped(loop.saved_step)
+        if session and not loop.has_saved_its_end:  # a stop signal waits for the script's own save
+            session.ending.enter_context(session.interruptions.caught())
 
 
 class Resumable:
     """Call its methods on every rank. Leaving it after a stop signal N exits with 128 + N."""
 
     def __init__(
-        self, accelerator: ShardingAccelerator, run: Supervision, keep: int, parts: dict[str, Any]
+        self,
+        accelerator: ShardingAccelerator,
+        run: Supervision,
+        keep: int,
+        parts: dict[str, Any],
+        earlier: EarlierRun,
+        stage: int,
     ) -> None:
         model, self._optimizer = parts.pop("model"), unwrapped(parts.pop("optimizer"))
+        self._model, self._earlier, self._stage = model, earlier, stage
+        self._asked = [_hyperparameters(group) for group in self._optimizer.param_groups]
+        self._job = from_first_rank(self._describe(accelerator) if is_first_rank() else {})
+        self._step: int | None = None  # the latest that the loop has named
+        # From a restore until the next step: the checkpoint's job, and run.json as it was.
+        self._untrained: tuple[Job, dict[str, Any]] | None = None
         self._run, self._others = (
             run,
             parts | ({"scaler": accelerator.scaler} if accelerator.scaler else {}),
         )
         self._accelerator = accelerator
         self._has_begun = self._is_due = False
+        self.has_saved_its_end = True
         self.saved_step: int | None = None
         self.store = CheckpointStore(
             run.folder.checkpoints,
             {
-                "model": _state_of(model, accelerator),
+                "model": whole_state(model, accelerator),  # a loop may change frozen weights
                 "optimizer": OptimizerState(model, self._optimizer),
             },
             {"list of parts": sorted(self._others)},
@@ -80,13 +117,18 @@ class Resumable:
 
     def restore(self) -> int:
         """Loads the newest sound checkpoint. Returns its step, or 0 if there has been none."""
-        listed = list_checkpoints(self.store.folder)
-        choice = first_sound_checkpoint(listed, partial(differences, self.store.identity))
+        on_first_rank(partial(settle_replacements, self.store.folder))
+        choice = first_sound_checkpoint(list_checkpoints(self.store.folder), self._objections)
         remarks, step = list(choice.remarks), 0
         if checkpoint := choice.checkpoint:
             self.store.restore(checkpoint)
+            manifest = checkpoint.manifest()
             ranks = self._restore_the_rest(checkpoint.path / DESCRIPTION / _REST)
-            step = self.saved_step = checkpoint.step
+            self._apply_new_values(manifest.get("hyperparameters", self._asked))
+            step = self._step = self.saved_step = checkpoint.step
+            self._run.health.go_on_from(manifest)
+            self._untrained = manifest.get("job", {}), self._run.folder.record() or {}
+            self._job = manifest.get("job", {}) | self._job
             remarks.append(note("resume", f"continuing from {checkpoint.path}"))
             if ranks != dist.get_world_size():
                 message = f"it was saved on {ranks} ranks, and the loop must keep its own batch"
@@ -100,10 +142,12 @@ class Resumable:
     def should_stop(self) -> bool:
         """Ask once a step. All ranks say yes at the same one, and never in mid-accumulation."""
         self._begin_afresh()
+        self._untrained = None
         if not self._accelerator.sync_gradients:
             self._run.watch.beat()
             return False
-        self._is_due = self._run.after_step()
+        self._run.health.check(self._model, None)
+        self._is_due, self.has_saved_its_end = self._run.after_step(), False
         return bool(self._run.signal)
 
     def should_save(self) -> bool:
@@ -111,7 +155,7 @@ class Resumable:
         return self._is_due and self._accelerator.sync_gradients
 
     def log(self, step: int, **metrics: float) -> None:
-        self._begin_afresh()
+        self._reach(step)
         numbers = {
             name: torch.as_tensor(each, dtype=torch.float64).item()
             for name, each in metrics.items()
@@ -119,7 +163,15 @@ class Resumable:
         self._run.log(step, numbers)
 
     def save(self, step: int) -> None:
-        self._begin_afresh()
+        """Saves a checkpoint, which replaces an earlier one of the same step."""
+        self._reach(step)
+        if self.saved_step is not None and step < self.saved_step:
+            message = f"save({step}) follows step {self.saved_step}, where a resume would go on"
+            hint = "count the steps of all epochs, from the one that restore() returns"
+            raise LauncherError.of("cannot-work", message, hint=hint)
+        self._require_the_same_job()
+        self.store.wait()
+        self._run.health.check(self._model, step)
         if not self._accelerator.sync_gradients and is_first_rank():
             message = f"step {step} is in mid-accumulation, and no checkpoint holds gradients"
             terminal.report([warning("not-restored", message, hint="save when they are synced")])
@@ -127,11 +179,53 @@ class Resumable:
         groups = [group | {"params": None} for group in self._optimizer.param_groups]
         torch.save((rest, groups, from_every_rank(_random_state())), frozen := io.BytesIO())
         self._run.before_save()
-        self.store.wait()
         self.store.describe = partial(_write_the_rest, frozen.getvalue())
-        self.store.save(step, {"position": {"step": step}})
-        self.saved_step, self._is_due = step, False
+        facts = {"position": {"step": step}, "job": self._job, "hyperparameters": self._asked}
+        self.store.save(step, facts | {"has_updated": self._run.health.has_updated})
+        self.saved_step, self._is_due, self.has_saved_its_end = step, False, True
         self._run.after_save(step)
+
+    def check_the_end(self) -> None:
+        """Raises if the loop has ended with weights that are spoilt, or are another job's."""
+        if self._has_begun and not self._run.signal and dist.is_initialized():
+            self._require_the_same_job()
+            self._run.health.check_the_end(self._model, self._step)
+
+    def _describe(self, accelerator: ShardingAccelerator) -> Job:
+        job = describe(accelerator.unwrap_model(self._model), self._earlier.output_dir)
+        precision = {"mixed_precision": accelerator.placement.asked.mixed_precision}
+        return job | {"arguments": precision | self._asked[0]}
+
+    def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+        yield from differences(self.store.identity, checkpoint)
+        then = checkpoint.manifest().get("job", {})
+        if found := another_model_or_data(checkpoint.path, then, self._job):
+            yield found
+
+    def _require_the_same_job(self) -> None:
+        """Only the loop knows its last step, so this shows once it has taken none."""
+        if self._untrained is None:
+            return
+        (then, earlier_record), self._untrained = self._untrained, None
+        try:
+            remarks = require_the_same_job(then, self._job, self.saved_step or 0)
+        except LauncherError:
+            record(self._run.folder, **earlier_record)
+            raise
+        terminal.report(remarks if is_first_rank() else ())
+
+    def _apply_new_values(self, then: list[dict[str, Any]]) -> None:
+        """The restored groups hold the checkpoint's hyperparameters, and not the script's."""
+        for group, before, now in zip(self._optimizer.param_groups, then, self._asked, strict=True):
+            for key in sorted(before.keys() & now.keys()):
+                if before[key] == now[key]:
+                    continue
+                is_scheduled = key == "lr" and "initial_lr" in group
+                if is_scheduled or plain(group[key]) != before[key]:
+                    message = f"{key}: the checkpoint's schedule began at {before[key]}"
+                    hint = "keep the earlier value, and change the schedule after restore()"
+                    raise LauncherError.of("other-job", f"{message}, not {now[key]}", hint=hint)
+                group[key] = tuple(now[key]) if isinstance(now[key], list) else now[key]
 
     def _restore_the_rest(self, path: Path) -> int:
         """Returns the number of ranks that saved it."""
@@ -144,8 +238,15 @@ class Resumable:
             _set_random_state(*randoms[dist.get_rank()])
         return len(randoms)
 
+    def _reach(self, step: int) -> None:
+        self._begin_afresh()
+        self._step = step
+        if step != self.saved_step:
+            self._untrained = None
+
     def _begin_afresh(self) -> None:
         if not self._has_begun:
+            on_first_rank(partial(settle_replacements, self.store.folder))
             if from_first_rank(list_checkpoints(self.store.folder)):
                 message = f"{self._run.folder.path} holds checkpoints"
                 hint = "call restore() first, or choose another folder"
@@ -154,14 +255,23 @@ class Resumable:
 
     def _begin(self, step: int) -> None:
         on_first_rank(partial(remove_partial_checkpoints, self.store.folder))
+        if self.saved_step is None and self._stage == 0:
+            on_first_rank(self._keep_a_finished_run)
         self._run.begin(step)
         self._has_begun = True
 
+    def _keep_a_finished_run(self) -> None:
+        """It has saved no checkpoint, but its metrics and its model are results."""
+        if (self._run.folder.record() or {}).get("status") == "succeeded":
+            self._earlier.set_aside(checkpoints=[])
 
-def _state_of(model: Any, accelerator: ShardingAccelerator) -> ModelState:
-    """All of it, since a loop may change a frozen weight by hand."""
-    aliases = {name: first for name, first in accelerator.trained.items() if name != first}
-    return ModelState(model, set(accelerator.saved_names) - aliases.keys(), aliases)
+
+def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    """Those of an optimizer's group as the script has set them, before any schedule."""
+    values = {key: group[key] for key in _HYPERPARAMETERS if key in group}
+    if "initial_lr" in group:
+        values["lr"] = group["initial_lr"]
+    return plain(values)
 
 
 def _write_the_rest(content: bytes, folder: Path) -> None:
