@@ -7,7 +7,7 @@ import resource
 import shutil
 import signal
 import time
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import psutil
@@ -17,8 +17,12 @@ import torch
 from planting import Send
 from processes import ROOT, launcher, metrics, python, record, until
 from pytest import approx
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from scripting import At, kill_while_saving, losses, run, stop_in, stop_now
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import Trainer
+
+from launcher.scripts import supervision
 
 pytestmark = pytest.mark.ranks
 
@@ -132,12 +136,21 @@ def test_the_checkpoint_that_the_script_names_wins(script, whole, cut_off):
     named = ["--resume_from_checkpoint", cut_off / "checkpoint-2"]
     output = run(*GATHERED, "--resume", *script(cut_off, *named)).ok().output
     assert f"continuing from {cut_off / 'checkpoint-2'}" in output
+    assert steps(cut_off / "branches/1") == [4] and metrics(cut_off / "branches/1") == metrics(
+        whole
+    )
     assert losses(cut_off) == losses(whole)
 
 
 def test_without_the_flag_it_starts_over_and_a_resume_follows_that_start(script, whole, cut_off):
     stopped = run(*GATHERED, *script(cut_off), fault=stop_in(1))
-    assert "continuing from" not in stopped.output and steps(cut_off) == [1, 2, 4]
+    assert "continuing from" not in stopped.output and steps(cut_off) == [1]
+    aside = cut_off / "branches/1"
+    assert steps(aside) == [2, 4] and str(aside) in stopped.output
+    assert metrics(aside) == metrics(whole) and record(aside) == record(whole)
+    for name in ("model.safetensors", "config.json", "logs/rank-1.log"):
+        assert (aside / name).read_bytes() == (whole / name).read_bytes()
+    assert not (cut_off / "model.safetensors").exists() and len(metrics(cut_off)) == 1
     assert "checkpoint-1" in run(*GATHERED, "--resume", *script(cut_off)).ok().output
     assert losses(cut_off) == losses(whole)
 
@@ -147,6 +160,176 @@ def test_a_finished_run_takes_no_more_steps(script, whole, tmp_path):
     run(*GATHERED, "--resume", *script(out)).ok()
     assert losses(out) == losses(whole)
     torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (out, whole)))
+
+
+def test_a_finished_run_refuses_other_arguments_by_name(script, whole, tmp_path):
+    out = shutil.copytree(whole, tmp_path / "out")
+    other = ["--learning_rate", 0.1, "--seed", 1, "--patience", 0, "--logging_steps", 2]
+    refused = run(*GATHERED, "--resume", *script(out, *other))
+    told = refused.output.partition("error[other-job]")[2]
+    assert refused.status == 2 and "logging_steps" not in told, refused.output
+    for change in ("learning_rate: 0.003 -> 0.1", "seed: 42 -> 1", "--patience: unset -> 0"):
+        assert change in told
+    assert record(out) == record(whole) and metrics(out) == metrics(whole)
+
+
+def test_more_steps_go_on_at_the_longer_schedules_rate(script, whole, tmp_path):
+    out = shutil.copytree(whole, tmp_path / "out")
+    run(*GATHERED, "--resume", *script(out, "--max_steps", 8)).ok()
+    assert losses(out)[:7] == losses(whole)
+    assert metrics(out, "learning_rate")[7:] == approx([0.003 / 8])
+
+
+def test_a_resume_refuses_another_model_of_the_same_shape(script, model, cut_off, tmp_path):
+    weights = load_file(Path(model, "model.safetensors"))
+    other = shutil.copytree(model, tmp_path / "other")
+    save_file({key: each * 2 for key, each in weights.items()}, other / "model.safetensors")
+    refused = run(*GATHERED, "--resume", *script(cut_off, "--model", other))
+    assert refused.status == 2 and "the model's weights" in refused.output, refused.output
+
+
+def test_a_resume_refuses_a_batch_that_loses_its_place_in_the_rows(script, cut_off):
+    refused = run(*GATHERED, "--resume", *script(cut_off, "--gradient_accumulation_steps", 1))
+    assert refused.status == 2 and "error[batch-changed]" in refused.output, refused.output
+
+
+def _spoil_a_weight():
+    """In rank 1's shard alone, and after the backward pass, so that no loss shows it."""
+
+    def spoil(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].detach().to_local()[0, 0] = torch.nan
+
+    register_optimizer_step_post_hook(spoil)
+
+
+def test_weights_that_turn_nan_fail_and_a_resume_takes_a_lower_rate(script, whole, tmp_path):
+    words = script(tmp_path, "--save_steps", 1, "--save_total_limit", 1)
+    failed = run(*FSDP2, *words, fault=At(3, _spoil_a_weight))
+    assert failed.status == 1 and "is not finite at step 4" in failed.output, failed.output
+    assert (record(tmp_path)["failure_code"], steps(tmp_path)) == ("not-finite", [3])
+    assert losses(tmp_path) == losses(whole)[:3] and not (tmp_path / "model.safetensors").exists()
+
+    run(*GATHERED, "--resume", *words, "--learning_rate", 0.0003, "--weight_decay", 0.5).ok()
+    rates = metrics(whole, "learning_rate")
+    assert metrics(tmp_path, "learning_rate") == approx(rates[:3] + [r / 10 for r in rates[3:]])
+    groups = torch.load(tmp_path / "checkpoint-7/optimizer.pt")["param_groups"]
+    assert [group["weight_decay"] for group in groups] == [0.5, 0]
+
+
+class _Overflows:
+    """The gradients of the first so many steps are infinite."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __call__(self):
+        original = Trainer.compute_loss
+
+        def planted(trainer, *args, **kwargs):
+            factor = 1e30 if trainer.state.global_step < self.count else 1
+            return original(trainer, *args, **kwargs) * factor
+
+        Trainer.compute_loss = planted
+
+
+@pytest.mark.parametrize(("version", "overflows", "status"), [(2, 3, 1), (1, 2, 0)])
+def test_fp16_marks_skipped_steps_and_fails_if_all_are(
+    script, tmp_path, version, overflows, status
+):
+    words = script(tmp_path, "--fp16", "--max_steps", 3, "--logging_steps", 3)
+    done = run(*FSDP2, "--fsdp_version", version, *words, fault=_Overflows(overflows))
+    assert done.status == status and "[not-finite]" in done.output, done.output
+    assert len(losses(tmp_path)) == 1
+    skipped = [row["step"] for row in metrics(tmp_path) if row.get("skipped")]
+    assert skipped == [*range(1, overflows + 1)]
+    assert (tmp_path / "model.safetensors").exists() == (status == 0)
+
+
+class _StopAfterTraining:
+    """With `evaluates`, the script evaluates before it saves."""
+
+    def __init__(self, evaluates):
+        self.evaluates = evaluates
+
+    def __call__(self):
+        original = Trainer.save_model
+
+        def planted(trainer, *args, **kwargs):
+            if not kwargs.get("_internal_call"):
+                if os.environ["RANK"] == "0":
+                    stop_now(signal.SIGTERM)
+                if self.evaluates:
+                    trainer.evaluate()
+            original(trainer, *args, **kwargs)
+
+        Trainer.save_model = planted
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_stop_after_training_leaves_the_model_or_a_checkpoint(script, whole, tmp_path, evaluates):
+    words = script(tmp_path, "--save_strategy", "no")
+    stopped = run(*GATHERED, *words, fault=_StopAfterTraining(evaluates))
+    if evaluates:
+        assert (stopped.status, steps(tmp_path)) == (128 + signal.SIGTERM, [7]), stopped.output
+        assert record(tmp_path)["status"] == "stopped"
+        run(*GATHERED, "--resume", *words).ok()
+    else:
+        assert (stopped.status, steps(tmp_path)) == (0, []), stopped.output
+    assert losses(tmp_path) == losses(whole)
+    saved = (load_file(each / "model.safetensors") for each in (tmp_path, whole))
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+def test_a_stop_cuts_an_evaluation_short_and_the_best_model_stays(script, whole, tmp_path):
+    """The worst loss counts as the best, so that the best step is the first evaluated one."""
+    words = ["--eval_strategy", "steps", "--eval_steps", 2, "--save_steps", 2]
+    words += ["--load_best_model_at_end", "--greater_is_better=true", "--save_total_limit", 1]
+    words += ["--per_device_eval_batch_size", 1]
+    command = [*GATHERED, "--resume", *script(tmp_path / "out", *words)]
+    out = tmp_path / "out"
+    assert run(*command, fault=_StopInAnEvaluation()).status == 128 + signal.SIGUSR1
+    assert steps(out) == [2] and not metrics(out, "eval_loss")
+    run(*command).ok()
+    assert losses(out) == losses(whole) and len(metrics(out, "eval_loss")) == 4
+
+    moved = out.rename(tmp_path / "moved")
+    (moved / "model.safetensors").unlink()
+    output = run(*GATHERED, "--resume", *script(moved, *words)).ok().output
+    assert steps(moved) == [2, 7] and f"continuing from {moved / 'checkpoint-7'}" in output
+    saved = (load_file(each / "model.safetensors") for each in (moved, whole / "checkpoint-2"))
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+class _StopInAnEvaluation:
+    def __call__(self):
+        supervision._SECONDS_FOR_AN_EVALUATION = 0
+        At(2, stop_now, "prediction_step", rank=0)()
+
+
+def test_a_stream_resumes_in_its_second_pass(script, tmp_path):
+    run(*FSDP2, *script(tmp_path, "--stream", "--max_steps", 8, "--save_steps", 6)).ok()
+    unbroken = losses(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoint-8")
+    output = run(*FSDP2, "--resume", *script(tmp_path, "--stream", "--max_steps", 8)).ok().output
+    assert "checkpoint-6" in output and losses(tmp_path) == unbroken and len(unbroken) == 8
+
+
+class _TrainTwice:
+    def __call__(self):
+        Trainer.save_model = partialmethod(self._train_again, Trainer.save_model)
+
+    @staticmethod
+    def _train_again(trainer, original, *args, **kwargs):
+        if kwargs.get("_internal_call"):
+            original(trainer, *args, **kwargs)
+        else:
+            trainer.train()
+
+
+def test_a_second_training_in_one_folder_is_refused_before_it_spoils_the_resume(script, tmp_path):
+    refused = run(*FSDP2, "--resume", *script(tmp_path, "--max_steps", 1), fault=_TrainTwice())
+    assert refused.status == 2 and "error[no-resume]" in refused.output, refused.output
+    assert steps(tmp_path) == [1]
 
 
 def test_an_optimizer_of_the_scripts_own_keeps_its_state_and_its_betas(script, tmp_path):
@@ -329,6 +512,23 @@ def test_a_hand_written_loop_stops_and_resumes(tmp_path):
     assert stopped.status == 128 + signal.SIGUSR1 and len(losses(tmp_path / "out")) == 11
     assert "continuing from" in run(*words, tmp_path / "out").ok().output
     assert losses(tmp_path / "out") == losses(tmp_path / "whole")
+
+
+def test_a_stop_after_a_loop_waits_for_the_scripts_own_save(tmp_path):
+    source = (ROOT / "examples/accelerate_loop.py").read_text()
+    source = source.replace(" or step == STEPS", "").replace("STEPS, ROWS = 32", "STEPS, ROWS = 2")
+    ending = "__import__('scripting').stop_now(15); accelerator.save_model(model, output_dir)"
+    (tmp_path / "loop.py").write_text(source.replace("accelerator.end_training()", ending))
+    run("--profile", "full_shard", tmp_path / "loop.py", tmp_path / "out").ok()
+    assert len(losses(tmp_path / "out")) == 2 and (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_stop_waits_no_longer_once_the_model_is_saved(script, tmp_path):
+    ending = "\nif trainer.is_world_process_zero():\n    os.kill(os.getppid(), 15)\ntime.sleep(600)"
+    (tmp_path / "slow.py").write_text(f"import os, time\n{SCRIPT.read_text()}{ending}")
+    _, *words = script(tmp_path / "out", "--save_strategy", "no", "--max_steps", 1)
+    assert run(*FSDP2, tmp_path / "slow.py", *words).status == 128 + signal.SIGTERM
+    assert len(losses(tmp_path / "out")) == 1 and load_file(tmp_path / "out/model.safetensors")
 
 
 class _StopTheLoop:

@@ -87,6 +87,16 @@ def test_qlora_with_its_codes_sharded_resumes(script, tmp_path):
     assert record(out)["observed"]["ignored_modules"] == []
 
 
+def test_a_reference_model_that_moves_is_restored(script, tmp_path):
+    options = ["--sync_ref_model", "--ref_model_sync_steps", 1, "--max_steps", 4, "--save_steps", 2]
+    words, out = script("dpo", "out", *options), tmp_path / "out"
+    run(*FP32, *words).ok()
+    unbroken = losses(out)
+    shutil.rmtree(out / "checkpoint-4")
+    output = run("--profile", "fsdp1", "--mixed_precision", "no", "--resume", *words).ok().output
+    assert "checkpoint-2" in output and losses(out) == approx(unbroken, abs=1e-5)
+
+
 def test_kto_stops_and_resumes(script, tmp_path):
     run(*FP32, *script("kto", "whole")).ok()
     command = [*FP32, "--resume", *script("kto", "out")]

@@ -5,7 +5,12 @@ session              what the script has said so far, and what has been prepared
 accelerate_hooks     reads its plugin and `Accelerator` arguments, and hands it our accelerator
 trainer_hooks        reads its `TrainingArguments`, and keeps Trainer's defaults out
 supervision          its training as a run: the folder, stop signals and the watch
-trainer_training     `Trainer.train` under that supervision, with `trainer_resuming`,
-                     `trainer_checkpoints`, `trainer_weights` and `trainer_optimizer`
-resumable            a hand-written loop under it
+health               ends a run whose weights are not finite, or whose steps all overflow
+job                  what it trains, to compare with what a checkpoint was trained with
+earlier_run          moves aside what a new start would write over
+trainer_start        where `Trainer.train` starts, with `trainer_resuming` and `trainer_job`
+trainer_training     `Trainer.train` under supervision, with `trainer_checkpoints`,
+                     `trainer_weights`, `trainer_optimizer` and `trainer_reference`
+unsaved_end          stop signals after a `Trainer.train` that saved no checkpoint of its end
+resumable            a hand-written loop under supervision
 """

@@ -17,7 +17,7 @@ from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
-from launcher.diagnostics import LauncherError, Origin, Source
+from launcher.diagnostics import LauncherError, Origin, Source, note
 from launcher.fsdp.accelerate_internals import restore_state, snapshot_state
 from launcher.fsdp.fsdp2 import reshard
 from launcher.fsdp.plugin import export_variables
@@ -88,6 +88,14 @@ def _leave_checkpointing_to_fsdp(arguments: Any) -> None:
     for name in ("gradient_checkpointing", "activation_checkpointing"):
         if hasattr(arguments, name):
             setattr(arguments, name, False)
+
+
+def _unfuse_adamw(session: Session, arguments: Any) -> None:
+    """FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag."""
+    if arguments.optim == "adamw_torch_fused":
+        arguments.optim = type(arguments.optim)("adamw_torch")
+        message = "optim: adamw_torch stands in for adamw_torch_fused, which fails in fp16 on FSDP1"
+        session.tell((note("set-aside", message),))
 
 
 def _fsdp_config(settings: Settings) -> dict[str, Any]:
@@ -172,6 +180,8 @@ def hook_trainer(session: Session, module: Any) -> None:
         _refuse_model_parallelism(settings)
         if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(trainer.args)
+        if settings.is_fsdp1 and settings.mixed_precision == "fp16":
+            _unfuse_adamw(session, trainer.args)
         arguments = original(*args, **kwargs)
         for name in ("mixed_precision", "fsdp_plugin", "dynamo_plugin"):
             arguments.pop(name, None)
@@ -208,8 +218,7 @@ def hook_trainer(session: Session, module: Any) -> None:
         given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         if given.get("trial") is not None:  # a search makes a folder for each trial
             return original(*args, **kwargs)
-        named = given.pop("resume_from_checkpoint", None)
-        return train_supervised(session, trainer, named, lambda start: original(start, **given))
+        return train_supervised(session, trainer, original, given)
 
     wrap_function_wrapper(module, "save_fsdp_model", trainer_weights.save_model)
     wrap_function_wrapper(module, "load_fsdp_model", trainer_weights.load_model)

@@ -1,5 +1,6 @@
 """Which checkpoint a Trainer goes on from, and with which batch. Call it all on every rank."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.utils.data import IterableDataset
 
 from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
-from launcher.fsdp.ranks import from_first_rank
+from launcher.fsdp.ranks import from_first_rank, is_first_rank
 from launcher.runs.checkpoints import Checkpoint
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
+from launcher.scripts.trainer_reference import REFERENCE, syncs_its_reference
 from launcher.terminal import counted
 
 _START_OVER = "move the checkpoints away, or leave out --resume, to start over"
@@ -50,17 +51,22 @@ def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> 
 
 def _the_named(checkpoint: TrainerCheckpoint) -> Choice:
     """The script may want the weights alone, so only real damage is refused."""
-    damage = from_first_rank(None if any(checkpoint.lacks()) else checkpoint.damage())
-    if damage or from_first_rank(checkpoint.is_unfinished):
-        cause = damage or checkpoint.damage()
-        raise LauncherError.of(
-            "damaged-checkpoint", f"cannot go on from {checkpoint.path}: {cause}"
-        )
+    if damage := from_first_rank(_real_damage(checkpoint) if is_first_rank() else None):
+        message = f"cannot go on from {checkpoint.path}: {damage}"
+        raise LauncherError.of("damaged-checkpoint", message)
     lacks = (
         warning("incomplete-checkpoint", f"{checkpoint.path}: {each}")
         for each in checkpoint.lacks()
     )
     return Choice(checkpoint, remarks=tuple(lacks))
+
+
+def _real_damage(checkpoint: TrainerCheckpoint) -> str | None:
+    if checkpoint.is_unfinished or checkpoint.is_weights_only or not any(checkpoint.lacks()):
+        return checkpoint.damage()
+    if checkpoint.has_an_optimizer and not checkpoint.holds("scheduler.pt"):
+        return "it lacks scheduler.pt, without which Trainer would drop the optimizer's state too"
+    return None
 
 
 def _objections(checkpoint: Checkpoint, stage: int) -> Iterator[Diagnostic]:
@@ -88,20 +94,21 @@ class Batch:
 
 
 def keep_the_batch(
-    checkpoint: TrainerCheckpoint, args: Any, now: Batch
+    checkpoint: TrainerCheckpoint, args: Any, now: Batch, *, is_named: bool
 ) -> tuple[Batch, list[Diagnostic]]:
     """Changes the accumulation in `args`. Trainer finds its place in the data by that batch."""
     then = from_first_rank(_saved_batch(checkpoint, args, now))
     if then is None:
         message = f"{checkpoint.path} is from another rank count, and does not tell its batch"
         hint = f"this run takes {counted(now.rows, 'row')} a step; make sure that it did too"
-        return now, [warning("batch-unknown", message, hint=hint)]
+        return now, [unless_named(warning("batch-unknown", message, hint=hint), is_named)]
     if then.rows == now.rows:
         return now, []
     was = f"{checkpoint.path} took {counted(then.rows, 'row')} a step"
     if then.ranks == now.ranks and then.asked != now.asked:
-        message = f"{was}, and the script now asks for {now.rows}, so this epoch's rows will shift"
-        return now, [warning("batch-changed", message)]
+        message = f"{was}, and the script now asks for {now.rows}, so Trainer will lose its place"
+        found = warning("batch-changed", message, hint="keep the batch, or rows repeat or drop out")
+        return now, [unless_named(found, is_named)]
     passes, rest = divmod(then.rows, now.ranks * args.per_device_train_batch_size)
     # Trainers that generate have derived more from the accumulation already.
     if rest or hasattr(args, "generation_batch_size"):
@@ -116,6 +123,14 @@ def keep_the_batch(
     return replace(now, rows=then.rows), [note("batch-kept", f"{was}, so {change}")]
 
 
+def unless_named(found: Diagnostic, is_named: bool) -> Diagnostic:
+    """Refuses a doubtful resume, and only warns if the script itself has named the checkpoint."""
+    if is_named:
+        return replace(found, severity="warning")
+    hint = f"{found.hint}; to go on anyway, give the checkpoint as resume_from_checkpoint"
+    raise LauncherError(replace(found, severity="error", hint=hint))
+
+
 def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch | None:
     if checkpoint.is_sealed:
         return Batch(**checkpoint.manifest()["batch"])
@@ -128,30 +143,43 @@ def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: Batch) -> Batch 
 def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]:
     """Where going on from it is not what the script says, or not the unbroken run."""
     args = trainer.args
-    if getattr(args, "sync_ref_model", False):
-        message = "sync_ref_model: no checkpoint holds the reference model, so it starts anew"
+    if syncs_its_reference(trainer) and not (checkpoint.path / REFERENCE).exists():
+        message = f"sync_ref_model: {checkpoint.path} has no reference model, so it starts anew"
         yield warning("not-restored", message)
-    if isinstance(trainer.train_dataset, IterableDataset):
-        message = "Trainer finds its place in a stream only during the first pass over it"
-        yield warning("not-restored", message, hint="after that, the rows will differ")
     if 0 < (states := checkpoint.random_states) < args.world_size:
         message = f"{checkpoint.path} has the random state of {states} of {args.world_size} ranks"
         yield warning("not-restored", f"{message}, so dropout and sampling will differ")
-    then = checkpoint.manifest().get("learning_rate") if checkpoint.is_sealed else None
-    if then not in (None, args.learning_rate):
-        message = f"learning_rate: Trainer goes on with the checkpoint's {then:g}"
-        yield warning("no-effect", f"{message}, and not with {args.learning_rate:g}")
 
 
-def obstacles(trainer: Any, *, trains_there_again: bool) -> Iterator[Diagnostic]:
-    """What will keep this run from being resumed."""
-    if trains_there_again:
+def refuse_what_cannot_resume(trainer: Any, *, resumes_there_again: bool) -> None:
+    """Refuses before the first step what would lose the run at its first save or stop."""
+    if resumes_there_again:
         folder = Path(trainer.args.output_dir)
         message = f"this script trains in {folder} again, and --resume cannot tell the two apart"
-        yield warning("no-resume", message, hint="give each train() its own output_dir")
+        hint = "give each train() its own output_dir; --resume then keeps what is trained so far"
+        raise LauncherError.of("no-resume", message, hint=hint)
     if trainer.args.optim == "adafactor" and trainer.is_fsdp_enabled:
-        message = "optim: FSDP cannot save adafactor's state, so the first checkpoint will fail"
-        yield warning("no-resume", message, hint="use adamw_torch")
+        message = "optim: FSDP can neither compute nor save adafactor's factored state"
+        raise LauncherError.of("cannot-work", message, hint="use adamw_torch")
+
+
+def place_in_a_stream(checkpoint: TrainerCheckpoint, args: Any) -> tuple[int, int]:
+    """The passes over a stream that are over, and the micro-batches of the one under way.
+
+    Trainer would skip all steps in the first pass. Its `epoch` counts a pass as `max_steps` long.
+    """
+    state = checkpoint.state()
+    passes = max(math.ceil(state["epoch"]) - 1, 0)
+    steps = math.ceil(round((state["epoch"] - passes) * state["max_steps"], 4))
+    return passes, steps * args.gradient_accumulation_steps
+
+
+def find_the_best_beside(checkpoint: TrainerCheckpoint, state: Any) -> None:
+    """Trainer keeps its path, which leads nowhere or to another run once the folder has moved."""
+    if best := checkpoint.state().get("best_model_checkpoint"):
+        beside = checkpoint.path.with_name(Path(best).name)
+        if beside.is_dir():
+            state.best_model_checkpoint = str(beside)
 
 
 def restore_early_stopping(callbacks: list[Any], checkpoint: TrainerCheckpoint) -> bool:

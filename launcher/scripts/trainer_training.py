@@ -1,9 +1,8 @@
 """`Trainer.train` under supervision: a callback that stops, seals and records."""
 
-import os
-import shutil
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,131 +12,216 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from transformers import TrainerCallback
 from transformers import trainer as trainer_module
+from transformers.trainer_utils import has_length
 
-from launcher.checkpoint.choosing import Choice
 from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import Writer, naming_the_cause
-from launcher.diagnostics import Diagnostic, LauncherError, note
-from launcher.fsdp.ranks import from_first_rank, on_first_rank, patient_group
-from launcher.runs.checkpoints import remove_partial_checkpoints
+from launcher.diagnostics import LauncherError
+from launcher.fsdp.ranks import on_first_rank, patient_group
+from launcher.scripts.health import Health
+from launcher.scripts.job import require_the_same_job
 from launcher.scripts.session import Session
 from launcher.scripts.supervision import Supervision
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints, prune
+from launcher.scripts.trainer_job import load_with_new_values
+from launcher.scripts.trainer_reference import (
+    drop_gathered_reference,
+    restore_reference,
+    save_reference,
+    syncs_its_reference,
+)
 from launcher.scripts.trainer_resuming import (
-    Batch,
-    caveats,
-    choose,
-    keep_the_batch,
-    obstacles,
+    find_the_best_beside,
+    place_in_a_stream,
+    refuse_what_cannot_resume,
     restore_early_stopping,
 )
+from launcher.scripts.trainer_start import Start, find_start
+from launcher.scripts.unsaved_end import UnsavedEnd
 
 
 def train_supervised(
-    session: Session, trainer: Any, named: Any, train: Callable[[Any], Any]
+    session: Session, trainer: Any, train: Callable[..., Any], given: dict[str, Any]
 ) -> Any:
-    """`train` takes the checkpoint to go on from. `named` is the script's own."""
-    args, output_dir = trainer.args, Path(trainer.args.output_dir)
-    folder, stage = session.run_in(output_dir)
+    """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
+    trainer.remove_callback(UnsavedEnd)
+    folder, stage = session.run_in(Path(trainer.args.output_dir))
+    refuse_what_cannot_resume(trainer, resumes_there_again=session.resumes and stage > 0)
     if problem := unshared(folder):
-        if session.resumes:
+        if session.resumes or session.save_minutes:
             raise LauncherError(problem)
         hint = "so a stop signal will not save, and checkpoints are not sealed"
         session.tell((replace(problem, severity="warning", hint=hint),))
-        return train(named)
-    earlier = from_first_rank(folder.record() or {})
-    origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
-    resumes = session.resumes and stage == 0
-    choice = Choice()
-    if resumes and (not named or origin == earlier.get("branched_from", ...)):
-        choice = choose(output_dir, None, earlier, stage)  # a repeated command continues its branch
-    if named and not choice.checkpoint:
-        choice = choose(output_dir, named, earlier, stage)
-    start = TrainerCheckpoint(choice.checkpoint.path) if choice.checkpoint else None
-    batch, said = Batch.of(args, trainer.accelerator.settings.data_ranks), list[Diagnostic]()
-    if start:
-        batch, said = keep_the_batch(start, args, batch)
-        said = [note("resume", f"continuing from {start.path}"), *said, *caveats(trainer, start)]
-    elif resumes:
-        said = [note("resume", "there is no checkpoint yet, so the run starts afresh")]
-    again = session.resumes and stage > 0
-    session.tell((*choice.remarks, *said, *obstacles(trainer, trains_there_again=again)))
+        health = Health(trainer.accelerator.scaler)
+        if given.get("resume_from_checkpoint"):
+            health.go_on_from({})
+        with _calling(trainer, _Guard(health)), health.counting_overflows():
+            return train(**given)
 
-    supervision = Supervision(
-        folder, trainer.accelerator, session.save_minutes, session.interruptions
-    )
-    facts = {"stage": stage, "batch": asdict(batch), "learning_rate": args.learning_rate}
-    branch = earlier.get("branched_from") if start else None
-    keeper = _Keeper(trainer, supervision, choice, facts, branch, origin or branch, session.resumes)
-    trainer.add_callback(keeper)
+    start = find_start(session, trainer, given.get("resume_from_checkpoint"), folder, stage)
+    keeper = _Keeper(session, trainer, start, given.get("ignore_keys_for_eval"))
+    path = str(start.checkpoint.path) if start.checkpoint else None
+    with keeper.supervising():
+        result = train(**given | {"resume_from_checkpoint": path})
+    if not keeper.has_saved_the_result:
+        UnsavedEnd(session, trainer, keeper.stop_after_training)
+    return result
+
+
+@contextmanager
+def _calling(trainer: Any, callback: TrainerCallback) -> Iterator[None]:
+    trainer.add_callback(callback)
     try:
-        with (
-            supervision.running(),
-            patch.object(
-                trainer, "_save_checkpoint", partial(keeper.save, trainer._save_checkpoint)
-            ),
-            patch.object(trainer, "_run_epoch", partial(keeper.run_epoch, trainer._run_epoch)),
-        ):
-            return train(start and str(start.path))
+        yield
     finally:
-        trainer.remove_callback(keeper)
+        trainer.remove_callback(callback)
 
 
-@dataclass(eq=False)
+class _Guard(TrainerCallback):
+    """Ends a run that has gone wrong, before Trainer saves it and prunes the good checkpoints."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._health.check(model, state.global_step)
+
+    def on_train_end(
+        self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+    ) -> None:
+        self._health.check_the_end(model, state.global_step)
+
+
 class _Keeper(TrainerCallback):
     """It comes last, so it has the last word, and seals what other callbacks have saved."""
 
-    trainer: Any
     run: Supervision
-    choice: Choice
-    facts: dict[str, Any]  # for each manifest
-    branch: str | None  # the checkpoint that the script named, as recorded so far
-    branch_once_saved: str | None
-    saves_the_end: bool  # so that a resume does not train a finished run again
 
-    def __post_init__(self) -> None:
-        self._folder, self._is_due = Path(self.trainer.args.output_dir), False
-        self._has_ended, self._saved_step = False, 0
+    def __init__(self, session: Session, trainer: Any, start: Start, ignore_keys: Any) -> None:
+        self.session, self.trainer, self.start = session, trainer, start
+        self._ignore_keys = ignore_keys  # in an evaluation
+        self._folder, self._facts = Path(trainer.args.output_dir), start.facts(trainer.args)
+        self._saved_step = 0
+        self._is_due = False  # whether the next save is one that a resume will need
+        self._has_ended = self._is_evaluating = self._owes_an_evaluation = False
+
+    @property
+    def has_saved_the_result(self) -> bool:
+        state = self.trainer.state
+        is_the_best = self.trainer.args.load_best_model_at_end and state.best_model_checkpoint
+        return bool(is_the_best or self._has_ended or self._saved_step == state.global_step)
+
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        trainer, session = self.trainer, self.session
+        self.run = Supervision(
+            self.start.earlier.folder,
+            trainer.accelerator,
+            session.save_minutes,
+            session.interruptions,
+        )
+        wrappers: dict[str, Callable[..., Any]] = {
+            "_init_training_state": self._find_the_place,
+            "_load_optimizer_and_scheduler": self._load_optimizer,
+            "_run_epoch": self._run_epoch,
+            "_save_checkpoint": self._save,
+        }
+        with ExitStack() as stack:
+            stack.enter_context(_calling(trainer, _Guard(self.run.health)))
+            stack.enter_context(_calling(trainer, self))
+            stack.enter_context(self.run.running())
+            for name, wrapper in wrappers.items():
+                wrapped = partial(wrapper, getattr(trainer, name))
+                stack.enter_context(patch.object(trainer, name, wrapped))
+            # With a limit of 1, Trainer would end by deleting all but the best, the last one too.
+            stack.enter_context(patch.object(trainer_module, "sort_checkpoints", return_value=[]))
+            yield
+
+    def _find_the_place(self, original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        place, trainer = original(*args, **kwargs), self.trainer
+        is_a_stream = not has_length(trainer.train_dataset) and trainer.train_dataset is not None
+        if self.start.checkpoint and is_a_stream and not trainer.args.ignore_data_skip:
+            return place_in_a_stream(self.start.checkpoint, trainer.args)
+        return place
+
+    def _load_optimizer(self, original: Any, checkpoint: Any) -> None:
+        start = self.start
+        if start.checkpoint and start.checkpoint.has_an_optimizer:
+            load_with_new_values(self.trainer, start.saved_job, start.job, original, checkpoint)
+        else:
+            original(checkpoint)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        on_first_rank(self._clear_the_way)
-        if start := self.choice.checkpoint:
-            callbacks = self.trainer.callback_handler.callbacks
-            has_run_out = restore_early_stopping(callbacks, TrainerCheckpoint(start.path))
-            self._has_ended = has_run_out or state.global_step >= state.max_steps
-        facts = {"last_step": state.max_steps, "batch": self.facts["batch"]}
-        self.run.begin(state.global_step, **facts, branched_from=self.branch)
+        start, checkpoint = self.start, self.start.checkpoint
+        if checkpoint:
+            self._restore_the_rest(checkpoint, state)
+        on_first_rank(start.clear_the_way)
+        facts = {"last_step": state.max_steps, "batch": self._facts["batch"]}
+        self.run.begin(state.global_step, **facts, branched_from=start.branch)
+        if checkpoint and checkpoint.facts().get("owes_an_evaluation"):
+            self._evaluate_again(checkpoint, state)
 
-    def _clear_the_way(self) -> None:
-        for damaged in self.choice.damaged:
-            damaged.set_aside()
-        remove_partial_checkpoints(self._folder, "checkpoint")
-        for unfinished in (c for c in list_trainer_checkpoints(self._folder) if c.is_unfinished):
-            shutil.rmtree(unfinished.path)
+    def _restore_the_rest(self, checkpoint: TrainerCheckpoint, state: Any) -> None:
+        has_run_out = restore_early_stopping(self.trainer.callback_handler.callbacks, checkpoint)
+        self._has_ended = has_run_out or state.global_step >= state.max_steps
+        if self._has_ended:
+            then, now = self.start.saved_job, self.start.job
+            self.session.tell(tuple(require_the_same_job(then, now, state.global_step)))
+        self.run.health.go_on_from(checkpoint.facts())
+        find_the_best_beside(checkpoint, state)
+        if syncs_its_reference(self.trainer):
+            restore_reference(self.trainer, checkpoint.path)
 
-    def run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _evaluate_again(self, checkpoint: TrainerCheckpoint, state: Any) -> None:
+        """A stop has cut it short, and the best model and early stopping depend on it."""
+        trainer = self.trainer
+        metrics = trainer._evaluate(None, self._ignore_keys)
+        is_the_best = trainer._determine_best_metric(metrics=metrics, trial=None)
+        if is_the_best and state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(checkpoint.path)
+        self._has_ended |= trainer.control.should_training_stop
+
+    def _run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """From a checkpoint of its last step, Trainer would take one more."""
         if self._has_ended:
             self.trainer.control.should_training_stop = True
         else:
             original(*args, **kwargs)
+            self._is_evaluating = False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._is_evaluating = False
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self.run.watch.beat()
 
-    on_prediction_step = on_substep_end
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if syncs_its_reference(self.trainer):
+            drop_gathered_reference(self.trainer)
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if not self._is_evaluating:  # as at the start, when there is nothing new to save
+            self.run.watch.beat()
+        elif self.run.has_waited_too_long():
+            self._owes_an_evaluation = True
+            self._save_and_stop()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_due = self.run.after_step()
+        if self.run.health.was_skipped:
+            self.run.log(state.global_step, {})
         if self._is_due and state.epoch % 1:  # else after the epoch's own evaluation
             self._ask_for_a_save(args, control)
+        self._is_evaluating = control.should_evaluate
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The end is saved so that a resume does not train a finished run again.
         is_unsaved_end = control.should_training_stop and self._saved_step != state.global_step
-        self._is_due |= is_unsaved_end and self.saves_the_end
+        self._is_due |= is_unsaved_end and self.session.resumes
         if self._is_due:
             self._ask_for_a_save(args, control)
+        self._is_evaluating = control.should_evaluate
 
     def _ask_for_a_save(self, args: Any, control: Any) -> None:
         control.should_save = True
@@ -148,9 +232,25 @@ class _Keeper(TrainerCallback):
         if "train_runtime" not in logs:
             self.run.log(state.global_step, logs)
 
-    def save(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def stop_after_training(self, signal: int) -> None:
+        """Saves the last step, which `train` did not, and exits."""
+        with self.supervising():
+            self.run.signal, self.run.health.has_updated = signal, True
+            self.run.watch.beat()
+            self._save_and_stop()
+
+    def _save_and_stop(self) -> None:
+        trainer = self.trainer
+        self._is_due = trainer.control.should_save = True
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Without Trainer's pruning: ours waits until the new one is sealed."""
-        arguments = self.trainer.args
+        trainer = self.trainer
+        is_the_end = trainer.control.should_training_stop and self.session.resumes
+        weights_only = trainer.args.save_only_model and not (self._is_due or is_the_end)
+        self._is_evaluating = False
         self.run.before_save()
         on_first_rank(self._current().begin)
         with (
@@ -158,13 +258,13 @@ class _Keeper(TrainerCallback):
             naming_the_cause(self._current()),
             patch.object(dcp, "FileSystemWriter", partial(Writer, watch=self.run.watch)),
             patch.object(trainer_module, "rotate_checkpoints", lambda *_, **__: None),
-            patch.object(
-                arguments, "save_only_model", arguments.save_only_model and not self._is_due
-            ),
+            patch.object(trainer.args, "save_only_model", weights_only),
         ):
             original(*args, **kwargs)
+            if syncs_its_reference(trainer) and not weights_only:
+                save_reference(trainer, self._current().path)
             dist.barrier(patient_group())  # a callback on rank 0 may copy or upload it next
-        if not self.trainer.control.should_save:  # a script's own call, with no `on_save` to come
+        if not trainer.control.should_save:  # a script's own call, with no `on_save` to come
             self._seal()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -175,15 +275,20 @@ class _Keeper(TrainerCallback):
     def _seal(self) -> None:
         self._saved_step = self.trainer.state.global_step
         with self.run.watch.at_the_disk():
-            self._current().seal(**self.facts)
+            self._current().seal(
+                **self._facts,
+                has_updated=self.run.health.has_updated,
+                owes_an_evaluation=self._owes_an_evaluation,
+            )
             on_first_rank(self._take_the_lead)
         self.run.after_save(self._saved_step)
 
     def _take_the_lead(self) -> None:
-        """Higher numbers are from an earlier start, and a resume must not go to them."""
+        """Higher numbers are from an earlier call of `train`, and a resume must not go to them."""
         listed = list_trainer_checkpoints(self._folder)
         higher = [each.path.name for each in listed if each.step > self._current().step]
-        record(self.run.folder, superseded_checkpoints=higher, branched_from=self.branch_once_saved)
+        branch = self.start.origin or self.start.branch
+        record(self.run.folder, superseded_checkpoints=higher, branched_from=branch)
         best = self.trainer.state.best_model_checkpoint
         prune(self._current(), self.trainer.args.save_total_limit, best)
 

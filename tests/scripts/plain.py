@@ -27,6 +27,7 @@ class Own:
     handler: bool = False
     wants_it_empty: bool = False
     cycle: bool = False
+    stream: bool = False
     patience: int = 0
     backup: str | None = None
 
@@ -41,6 +42,11 @@ class Cycling(Trainer):
 
     def create_scheduler(self, num_training_steps, optimizer=None):
         self.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 0.01, 8)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows)
 
 
 class Backup(TrainerCallback):
@@ -65,7 +71,11 @@ callbacks = [EarlyStoppingCallback(own.patience)] * bool(own.patience) + [Backup
     own.backup
 )
 trainer = (Cycling if own.cycle else Trainer)(
-    model, arguments, train_dataset=rows, eval_dataset=rows[:8], callbacks=callbacks
+    model,
+    arguments,
+    train_dataset=Stream() if own.stream else rows,
+    eval_dataset=rows[:8],
+    callbacks=callbacks,
 )
 if own.wants_it_empty and any(Path(arguments.output_dir).glob("*")):
     sys.exit("the folder is not empty")
