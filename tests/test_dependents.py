@@ -88,6 +88,12 @@ def test_options_that_change_nothing_are_named(over):
         "train --resume_from_checkpoint",
         "slurm train a.txt --model m --output_dir",
         "plan --model m --output",
+        "export run",
+        "convert a.yaml --output",
+        "migrate a.yaml --output",
+        "plot run --output",
+        "doctor --output_dir",
+        "serve --root",
     ],
 )
 def test_a_url_is_no_place_to_write_to(tmp_path, monkeypatch, capsys, words, url):

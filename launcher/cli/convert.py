@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, local_path
 from launcher.convert.conversion import Conversion, convert
 from launcher.diagnostics import LauncherError, has_errors
 from launcher.runs.files import write_new
@@ -14,7 +14,7 @@ def main(words: list[str]) -> int:
     parser = Parser("convert", "FILE --output DIR [--json]")
     parser.add_argument("file", type=Path, metavar="FILE", help="an axolotl or TRL config")
     help = "gets profile.yaml and recipe.yaml"
-    parser.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help=help)
+    parser.add_argument("--output", "-o", type=local_path, required=True, metavar="DIR", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.read(words)
     try:

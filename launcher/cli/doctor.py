@@ -1,9 +1,8 @@
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.parser import Arguments, Parser
+from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError
 from launcher.launch.accelerate_launch import find_accelerate_launch
@@ -17,7 +16,7 @@ def parse(words: list[str]) -> Arguments:
     parser = Parser("doctor", "[SETTINGS] [--json]")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     help = "where to write, and then delete, a few MB; several machines must share it"
-    parser.add_argument("--output_dir", type=Path, metavar="FOLDER", help=help)
+    parser.add_argument("--output_dir", type=local_path, metavar="FOLDER", help=help)
     parser.add_settings()
     return parser.read(words)
 

@@ -3,7 +3,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, local_path
 from launcher.runs.checkpoints import no_checkpoint_at
 from launcher.runs.files import finish_replacing
 
@@ -12,7 +12,7 @@ def main(words: list[str]) -> int:
     parser = Parser("export", "CHECKPOINT OUT [--merge] [--save_dtype DTYPE]")
     help = "a checkpoint, a run folder (its best or newest), or with --merge an adapter"
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
-    parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    parser.add_argument("out", type=local_path, metavar="OUT", help="a new folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
     parser.add_argument(
         *("--save_dtype", "--dtype"),

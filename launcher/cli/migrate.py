@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, local_path
 from launcher.config.document import read_document
 from launcher.config.migrate import migrate
 from launcher.config.profile import find_profile
@@ -13,7 +13,7 @@ from launcher.runs.files import write_atomically
 def main(words: list[str]) -> int:
     parser = Parser("migrate", "FILE [--output FILE | --in_place]")
     parser.add_argument("file", metavar="FILE", help="the profile")
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="write a new file")
+    parser.add_argument("--output", "-o", type=local_path, metavar="FILE", help="write a new file")
     parser.add_argument("--in_place", action="store_true", help="rewrite FILE")
     args = parser.read(words)
     path = find_profile(args.file)

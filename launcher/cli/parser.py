@@ -11,7 +11,7 @@ from launcher.cli.expansions import check_are_one_pattern
 from launcher.cli.help import HelpAll, short_help
 from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.options import REPEATED_FLAGS, Option
+from launcher.config.options import REPEATED_FLAGS, URL_SCHEME, USE_A_DISK, Option
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, spelled
@@ -193,6 +193,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise LauncherError.of("usage", message, hint=f"usage: {self.usage}")
+
+
+def local_path(word: str) -> Path:
+    """Reads a place to write to. A URL is refused, since it would become a folder such as `s3:`."""
+    if scheme := URL_SCHEME.match(word):
+        message = f"the output takes a local path, not a URL such as {scheme[0]}//"
+        raise LauncherError.of("unsupported", message, hint=USE_A_DISK)
+    return Path(word)
 
 
 def _is_like_a_source(word: str) -> bool:

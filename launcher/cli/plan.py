@@ -2,18 +2,17 @@ import json
 import shlex
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from rich.progress import track
 
 from launcher import terminal
 from launcher.cli.job import check_paths, read_job
-from launcher.cli.parser import Arguments, Parser
+from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.cli.plan_report import show_plan
 from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.devices import Device, choose_device, count_gpus_without_torch
-from launcher.config.options import URL_SCHEME, as_flags
+from launcher.config.options import as_flags
 from launcher.config.profile import is_auto, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.resolve import Request, resolve, resolve_leniently
@@ -66,7 +65,7 @@ def _parse(words: list[str]) -> Arguments:
     help = "of one GPU, for the hours; by default this machine's, or an A100's 312"
     parser.add_argument("--tflops", type=float, metavar="N", help=help)
     help = "write the recommended settings as a plain accelerate profile"
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help=help)
+    parser.add_argument("--output", "-o", type=local_path, metavar="FILE", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_recipe()
     parser.add_settings()
@@ -79,8 +78,6 @@ def _parse(words: list[str]) -> Arguments:
         parser.error("--profile and --profiles exclude each other")
     if args.tflops is not None and not 0 < args.tflops < 1e6:
         parser.error("--tflops takes a positive number")
-    if args.output and URL_SCHEME.match(str(args.output)):
-        raise LauncherError.of("unsupported", "--output takes a local path, not a URL")
     if args.output and args.output.exists():
         raise LauncherError.of("file-exists", f"{args.output} exists", hint="choose another")
     return args

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, local_path
 from launcher.diagnostics import LauncherError
 from launcher.runs.plots import draw
 from launcher.runs.run import Run, find_runs
@@ -19,7 +19,9 @@ def main(words: list[str]) -> int:
         help="a run's folder, its name in runs/, or a folder of runs",
     )
     help = "a .png, .svg or .pdf file [runs.png]"
-    parser.add_argument("--output", "-o", type=Path, default="runs.png", metavar="FILE", help=help)
+    parser.add_argument(
+        "--output", "-o", type=local_path, default="runs.png", metavar="FILE", help=help
+    )
     args = parser.read(words)
     found = {label: run for word in args.runs for label, run in _find(word).items()}
     names = [_given_name(run) or word for word, run in found.items()]

@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from launcher import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, local_path
 from launcher.config.devices import count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
@@ -15,7 +15,7 @@ from launcher.extras import import_extra
 def main(words: list[str]) -> int:
     parser = Parser("serve", "--root DIR [--port N] [--model MODEL]")
     help = "requests may name paths in here only, and jobs are kept in its jobs/"
-    parser.add_argument("--root", type=Path, required=True, metavar="DIR", help=help)
+    parser.add_argument("--root", type=local_path, required=True, metavar="DIR", help=help)
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on [127.0.0.1]")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 picks one [8000]")
     parser.add_argument("--model", help="the model for requests that name none")

@@ -19,7 +19,9 @@ from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spell
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # pathlib leaves one slash of a URL's two, and fsspec chains schemes with "::".
 URL_SCHEME = re.compile(r"(\w+::)*[a-z][\w+.-]+:(?=/)", re.IGNORECASE | re.ASCII)
+USE_A_DISK = "use a folder on a disk or a mounted file system"
 REPEATED_FLAGS = ("eval_data",)  # each use adds an item, where any other flag's last use counts
+_COMMA_IN_BRACKETS = re.compile(r"<[^<>]*,[^<>]*>|\[[^][]*,[^][]*\]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -112,6 +114,8 @@ class Option:
         items = tuple(filter(None, (part.strip() for part in text.split(","))))
         if self.verbatim and isinstance(raw, list | tuple) and items != tuple(map(spelled, raw)):
             raise BadValue("an item is empty, holds a comma, or has a space at one end")
+        if self.verbatim and (found := _COMMA_IN_BRACKETS.search(text)):
+            raise BadValue(f"{found[0]} would be split at its comma, which separates the items")
         return items
 
     def _choose(self, text: str) -> Any:

@@ -9,7 +9,7 @@ from launcher.config.batch import keep_the_latest_two
 from launcher.config.combinations import check_combinations
 from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
-from launcher.config.options import URL_SCHEME
+from launcher.config.options import URL_SCHEME, USE_A_DISK
 from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.structures import typed_scalar
@@ -83,8 +83,7 @@ def check_no_urls(recipe: Recipe) -> Iterator[Diagnostic]:
             continue
         if scheme := URL_SCHEME.match(getattr(recipe, key) or ""):
             message = f"{key} takes a local path, not a URL such as {scheme[0]}//"
-            hint = "use a folder on a disk or a mounted file system"
-            yield error("unsupported", message, origin, hint=hint)
+            yield error("unsupported", message, origin, hint=USE_A_DISK)
 
 
 def as_a_folder_name(name: str) -> str:
