@@ -11,9 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.diagnostics import Diagnostic, Source
+from launcher.redaction import redact
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+unrecorded_warnings: list[Diagnostic] = []
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _LONGEST_QUOTE = 160
@@ -40,6 +42,15 @@ def render(diagnostic: Diagnostic) -> Text:
 def report(diagnostics: Iterable[Diagnostic], console: Console = err) -> None:
     for diagnostic in diagnostics:
         console.print(render(diagnostic))
+        if diagnostic.severity == "warning":
+            unrecorded_warnings.append(diagnostic)
+
+
+def take_warnings() -> list[Diagnostic]:
+    """Returns the warnings that were shown since the last call, for a run's record."""
+    taken = unrecorded_warnings.copy()
+    del unrecorded_warnings[: len(taken)]
+    return taken
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -47,7 +58,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(redact(cell)) for cell in row))
     # In a pipe there is no width to fit, and a folded value could not be searched for.
     Console(file=out.file, width=None if out.is_terminal else 10_000).print(table)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Command, metrics, record, until
+from processes import Command, launcher, metrics, record, until
 from training import assert_sharded, attempt, train
 
 import launcher as api
@@ -55,7 +56,12 @@ def test_a_resume_with_no_step_left_refuses_what_would_train_nothing(
     options["lora_rank"] = 2
     train(groups(2), pairs, tmp_path, **options)
     before = record(tmp_path)
-    changes = {"learning_rate": 0.5, "mixed_precision": "bf16", "lora_alpha": 64, "batch_size": 1}
+    changes = {
+        "learning_rate": 0.5,
+        "mixed_precision": "bf16",
+        "weight_decay": 0.3,
+        "batch_size": 1,
+    }
     for key, value in changes.items():
         refusal = str(attempt(groups(2), pairs, tmp_path, **options | {key: value}))
         assert re.search(f"would train nothing:\n  (global_)?{key}: ", refusal)
@@ -160,6 +166,8 @@ def test_fit_refuses_by_the_arguments_name(tmp_path):
         api.fit("data.txt", micro_batch_size=2)
     with pytest.raises(api.LauncherError, match="holds a comma"):
         api.fit("data.txt", add_tokens=["<a,b>"])
+    with pytest.raises(api.LauncherError, match="<a,b> would be split"):
+        api.fit("data.txt", add_tokens="<c>,<a,b>")
     from_numpy = {"seed": np.int64(1), "lr": np.float64(0.1), "data_weights": np.ones(1)}
     with pytest.raises(api.LauncherError, match=r"no data at .*nowhere") as refusal:
         api.fit(tmp_path / "nowhere.txt", model="a/b", **from_numpy)
@@ -221,3 +229,40 @@ def test_fit_in_a_kernel_that_has_used_torch(model, text, tmp_path):
     assert_sharded(out, 2)
     assert "verified" in "".join(shown)
     assert "".join(shown).split()[-3:] == ["succeeded", str(step + 1), str(out / "model")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "words"),
+    [
+        ({"lora_alpha": 64}, {}, "lora_alpha: 4 -> 64"),
+        ({}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "rope_theta: 10"),
+        ({}, {"rms_norm_eps": 0.1}, "rms_norm_eps: "),
+        ({}, {"hidden_act": "gelu"}, "hidden_act: silu -> gelu"),
+        ({"lora_alpha": 4}, {"use_cache": False, "transformers_version": "1.0"}, None),
+    ],
+)
+def test_a_resume_refuses_what_would_make_another_model_of_the_weights(
+    groups, model, pairs, tmp_path, flags, config, words
+):
+    own, run = shutil.copytree(model, tmp_path / "model"), tmp_path / "run"
+    options = {"model": own, "use_fsdp": True, "save_at_end": True, "resume": True}
+    options |= {"lora_rank": 2} if flags else {}
+    train(groups(2), pairs, run, max_steps=1, **options)
+    path = own / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    outcome = attempt(groups(2), pairs, run, max_steps=2, **options | flags)
+    assert words in str(outcome) if words else outcome == 0
+    assert len(metrics(run)) == (1 if words else 2)
+
+
+@pytest.mark.ranks
+def test_a_run_keeps_each_warning_that_it_showed_once(model, pairs, tmp_path, capsys):
+    words = ["train", pairs, "--model", model, "--use_fsdp", "--device", "cpu", "--resume"]
+    words += ["--max_length", 60, "--lora_dropout", 0.1, "--output_dir", tmp_path / "run"]
+    for steps in (1, 2):
+        output = launcher(*words, "--max_steps", steps).ok().output
+        shown = re.findall(r"^warning\[(.+?)\]: (.*)", output, re.MULTILINE)
+        kept = listed(tmp_path, capsys)["run"]["warnings"]
+        assert sorted((each["code"], each["message"]) for each in kept) == sorted(shown)
+    assert {"rows-cut", "no-effect"} <= {code for code, _ in shown}
+    assert main(["list", str(tmp_path)]) == 0 and "rows-cut" in capsys.readouterr().out

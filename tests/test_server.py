@@ -42,7 +42,8 @@ def test_jobs_run_what_was_asked(serve):
         SMALL | {"profile": "full_shard", "fsdp_sharding_strategy": "SHARD_GRAD_OP", "max_steps": 3}
     )
     named = server.submit(
-        SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None}, "pretrain"
+        SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None, "lora_dropout": 0.1},
+        "pretrain",
     )
     broken = server.submit(SMALL | {"batch_size": 9999})
     as_it_stands = server.submit(
@@ -53,6 +54,7 @@ def test_jobs_run_what_was_asked(serve):
     assert server.job(as_it_stands)["status"] == "queued"
     assert_ran(server.ended(named), "SHARD_GRAD_OP")
     assert server.job(named)["settings"]["mixed_precision"]["source"] == "profile"
+    assert "no-effect" in [each["code"] for each in server.job(named)["warnings"]]
     assert "too little data" in server.ended(broken)["failure"]
     assert server.job(broken)["failure_code"] == "too-little-data"
     assert server.ended(as_it_stands)["observed"]["param_dtype"] == "bf16"

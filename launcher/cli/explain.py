@@ -12,6 +12,7 @@ from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, note, spelled
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, speaks_for_all
+from launcher.redaction import redact
 
 
 def main(words: list[str]) -> int:
@@ -29,7 +30,7 @@ def main(words: list[str]) -> int:
     if speaks_for_all() and "--json" in words:
         values = {part: each.to_json() for part, each in shown.items()}
         listed = [found.to_json() for found in diagnostics]
-        print(json.dumps({"settings": {}, **values, "diagnostics": listed}, indent=2))
+        print(redact(json.dumps({"settings": {}, **values, "diagnostics": listed}, indent=2)))
     elif speaks_for_all():
         for part, each in () if has_errors(diagnostics) else shown.items():
             print_values(each, only_given=part == "recipe")

@@ -24,7 +24,7 @@ def main(words: list[str]) -> int:
     if args.json:
         print(json.dumps({"runs": list(rows.values())}, indent=2))
     elif rows:
-        headers = ("run", "folder", "status", "step", "best eval loss", "differs in")
+        headers = ("run", "folder", "status", "step", "best eval loss", "warnings", "differs in")
         terminal.print_table(headers, map(_cells, rows.values()))
     else:
         terminal.out.print(f"there are no runs in {folder}")
@@ -34,10 +34,11 @@ def main(words: list[str]) -> int:
 def _row(run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"name": run.folder.name, "folder": str(run.folder), "status": "damaged"}
     row |= dict.fromkeys(["step", "last_step", "best_eval_loss", "failure_code", "fault"])
+    row["warnings"] = []
     try:
         row |= {"name": run.name, "status": run.status, "step": run.step}
         row |= {key: run.record.get(key) for key in ("last_step", "failure_code")}
-        row["best_eval_loss"] = run.best_eval_loss
+        row |= {"best_eval_loss": run.best_eval_loss, "warnings": run.warnings}
     except (LauncherError, OSError) as fault:
         row["fault"] = str(fault)
         if isinstance(fault, LauncherError) and fault.diagnostics[0].code == "newer-format":
@@ -54,6 +55,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         row["status"] + (f" ({row['failure_code']})" if row["failure_code"] else ""),
         "/".join(steps),
         "" if row["best_eval_loss"] is None else f"{row['best_eval_loss']:.4f}",
+        ",".join(dict.fromkeys(each["code"] for each in row["warnings"])),
         row["fault"] or options,
     ]
 

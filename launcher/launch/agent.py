@@ -29,7 +29,7 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from launcher import terminal
 from launcher.diagnostics import error, note, warning
 from launcher.launch import failures
-from launcher.launch.closing import close_record
+from launcher.launch.closing import close_record, record_warnings
 from launcher.launch.lookout import Lookout
 from launcher.launch.machines import MeetingPoint
 from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
@@ -78,6 +78,10 @@ class Agent(SimpleElasticAgent):
         if self._point.machine == 0 and self._work.folder:
             close_record(self._work.folder(), self._attempt, self.failure)
 
+    def record_warnings(self) -> None:
+        if self._point.machine == 0 and self._work.folder:
+            record_warnings(self._work.folder())
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
         self.failure, self._kills_before = None, failures.kills_for_memory()
@@ -95,7 +99,8 @@ class Agent(SimpleElasticAgent):
             own = {"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank}
             variables = shared | own | {"WORLD_SIZE": worker.world_size}
             strings = {name: str(value) for name, value in variables.items()}
-            arguments = (self._work, strings, os.getpid(), self._report(worker.global_rank))
+            report, warnings = self._report(worker.global_rank), terminal.unrecorded_warnings
+            arguments = (self._work, strings, os.getpid(), report, warnings)
             process = self._context.Process(target=run_own_rank, args=arguments)
             process.start()
             self._ranks[worker.global_rank] = process

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from launcher import terminal
 from launcher.diagnostics import LauncherError
 from launcher.runs.attempts import Attempt
 from launcher.runs.failure import NO_FAILURE, Failure
@@ -24,3 +25,10 @@ def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> No
             changes["attempts"] = Attempt.of(os.getpid(), restart).failed_in(record, failure.code)
         if changes:
             folder.update_record(**changes)
+
+
+def record_warnings(folder: RunFolder) -> None:
+    """Adds those that the launcher has shown while the ranks ran, such as of a stall."""
+    if terminal.unrecorded_warnings and folder.record_path.exists():
+        with suppress(LauncherError, OSError), folder.locked():
+            folder.update_record()

@@ -12,6 +12,7 @@ from typing import NoReturn
 import psutil
 
 from launcher import terminal
+from launcher.diagnostics import Diagnostic
 from launcher.launch.failures import from_exception
 from launcher.launch.work import Work
 from launcher.process import follow, usable_cores
@@ -22,8 +23,11 @@ from launcher.streams import flush_streams, outliving_the_screen
 _SECONDS_FOR_RANK_0_TO_SPEAK = 20
 
 
-def run_own_rank(work: Work, variables: dict[str, str], launcher: int, report: Path) -> None:
-    """The entry of a process that our launcher starts."""
+def run_own_rank(
+    work: Work, variables: dict[str, str], launcher: int, report: Path, warnings: list[Diagnostic]
+) -> None:
+    """The entry of a process that our launcher starts. `warnings` are those that it has shown."""
+    terminal.unrecorded_warnings[:] = warnings
     os.setsid()  # Ctrl-C reaches the launcher alone, which passes it on once
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)

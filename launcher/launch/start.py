@@ -44,6 +44,8 @@ def start_ranks(work: Work, point: MeetingPoint, leaner: Iterable[Work] = ()) ->
             result = agent.run()
     if agent.failure or agent.signal or result.is_failed():
         agent.close_record()
+    else:
+        agent.record_warnings()
     if agent.failure:
         tell(agent.failure)
         leave_report(agent.failure)

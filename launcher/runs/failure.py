@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error
+from launcher.redaction import redact
 from launcher.runs.files import write_atomically
 
 # Names a file for the failure, which also gets a refusal that comes before there is a run folder.
@@ -51,7 +52,7 @@ class Failure:
         code = "out-of-memory" if _is_out_of_memory(raised) else "rank-failed"
         return cls(
             *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
-            stack="".join(traceback.format_exception(raised)),
+            stack=redact("".join(traceback.format_exception(raised))),
             timed_out=isinstance(raised, RuntimeError) and bool(_TIMED_OUT.search(said)),
             is_echo=isinstance(raised, RuntimeError) and bool(_PEER_IS_GONE.search(said)),
         )

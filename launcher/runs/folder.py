@@ -1,21 +1,23 @@
 """The run folder. `docs/formats.md` describes it."""
 
-import json
 import shutil
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from launcher import terminal
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.files import read_versioned, sync_tree, write_atomically, write_json
+from launcher.runs.files import as_json, read_versioned, sync_tree, write_atomically, write_json
 from launcher.runs.lock import LOCK_FILES, locked
 from launcher.runs.metrics import last_lines, read_lines, rows_in
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
+_MOST_WARNINGS = 200
 _TRACKERS = "trackers/fsdp-launcher"
 _OUR_FOLDERS = ("checkpoints", "model", ".model.partial", _TRACKERS)
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
@@ -69,8 +71,13 @@ class RunFolder:
             raise LauncherError.of("bad-run", message, hint=hint) from None
 
     def update_record(self, **changes: Any) -> None:
+        """Writes these keys, and adds the warnings that this process has shown since."""
         record = self.record() or {"format_version": FORMAT_VERSION}
-        write_json(self.record_path, record | changes)
+        warnings = list(record.get("warnings", ()))
+        for shown in terminal.take_warnings():
+            if shown.to_json() not in warnings:  # a resume repeats those of the first start
+                warnings.append(shown.to_json())
+        write_json(self.record_path, record | changes | {"warnings": warnings[:_MOST_WARNINGS]})
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics_path)
@@ -87,8 +94,20 @@ class RunFolder:
         histories = {self.metrics_path: of.metrics_path}
         histories |= {self.samples_path: of.samples_path} if self.has_samples else {}
         for ours, theirs in histories.items():
-            kept = (row for row in read_lines(theirs) if step and row["step"] <= step)
-            write_atomically(ours, "".join(json.dumps(row) + "\n" for row in kept))
+            _write_lines(ours, (row for row in read_lines(theirs) if step and row["step"] <= step))
+
+    def replace_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:
+        """Puts these metrics into that step's line, in the place of any earlier evaluation."""
+
+        def amended(row: dict[str, Any]) -> dict[str, Any]:
+            return {key: row[key] for key in row if not key.startswith("eval_")} | evaluation
+
+        rows = (amended(row) if row["step"] == step else row for row in self.metrics())
+        _write_lines(self.metrics_path, rows)
+
+    def drop_samples(self, step: int) -> None:
+        kept = (row for row in read_lines(self.samples_path) if row["step"] != step)
+        _write_lines(self.samples_path, kept)
 
     def set_aside_after(self, step: int) -> Path:
         """Moves what came after `step` into a run folder of its own, which it returns."""
@@ -147,3 +166,7 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.path)
+
+
+def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_atomically(path, "".join(as_json(row) + "\n" for row in rows))

@@ -73,7 +73,14 @@ class Run:
 
     @cached_property
     def best_eval_loss(self) -> float | None:
-        return min(evaluations(RunFolder(self.folder).metrics_path).values(), default=None)
+        """The loss of the step that was kept as the best, or else the lowest of all."""
+        losses = evaluations(RunFolder(self.folder).metrics_path).values()
+        return self.record.get("best_eval_loss") or min(losses, default=None)
+
+    @property
+    def warnings(self) -> list[dict[str, Any]]:
+        """The warnings that its starts have shown, each with a code, a message and a hint."""
+        return self.record.get("warnings", [])
 
     @property
     def model_path(self) -> Path | None:

@@ -96,6 +96,7 @@ class JobView(BaseModel):
     fault: str | None = Field(description="What cannot be read of its run folder.")
     settings: dict[str, Setting]
     observed: dict[str, Any] | None = Field(description="The sharding of the live model.")
+    warnings: list[Finding] = Field(description="Those that the run has shown, in all its starts.")
     output_dir: str = Field(description="The run folder, relative to the server's root.")
 
 

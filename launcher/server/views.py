@@ -19,6 +19,7 @@ def view(store: JobStore, job: Job) -> JobView:
         "output_dir": str(folder.path.relative_to(store.folder.parent)),
         "progress": {"step": 0, "last_step": None, "loss": None, "eval_loss": None},
         "observed": None,
+        "warnings": [],
     }
     try:
         lines = folder.latest_lines()
@@ -50,6 +51,7 @@ def _of_its_run(
     return {
         "progress": progress,
         "observed": record.get("observed"),
+        "warnings": record.get("warnings", []),
         "settings": record.get("settings", known["settings"]),
         "fault": "metrics.jsonl has a line that cannot be read" if is_broken else None,
     }
