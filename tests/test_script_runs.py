@@ -238,7 +238,8 @@ def test_fp16_marks_skipped_steps_and_fails_if_all_are(
 ):
     words = script(tmp_path, "--fp16", "--max_steps", 3, "--logging_steps", 3)
     done = run(*FSDP2, "--fsdp_version", version, *words, fault=_Overflows(overflows))
-    assert done.status == status and "[not-finite]" in done.output, done.output
+    code = "error[not-finite]" if status else "warning[steps-skipped]"
+    assert done.status == status and code in done.output, done.output
     assert len(losses(tmp_path)) == 1
     skipped = [row["step"] for row in metrics(tmp_path) if row.get("skipped")]
     assert skipped == [*range(1, overflows + 1)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from launcher.checkpoint.identity import START_OVER, Objections
+from launcher.checkpoint.identity import Objections
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, warning
 from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
 from launcher.runs.checkpoints import Checkpoint
@@ -19,12 +19,17 @@ class Choice:
     branches: bool = False  # whether what the folder holds after the checkpoint must move aside
 
 
-def first_sound_checkpoint(candidates: Sequence[Checkpoint], objections: Objections) -> Choice:
-    """Changes nothing. Call on every rank, if there are any: they share the checksums."""
+def shared_damage(checkpoint: Checkpoint) -> str | None:
+    """Returns what is wrong with it. Call on every rank, if there are any: they share the work."""
     share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return next(filter(None, from_every_rank(checkpoint.damage(*share))), None)
+
+
+def first_sound_checkpoint(candidates: Sequence[Checkpoint], objections: Objections) -> Choice:
+    """Changes nothing. Call on every rank, if there are any."""
     damaged = {}
     for checkpoint in from_first_rank(candidates):
-        if damage := next(filter(None, from_every_rank(checkpoint.damage(*share))), None):
+        if damage := shared_damage(checkpoint):
             damaged[checkpoint] = f"{checkpoint.path.name} is damaged: {damage}"
             continue
         remarks = from_first_rank(list(objections(checkpoint)) if is_first_rank() else [])
@@ -36,5 +41,6 @@ def first_sound_checkpoint(candidates: Sequence[Checkpoint], objections: Objecti
         return Choice(checkpoint, tuple(damaged), (*passed, *remarks))
     if damaged:
         message = f"no checkpoint to go on from is sound: {'; '.join(damaged.values())}"
-        raise LauncherError.of("damaged-checkpoint", message, hint=START_OVER)
+        hint = "put a copy of one in its place, or start anew in another --output_dir"
+        raise LauncherError.of("damaged-checkpoint", message, hint=hint)
     return Choice()

@@ -68,7 +68,8 @@ class Health:
             raise RunError.of("not-finite", message, hint=f"start afresh, and {_USE_BF16}")
         if self._skipped and is_first_rank():
             message = f"{self._skipped} of {self._steps} steps overflowed in fp16 and were skipped"
-            terminal.report([warning("not-finite", message, hint="a few at the start are usual")])
+            hint = "a few at the start are usual"
+            terminal.report([warning("steps-skipped", message, hint=hint)])
 
     def _update(self, original: Any, *args: Any, **kwargs: Any) -> None:
         before = self._scaler.get_scale()

@@ -1,25 +1,27 @@
 """What the trainer keeps in a checkpoint, and when it saves one."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from launcher import terminal
-from launcher.checkpoint.choosing import first_sound_checkpoint
+from launcher.checkpoint.choosing import shared_damage
 from launcher.checkpoint.parts import OptimizerState
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
-from launcher.diagnostics import warning
+from launcher.diagnostics import RunError, warning
 from launcher.fsdp.ranks import from_first_rank, is_first_rank
 from launcher.fsdp.watch import Watch
 from launcher.runs.checkpoints import Checkpoint
-from launcher.train.best import Best
+from launcher.train.best import Best, checkpoint_of, damaged_best, lost_best
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 from launcher.train.result import describe
+from launcher.train.same_model import model_config
 from launcher.train.schedule import is_due
 from launcher.train.trained_with import trained_with
 
@@ -31,6 +33,7 @@ class Checkpointing:
         self._last_save = time.monotonic()
         self._places = [folder.checkpoints]  # where the best checkpoint may lie
         self._evaluated, self._trained_with = run.data.evaluation, trained_with(run)
+        self._model_config = model_config(run)
         self.best = Best.on(self._evaluated)
         self.store = CheckpointStore(
             folder.checkpoints,
@@ -45,24 +48,46 @@ class Checkpointing:
             describe=partial(describe, run, learner.draft.product),
         )
 
-    def restore(self, checkpoint: Checkpoint, origin: str | None) -> None:
-        """`origin` is the checkpoint that the run branched from."""
-        self.store.restore(checkpoint)
+    def restore(
+        self, checkpoint: Checkpoint, origin: str | None, evaluate: Callable[[], float]
+    ) -> None:
+        """Restores all state. `origin` is the checkpoint that the run branched from."""
         manifest = checkpoint.manifest()
+        self._places += [Path(origin).parent] if origin else []
+        self.best = Best.on(self._evaluated, manifest)
+        if self._recipe.load_best_model_at_end and (step := manifest.get("best", {}).get("step")):
+            self._take_over_the_best(step, evaluate)
+        self.store.restore(checkpoint)
         if manifest["loss_scale"]:
             self._learner.scaler.load_state_dict(manifest["loss_scale"])
-        self._places += [Path(origin).parent] if origin else []
-        self.best = Best.on(self._evaluated, manifest.get("best"))
-        if self._recipe.load_best_model_at_end and self.best.step and not self._best_checkpoint():
-            message = f"the best step, {self.best.step}, has no checkpoint, so the search restarts"
-            terminal.report([warning("best-not-kept", message)] * is_first_rank())
-            self.best = Best(self.best.data)
 
-    def restore_best(self) -> None:
-        """Its weights alone, for the result."""
-        if not (self._recipe.load_best_model_at_end and (checkpoint := self._best_checkpoint())):
+    def _take_over_the_best(self, step: int, evaluate: Callable[[], float]) -> None:
+        """On other evaluation data, the earlier best is evaluated again and so stays a rival."""
+        checkpoint = self._checkpoint_of(step)
+        if checkpoint and self.best.step:
             return
-        first_sound_checkpoint([checkpoint], lambda _: ())
+        if checkpoint and not shared_damage(checkpoint):
+            self.store.restore(checkpoint, "model")
+            self.best = self.best.after(step, evaluate())
+            return
+        self.best = Best(self.best.data)
+        if is_first_rank():
+            message = f"the best step, {step}, has no checkpoint, so the search restarts"
+            terminal.report([warning("best-not-kept", message)])
+
+    def restore_best(self, position: Position) -> None:
+        """Restores the best step's weights, for the result. `position` is that of the run's end."""
+        if not (self._recipe.load_best_model_at_end and (step := self.best.step)):
+            return
+        checkpoint = self._checkpoint_of(step)
+        damage = shared_damage(checkpoint) if checkpoint else None
+        if damage or not checkpoint:
+            if not self._checkpoint_of(position.step):  # or the steps since the last would be lost
+                with self.store:
+                    self.save(position)
+            raise RunError(
+                damaged_best(checkpoint, damage) if checkpoint and damage else lost_best(step)
+            )
         self.store.restore(checkpoint, "model")
         record(self._folder, best_step=self.best.step, best_eval_loss=self.best.loss)
         if is_first_rank():
@@ -74,9 +99,8 @@ class Checkpointing:
                 message = f"no step beat the eval loss at the start, {before:.4f}"
                 terminal.report([warning("no-better", message, hint="lower --learning_rate")])
 
-    def _best_checkpoint(self) -> Checkpoint | None:
-        found = (Checkpoint.at(place, self.best.step or 0) for place in self._places)
-        return from_first_rank(next((each for each in found if each.path.exists()), None))
+    def _checkpoint_of(self, step: int) -> Checkpoint | None:
+        return from_first_rank(checkpoint_of(step, self._places))
 
     @property
     def is_time(self) -> bool:
@@ -104,6 +128,7 @@ class Checkpointing:
             "saved_as": product.names if product.adapter_config else None,
             "best": asdict(self.best),
             "trained_with": self._trained_with,
+            "model_config": self._model_config,
         }
         self.store.save(
             position.step, facts, self.best.step if self._recipe.load_best_model_at_end else None

@@ -17,8 +17,10 @@ from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
 from launcher.runs.saved import EARLIER_LENGTH, changes_since
+from launcher.train.best import objections_of_the_best
 from launcher.train.preparation import PreparedRun
-from launcher.train.trained_with import changes_that_come_too_late
+from launcher.train.same_model import changes_of_the_model
+from launcher.train.trained_with import changes_that_come_too_late, has_steps_left
 
 _LAYERS = "set of trained layers"
 _BEFORE_THEY_WERE_KEYS = {"optim": "adamw", "load_in_4bit": False}
@@ -31,6 +33,9 @@ def objections(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]
     if _has_moved(then := checkpoint.manifest()["identity"]["model"], identity["model"]):
         yield warning("model-moved", f"{then} is gone, and {identity.pop('model')} stands for it")
     yield from differences(identity, checkpoint, _BEFORE_THEY_WERE_KEYS)
+    yield from changes_of_the_model(run, checkpoint)
+    goes_on = has_steps_left(run, _saved_position(checkpoint), checkpoint.manifest())
+    yield from objections_of_the_best(run, checkpoint, has_steps_left=goes_on)
     if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
         yield error("bad-value", message, hint="it counts from the run's start")

@@ -35,7 +35,7 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
         learner.optimizer.zero_grad()
     for corpus in run.data.evaluation.values():
         longest = corpus.lengths.argsort()[-learner.feed.data_size * learner.feed.batch_size :]
-        list(learner.evaluation_losses(corpus.select(longest)))
+        learner.evaluate(corpus.select(longest))
     del ballast
 
 

@@ -114,23 +114,26 @@ class Learner:
         self.optimizer.step()
         del self.optimizer.found_inf, self.optimizer.grad_scale
 
-    def evaluation_losses(self, corpus: Corpus) -> Iterator[float]:
-        """The running mean over the labels, after each pass. The last covers every row once."""
+    def evaluate(self, corpus: Corpus, after_a_batch: Callable[[], None] = lambda: None) -> float:
+        """Returns the mean loss over the labels of all rows, each taken once."""
         total, labels = 0.0, 0
         with self.evaluating():
             for portion in self.feed.once_through(corpus):
                 (batch,) = portion.batches
                 (losses,) = across_ranks(self._losses(batch)[1].item())
                 total, labels = total + self._sum_of(losses), labels + portion.labels
-                yield total / labels
+                after_a_batch()
+        return total / labels
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), cudnn_attention(allowed=False):
-            yield
-        self.model.train()
-        reshard(self.model)
+        try:
+            with torch.no_grad(), cudnn_attention(allowed=False):
+                yield
+        finally:  # a checkpoint may follow an evaluation that was cut short
+            self.model.train()
+            reshard(self.model)
 
     def _sum_of(self, losses: list[float]) -> float:
         """Adds up every rank's loss. Tensor ranks compute the same one, so it counts once."""

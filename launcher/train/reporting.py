@@ -55,7 +55,11 @@ def summary(metrics: dict[str, Any]) -> str:
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
         f"{terminal.size(metrics['peak_memory_bytes'])} a rank",
     ]
-    return "  ".join(parts + ([f"MFU {metrics['mfu']:.0%}"] if "mfu" in metrics else []))
+    if "mfu" in metrics:
+        parts.append(f"MFU {metrics['mfu']:.0%}")
+    if metrics["skipped"]:
+        parts.append("skipped: fp16 overflowed")
+    return "  ".join(parts)
 
 
 class Reporter:
@@ -91,13 +95,22 @@ class Reporter:
         for tracker in self._trackers:
             tracker.finish()
 
-    def start(self, evaluation: dict[str, Any]) -> None:
+    def start(self) -> None:
         if self._first_step >= self._last_step:
             self.say(f"no steps are left: the run is at step {self._first_step}")
-        if evaluation:
+
+    def forget_samples(self, step: int) -> None:
+        """Removes those of an evaluation that is about to be repeated."""
+        if self._speaks and self._run.recipe.eval_samples:
+            self._folder.drop_samples(step)
+
+    def evaluated_the_start(self, evaluation: dict[str, Any]) -> None:
+        if not self._first_step:
             record(self._folder, eval_on_start=evaluation)
-            self._track(0, evaluation)
-            self._evaluation(0, evaluation)
+        elif self._speaks:
+            self._folder.replace_evaluation(self._first_step, evaluation)
+        self._track(self._first_step, evaluation)
+        self._evaluation(self._first_step, evaluation)
 
     def step(self, metrics: dict[str, Any]) -> None:
         step, every = metrics["step"], self._run.recipe.logging_steps
@@ -112,7 +125,8 @@ class Reporter:
             self._track(step, metrics)
         self._bar.update(self._task, completed=step, description=news if is_logged else None)
         is_time = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
-        if is_logged and (every or (self._bar.disable and (is_time or is_last))):
+        is_shown = is_logged and (every or (self._bar.disable and (is_time or is_last)))
+        if is_shown or metrics["skipped"]:
             self._last_line = time.monotonic()
             terminal.err.print(line)
         if "eval_loss" in metrics:

@@ -9,14 +9,17 @@ from launcher import terminal
 from launcher.checkpoint.claiming import claim_folder
 from launcher.checkpoint.recording import record
 from launcher.data.steps import Position
+from launcher.diagnostics import RunError, warning
 from launcher.fsdp.accelerator import ShardingAccelerator
 from launcher.fsdp.agreement import check_ranks_agree
 from launcher.fsdp.banner import banner
-from launcher.fsdp.ranks import is_first_rank, join_ranks
+from launcher.fsdp.ranks import is_first_rank, join_ranks, on_first_rank
 from launcher.fsdp.watch import Watch
 from launcher.model.build import build_model
 from launcher.model.census import Census
+from launcher.runs.folder import RunFolder
 from launcher.signals import Interruptions
+from launcher.terminal import counted
 from launcher.train.checkpointing import Checkpointing
 from launcher.train.compiler import check_compiler
 from launcher.train.continuing import objections, start_of
@@ -53,8 +56,11 @@ def run_on_this_rank(run: PreparedRun) -> int:
     ):
         learner = _load(run)
         checkpoints = Checkpointing(run, learner, watch)
+        evaluation = Evaluation(run, learner, watch.beat, interruptions)
         if claim.checkpoint:
-            checkpoints.restore(claim.checkpoint, claim.origin)
+            checkpoints.restore(
+                claim.checkpoint, claim.origin, lambda: evaluation.metrics(watch.beat)["eval_loss"]
+            )
         start = start_of(run, claim.checkpoint)
         claim.begin()
         _introduce(run, learner, start)
@@ -62,13 +68,15 @@ def run_on_this_rank(run: PreparedRun) -> int:
             try_the_heaviest(run, learner, start)
         reporter = Reporter(run, start.step, run.last_step(start))
         with reporter, checkpoints.store:
-            step, signal = _train(run, learner, start, reporter, checkpoints, interruptions, watch)
+            end, signal = _train(run, learner, start, reporter, checkpoints, evaluation, watch)
         watch.beat()
         if signal:
             record(folder, status="stopped")
-            reporter.say(f"stopped after step {step}, with a checkpoint; --resume continues")
+            when = f"after step {end.step}, with a checkpoint" if end.step else "before step 1"
+            reporter.say(f"stopped {when}; --resume continues")
             return 128 + signal
-        checkpoints.restore_best()
+        on_first_rank(partial(_check_steps_were_taken, folder))
+        checkpoints.restore_best(end)
         save_result(run, learner, watch)
     return 0
 
@@ -104,37 +112,71 @@ def _train(
     start: Position,
     reporter: Reporter,
     checkpoints: Checkpointing,
-    interruptions: Interruptions,
+    evaluation: Evaluation,
     watch: Watch,
-) -> tuple[int, int]:
-    """Returns the step that it reached, and the signal that stopped it or 0."""
-    last, evaluation = run.last_step(start), Evaluation(run, learner, watch.beat)
-    patience = run.recipe.early_stopping_patience
+) -> tuple[Position, int]:
+    """Returns the position that it reached, and the signal that stopped it or 0."""
+    last, patience = run.last_step(start), run.recipe.early_stopping_patience
+    if not checkpoints.best.has_run_out_of(patience):
+        reporter.start()
+        _evaluate_the_start(start.step, last, reporter, checkpoints, evaluation)
+    if evaluation.stop_signal:
+        return start, evaluation.stop_signal
     if checkpoints.best.has_run_out_of(patience):
         reporter.stopped_early(start.step, patience)
-        return start.step, 0
-    reporter.start(evaluation.after(0, last) if start.step == 0 else {})
+        return start, 0
     watch.beat()
 
     def own_requests() -> Requests:
-        return Requests(interruptions.signal, checkpoints.is_time, checkpoints.store.has_failed)
+        signal = evaluation.interruptions.signal
+        return Requests(signal, checkpoints.is_time, checkpoints.store.has_failed)
 
     traces = run.recipe.trace and is_first_rank()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
         for step in train_steps(run, learner, start, own_requests):
-            number = step.position.step
-            reporter.step(metrics := step.metrics | evaluation.after(number, last))
+            number, signal, metrics = step.position.step, step.requests.stop_signal, step.metrics
+            if not evaluation.is_due(number, last):
+                signal = signal if number < last else 0  # only the result is left to write
+            elif not signal:  # else the resumed run makes up for it
+                metrics, signal = metrics | evaluation.after(number), evaluation.stop_signal
+            reporter.step(metrics)
             if "eval_loss" in metrics:
                 checkpoints.best = checkpoints.best.after(number, metrics["eval_loss"])
             if number < last and checkpoints.best.has_run_out_of(patience):
                 reporter.stopped_early(last := number, patience)
             if step.requests.save_has_failed:
                 checkpoints.store.wait()
-            signal = step.requests.stop_signal if number < last else 0
             if signal or step.requests.is_time_to_save or checkpoints.is_due(number, last):
                 checkpoints.save(step.position)
             watch.beat(metrics["step_seconds"])
             trace_step()
             if signal or number == last:
-                return number, signal
-    return last, 0
+                return step.position, signal
+    return start, 0
+
+
+def _evaluate_the_start(
+    step: int, last: int, reporter: Reporter, checkpoints: Checkpointing, evaluation: Evaluation
+) -> None:
+    """Evaluates before step 1, or where a stop or other data leaves a checkpoint's step without."""
+    if not evaluation.is_due(step, last) or checkpoints.best.evaluated == step:
+        return
+    reporter.forget_samples(step)
+    if metrics := evaluation.after(step):
+        reporter.evaluated_the_start(metrics)
+        if step:
+            checkpoints.best = checkpoints.best.after(step, metrics["eval_loss"])
+
+
+def _check_steps_were_taken(folder: RunFolder) -> None:
+    """Tells of the steps that fp16 has skipped, and raises if they are all that there were."""
+    norms = [row.get("grad_norm") for row in folder.metrics()]
+    if not (skipped := norms.count(None)):
+        return
+    message = f"fp16 overflowed in {skipped:,} of {counted(len(norms), 'step')}"
+    if skipped == len(norms):
+        hint = "raise --max_steps with --resume, so that the loss scale can settle, or train anew"
+        hint += " with --mixed_precision bf16 or no"
+        raise RunError.of("not-finite", f"{message}, so no weight has changed", hint=hint)
+    hint = "the loss scale needs a few to settle; bf16 needs none"
+    terminal.report([warning("steps-skipped", f"{message}, which changed no weight", hint=hint)])

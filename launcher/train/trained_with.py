@@ -19,14 +19,18 @@ def trained_with(run: PreparedRun) -> dict[str, Any]:
     }
 
 
+def has_steps_left(run: PreparedRun, start: Position, manifest: Mapping[str, Any]) -> bool:
+    best, patience = Best.on(run.data.evaluation, manifest), run.recipe.early_stopping_patience
+    return start.step < run.last_step(start) and not best.has_run_out_of(patience)
+
+
 def changes_that_come_too_late(
     run: PreparedRun, start: Position, manifest: Mapping[str, Any], record: Mapping[str, Any]
 ) -> Iterator[Diagnostic]:
     """They would train nothing, and yet run.json and the saved model would carry them."""
-    recipe, best = run.recipe, Best.on(run.data.evaluation, manifest.get("best"))
-    is_out_of_patience = best.has_run_out_of(recipe.early_stopping_patience)
-    if start.step < run.last_step(start) and not is_out_of_patience:
+    if has_steps_left(run, start, manifest):
         return
+    recipe, is_out_of_patience = run.recipe, start.step < run.last_step(start)
     then, now = manifest.get("trained_with") or _as_recorded(record), trained_with(run)
     if all(not recipe.given(k) or is_from_before(recipe, k) for k in (GLOBAL, MICRO, PASSES)):
         del now[GLOBAL]  # other ranks may save the model
