@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from processes import launcher, metrics, record
+from processes import launcher, metrics, python, record
 from pytest import approx
 from safetensors.torch import load_file
 from serving import Server
@@ -22,8 +22,15 @@ from launcher.train.preparation import PreparedRun
 
 pytestmark = pytest.mark.ranks
 
-ARCHIVES = sorted((Path(__file__).parent / "released").glob("*.tar.xz"))
+RELEASED = Path(__file__).parent / "released"
+ARCHIVES = sorted(RELEASED.glob("*.tar.xz"))
 runs = pytest.mark.parametrize("name", ["sharded", "gathered", "lora"])
+
+
+def only(release):
+    return pytest.mark.parametrize(
+        "root", [RELEASED / f"{release}.tar.xz"], indirect=True, ids=[""]
+    )
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -83,6 +90,7 @@ def test_a_checkpoint_exports_and_a_run_plots(root, name):
     )
 
 
+@only("509ee93")
 @pytest.mark.parametrize(("name", "epoch"), [("weighted-turns", 1), ("missing-values", 8 / 21)])
 def test_a_run_whose_tokens_are_corrected_resumes_with_a_warning(root, name, epoch):
     """The second loses a row, so that its position would name other rows."""
@@ -96,6 +104,7 @@ def test_a_run_whose_tokens_are_corrected_resumes_with_a_warning(root, name, epo
     assert metrics(name, "loss")[:2] == approx(unbroken_losses(root, name)[:2])
 
 
+@only("509ee93")
 @pytest.mark.parametrize("change", ["a-newer-file", "an-option", "a-new-option", "this-release"])
 def test_other_tokens_are_accepted_in_no_other_case(root, change):
     flags = {"an-option": ["--max_length", 99], "a-new-option": ["--packing"]}.get(change, [])
@@ -108,6 +117,35 @@ def test_other_tokens_are_accepted_in_no_other_case(root, change):
         os.utime("chats.jsonl", (2**32, 2**32))
     done = launcher(*words, "--dry_run", "--batch_size", 1, before=InTheRelease(root))
     assert done.status == 2 and "other data" in done.output
+
+
+@only("c6031bc")
+@pytest.mark.parametrize("name", ["weighted-turns", "missing-values", "long-rows", "best"])
+def test_a_run_keeps_its_tokens_its_length_and_its_best(root, name):
+    done = launcher("train", "--resume", "--output_dir", name, before=InTheRelease(root)).ok()
+    assert_sharded(name, 2)
+    assert metrics(name, "loss") == approx(unbroken_losses(root, name), abs=1e-5)
+    assert "tokens-corrected" not in done.output
+    if name == "best":
+        assert record(name)["best_eval_loss"] == min(metrics(name, "eval_loss"))
+
+
+@only("c6031bc")
+@pytest.mark.parametrize("name", ["trainer-script", "loop"])
+def test_a_stopped_script_resumes_with_its_losses(root, name):
+    words = json.loads((root / "commands.json").read_text())[name]
+    stopped_at = len(metrics(name))
+    done = python("-m", "launcher", *words, name, env={"HF_HUB_CACHE": str(root / "hub")}).ok()
+    assert_sharded(name, 2)
+    assert f"step {stopped_at}" in done.output
+    assert metrics(name, "loss") == approx(unbroken_losses(root, name), abs=1e-4)
+
+
+def test_every_run_is_listed(root, capsys):
+    assert main(["list", str(root), "--json"]) == 0
+    runs = {run["name"]: run for run in json.loads(capsys.readouterr().out)["runs"]}
+    for name in json.loads((root / "losses.json").read_text()):
+        assert (runs[name]["status"], runs[name]["step"]) == ("stopped", len(metrics(name)))
 
 
 def test_a_cancelled_job_is_served_and_resumes(root):
