@@ -1,6 +1,7 @@
 """What is trained on and what is evaluated on."""
 
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -15,8 +16,9 @@ from training import mean_loss, train
 
 from launcher.cli.train import parse, read_job
 from launcher.config.options import as_flags
+from launcher.data.folders import Listing
 from launcher.data.selection import short_names
-from launcher.data.splits import rows_to_hold_out
+from launcher.data.splits import rows_to_hold_out, to_train_on
 from launcher.diagnostics import LauncherError
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here
@@ -44,6 +46,9 @@ def recipe_from(words):
         ("train/a.jsonl train/test_api.jsonl", "test/a.jsonl validation/train.jsonl"),
         ("a.jsonl dev/notes.jsonl", "test/b.jsonl valid.jsonl"),
         ("test.jsonl valid.jsonl", ""),
+        ("trainData.jsonl", "holdout.jsonl testData.jsonl testing.jsonl"),
+        ("data.jsonl", "data_test.jsonl"),
+        ("training_data/train.jsonl", "training_data/test.jsonl"),
     ],
 )
 @pytest.mark.parametrize("source", ["d", "d/**/*.jsonl"])
@@ -54,6 +59,25 @@ def test_test_files_beside_training_files_are_named_and_not_trained_on(
     data = load(source)
     assert marked(data) == [f"?[{name}<eos>]" for name in trained.split()]
     assert all(name in remarks(data, "files-passed-over")[0] for name in others.split())
+
+
+@pytest.mark.parametrize(
+    ("trained", "others"),
+    [
+        ("api.md dev-setup.md test_api.md testing.md training-guide.md", ""),
+        ("blood_test.txt training-guide.txt wiki.train.txt", "wiki.test.txt"),
+    ],
+)
+def test_a_word_in_a_documents_name_does_not_hold_it_out(trained, others):
+    files = [Path("d", name) for name in (trained + " " + others).split()]
+    kept = to_train_on(Listing(tuple(files)), Path("d"))
+    assert [path.name for path in kept.files] == trained.split()
+
+
+def test_a_folder_without_a_train_split_is_evaluated_on_its_test_file_alone(tmp_path):
+    write(folder := tmp_path / "d", ["data.jsonl", "test.jsonl"])
+    data = loaded(folder, tmp_path / "cache", eval_data=folder)
+    assert marked(data) == ["?[data.jsonl<eos>]"] and not remarks(data, "trains-on-test")
 
 
 def test_a_test_file_is_trained_on_when_listed_and_evaluated_on_when_asked(tmp_path):
@@ -94,6 +118,8 @@ def test_every_word_of_eval_data_is_evaluated_on(words, data, sets):
         "train1.txt --eval_data test.txt train2.txt",
         "d/a.txt --eval_data val/a.txt d/b.txt",
         "a.txt --eval_data org/held org2/more",
+        "chat.jsonl --eval_data sql_val.jsonl sql_train.jsonl",
+        "a/train.jsonl --eval_data b/val.jsonl b/train.jsonl",
     ],
 )
 def test_a_word_that_may_be_either_is_refused(words):

@@ -11,14 +11,15 @@ _TELLING_CHARACTERS = 3  # that names must share at their start or their end
 
 def check_are_one_pattern(words: Sequence[str], data: Sequence[str]) -> None:
     """Refuses `words` unless they have something in common that sets them apart from `data`."""
-    from launcher.data.splits import HELD_OUT_WORD  # numpy and pyarrow take a moment to import
+    from launcher.data.splits import split_named_in  # numpy and pyarrow take a moment to import
 
     paths, others = ([Path(os.path.abspath(w)) for w in each] for each in (words, data))  # noqa: PTH100
     folder = Path(os.path.commonpath(paths))
-    if folder != Path.cwd() and HELD_OUT_WORD.fullmatch(folder.name):
+    if folder != Path.cwd() and split_named_in(folder.name) in ("validation", "test"):
         return
     is_their_own = not any(each.is_relative_to(folder) for each in (Path.cwd(), *others))
-    if others and (is_their_own or _share_a_name(paths, others)):
+    is_like_training_data = any(split_named_in(path.name) == "train" for path in paths[1:])
+    if others and not is_like_training_data and (is_their_own or _share_a_name(paths, others)):
         return
     raise LauncherError.of(
         "usage",
