@@ -45,6 +45,18 @@ def test_any_delimiter_and_whatever_stands_above_the_header(load, name, delimite
     assert ("a title above the header" in str(remarks(data, "rows-skipped"))) == has_a_title
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("a.csv", "q,a\nWhy?,So\nprompt,completion\nx,y\n", "look like a table too"),
+        ("a.json", '{"text": "about", "data": [{"text": "a"}]}', "hold its rows under data"),
+    ],
+)
+def test_a_guess_that_could_lose_rows_is_refused(load, name, content, problem):
+    with pytest.raises(LauncherError, match=problem):
+        load(name, content)
+
+
 def test_one_column_keeps_its_semicolons_and_a_value_is_no_header(load):
     assert marked(load("a.csv", "Notes\n\ntext\na;b\n", 4)) == ["a[;b<eos>]"]
     with pytest.raises(LauncherError, match="the columns are kind, body"):

@@ -58,7 +58,9 @@ def test_columns_that_set_no_token_apart_change_nothing(load):
         "special_tokens_mask": [1, 0, 0, 1],
         "length": 3,
         "weight": 1.0,
-        "loss": 2.31,
+        "loss": 0,
+        "molecular_weight": 180.1,
+        "is_train": True,
         "label": 1,
     }
     assert marked(data := load("a.jsonl", jsonl([row]))) == ["<start>[<end><eos>]"]

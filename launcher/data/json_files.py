@@ -45,14 +45,22 @@ def read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
 
 def _key_of_the_rows(value: _Value, path: Path, trainable: ColumnSets) -> str | None:
     """The key under which a file's only object holds its rows, unless it is a row itself."""
-    if not isinstance(value.parsed, dict) or matched_columns(value.parsed, trainable):
+    if not isinstance(value.parsed, dict):
         return None
     firsts = {
         key: each[0]
         for key, each in value.parsed.items()
         if isinstance(each, list) and each and isinstance(each[0], dict)
     }
-    keys = [key for key, row in firsts.items() if matched_columns(row, trainable)] or list(firsts)
+    keys = [key for key, row in firsts.items() if matched_columns(row, trainable)]
+    if matched_columns(value.parsed, trainable):
+        # A chat's turns may have a column's name too, such as `text`.
+        for key in keys:
+            if not matched_columns([key], trainable):
+                problem = f"this object may be one row, or hold its rows under {key}"
+                raise refusal_at(path, value.line, problem, "save the rows alone, as a list")
+        return None
+    keys = keys or list(firsts)
     if len(keys) > 1:
         problem = f"this object holds several lists of rows: {', '.join(keys)}"
         raise refusal_at(path, value.line, problem, "save each in a file of its own")

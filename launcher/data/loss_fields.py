@@ -9,11 +9,18 @@ from launcher.data.rows import Row, as_written
 # Each of these leaves its row or turn untrained when it has the value that is given here.
 _SWITCHES = {
     **dict.fromkeys(["weight", "loss_weight", "sample_weight", "loss", "loss_mask"], False),
-    **dict.fromkeys(["train", "training", "trainable", "has_loss", "compute_loss"], False),
+    **dict.fromkeys(
+        ["train", "training", "trainable", "is_train", "has_loss", "compute_loss"], False
+    ),
     **dict.fromkeys(["masked", "ignore", "skip", "exclude"], True),
 }
 _ABOUT_THE_LOSS = re.compile(r"mask(s|ed)?|weights?|loss|train(ed|ing|able)?|learn|ignored?")
 _NAMES_WHAT_IS_TRAINED = re.compile(r"mask|train_(on|detail).*|.*_to_train")
+# Any other weight, such as `molecular_weight`, is a fact about the row's subject.
+_A_FACTOR_OF_THE_LOSS = re.compile(
+    r"((sample|example|row|turn|message|token|label|class|loss|train(ing)?|importance|data)_)?weights?"
+    r"|.*masks?"
+)
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _RENAME = "if it means something else, rename it or take it out"
 
@@ -30,7 +37,8 @@ def take_switches(row: Row, fields: dict[str, Any], *, of_a_turn: bool = False) 
         truth = truth_of(value)
         if not as_written(value).strip() or value == []:
             continue
-        if name in _SWITCHES and truth is not None:
+        is_a_score = name == "loss" and not of_a_turn and as_written(value).lower() not in _TRUTHS
+        if name in _SWITCHES and truth is not None and not is_a_score:
             switches[name] = truth != _SWITCHES[name]
             del fields[name]
         elif _could_steer(name, value) or (of_a_turn and name in _SWITCHES):
@@ -68,4 +76,4 @@ def _could_steer(name: str, value: Any) -> bool:
         return True
     if isinstance(value, list):
         return not all(isinstance(each, str) for each in value)
-    return bool(re.search("(weight|mask)s?$", name)) and number_of(value) not in (None, 1)
+    return bool(_A_FACTOR_OF_THE_LOSS.fullmatch(name)) and number_of(value) not in (None, 1)
