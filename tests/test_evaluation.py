@@ -15,6 +15,7 @@ from pytest import approx
 from training import _train, assert_sharded, attempt, load, mean_loss, train
 
 import launcher as api
+from launcher.runs.folder import RunFolder
 from launcher.train.learner import Learner
 
 
@@ -69,6 +70,15 @@ def test_a_lost_best_is_refused_with_advice_that_loses_nothing(groups, finished,
     assert found.code == code and "overwrite" not in found.hint and weights_of(run) == best
     assert resume(groups(2), run, max_steps=steps, load_best_model_at_end=False) == 0
     assert weights_of(run) != best and not record(run).get("best_step")
+
+
+def test_the_best_is_kept_after_a_stop_and_when_evaluation_is_turned_off(groups, finished):
+    (run, _), best = finished, weights_of(finished[0])
+    assert "would replace the best one" in str(resume(groups(2), run, eval_steps=0))
+    RunFolder(run).update_record(status="stopped", best_step=None)
+    shutil.rmtree(run / "checkpoints/step-1")
+    assert resume(groups(2), run, max_steps=4).diagnostics[0].code == "best-not-kept"
+    assert weights_of(run) == best
 
 
 def test_a_branch_whose_origin_is_gone_keeps_its_best_model(groups, finished, tmp_path):

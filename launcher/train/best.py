@@ -63,14 +63,21 @@ def objections_of_the_best(
     """Refuses a resume that would put another model in the place of the best one."""
     manifest, record = checkpoint.manifest(), run.folder.record() or {}
     step = (manifest.get("best") or {}).get("step")
-    if not (run.recipe.load_best_model_at_end and step):
+    recipe = run.recipe
+    if not recipe.load_best_model_at_end:
+        is_set_aside = recipe.origin("load_best_model_at_end") == recipe.origin("eval_steps")
+        if is_set_aside and record.get("best_step") and not has_steps_left:
+            message = f"without evaluations, the last step would replace the best one, {step}"
+            yield error("other-job", message, hint=f"keep --eval_steps, or {_TAKE_THE_LAST}")
+        return
+    if not step:
         return
     if not has_steps_left and Best.on(run.data.evaluation, manifest).step is None:
         message = f"step {step} was the best on other evaluation data, and no step is left"
         hint = f"keep the earlier evaluation data, raise --max_steps, or {_TAKE_THE_LAST}"
         yield error("other-job", message, hint=hint)
         return
-    if has_steps_left and record.get("best_step") != step:  # `model/` is not at stake
+    if has_steps_left and not run.folder.model.exists():  # no result is at stake
         return
     folders = [run.folder.checkpoints, checkpoint.path.parent]
     if origin := record.get("branched_from"):
