@@ -56,7 +56,7 @@ def _key_of_the_rows(value: _Value, path: Path, trainable: ColumnSets) -> str | 
     if matched_columns(value.parsed, trainable):
         # A chat's turns may have a column's name too, such as `text`.
         for key in keys:
-            if not matched_columns([key], trainable):
+            if not any(key.lower() in columns for columns in trainable):
                 problem = f"this object may be one row, or hold its rows under {key}"
                 raise refusal_at(path, value.line, problem, "save the rows alone, as a list")
         return None

@@ -9,9 +9,8 @@ from launcher.data.rows import Row, as_written
 # Each of these leaves its row or turn untrained when it has the value that is given here.
 _SWITCHES = {
     **dict.fromkeys(["weight", "loss_weight", "sample_weight", "loss", "loss_mask"], False),
-    **dict.fromkeys(
-        ["train", "training", "trainable", "is_train", "has_loss", "compute_loss"], False
-    ),
+    **dict.fromkeys(["train", "training", "trainable", "is_train"], False),
+    **dict.fromkeys(["has_loss", "compute_loss"], False),
     **dict.fromkeys(["masked", "ignore", "skip", "exclude"], True),
 }
 _ABOUT_THE_LOSS = re.compile(r"mask(s|ed)?|weights?|loss|train(ed|ing|able)?|learn|ignored?")

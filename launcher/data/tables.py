@@ -26,9 +26,7 @@ def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
     width = len(_names(_cells("".join(head[above : above + 1]), delimiter)))
     if sum(len(title) == width > 1 for title in titles) > 1:
         problem = "this line looks like the header, but the lines above it look like a table too"
-        raise refusal_at(
-            path, above + 1, problem, "keep one table in a file, with its header first"
-        )
+        raise refusal_at(path, above + 1, problem, "keep one table in a file, header first")
     for number, (text, title) in enumerate(zip(head, titles, strict=False), start=1):
         if title and not _EXCELS_DELIMITER.fullmatch(text):
             yield lines.row({}, number, passed_over="a title above the header")
