@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 HIDDEN = "***"
 
 # pad_token and max_tokens are no secrets, so a token or a key counts only beside such a word.
-_SERVICE = "access|api|auth|bearer|gh|github|gitlab|hf|hub|huggingface|session|slack|wandb"
+_SERVICE = (
+    "access|api|auth|bearer|bot|client|refresh|session|tracking|anthropic|aws|azure|clearml|comet"
+    "|databricks|gh|github|gitlab|hf|hub|huggingface|kaggle|mlflow|neptune|openai|slack|wandb"
+)
 _SECRET_NAME = re.compile(
     rf"token|(.*_)?(({_SERVICE})_?(token|key)|(secret|private)_?key|passw(or)?d|secret)"
 )
@@ -22,12 +25,12 @@ _IN_A_QUERY = re.compile(
     r"([?&](?:[\w-]*[_-])?(?:token|sig|signature|password|secret|api_?key)=)[^\s&\"']+",
     re.IGNORECASE,
 )
-_HUB_TOKEN = re.compile(r"\b(hf_)[A-Za-z0-9]{30,}\b")
+_API_TOKEN = re.compile(r"\b(hf_|ghp_|sk-(?:[a-z0-9]{2,8}-){0,2})[A-Za-z0-9]{30,}[\w-]*")
 
 
 def redact(text: str) -> str:
-    """Hides what is a secret by its form: the credentials in a URL, and a Hub token."""
-    for pattern in (_PASSWORD, _TOKEN_AS_USER, _IN_A_QUERY, _HUB_TOKEN):
+    """Hides what is a secret by its form: the credentials in a URL, and a service's token."""
+    for pattern in (_PASSWORD, _TOKEN_AS_USER, _IN_A_QUERY, _API_TOKEN):
         text = pattern.sub(_without_the_secret, text)
     return text
 

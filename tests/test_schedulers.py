@@ -155,8 +155,6 @@ def test_the_kubernetes_example_fits_the_api_and_the_launcher():
 def test_a_job_does_not_resume_the_run_in_a_folder_that_nobody_named(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     job = ["train", "d.txt", "--model", "m"]
-    assert main(["slurm", *job]) == 0
-    folder = tmp_path / read_job(parse(job[1:], "train"), "train")[1].output_dir
-    (folder / "checkpoints/step-2").mkdir(parents=True)
-    assert main(["slurm", *job]) == 2 and "would resume the run" in capsys.readouterr().err
-    assert main(["slurm", *job, "--output_dir", str(folder)]) == 0
+    assert main(["slurm", *job]) == 2 and "error[default-folder]" in capsys.readouterr().err
+    assert main(["slurm", *job, "--output_dir", "out"]) == 0
+    assert main(["slurm", *job, "--run_name", "first"]) == 0

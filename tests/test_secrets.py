@@ -58,6 +58,9 @@ def test_a_tokenizers_tokens_are_no_secrets():
     "command",
     [
         f"run x.py --hub_token {SECRET}",
+        f"run x.py --openai_key {SECRET}",
+        f"run x.py --mlflow_tracking_token {SECRET}",
+        f"run x.py --judge sk-{SECRET}{'x' * 30}",
         f"run x.py --hub-token={SECRET}",
         f"run x.py --hub_tok {HUB_TOKEN}",
         f"run -m x --token {SECRET}",

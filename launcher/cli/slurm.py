@@ -14,7 +14,6 @@ from launcher.diagnostics import LauncherError, did_you_mean, warning
 from launcher.launch.allocation import RESERVED, allocate
 from launcher.launch.batch_script import batch_script
 from launcher.launch.request import gather_request
-from launcher.runs.folder import RunFolder
 
 _COMMANDS = ("train", "pretrain", "run", "doctor")
 _USUAL = {  # for the help; any other option of sbatch is taken too
@@ -128,13 +127,9 @@ def _request_of(command: str, words: list[str]) -> Request:
     request, recipe = train.read_job(train.parse(words, task), task)
     if not recipe.resume:
         raise LauncherError.of("conflict", "a job that requeues itself must resume")
-    if not recipe.given("output_dir"):
-        if not recipe.run_name and RunFolder(Path(recipe.output_dir)).holds_results():
-            message = f"this job would resume the run in {recipe.output_dir}, the default folder"
-            hint = "pass --output_dir: that folder to continue it, or another to start afresh"
-            raise LauncherError.of("folder-taken", message, hint=hint)
-        message = f"this job will resume whatever run is in {recipe.output_dir}"
-        terminal.report([warning("default-folder", message, hint="pass --output_dir")])
+    if not (recipe.given("output_dir") or recipe.run_name):
+        message = f"this job would resume whatever run is in {recipe.output_dir} when it starts"
+        raise LauncherError.of("default-folder", message, hint="pass --output_dir or --run_name")
     return request
 
 

@@ -172,7 +172,7 @@ CODES = {
         "no-time": "The time limit ends before any training",
         "little-time": "The time limit leaves little room before the warning",
         "secret": "A token or a password would be written into the batch script",
-        "default-folder": "The job writes to the default run folder",
+        "default-folder": "The job names no run folder, and could resume another job's run",
     },
     "The server": {
         "unauthorized": "The token is missing or wrong",
