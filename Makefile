@@ -58,7 +58,9 @@ test: lint
 quick: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/$(PYTEST) -m "not gpu and not ranks" $(ARGS)
 
+# Without a GPU every one of them would be skipped, and the target would pass.
 test-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import torch; assert torch.cuda.device_count(), "torch finds no GPU"'
 	$(BIN)/$(PYTEST) -m gpu $(ARGS)
 
 # The lowest versions that pyproject.toml admits, and the newest. Each takes several GB.

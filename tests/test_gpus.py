@@ -19,6 +19,7 @@ from launcher.config.profile import shipped_profiles
 from launcher.doctor import examination
 from launcher.fsdp import placement
 from launcher.planning import hardware
+from launcher.train import compiler
 from launcher.train import run as training
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
@@ -86,7 +87,7 @@ def test_auto_backs_off_from_the_allocators_own_error(pairs, tmp_path):
 
 
 def _as_a_t4():
-    placement.has_bf16 = hardware.has_bf16 = lambda *_: False
+    placement.has_bf16 = hardware.has_bf16 = compiler.has_bf16 = lambda *_: False
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -124,3 +125,19 @@ def test_a_missing_compiler_is_found_before_the_weights_load(model, pairs, tmp_p
     assert done.status == 2 and not (tmp_path / "loaded").exists(), done.output
     assert f"error[no-compiler]: {': '.join(setting)} needs" in done.output
     assert "Failed to find C compiler" in done.output
+
+
+def _with_a_full_gpu():
+    def compile_graph(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph
+
+
+@pytest.mark.parametrize(
+    ("before", "code"), [(_with_a_full_gpu, "out-of-memory"), (_as_a_t4, "cannot-work")]
+)
+def test_the_compiler_is_not_blamed_for_the_gpu(model, pairs, tmp_path, before, code):
+    words = [pairs, "--model", model, "--fsdp_version=2", "--mixed_precision=bf16"]
+    done = launcher("train", *words, "--param_dtype=bf16", "--output_dir", tmp_path, before=before)
+    assert done.status and f"error[{code}]" in done.output, done.output

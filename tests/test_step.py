@@ -118,12 +118,12 @@ def _events_of_two_steps(data, options):
     return share_of(learner), events, others, on_the_host.count
 
 
-@pytest.mark.parametrize("way", ["fused", "muon", "fp16"])
+@pytest.mark.parametrize("way", ["fused", "fsdp1", "unsharded", "muon", "8-bit", "fp16"])
 def test_the_host_waits_once_a_step_with_the_next_batch_on_its_way(groups, model, pairs, way):
     if groups(2).device == "cpu":
         pytest.skip("CPU ranks have no device to wait for")
     options = {"model": model, "device": "cuda", "mixed_precision": "bf16", **WAYS[way]}
-    options |= {"batch_size": 2, "max_steps": 5}
+    options |= {"batch_size": 2, "max_steps": 3}
     for share, *seen in groups(2).run(_events_of_two_steps, pairs, options):
-        assert share == approx(0.5, abs=0.02)
-        assert seen == [["sent", "wait", "sent", "wait"], [], 0]
+        assert share == approx(1 if way == "unsharded" else 0.5, abs=0.02)
+        assert seen == [["sent", "wait", "wait"], [], 0]  # step 3's batch precedes step 2's wait

@@ -1,5 +1,7 @@
 """The pinned host memory that offload uses, which torch rounds up to a power of two a block."""
 
+import re
+
 import torch
 
 from launcher.config.settings import Settings
@@ -28,6 +30,12 @@ def avoid_rounding(settings: Settings) -> None:
 
 def bytes_lost_to_rounding(size: int, settings: Settings) -> int:
     """Returns what the allocator adds to a block of `size` bytes."""
-    if size < 1 or (can_avoid_rounding(settings) and size > _THRESHOLD_MIB * 2**20):
+    if size < 1 or (can_avoid_rounding(settings) and size > _threshold_mib() * 2**20):
         return 0
     return (1 << (size - 1).bit_length()) - size
+
+
+def _threshold_mib() -> int:
+    """Returns the threshold that the user has set, or else ours."""
+    given = re.search(rf"{_OPTION}:(\d+)", torch._C._accelerator_getAllocatorSettings())
+    return int(given[1]) if given else _THRESHOLD_MIB

@@ -49,7 +49,7 @@ class Failure:
         if full := full_disk(raised):
             return cls(1, full.diagnostics, rank, machine)
         said = traceback.format_exception_only(raised)[0].strip()[:1000]
-        code = "out-of-memory" if _is_out_of_memory(raised) else "rank-failed"
+        code = "out-of-memory" if is_out_of_memory(raised) else "rank-failed"
         return cls(
             *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
             stack=redact("".join(traceback.format_exception(raised))),
@@ -78,11 +78,11 @@ class Failure:
         return json.dumps({"status": self.status, **self.fields()})
 
 
-def _is_out_of_memory(raised: BaseException) -> bool:
+def is_out_of_memory(raised: BaseException) -> bool:
     """Whether it, or what it was raised from, tells of a failed allocation."""
     if _OUT_OF_MEMORY.search(traceback.format_exception_only(raised)[0]):
         return True
-    return raised.__cause__ is not None and _is_out_of_memory(raised.__cause__)
+    return raised.__cause__ is not None and is_out_of_memory(raised.__cause__)
 
 
 def full_disk(raised: BaseException) -> RunError | None:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 
 from launcher.diagnostics import LauncherError
+from launcher.fsdp.placement import has_bf16
 from launcher.fsdp.ranks import from_every_rank
 from launcher.model.blueprint import Blueprint
+from launcher.runs.failure import is_out_of_memory
 from launcher.train.lean_adamw import try_an_update
 
 _TOOLS = {"cuda": "Triton, a C compiler and Python's headers", "cpu": "a C++ compiler"}
@@ -25,6 +27,10 @@ def check_compiler(blueprint: Blueprint) -> None:
         )
     in_8_bits, in_bf16 = recipe.optim == "adamw_8bit", recipe.param_dtype == "bf16"
     if (in_8_bits or in_bf16) and device == "cuda" and not settings.fsdp_offload_params:
+        if in_bf16 and not all(from_every_rank(has_bf16())):
+            message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
+            hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
+            raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
         _require(
             lambda: try_an_update(in_8_bits, torch.bfloat16 if in_bf16 else torch.float32),
             "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16",
@@ -37,7 +43,10 @@ def _require(trial: Callable[[], object], setting: str, hint: str) -> None:
     try:
         trial()
     except RuntimeError as raised:  # dynamo wraps whatever its backend raises in one
-        cause = next(line for line in str(raised).splitlines() if not line.endswith("raised:"))
+        if is_out_of_memory(raised):
+            raise
+        lines = (line for line in str(raised).splitlines() if not line.endswith("raised:"))
+        cause = next(lines, repr(raised))
         failure = f"{setting} needs torch.compile, which fails on {socket.gethostname()}: {cause}"
     if message := next(filter(None, from_every_rank(failure)), None):
         raise LauncherError.of("no-compiler", message, hint=hint)
