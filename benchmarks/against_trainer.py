@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks import materials
-from launcher.fsdp.placement import DTYPES, has_bf16
+from launcher.distributed.device import DTYPES, has_bf16
 from launcher.runs.folder import RunFolder
 from launcher.terminal import print_table
 

@@ -13,11 +13,11 @@ from torch.multiprocessing import start_processes
 
 from benchmarks import materials
 from launcher.cli.train import parse, read_job
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.hardware import place_request
-from launcher.fsdp.ranks import across_ranks, leave_ranks
-from launcher.fsdp.watch import Watch
+from launcher.distributed.device import place_request
+from launcher.distributed.utils import all_gather_numbers, destroy_distributed
+from launcher.distributed.watchdog import Watchdog
 from launcher.model.build import build_model
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.train.learner import Learner
 from launcher.train.preparation import prepare_run
 from launcher.train.result import save_result
@@ -37,7 +37,7 @@ def _peak_during(action: Callable[[], Any]) -> tuple[Any, int]:
     """Its result, and the largest rank's peak above what it held before."""
     Path("/proc/self/clear_refs").write_text("5")
     before, result = _status("VmRSS"), action()
-    return result, int(max(across_ranks(_status("VmHWM") - before)[0]))
+    return result, int(max(all_gather_numbers(_status("VmHWM") - before)[0]))
 
 
 def _measure(task: Any, model: Path, scratch: Path) -> str:
@@ -50,7 +50,7 @@ def _measure(task: Any, model: Path, scratch: Path) -> str:
     learner, loading = _peak_during(
         lambda: Learner(build_model(run.blueprint, run.weights), accelerator)
     )
-    with Watch(run.folder.log(accelerator.process_index), 600) as watch:
+    with Watchdog(run.folder.log(accelerator.process_index), 600) as watch:
         _, saving = _peak_during(lambda: save_result(run, learner, watch))
     census, config = run.census, run.blueprint.stored.config
     bound = 4 * (2 * max(census.blocks) + census.vocabulary * config.hidden_size)
@@ -71,7 +71,7 @@ def _rank(rank: int, scratch: Path) -> None:
         for task in ("train", "pretrain"):
             said = _measure(task, scratch / family, scratch)
             print(said, flush=True) if rank == 0 else None
-    leave_ranks()
+    destroy_distributed()
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
     from torch import nn
 
-    from launcher.fsdp.observe import Observation
+    from launcher.parallel.observe import Observation
     from launcher.scripts.resumable import Resumable
 
 __all__ = ["LauncherError", "Run", "Settings", "VerificationError"]
@@ -57,8 +57,8 @@ def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
 
     What a plugin cannot hold is refused by name, and only `accelerator` shards on CPU ranks.
     """
-    from launcher.fsdp.placement import count_gpus, place
-    from launcher.fsdp.plugin import build_plugin, refuse_what_a_plugin_cannot_hold
+    from launcher.distributed.device import count_gpus, place
+    from launcher.parallel.plugin import build_plugin, refuse_what_a_plugin_cannot_hold
 
     if not settings.use_fsdp:
         raise LauncherError.of("no-fsdp", "these settings have FSDP off", hint="pass use_fsdp=True")
@@ -78,9 +78,9 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     """
     from accelerate import Accelerator
 
-    from launcher.fsdp.accelerator import ShardingAccelerator
-    from launcher.fsdp.agreement import check_machines_agree, check_ranks_agree
-    from launcher.fsdp.hardware import place_request, with_this_machines_gpus
+    from launcher.distributed.device import place_request, with_this_machines_gpus
+    from launcher.parallel.accelerator import ShardingAccelerator
+    from launcher.parallel.verify import check_machines_agree, check_ranks_agree
 
     theirs = inspect.signature(Accelerator).parameters.keys() - KEYS_BY_ANY_NAME.keys()
     theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
@@ -101,8 +101,8 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
 
 def verify(model: nn.Module, settings: Settings) -> Observation:
     """What the prepared model really does, or `VerificationError`. Call it on every rank."""
-    from launcher.fsdp import verify as verification
-    from launcher.fsdp.placement import count_gpus, place
+    from launcher.distributed.device import count_gpus, place
+    from launcher.parallel import verify as verification
 
     verdict = verification.verify(model, place(settings, count_gpus()).settings)
     if speaks_for_all():
@@ -127,7 +127,7 @@ def resumable(
 
     `others` are saved too, such as a scheduler. Each has `state_dict` and `load_state_dict`.
     """
-    from launcher.fsdp.accelerator import ShardingAccelerator
+    from launcher.parallel.accelerator import ShardingAccelerator
     from launcher.scripts.resumable import supervised_loop
 
     if not (isinstance(accelerator, ShardingAccelerator) and accelerator.trained):

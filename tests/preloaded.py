@@ -8,7 +8,7 @@ from launcher.extras import hide_from_transformers
 
 gc.disable()
 # Importing these starts CUDA where there is a GPU, and no forked process could then use it.
-if import_module("launcher.fsdp.placement").count_gpus():
+if import_module("launcher.distributed.device").count_gpus():
     hide_from_transformers("torchao")
 else:
     import_module("bitsandbytes")  # peft imports it for any adapter

@@ -20,8 +20,8 @@ from training import _train, attempt, cut_back, sharding, train
 import launcher as api
 from launcher.checkpoint.parts import ModelState, OptimizerState
 from launcher.checkpoint.store import CheckpointStore
-from launcher.fsdp.ranks import join_ranks
-from launcher.fsdp.watch import Watch
+from launcher.distributed.utils import init_distributed
+from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.train.learner import Learner
@@ -180,7 +180,7 @@ def _through_a_bare_store(folder, device):
         return (
             model,
             optimizer,
-            CheckpointStore(folder, parts, {"task": "mine"}, Watch(folder / "log", 60)),
+            CheckpointStore(folder, parts, {"task": "mine"}, Watchdog(folder / "log", 60)),
         )
 
     def step(model, optimizer):
@@ -189,7 +189,7 @@ def _through_a_bare_store(folder, device):
         optimizer.zero_grad()
         return model[0].weight.full_tensor()
 
-    join_ranks(api.resolve(), device)
+    init_distributed(api.resolve(), device)
     model, optimizer, store = build(0)
     step(model, optimizer)
     with store:

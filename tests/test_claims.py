@@ -11,10 +11,10 @@ from training import prepared
 import launcher
 from launcher.config.settings import SETTINGS
 from launcher.diagnostics import VerificationError
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.claims import CLAIMS, UNOBSERVABLE
-from launcher.fsdp.verify import verify
 from launcher.model.build import build_model
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.claims import CLAIMS, UNOBSERVABLE
+from launcher.parallel.verify import verify
 
 STRATEGY, POLICY = "fsdp_sharding_strategy", "fsdp_auto_wrap_policy"
 RECOMPUTE, COMPILED = {"fsdp_activation_checkpointing": True}, {"dynamo_backend": "eager"}

@@ -14,8 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.torch_version import TorchVersion
 
 from launcher.data.batches import collate
+from launcher.distributed import device, utils
 from launcher.doctor import speed
-from launcher.fsdp import accelerate_internals, pinned_memory, ranks
 from launcher.model import attention, fast_path
 from launcher.runs.failure import Failure
 from launcher.train.meters import peak_flops
@@ -106,7 +106,7 @@ def test_dropout_takes_the_loop(monkeypatch):
 def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one():
     state = SimpleNamespace(local_process_index=3)
     accelerator = SimpleNamespace(device=torch.device("cuda:0"), state=state, local_process_index=3)
-    with accelerate_internals.numbered_by_device(accelerator):
+    with accelerator.numbered_by_device(accelerator):
         assert state.local_process_index == 0
     assert state.local_process_index == 3
 
@@ -114,8 +114,8 @@ def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one():
 @pytest.mark.parametrize(("device", "left"), [("cuda", []), ("cpu", [True])])
 def test_an_exit_does_not_wait_for_nccl(monkeypatch, device, left):
     calls = []
-    monkeypatch.setattr(ranks, "leave_ranks", lambda: calls.append(True))
-    ranks._leave(device)
+    monkeypatch.setattr(utils, "leave_ranks", lambda: calls.append(True))
+    utils._leave(device)
     assert calls == left
 
 
@@ -181,5 +181,5 @@ def test_pinned_blocks_keep_their_size_where_that_is_safe(monkeypatch, version, 
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     monkeypatch.setattr(torch._C, "_accelerator_getAllocatorSettings", options.copy().pop, False)
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", options.append)
-    pinned_memory.avoid_rounding(settings_of("--fsdp_offload_params true"))
+    device.avoid_rounding(settings_of("--fsdp_offload_params true"))
     assert options[-1] == then

@@ -9,7 +9,7 @@ from launcher.config.layers import Layer, Merge
 from launcher.config.options import declared, option
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, Recipe
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp import agreement
+from launcher.parallel import verify
 from launcher.runs.saved import _layer
 from launcher.server import admission
 
@@ -36,9 +36,9 @@ def test_a_new_text_option_is_an_input_that_all_machines_share_and_a_resume_keep
     assert recipe.inputs() == [("glossary", "words.txt")]
     assert _layer(recipe.to_json(), NEW).get("glossary") == "words.txt"
     differs = {"glossary": "other.txt", "cache_dir": "other"}
-    monkeypatch.setattr(agreement, "from_every_rank", lambda mine: [mine, mine | differs])
+    monkeypatch.setattr(verify, "from_every_rank", lambda mine: [mine, mine | differs])
     with pytest.raises(LauncherError) as refusal:
-        agreement.check_ranks_agree(recipe)
+        verify.check_ranks_agree(recipe)
     assert [found.message.split()[0] for found in refusal.value.diagnostics] == ["glossary"]
 
 

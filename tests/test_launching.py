@@ -176,7 +176,7 @@ def _stop_with_a_slow_save():
 
 
 def _ignore_the_settings():
-    import launcher.fsdp.accelerator as module
+    import launcher.parallel.accelerator as module
 
     build = module.build_plugin
     module.build_plugin = lambda placement: (

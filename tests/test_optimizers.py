@@ -14,7 +14,7 @@ from launcher.checkpoint.copies import gathered
 from launcher.cli import main
 from launcher.data.mixing import Mixture
 from launcher.data.steps import DataOrder, Position
-from launcher.fsdp.ranks import from_every_rank
+from launcher.distributed.utils import all_gather_object
 
 BF16 = {"param_dtype": "bf16", "mixed_precision": "bf16"}
 KINDS = {
@@ -88,7 +88,7 @@ def _after_tiny_steps(pairs, options):
     state = [each for entry in learner.optimizer.state.values() for each in entry.values()]
     own = torch.cat([each.to_local().flatten().cpu() for each in weights.values()]).tolist()
     size = sum(each.nbytes for each in state) / run.census.parameters
-    return float(sum(moved) / max(len(moved), 1)), size, from_every_rank(own)
+    return float(sum(moved) / max(len(moved), 1)), size, all_gather_object(own)
 
 
 def test_bf16_takes_steps_below_its_precision_and_replicas_round_alike(groups, job, pairs):

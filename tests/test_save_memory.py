@@ -13,7 +13,7 @@ from training import batches_of, learner_of, sharding
 
 from launcher.checkpoint.parts import OptimizerState
 from launcher.checkpoint.store import CheckpointStore
-from launcher.fsdp.watch import Watch
+from launcher.distributed.watchdog import Watchdog
 
 BLOCKS = 24
 
@@ -50,7 +50,7 @@ def _allocated_by_a_save(data, options, folder):
     run, learner = learner_of(data, options)
     learner.step(batches_of(run, learner, 4), 100, rate=0.0)
     parts = {"model": learner.weights, "adam": OptimizerState(learner.model, learner.optimizer)}
-    store = CheckpointStore(folder, parts, {}, Watch(folder / "log", 60))
+    store = CheckpointStore(folder, parts, {}, Watchdog(folder / "log", 60))
     with store, Allocations() as counted:
         store.save(1, {})
     observed = learner.accelerator.verdicts[-1].observed

@@ -21,7 +21,7 @@ from training import (
 )
 
 from launcher.diagnostics import VerificationError
-from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.parallel.accelerator import ShardingAccelerator
 
 versions = pytest.mark.parametrize("version", [1, 2])
 strategies = pytest.mark.parametrize("strategy", STRATEGIES)

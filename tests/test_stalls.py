@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import launcher
+from launcher.distributed.watchdog import Stall, blame
 from launcher.launch import failures, lookout
 from launcher.launch.work import Work
 from launcher.runs.folder import RunFolder
-from launcher.runs.stalls import Stall, blame
 
 WAITS = Stall("1", 60, "nccl:all_reduce number 7", ["loop.py:1 in step"])
 BUSY = Stall("1", 60, None, ["mine.py:3 in read"])

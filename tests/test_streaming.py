@@ -11,11 +11,11 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from training import attempt, learner_of, load, prepared, train
 
 from launcher.checkpoint.copies import gathered
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.watch import Watch
+from launcher.distributed.watchdog import Watchdog
 from launcher.model import random_weights
 from launcher.model.build import build_model
 from launcher.model.tensor_files import TensorFiles, write_tensor_files
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.train.learner import Learner
 from launcher.train.result import save_result
 
@@ -70,7 +70,7 @@ def _peaks(text, options, task):
     with starting, patch.object(random_weights, "_SMALLEST_GROUP", 1):
         learner = Learner(build_model(run.blueprint, run.weights), accelerator)
     saving.track_external(*(each.detach() for each in learner.model.parameters()))
-    with saving, Watch(run.folder.log(accelerator.process_index), 60) as watch:
+    with saving, Watchdog(run.folder.log(accelerator.process_index), 60) as watch:
         save_result(run, learner, watch)
     peaks = (
         each.get_tracker_snapshot("peak")[next(learner.model.parameters()).device]["Total"]

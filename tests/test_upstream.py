@@ -18,7 +18,7 @@ from torch.distributed.fsdp import _unshard_param_utils
 import launcher
 from launcher.config.profile import FOREIGN_KEYS
 from launcher.config.settings import KEYS_BY_ANY_NAME, SECTION_PREFIXES
-from launcher.fsdp.plugin import TORCH_STRATEGIES
+from launcher.parallel.plugin import TORCH_STRATEGIES
 
 KNOWN = {*KEYS_BY_ANY_NAME, *FOREIGN_KEYS, *SECTION_PREFIXES}
 

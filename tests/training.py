@@ -17,9 +17,9 @@ from launcher.cli.train import parse, read_job
 from launcher.data.mixing import Mixture
 from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.hardware import place_request, with_this_machines_gpus
+from launcher.distributed.device import place_request, with_this_machines_gpus
 from launcher.model.build import build_model
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.train.learner import Learner
 from launcher.train.preparation import prepare_run
 from launcher.train.run import run_on_this_rank

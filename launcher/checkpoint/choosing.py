@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from launcher.checkpoint.identity import Objections
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, warning
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank
+from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0
 from launcher.runs.checkpoints import Checkpoint
 
 
@@ -22,17 +22,17 @@ class Choice:
 def shared_damage(checkpoint: Checkpoint) -> str | None:
     """Returns what is wrong with it. Call on every rank, if there are any: they share the work."""
     share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return next(filter(None, from_every_rank(checkpoint.damage(*share))), None)
+    return next(filter(None, all_gather_object(checkpoint.damage(*share))), None)
 
 
 def first_sound_checkpoint(candidates: Sequence[Checkpoint], objections: Objections) -> Choice:
     """Changes nothing. Call on every rank, if there are any."""
     damaged = {}
-    for checkpoint in from_first_rank(candidates):
+    for checkpoint in broadcast_object(candidates):
         if damage := shared_damage(checkpoint):
             damaged[checkpoint] = f"{checkpoint.path.name} is damaged: {damage}"
             continue
-        remarks = from_first_rank(list(objections(checkpoint)) if is_first_rank() else [])
+        remarks = broadcast_object(list(objections(checkpoint)) if is_rank0() else [])
         if has_errors(remarks):
             raise LauncherError(*remarks)
         passed = (

@@ -15,8 +15,8 @@ from launcher.checkpoint.identity import START_OVER, Objections
 from launcher.checkpoint.recording import open_record, recording_failure, resume_note
 from launcher.config.recipe_rules import run_of
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
+from launcher.distributed.device import Placement
+from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
 from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
 from launcher.runs.files import check_replaceable
@@ -51,11 +51,11 @@ def claim_folder(
     **facts: Any,
 ) -> Iterator[Claim]:
     """Call on every rank. `facts` go into run.json."""
-    if from_first_rank(_is_a_restart(folder)):
+    if broadcast_object(_is_a_restart(folder)):
         intent = replace(intent, resume=True, overwrite=False)
     with ExitStack() as stack:
-        on_first_rank(lambda: stack.enter_context(folder.locked()))
-        on_first_rank(lambda: check_folder_is_free(folder, intent))
+        run_on_rank0(lambda: stack.enter_context(folder.locked()))
+        run_on_rank0(lambda: check_folder_is_free(folder, intent))
         if refusal := unshared(folder):
             raise LauncherError(refusal)
         choice = (
@@ -63,8 +63,8 @@ def claim_folder(
             if intent.resume
             else Choice()
         )
-        origin = from_first_rank(_origin(folder, intent))
-        terminal.report(choice.remarks if is_first_rank() else ())
+        origin = broadcast_object(_origin(folder, intent))
+        terminal.report(choice.remarks if is_rank0() else ())
 
         def start() -> None:
             _make_way(folder, intent, choice)
@@ -79,10 +79,10 @@ def claim_folder(
 
         @cache
         def begin() -> None:
-            on_first_rank(start)
+            run_on_rank0(start)
             stack.enter_context(recording_failure(folder))
 
-        if not from_first_rank(intent.resume and folder.holds_results()):
+        if not broadcast_object(intent.resume and folder.holds_results()):
             begin()  # so that a failure to load is recorded too
         yield Claim(choice.checkpoint, origin, begin)
 
@@ -178,11 +178,11 @@ def _is_a_restart(folder: RunFolder) -> bool:
 
 def unshared(folder: RunFolder) -> Diagnostic | None:
     """Call on every rank."""
-    probe = folder.path / f".probe-{from_first_rank(uuid.uuid4().hex)}"
-    on_first_rank(probe.touch)
+    probe = folder.path / f".probe-{broadcast_object(uuid.uuid4().hex)}"
+    run_on_rank0(probe.touch)
     # Listing the folder makes a network file system look again.
-    seen = from_every_rank(folder.path.is_dir() and probe in list(folder.path.iterdir()))
-    on_first_rank(probe.unlink)
+    seen = all_gather_object(folder.path.is_dir() and probe in list(folder.path.iterdir()))
+    run_on_rank0(probe.unlink)
     if all(seen):
         return None
     message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder.path}"

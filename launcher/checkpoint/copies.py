@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.ranks import is_first_rank
+from launcher.distributed.utils import is_rank0
 
 _STRIP_ELEMENTS = 2**22
 _copies = WeakTensorKeyDictionary()
@@ -40,16 +40,16 @@ def gathered(
         wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
         if isinstance(tensor, DTensor) and is_first_holder(tensor):
             return _gather_in_strips(tensor, wanted)
-        return tensor.to("cpu", wanted, copy=tensor not in _copies) if is_first_rank() else None
+        return tensor.to("cpu", wanted, copy=tensor not in _copies) if is_rank0() else None
 
     whole_state = tree_map_only(torch.Tensor, gather, state)
-    return whole_state if is_first_rank() else {}
+    return whole_state if is_rank0() else {}
 
 
 def _gather_in_strips(tensor: DTensor, dtype: torch.dtype) -> torch.Tensor | None:
     """A gather holds its result twice, on every rank. So a matrix comes some columns at a time."""
     mesh, placements = tensor.device_mesh, tensor.placements
-    whole = torch.empty(tensor.shape, dtype=dtype) if is_first_rank() else None
+    whole = torch.empty(tensor.shape, dtype=dtype) if is_rank0() else None
     last_is_split = any(getattr(each, "dim", None) == tensor.ndim - 1 for each in placements)
     strips = 1 if last_is_split else math.ceil(tensor.numel() / _STRIP_ELEMENTS)
     columns = [(Ellipsis, slice(None))[: tensor.ndim + 1]]
@@ -82,7 +82,7 @@ def split_like(entry: Any, whole: Any) -> Any:
 
 def is_first_holder(value: Any) -> bool:
     if not isinstance(value, DTensor):
-        return is_first_rank()
+        return is_rank0()
     places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=True)
     return not any(index for index, placement in places if placement.is_replicate())
 

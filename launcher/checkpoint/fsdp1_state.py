@@ -15,7 +15,7 @@ from torch.distributed.fsdp import _optim_utils, _state_dict_utils
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from launcher.checkpoint.copies import is_first_holder, on_the_host, with_local
-from launcher.fsdp.units import plain_name
+from launcher.parallel.units import plain_name
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.config.options import Options
 from launcher.diagnostics import Diagnostic, VerificationError, note
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import is_first_rank
+from launcher.distributed.device import Placement
+from launcher.distributed.utils import is_rank0
 from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
@@ -21,7 +21,7 @@ from launcher.versions import library_versions
 
 def record(folder: RunFolder, **changes: Any) -> None:
     """Any rank may call it."""
-    if is_first_rank():
+    if is_rank0():
         folder.update_record(**changes)
 
 

@@ -17,8 +17,8 @@ from launcher.checkpoint.copies import gathered, own_shards
 from launcher.checkpoint.identity import Identity
 from launcher.checkpoint.parts import Stateful
 from launcher.diagnostics import LauncherError, RunError
-from launcher.fsdp.ranks import from_every_rank, is_first_rank, patient_group
-from launcher.fsdp.watch import Watch
+from launcher.distributed.utils import all_gather_object, io_group, is_rank0
+from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     TENSORS,
@@ -35,13 +35,13 @@ class CheckpointStore:
     folder: Path
     parts: Mapping[str, Stateful]
     identity: Identity
-    watch: Watch
+    watch: Watchdog
     sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
     keep: int = 0  # the newest so many; 0 keeps all
     describe: Callable[[Path], None] = Path.mkdir  # on rank 0: adds files that hold no state
 
     def __enter__(self) -> Self:
-        self._group = patient_group()  # and apart, so that a save cannot interleave with training
+        self._group = io_group()  # and apart, so that a save cannot interleave with training
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
         return self
@@ -103,13 +103,13 @@ class CheckpointStore:
             writer = Writer(folder / TENSORS, self.watch)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
-            elif is_first_rank():
+            elif is_rank0():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
             with self.watch.at_the_disk():
                 own_files = self._finish_own_files(folder)
-            listed = from_every_rank(own_files, self._group)
-            if is_first_rank():
+            listed = all_gather_object(own_files, self._group)
+            if is_rank0():
                 files = {name: entry for part in listed for name, entry in part.items()}
                 with self.watch.at_the_disk():
                     checkpoint.commit(files, **facts, identity=self.identity)
@@ -118,7 +118,7 @@ class CheckpointStore:
 
     def _finish_own_files(self, folder: Path) -> dict[str, Any]:
         written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
-        if is_first_rank():
+        if is_rank0():
             self.describe(folder / DESCRIPTION)
             written += [
                 folder / TENSORS / ".metadata",
@@ -133,7 +133,7 @@ class CheckpointStore:
 
 
 class Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path | str, watch: Watch) -> None:
+    def __init__(self, folder: Path | str, watch: Watchdog) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
         self._watch = watch
 

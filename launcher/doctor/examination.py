@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from launcher.diagnostics import LauncherError
+from launcher.distributed.utils import broadcast_object
 from launcher.doctor import machine, memory, numbers, speed, storage
 from launcher.doctor.findings import Finding, failed, skipped
 from launcher.doctor.patient import Patient
-from launcher.fsdp.ranks import from_first_rank
 from launcher.runs.failure import Failure
 
 
@@ -44,7 +44,7 @@ CHECKS = {
 def examine(patient: Patient) -> Iterator[tuple[str, Finding]]:
     found: dict[str, Finding] = {}
     for name, check in CHECKS.items():
-        found[name] = _prevented(check, found) or from_first_rank(_attempt(check, patient))
+        found[name] = _prevented(check, found) or broadcast_object(_attempt(check, patient))
         yield name, found[name]
 
 

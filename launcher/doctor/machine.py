@@ -14,9 +14,9 @@ import torch
 from packaging.requirements import Requirement
 
 from launcher.config.devices import EMULATED_BF16, USE_FP16, count_gpus_without_torch
+from launcher.distributed.utils import all_gather_object
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
-from launcher.fsdp.ranks import from_every_rank
 from launcher.terminal import counted, size
 from launcher.train.compiler import check_compiler
 from launcher.versions import library_versions
@@ -49,7 +49,7 @@ def versions(patient: Patient) -> Finding:
 
 
 def devices(patient: Patient) -> Finding:
-    ranks = from_every_rank(_gpu() if patient.device == "cuda" else _cpu())
+    ranks = all_gather_object(_gpu() if patient.device == "cuda" else _cpu())
     for rank, each in enumerate(ranks):
         if problem := _wrong_with(each, ranks[:rank], patient):
             return failed(f"{patient.name_of(rank)} {problem[0]}", problem[1], ranks=ranks)
@@ -60,7 +60,7 @@ def devices(patient: Patient) -> Finding:
 def precision(patient: Patient) -> Finding:
     if patient.device == "cpu":
         return skipped("only a GPU can lack it unnoticed; `sharding` says what CPU ranks use")
-    emulating = from_every_rank(patient.specimen.run.placement.emulates_bf16)
+    emulating = all_gather_object(patient.specimen.run.placement.emulates_bf16)
     if any(emulating):
         return failed(f"on {patient.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
     return passed(f"every GPU computes in {patient.settings.compute_dtype} natively")
@@ -108,7 +108,7 @@ def shared_memory(patient: Patient) -> Finding:
 
 
 def _of_each_machine(patient: Patient, mine: T) -> list[T]:
-    return from_every_rank(mine)[:: patient.settings.ranks_per_machine]
+    return all_gather_object(mine)[:: patient.settings.ranks_per_machine]
 
 
 def _gpu() -> dict[str, Any]:

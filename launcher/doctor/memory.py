@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from launcher.distributed.utils import all_gather_numbers
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, divisible
 from launcher.doctor.speed import slowest_flops
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.ranks import across_ranks
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.weights import random_weights
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
@@ -57,7 +57,7 @@ def memory(patient: Patient) -> Finding:
     accelerator = ShardingAccelerator(patient.specimen.run.placement)
     learner = Learner(build_model(blueprint, random_weights), accelerator)
     for _ in range(3):  # on a busy machine, gloo's threads are late to free their buffers
-        peak = int(max(across_ranks(peak_of_a_step(learner) - others)[0]))
+        peak = int(max(all_gather_numbers(peak_of_a_step(learner) - others)[0]))
         if peak <= (1 + _TOLERANCE) * planned:
             break
     counter = "the allocator" if patient.device == "cuda" else "torch's tensor tracker"
@@ -75,7 +75,7 @@ def memory(patient: Patient) -> Finding:
 
 def _every_gpu_suits(patient: Patient, peak: int) -> bool:
     """Whether they have the room and the speed for the larger model."""
-    (sizes,) = across_ranks(torch.cuda.get_device_properties().total_memory)
+    (sizes,) = all_gather_numbers(torch.cuda.get_device_properties().total_memory)
     return min(sizes) > 2 * peak and slowest_flops(patient) > _LEAST_FLOPS
 
 

@@ -15,13 +15,13 @@ from launcher.config.recipe_rules import check_trainable
 from launcher.data.corpus import IGNORED_LABEL, TokenRow
 from launcher.data.steps import Position
 from launcher.diagnostics import LauncherError
+from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import HEAD_SIZE
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.ranks import across_ranks, from_every_rank, is_first_rank
 from launcher.model.build import build_model
 from launcher.model.kernel_trial import kernel_serves, try_sdpa, try_the_kernel
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 
@@ -47,7 +47,7 @@ def attention(patient: Patient) -> Finding:
 
 
 def packed_kernel(patient: Patient) -> Finding:
-    if not all(from_every_rank(kernel_serves(patient.device, patient.dtype, HEAD_SIZE))):
+    if not all(all_gather_object(kernel_serves(patient.device, patient.dtype, HEAD_SIZE))):
         return skipped("varlen_attn needs 16 bits on a recent GPU, so rows are attended one by one")
     return _on_every_device(patient, "varlen_attn", try_the_kernel)
 
@@ -70,7 +70,7 @@ def _on_every_device(
     except LauncherError as wrong:
         mine = wrong
     errors = []
-    for rank, outcome in enumerate(from_every_rank(mine)):
+    for rank, outcome in enumerate(all_gather_object(mine)):
         if isinstance(outcome, LauncherError):
             (found,) = outcome.diagnostics
             return failed(f"on {patient.name_of(rank)}, {found.message}", found.hint or "")
@@ -92,9 +92,9 @@ def _against_one_process(patient: Patient, fix: str, *, tuned: bool) -> Finding:
         result = learner.step(portion.batches, portion.labels, rate=0.0)
         if not result.is_skipped:
             break
-    (norms,) = across_ranks(result.grad_norm)
+    (norms,) = all_gather_numbers(result.grad_norm)
     state = gathered(OptimizerState(learner.model, learner.optimizer).state_dict(), lambda: None)
-    if not is_first_rank():
+    if not is_rank0():
         return skipped("the first rank judges")
     rows = [row for item in items for row in run.data.train.read(item)]
     model = plain_model(Path(run.recipe.model))

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from launcher.config.settings import Settings
+from launcher.distributed.device import DTYPES
 from launcher.doctor.specimen import Specimen
-from launcher.fsdp.placement import DTYPES
 
 
 @dataclass(frozen=True)

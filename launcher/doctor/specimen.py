@@ -17,7 +17,7 @@ from launcher.config.recipe import RECIPE_BY_ANY_NAME
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.settings import MODEL_PARALLEL_SIZES, WRAP_CLASSES, WRAP_THRESHOLD, Settings
 from launcher.diagnostics import Diagnostic, Source, note
-from launcher.fsdp.placement import Placement
+from launcher.distributed.device import Placement
 from launcher.train.preparation import PreparedRun, prepare_run
 
 HEAD_SIZE = 32

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.settings import Settings
+from launcher.distributed.utils import all_gather_numbers, all_gather_object
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
-from launcher.fsdp.ranks import across_ranks, from_every_rank
 from launcher.train.meters import peak_flops
 
 K = TypeVar("K")
@@ -31,10 +31,10 @@ def matrix_speed(patient: Patient) -> Finding:
     device, least = patient.device, _SLOW_RANK[patient.device]
     matrix = _matrix_for(patient)
     knows_peak = device == "cuda" and patient.dtype is not torch.float32
-    peaks = from_every_rank(peak_flops(torch.cuda.get_device_name()) if knows_peak else None)
+    peaks = all_gather_object(peak_flops(torch.cuda.get_device_name()) if knows_peak else None)
 
     def measure() -> dict[int, float]:
-        return dict(enumerate(across_ranks(_flops(matrix))[0]))
+        return dict(enumerate(all_gather_numbers(_flops(matrix))[0]))
 
     def slow_among(speeds: Mapping[int, float]) -> list[int]:
         usual = median_high(speeds.values())
@@ -73,11 +73,11 @@ def bandwidth(patient: Patient) -> Finding:
     speeds = {}
     for name, (collective, result, expected, trips) in collectives.items():
         part.fill_(rank), whole.fill_(rank), collective()
-        wrong = from_every_rank(bool((expected != result.view(expected.numel(), -1).T).any()))
+        wrong = all_gather_object(bool((expected != result.view(expected.numel(), -1).T).any()))
         if any(wrong):
             fix = "try NCCL_P2P_DISABLE=1; if that helps, turn PCI ACS or the IOMMU off"
             return failed(f"{name} gave {patient.name_of(wrong.index(True))} wrong values", fix)
-        (seconds,) = across_ranks(min(_seconds(collective, device) for _ in range(3)))
+        (seconds,) = all_gather_numbers(min(_seconds(collective, device) for _ in range(3)))
         speeds[name] = trips * whole.nbytes * (ranks - 1) / ranks / max(seconds)
     detail = ", ".join(f"{name} {speed / 1e9:.2f} GB/s" for name, speed in speeds.items())
     return passed(detail, bytes_per_second=speeds)
@@ -92,9 +92,9 @@ def links(patient: Patient) -> Finding:
     def measure() -> dict[Link, float]:
         mine: dict[Link, float] = {}
         for turn in (turn for kind in kinds for turn in _in_turns(kind)):
-            across_ranks(0)
+            all_gather_numbers(0)
             mine |= {link: _link_speed(link, message) for link in turn if dist.get_rank() in link}
-        return {link: speed for each in from_every_rank(mine) for link, speed in each.items()}
+        return {link: speed for each in all_gather_object(mine) for link, speed in each.items()}
 
     def slow_among(speeds: Mapping[Link, float]) -> list[Link]:
         # The low median, since a bridge may join half the GPUs in pairs.
@@ -129,7 +129,7 @@ def _best_of_rounds(
 
 def slowest_flops(patient: Patient) -> float:
     """Returns the FLOP/s of the slowest rank's matrix products."""
-    return min(across_ranks(_flops(_matrix_for(patient)))[0])
+    return min(all_gather_numbers(_flops(_matrix_for(patient)))[0])
 
 
 def _matrix_for(patient: Patient) -> torch.Tensor:
@@ -140,7 +140,7 @@ def _matrix_for(patient: Patient) -> torch.Tensor:
         if size == _LARGEST_MATRIX[device]:
             return matrix
         seconds = min(_seconds(partial(torch.matmul, matrix, matrix), device) for _ in range(3))
-        if min(across_ranks(seconds)[0]) > _SECONDS_A_PRODUCT:
+        if min(all_gather_numbers(seconds)[0]) > _SECONDS_A_PRODUCT:
             return matrix
         size *= 2
 

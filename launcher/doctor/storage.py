@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from launcher.distributed.utils import broadcast_object, is_rank0
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.numbers import mean_loss, plain_model, relative_error
 from launcher.doctor.patient import Patient
-from launcher.fsdp.ranks import from_first_rank, is_first_rank
 from launcher.model.export import export as export_model
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
@@ -24,7 +24,7 @@ def checkpoint(patient: Patient) -> Finding:
     unbroken = _train(patient, "unbroken", save_steps=_SAVED_STEP)
     saved = Checkpoint.at(unbroken.checkpoints, _SAVED_STEP).path
     resumed = _train(patient, "resumed", resume=True, resume_from_checkpoint=str(saved))
-    if not is_first_rank():
+    if not is_rank0():
         return skipped("the first rank judges")
     if resumed.metrics()[:_SAVED_STEP] != unbroken.metrics()[:_SAVED_STEP]:  # timings and all
         return failed("the resumed run trained its first steps again", _REPORT)
@@ -38,7 +38,7 @@ def checkpoint(patient: Patient) -> Finding:
 
 
 def export(patient: Patient) -> Finding:
-    if not is_first_rank():
+    if not is_rank0():
         return skipped("the first rank judges")
     run, out = RunFolder(patient.folder / "unbroken"), patient.folder / "exported"
     export_model(run.path, out, merge=False, dtype_name=None, trust_remote_code=False)
@@ -56,7 +56,7 @@ def export(patient: Patient) -> Finding:
 
 def _train(patient: Patient, name: str, **options: Any) -> RunFolder:
     recipe = patient.specimen.run.recipe
-    same_paths = from_first_rank({"model": recipe.model, "data": recipe.data})
+    same_paths = broadcast_object({"model": recipe.model, "data": recipe.data})
     run = patient.specimen.run_with(output_dir=str(patient.folder / name), **same_paths, **options)
     if status := run_on_this_rank(run):
         raise SystemExit(status)  # it took a stop signal

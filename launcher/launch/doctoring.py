@@ -16,20 +16,19 @@ from rich.console import Console
 from launcher import terminal
 from launcher.config.resolve import Request
 from launcher.diagnostics import LauncherError
+from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
+from launcher.distributed.utils import broadcast_object, destroy_distributed, init_distributed
 from launcher.doctor.examination import examine, unfinished
 from launcher.doctor.findings import Finding
 from launcher.doctor.memory import plan_the_peaks
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, for_the_specimen
-from launcher.fsdp.agreement import check_ranks_agree
-from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import from_first_rank, join_ranks, leave_ranks
 from launcher.launch.machines import meeting
 from launcher.launch.rank import run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
 from launcher.launch.start import Outcome, start_ranks
 from launcher.launch.work import Work
+from launcher.parallel.verify import check_ranks_agree
 from launcher.quiet import quiet_libraries
 
 
@@ -78,16 +77,16 @@ def _examine_here(patient: Patient, shows: bool) -> int:
     placement, notes, found = patient.specimen.run.placement, patient.folder / "findings", {}
     takes_notes = os.environ["LOCAL_RANK"] == "0"
     with _only_findings_on_screen(placement.asked.debug) as show:
-        join_ranks(placement.settings, placement.device)
+        init_distributed(placement.settings, placement.device)
         check_ranks_agree(placement.asked)
-        folder, planned = from_first_rank((patient.folder, patient.planned_peaks))
+        folder, planned = broadcast_object((patient.folder, patient.planned_peaks))
         for name, finding in examine(Patient(patient.specimen, folder, planned)):
             found[name] = finding
             if takes_notes:
                 notes.write_bytes(pickle.dumps(found))
             if takes_notes and shows:
                 show(finding.render(name))
-    leave_ranks()
+    destroy_distributed()
     return 0
 
 

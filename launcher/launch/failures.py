@@ -8,9 +8,9 @@ from pathlib import Path
 
 from launcher.config.settings import Settings
 from launcher.diagnostics import Diagnostic, error, warning
+from launcher.distributed.watchdog import Blame
 from launcher.launch.work import Work
 from launcher.runs.failure import Failure
-from launcher.runs.stalls import Blame
 
 _FRAMES_SHOWN = 8
 _KERNEL_COUNTS = Path("/proc/vmstat")

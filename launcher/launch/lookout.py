@@ -8,10 +8,17 @@ from pathlib import Path
 import psutil
 
 from launcher import terminal
+from launcher.distributed.watchdog import (
+    Blame,
+    Stall,
+    ask_for_stack,
+    blame,
+    last_timeout_dump,
+    read_stalls,
+)
 from launcher.launch import failures
 from launcher.launch.work import Work
 from launcher.runs.failure import Failure
-from launcher.runs.stalls import Blame, Stall, ask_for_stack, blame, last_timeout_dump, read_stalls
 
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report

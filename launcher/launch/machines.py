@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError, RunError
-from launcher.fsdp.network import address_towards, choose_interface
+from launcher.distributed.utils import address_towards, choose_interface
 from launcher.launch.line import Line, not_for_children, receive, send
 from launcher.launch.slurm import job_port
 

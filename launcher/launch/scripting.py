@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from launcher.config.resolve import Request
-from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.fsdp.ranks import leave_ranks
+from launcher.distributed.device import place_request, with_this_machines_gpus
+from launcher.distributed.utils import destroy_distributed
 from launcher.launch.machines import meeting
 from launcher.launch.rank import run_as_anothers_rank
 from launcher.launch.request import ranks_are_running, speaks_for_all
@@ -35,5 +35,5 @@ def _folder(pointer: Path) -> RunFolder:
 
 def _run_rank(script: Script, request: Request, pointer: Path) -> int:
     status = run_script(script, request, pointer, is_first_rank=speaks_for_all())
-    leave_ranks()
+    destroy_distributed()
     return status

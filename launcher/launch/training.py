@@ -14,9 +14,8 @@ from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request
 from launcher.data.steps import Position
-from launcher.fsdp.hardware import place_request, with_this_machines_gpus
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.ranks import leave_ranks
+from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
+from launcher.distributed.utils import destroy_distributed
 from launcher.launch.advice import leaner_flags
 from launcher.launch.machines import MeetingPoint, meeting
 from launcher.launch.rank import run_as_anothers_rank
@@ -89,5 +88,5 @@ def _work(run: PreparedRun) -> Work:
 
 def _run(run: PreparedRun) -> int:
     status = run_on_this_rank(run)
-    leave_ranks()
+    destroy_distributed()
     return status

@@ -13,12 +13,12 @@ import torch
 
 from launcher.diagnostics import LauncherError, note
 from launcher.extras import import_extra
-from launcher.fsdp.claims import Claim
-from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft, Product
 from launcher.model.earlier_adapter import config_for_training, load_adapter_weights, with_names
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.text_part import all_outside, path_of
+from launcher.parallel.claims import Claim
+from launcher.parallel.units import class_names
 
 _ALL_LINEAR = "all-linear"
 _AROUND = "base_model.model."  # what peft puts before every name

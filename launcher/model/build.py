@@ -6,10 +6,6 @@ from operator import attrgetter
 
 from torch import nn
 
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.claims import MASTER_DTYPE, Claim
-from launcher.fsdp.readying import Making
-from launcher.fsdp.weights import ReadRows, read_whole
 from launcher.model.adapter import add_adapter
 from launcher.model.blueprint import Blueprint, Draft, Product
 from launcher.model.context_parallel import split_rows
@@ -19,6 +15,10 @@ from launcher.model.quantizing import quantize
 from launcher.model.tensor_parallel import split_layers
 from launcher.model.text_part import TextPart, tied_names
 from launcher.model.weights import Weights, by_name
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.claims import MASTER_DTYPE, Claim
+from launcher.parallel.parallelize import Making
+from launcher.parallel.weights import ReadRows, read_whole
 
 Stage = Callable[[Draft], Iterable[Claim]]
 
@@ -37,7 +37,7 @@ def keep_weights_in_bf16(draft: Draft) -> Iterator[Claim]:
         yield Claim(("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.seen.master_dtype))
 
 
-# `fsdp/readying.py` has the stages after these, which scripts' models pass too.
+# `parallel/parallelize.py` has the stages after these, which scripts' models pass too.
 STAGES: tuple[Stage, ...] = (
     freeze_other_senses,
     add_adapter,

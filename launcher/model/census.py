@@ -8,8 +8,8 @@ from typing import Self
 
 from torch import nn
 
-from launcher.fsdp.units import packed_away, repeated_blocks
 from launcher.model.blueprint import Draft
+from launcher.parallel.units import packed_away, repeated_blocks
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from transformers import AttentionInterface
 
 from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.claims import EXCHANGE, Claim
-from launcher.fsdp.context_parallel import Split
 from launcher.model.blueprint import Draft
 from launcher.model.fast_path import TUNED_FAMILIES, attention_claim
+from launcher.parallel.claims import EXCHANGE, Claim
+from launcher.parallel.observe import ContextSplit
 
 _HEADS, _TOKENS = 1, 2  # of a query, a key or a value
 
@@ -40,7 +40,7 @@ def split_rows(draft: Draft) -> Iterator[Claim]:
 
     draft.on_the_mesh.append(join)
     yield attention_claim(name)
-    expected = Split(settings.parallelism_config_cp_size, "alltoall")
+    expected = ContextSplit(settings.parallelism_config_cp_size, "alltoall")
     yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (expected, live.seen.context_split))
 
 

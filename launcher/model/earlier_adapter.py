@@ -11,12 +11,12 @@ from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError, Source, error, has_errors, spelled
-from launcher.fsdp.weights import materialize
 from launcher.model.layout import Layout
 from launcher.model.stored import ADAPTER_CONFIG, StoredAdapter
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.text_part import TextPart, all_outside
 from launcher.model.vocabulary import grown
+from launcher.parallel.weights import materialize
 
 _MERGE_IT = "merge it with `launcher export --merge`, and train on from that model"
 # peft's names for what we do not train, each with its plain value.

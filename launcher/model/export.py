@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from huggingface_hub import is_offline_mode
 
 from launcher.diagnostics import Diagnostic, LauncherError, warning
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.belongings import add_absent_belongings
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model

@@ -8,13 +8,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from launcher.config.settings import Settings
-from launcher.fsdp.claims import Claim
-from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.units import class_names, repeated_blocks
+from launcher.distributed.device import DTYPES
 from launcher.model.attention import register_packed_attention
 from launcher.model.blueprint import Draft
 from launcher.model.kernel_trial import kernel_serves, try_the_kernel
 from launcher.model.loss import ChunkedLoss
+from launcher.parallel.claims import Claim
+from launcher.parallel.units import class_names, repeated_blocks
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
 # `tests/test_fast_path.py` compares each with the plain path.

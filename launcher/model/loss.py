@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from launcher.data.batches import Batch
-from launcher.fsdp.placement import has_bf16
+from launcher.distributed.device import has_bf16
 
 # The objective and the cross-entropy of a batch, each summed over its labels.
 Loss = Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]

@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 from launcher.diagnostics import Diagnostic, note
-from launcher.fsdp.units import class_names
-from launcher.fsdp.weights import materialize
 from launcher.model.belongings import Belongings, edit_config
 from launcher.model.blueprint import Unread
 from launcher.model.finding import find_model, weight_files
@@ -24,6 +22,8 @@ from launcher.model.tokenizer import is_the_bases, own_tokenizer
 from launcher.model.weights import unread_of
 from launcher.model.whole import empty_base, load_base, with_its_adapter
 from launcher.model.writing import OnDemand, require_room, write_like_the_source
+from launcher.parallel.units import class_names
+from launcher.parallel.weights import materialize
 
 _ADAPTED = {"BaseTunerLayer", "AuxiliaryTrainingWrapper"}
 

@@ -10,15 +10,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.diagnostics import LauncherError, note
-from launcher.fsdp.claims import Claim
-from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.torch_internals import gather_as_bytes
-from launcher.fsdp.units import repeated_blocks
+from launcher.distributed.device import DTYPES
+from launcher.distributed.torch_internals import gather_as_bytes
 from launcher.model import nf4
 from launcher.model.blueprint import Draft, Rows
 from launcher.model.finding import weight_files
 from launcher.model.layout import Layout
 from launcher.model.stored import StoredModel
+from launcher.parallel.claims import Claim
+from launcher.parallel.units import repeated_blocks
 
 
 def quantize(draft: Draft) -> Iterator[Claim]:

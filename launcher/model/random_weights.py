@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from launcher.fsdp.units import repeated_blocks
+from launcher.parallel.units import repeated_blocks
 
 _SMALLEST_GROUP = 2**22  # elements
 

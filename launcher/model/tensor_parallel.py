@@ -17,9 +17,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from launcher.config.settings import TENSOR_SIZE
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.claims import Claim
-from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft
+from launcher.parallel.claims import Claim
+from launcher.parallel.units import class_names
 
 _STYLES: dict[str, Callable[[], Any]] = {
     "colwise": ColwiseParallel,

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers.initialization import no_init_weights
 
-from launcher.fsdp.ranks import is_first_rank
-from launcher.fsdp.weights import ReadRows
+from launcher.distributed.utils import is_rank0
 from launcher.model.blueprint import Blueprint, Unread
 from launcher.model.layout import Layout, lacks_weights
 from launcher.model.random_weights import RandomWeights
 from launcher.model.stored_weights import StoredWeights
 from launcher.model.text_part import TextPart
+from launcher.parallel.weights import ReadRows
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def stored_weights(layout: Layout, blueprint: Blueprint) -> Base:
             stored.load_buffers()
             return Base(empty, unread=unread_of(empty, stored.read))
     leaves_it_to_rank_0 = settings.fsdp_cpu_ram_efficient_loading and settings.rank_0_can_load_alone
-    if leaves_it_to_rank_0 and not is_first_rank():
+    if leaves_it_to_rank_0 and not is_rank0():
         return Base(_empty(blueprint))
     return whole_weights(blueprint)
 

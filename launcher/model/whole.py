@@ -8,7 +8,6 @@ import torch
 
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
-from launcher.fsdp.weights import read_whole
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.finding import weight_files
@@ -18,6 +17,7 @@ from launcher.model.stored import StoredModel
 from launcher.model.stored_weights import StoredWeights
 from launcher.model.tensor_files import TensorFiles
 from launcher.model.weights import whole_weights
+from launcher.parallel.weights import read_whole
 
 
 def load_whole(stored: StoredModel, dtype: torch.dtype) -> Any:

@@ -9,7 +9,7 @@ from launcher.config.options import Entry
 from launcher.config.recipe import Recipe
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, note
-from launcher.fsdp.placement import place_on
+from launcher.distributed.device import place_on
 from launcher.planning.choosing import Chooser, Costed
 from launcher.planning.hardware import Hardware
 from launcher.planning.job import Job

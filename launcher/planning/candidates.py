@@ -27,7 +27,7 @@ from launcher.config.settings import (
     Strategy,
 )
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import place_on
+from launcher.distributed.device import place_on
 from launcher.planning.job import Job
 from launcher.planning.workload import Load
 

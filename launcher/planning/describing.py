@@ -9,7 +9,7 @@ from launcher.config.devices import Device
 from launcher.config.recipe import Recipe, Task
 from launcher.config.settings import Settings
 from launcher.diagnostics import Diagnostic, LauncherError
-from launcher.fsdp.placement import place_on
+from launcher.distributed.device import place_on
 from launcher.model.blueprint import Blueprint
 from launcher.model.finding import find_model
 from launcher.model.stored import StoredModel

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.planning.hardware import Hardware

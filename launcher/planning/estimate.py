@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.census import Census

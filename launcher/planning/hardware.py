@@ -13,7 +13,7 @@ from launcher.config.devices import Device
 from launcher.config.settings import Settings
 from launcher.config.sizes import bytes_in
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import count_gpus, has_bf16
+from launcher.distributed.device import count_gpus, has_bf16
 from launcher.process import in_a_process_of_its_own, usable_cores
 from launcher.train.meters import peak_flops
 

@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 
-from launcher.fsdp.pinned_memory import bytes_lost_to_rounding
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES, bytes_lost_to_rounding
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.train.footprint import checkpoint_bytes, state_bytes

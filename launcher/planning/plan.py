@@ -8,7 +8,7 @@ from launcher.config.recipe import Recipe
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import place_on
+from launcher.distributed.device import place_on
 from launcher.planning.auto import choose
 from launcher.planning.duration import UTILISATION
 from launcher.planning.estimate import Estimate

@@ -11,7 +11,7 @@ from launcher.config.recipe_rules import check_trainable
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp.placement import place_on
+from launcher.distributed.device import place_on
 from launcher.planning.choosing import Chooser, Costed
 from launcher.planning.job import Job
 from launcher.planning.tracing import fake_ranks

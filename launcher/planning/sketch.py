@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from launcher.config.settings import Settings
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.model.loss import BYTES_A_LOGIT, chunk_rows

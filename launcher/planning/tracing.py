@@ -26,12 +26,12 @@ from transformers.initialization import no_init_weights
 from launcher.data.batches import Batch, collate
 from launcher.data.corpus import IGNORED_LABEL
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.units import repeated_blocks
+from launcher.distributed.device import Placement
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.weights import Base
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.units import repeated_blocks
 from launcher.train.learner import Learner
 
 

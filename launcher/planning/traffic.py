@@ -6,7 +6,7 @@ By ring algorithms: of a gather or a scatter among n ranks, each sends (n - 1) /
 from typing import NamedTuple
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.planning.workload import Load

@@ -7,10 +7,10 @@ from typing import Any
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
 from wrapt import wrap_function_wrapper
 
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.agreement import check_machines_agree, check_ranks_agree
-from launcher.fsdp.plugin import build_plugin, is_building_a_plugin
-from launcher.fsdp.ranks import join_ranks
+from launcher.distributed.utils import init_distributed
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.plugin import build_plugin, is_building_a_plugin
+from launcher.parallel.verify import check_machines_agree, check_ranks_agree
 from launcher.scripts.plugin_reading import (
     objects_for,
     read_accelerator_arguments,
@@ -39,7 +39,7 @@ def install(session: Session, accelerate: Any) -> None:
             original(*args, **kwargs)
             return
         placement = session.placement()
-        join_ranks(placement.settings, placement.device)
+        init_distributed(placement.settings, placement.device)
         original(**kwargs | {"cpu": placement.device == "cpu"})
 
     class ScriptAccelerator(ShardingAccelerator):

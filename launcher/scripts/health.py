@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from launcher import terminal
 from launcher.diagnostics import RunError, warning
-from launcher.fsdp.ranks import across_ranks, from_every_rank, is_first_rank
-from launcher.fsdp.units import plain_name
+from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
+from launcher.parallel.units import plain_name
 
 # The usual first scale comes down to this after 30 overflows in a row.
 _LEAST_LOSS_SCALE = 2**-14
@@ -51,9 +51,9 @@ class Health:
         when = "" if step is None else f" at step {step}"
         spoilt = _first_not_finite(model)
         is_hopeless = self.was_skipped and self._scaler.get_scale() <= _LEAST_LOSS_SCALE
-        any_spoilt, any_hopeless = map(any, across_ranks(spoilt is not None, is_hopeless))
+        any_spoilt, any_hopeless = map(any, all_gather_numbers(spoilt is not None, is_hopeless))
         if any_spoilt:
-            name = next(filter(None, from_every_rank(spoilt)))
+            name = next(filter(None, all_gather_object(spoilt)))
             hint = "any checkpoints are untouched; try --resume with a lower learning rate"
             raise RunError.of("not-finite", f"the weight {name} is not finite{when}", hint=hint)
         if any_hopeless:
@@ -66,7 +66,7 @@ class Health:
         if self.has_updated is False:
             message = "every step overflowed in fp16 and was skipped, so no weight has moved"
             raise RunError.of("not-finite", message, hint=f"start afresh, and {_USE_BF16}")
-        if self._skipped and is_first_rank():
+        if self._skipped and is_rank0():
             message = f"{self._skipped} of {self._steps} steps overflowed in fp16 and were skipped"
             hint = "a few at the start are usual"
             terminal.report([warning("steps-skipped", message, hint=hint)])

@@ -21,8 +21,8 @@ from launcher.checkpoint.parts import OptimizerState, unwrapped
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, is_first_rank, on_first_rank
+from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     Checkpoint,
@@ -91,7 +91,7 @@ class Resumable:
         model, self._optimizer = parts.pop("model"), unwrapped(parts.pop("optimizer"))
         self._model, self._earlier, self._stage = model, earlier, stage
         self._asked = [_hyperparameters(group) for group in self._optimizer.param_groups]
-        self._job = from_first_rank(self._describe(accelerator) if is_first_rank() else {})
+        self._job = broadcast_object(self._describe(accelerator) if is_rank0() else {})
         self._step: int | None = None  # the latest that the loop has named
         # From a restore until the next step: the checkpoint's job, and run.json as it was.
         self._untrained: tuple[Job, dict[str, Any]] | None = None
@@ -117,7 +117,7 @@ class Resumable:
 
     def restore(self) -> int:
         """Loads the newest sound checkpoint. Returns its step, or 0 if there has been none."""
-        on_first_rank(partial(settle_replacements, self.store.folder))
+        run_on_rank0(partial(settle_replacements, self.store.folder))
         choice = first_sound_checkpoint(list_checkpoints(self.store.folder), self._objections)
         remarks, step = list(choice.remarks), 0
         if checkpoint := choice.checkpoint:
@@ -133,9 +133,9 @@ class Resumable:
             if ranks != dist.get_world_size():
                 message = f"it was saved on {ranks} ranks, and the loop must keep its own batch"
                 remarks.append(warning("batch-changed", message))
-        terminal.report(remarks if is_first_rank() else ())
+        terminal.report(remarks if is_rank0() else ())
         for damaged in choice.damaged:
-            on_first_rank(damaged.set_aside)
+            run_on_rank0(damaged.set_aside)
         self._begin(step)
         return step
 
@@ -172,12 +172,12 @@ class Resumable:
         self._require_the_same_job()
         self.store.wait()
         self._run.health.check(self._model, step)
-        if not self._accelerator.sync_gradients and is_first_rank():
+        if not self._accelerator.sync_gradients and is_rank0():
             message = f"step {step} is in mid-accumulation, and no checkpoint holds gradients"
             terminal.report([warning("not-restored", message, hint="save when they are synced")])
         rest = {name: part.state_dict() for name, part in self._others.items()}
         groups = [group | {"params": None} for group in self._optimizer.param_groups]
-        torch.save((rest, groups, from_every_rank(_random_state())), frozen := io.BytesIO())
+        torch.save((rest, groups, all_gather_object(_random_state())), frozen := io.BytesIO())
         self._run.before_save()
         self.store.describe = partial(_write_the_rest, frozen.getvalue())
         facts = {"position": {"step": step}, "job": self._job, "hyperparameters": self._asked}
@@ -212,7 +212,7 @@ class Resumable:
         except LauncherError:
             record(self._run.folder, **earlier_record)
             raise
-        terminal.report(remarks if is_first_rank() else ())
+        terminal.report(remarks if is_rank0() else ())
 
     def _apply_new_values(self, then: list[dict[str, Any]]) -> None:
         """The restored groups hold the checkpoint's hyperparameters, and not the script's."""
@@ -246,17 +246,17 @@ class Resumable:
 
     def _begin_afresh(self) -> None:
         if not self._has_begun:
-            on_first_rank(partial(settle_replacements, self.store.folder))
-            if from_first_rank(list_checkpoints(self.store.folder)):
+            run_on_rank0(partial(settle_replacements, self.store.folder))
+            if broadcast_object(list_checkpoints(self.store.folder)):
                 message = f"{self._run.folder.path} holds checkpoints"
                 hint = "call restore() first, or choose another folder"
                 raise LauncherError.of("folder-taken", message, hint=hint)
             self._begin(0)
 
     def _begin(self, step: int) -> None:
-        on_first_rank(partial(remove_partial_checkpoints, self.store.folder))
+        run_on_rank0(partial(remove_partial_checkpoints, self.store.folder))
         if self.saved_step is None and self._stage == 0:
-            on_first_rank(self._keep_a_finished_run)
+            run_on_rank0(self._keep_a_finished_run)
         self._run.begin(step)
         self._has_begun = True
 

@@ -13,7 +13,7 @@ from wrapt import register_post_import_hook
 from launcher.config.environment import export
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import error, warning
-from launcher.fsdp.verify import hold_to
+from launcher.parallel.verify import enforce
 from launcher.scripts import session as sessions
 from launcher.scripts.session import Session
 
@@ -81,4 +81,4 @@ def _require_a_verified_model(script: Script, session: Session) -> None:
         return
     message = f"{script.target} ended without {missed} applied to nothing"
     found = error("nothing-prepared", message, hint=f"{hint}; --verify warn lets it pass")
-    session.tell(hold_to(session.placement().asked, found))
+    session.tell(enforce(session.placement().asked, found))

@@ -10,8 +10,7 @@ from launcher import terminal
 from launcher.config.layers import Layer
 from launcher.config.resolve import Request
 from launcher.diagnostics import Diagnostic
-from launcher.fsdp.hardware import place_request
-from launcher.fsdp.placement import Placement
+from launcher.distributed.device import Placement, place_request
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
 from launcher.signals import Interruptions

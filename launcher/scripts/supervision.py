@@ -14,10 +14,10 @@ from launcher import terminal
 from launcher.checkpoint.parts import ModelState
 from launcher.checkpoint.recording import open_record, record
 from launcher.diagnostics import LauncherError, RunError
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.hardware import peak_memory
-from launcher.fsdp.ranks import across_ranks, from_first_rank, is_first_rank, on_first_rank
-from launcher.fsdp.watch import Watch
+from launcher.distributed.device import peak_memory
+from launcher.distributed.utils import all_gather_numbers, broadcast_object, is_rank0, run_on_rank0
+from launcher.distributed.watchdog import Watchdog
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.runs.failure import Failure
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
@@ -31,9 +31,9 @@ _SECONDS_FOR_AN_EVALUATION = 5  # that a stop signal lets it go on, in case it i
 @contextmanager
 def script_folder(output_dir: Path) -> Iterator[RunFolder]:
     """Locks it, and records how the script ends. Call on every rank."""
-    folder = from_first_rank(_beside_the_scripts_files(output_dir))
+    folder = broadcast_object(_beside_the_scripts_files(output_dir))
     with ExitStack() as stack:
-        on_first_rank(lambda: stack.enter_context(folder.locked()))
+        run_on_rank0(lambda: stack.enter_context(folder.locked()))
         ending: dict[str, Any] = {"status": "succeeded"}
         try:
             yield folder
@@ -90,7 +90,7 @@ class Supervision:
     ) -> None:
         self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
         self._log = folder.log(dist.get_rank())
-        self.watch = Watch(self._log, accelerator.settings.hang_timeout)
+        self.watch = Watchdog(self._log, accelerator.settings.hang_timeout)
         self.health = Health(accelerator.scaler)
         self.signal = 0  # once all ranks have agreed on it
         self._interruptions, self._row = interruptions, dict[str, Any]()
@@ -113,7 +113,7 @@ class Supervision:
     def begin(self, step: int, **facts: Any) -> None:
         """Once the model and any checkpoint are loaded."""
         accelerator, verdicts = self._accelerator, self._accelerator.verdicts
-        if is_first_rank():
+        if is_rank0():
             open_record(self.folder, accelerator.placement, {"task": TASK, **facts})
             self.folder.update_record(
                 observed=verdicts[-1].observed.to_json() if verdicts else None,
@@ -131,7 +131,7 @@ class Supervision:
         self._interruptions.catch_again()
         is_due = 0 < self._minutes * 60 <= time.monotonic() - self._last_save
         memory = peak_memory(self._accelerator.device)
-        signals, due, peaks = across_ranks(self._interruptions.signal, is_due, memory)
+        signals, due, peaks = all_gather_numbers(self._interruptions.signal, is_due, memory)
         seconds, self._last_step = time.monotonic() - self._last_step, time.monotonic()
         self.signal = int(max(signals))
         self._measured = {"step_seconds": seconds, "peak_memory_bytes": int(max(peaks))}
@@ -145,7 +145,7 @@ class Supervision:
             self._signal_seen = min(self._signal_seen, time.monotonic())
         patience = min(_SECONDS_FOR_AN_EVALUATION, self._accelerator.settings.grace_period / 10)
         is_late = time.monotonic() - self._signal_seen >= patience
-        signals, late = across_ranks(self._interruptions.signal, is_late)
+        signals, late = all_gather_numbers(self._interruptions.signal, is_late)
         if any(late):
             self.signal = int(max(signals))
         return any(late)
@@ -170,7 +170,7 @@ class Supervision:
         if not self.signal:
             return
         record(self.folder, status="stopped")
-        if is_first_rank():
+        if is_rank0():
             kept = "no checkpoint" if saved_step is None else f"a checkpoint of step {saved_step}"
             terminal.err.print(f"stopped with {kept}; --resume continues")
         dist.barrier()
@@ -181,5 +181,5 @@ class Supervision:
         if row:
             with self._log.open("a", encoding="utf-8") as log:
                 print(*(f"{key} {value:g}" for key, value in row.items()), sep="  ", file=log)
-        if row and is_first_rank():
+        if row and is_rank0():
             append_line(self.folder.metrics_path, row)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 
-from launcher.fsdp.ranks import from_every_rank, from_first_rank, on_first_rank, patient_group
+from launcher.distributed.utils import all_gather_object, broadcast_object, io_group, run_on_rank0
 from launcher.runs.checkpoints import (
     MANIFEST,
     Checkpoint,
@@ -94,12 +94,12 @@ class TrainerCheckpoint(Checkpoint):
 
     def seal(self, **facts: Any) -> None:
         """On every rank. They share the checksums."""
-        group, mark = patient_group(), self.path / _UNFINISHED
+        group, mark = io_group(), self.path / _UNFINISHED
         dist.barrier(group)
         paths = sorted(path for path in self.path.rglob("*") if path.is_file())
         paths = [path for path in paths if path not in (mark, self.path / MANIFEST)]
-        own = from_first_rank(paths, group)[dist.get_rank() :: dist.get_world_size()]
-        listed = from_every_rank(describe_files(self.path, own), group)
+        own = broadcast_object(paths, group)[dist.get_rank() :: dist.get_world_size()]
+        listed = all_gather_object(describe_files(self.path, own), group)
 
         def finish() -> None:
             files = {name: entry for part in listed for name, entry in part.items()}
@@ -109,7 +109,7 @@ class TrainerCheckpoint(Checkpoint):
             sync(self.path.parent)
             self.settle()
 
-        on_first_rank(finish, group)
+        run_on_rank0(finish, group)
 
     def _cut_short(self, share: int, shares: int) -> Iterator[str]:
         """Without checksums, each format's own table of contents must serve."""

@@ -18,9 +18,9 @@ from launcher.config.layers import Layer
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, note
-from launcher.fsdp.accelerate_internals import restore_state, snapshot_state
-from launcher.fsdp.fsdp2 import reshard
-from launcher.fsdp.plugin import export_variables
+from launcher.parallel.accelerator import restore_state, snapshot_state
+from launcher.parallel.parallelize import reshard
+from launcher.parallel.plugin import export_variables
 from launcher.scripts import trainer_optimizer, trainer_weights
 from launcher.scripts.plugin_reading import read_parallelism, script_layer
 from launcher.scripts.session import Session

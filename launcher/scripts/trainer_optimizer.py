@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 from launcher.checkpoint.copies import gathered, split_like
 from launcher.checkpoint.parts import OptimizerState, unwrapped
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.ranks import is_first_rank
-from launcher.fsdp.units import plain_name
+from launcher.distributed.utils import is_rank0
+from launcher.parallel.units import plain_name
 from launcher.scripts.trainer_weights import as_saved, can_be_plain
 
 _PLAIN, _WHOLE, _SHARDS = "optimizer.pt", "optimizer.bin", "optimizer_0"
@@ -28,7 +28,7 @@ def save_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
         return
     state = gathered(OptimizerState(model, optimizer).state_dict(), lambda: None)
-    if is_first_rank():
+    if is_rank0():
         names = enumerate(_names_in_order(model, optimizer))
         by_number = {number: state[name] for number, name in names if name in state}
         groups = optimizer.state_dict()["param_groups"]

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from launcher.checkpoint.copies import own_shards
-from launcher.fsdp.fsdp2 import reshard
-from launcher.fsdp.ranks import patient_group
+from launcher.distributed.utils import io_group
+from launcher.parallel.parallelize import reshard
 from launcher.scripts.supervision import whole_state
 
 REFERENCE = "reference"  # its folder in a checkpoint
@@ -34,7 +34,7 @@ def save_reference(trainer: Any, checkpoint: Path) -> None:
     reshard(trainer.ref_model)
     state = own_shards(whole_state(trainer.ref_model, trainer.accelerator).state_dict())
     writer = dcp.FileSystemWriter(checkpoint / REFERENCE)
-    dcp.save(state, storage_writer=writer, process_group=patient_group())
+    dcp.save(state, storage_writer=writer, process_group=io_group())
 
 
 def restore_reference(trainer: Any, checkpoint: Path) -> None:

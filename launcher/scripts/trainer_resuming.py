@@ -12,7 +12,7 @@ import torch
 
 from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
-from launcher.fsdp.ranks import from_first_rank, is_first_rank
+from launcher.distributed.utils import broadcast_object, is_rank0
 from launcher.runs.checkpoints import Checkpoint
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
 from launcher.scripts.trainer_reference import REFERENCE, syncs_its_reference
@@ -23,7 +23,7 @@ _START_OVER = "move the checkpoints away, or leave out --resume, to start over"
 
 def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> Choice:
     """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
-    listed = from_first_rank(list_trainer_checkpoints(output_dir))
+    listed = broadcast_object(list_trainer_checkpoints(output_dir))
     superseded = record.get("superseded_checkpoints", ())
     finished = [each for each in listed if not each.is_unfinished]
     if isinstance(named, str | os.PathLike):
@@ -51,7 +51,7 @@ def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> 
 
 def _the_named(checkpoint: TrainerCheckpoint) -> Choice:
     """The script may want the weights alone, so only real damage is refused."""
-    if damage := from_first_rank(_real_damage(checkpoint) if is_first_rank() else None):
+    if damage := broadcast_object(_real_damage(checkpoint) if is_rank0() else None):
         message = f"cannot go on from {checkpoint.path}: {damage}"
         raise LauncherError.of("damaged-checkpoint", message)
     lacks = (
@@ -97,7 +97,7 @@ def keep_the_batch(
     checkpoint: TrainerCheckpoint, args: Any, now: Batch, *, is_named: bool
 ) -> tuple[Batch, list[Diagnostic]]:
     """Changes the accumulation in `args`. Trainer finds its place in the data by that batch."""
-    then = from_first_rank(_saved_batch(checkpoint, args, now))
+    then = broadcast_object(_saved_batch(checkpoint, args, now))
     if then is None:
         message = f"{checkpoint.path} is from another rank count, and does not tell its batch"
         hint = f"this run takes {counted(now.rows, 'row')} a step; make sure that it did too"

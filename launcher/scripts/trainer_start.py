@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.checkpoint.choosing import Choice
 from launcher.diagnostics import Diagnostic, note
-from launcher.fsdp.ranks import from_first_rank, is_first_rank, on_first_rank
+from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
 from launcher.runs.checkpoints import remove_partial_checkpoints, settle_replacements
 from launcher.runs.folder import RunFolder
 from launcher.scripts.earlier_run import EarlierRun
@@ -63,8 +63,8 @@ def find_start(session: Session, trainer: Any, named: Any, folder: RunFolder, st
     `named` is the script's own `resume_from_checkpoint`.
     """
     output_dir = Path(trainer.args.output_dir)
-    on_first_rank(partial(settle_replacements, output_dir, TrainerCheckpoint))
-    record = from_first_rank(folder.record() or {})
+    run_on_rank0(partial(settle_replacements, output_dir, TrainerCheckpoint))
+    record = broadcast_object(folder.record() or {})
     origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
     resumes = session.resumes and stage == 0
     choice = Choice()
@@ -75,12 +75,12 @@ def find_start(session: Session, trainer: Any, named: Any, folder: RunFolder, st
         choice = choose(output_dir, named, record, stage)
 
     output_dir = output_dir.resolve()
-    job = from_first_rank(job_of(trainer, output_dir) if is_first_rank() else {})
+    job = broadcast_object(job_of(trainer, output_dir) if is_rank0() else {})
     batch = Batch.of(trainer.args, trainer.accelerator.settings.data_ranks)
     earlier = EarlierRun(output_dir, folder, model_source(trainer.model), session.started)
     start = Start(choice, earlier, stage, _with(job, batch), batch, origin=origin)
     # A resume that finds no checkpoint here only takes the steps again that a failure has lost.
-    has_a_result = from_first_rank(bool(earlier.model_files()))
+    has_a_result = broadcast_object(bool(earlier.model_files()))
     is_a_retry = resumes and record.get("status") not in (None, "succeeded") and not has_a_result
     if choice.checkpoint is None:
         if resumes:
@@ -92,7 +92,7 @@ def find_start(session: Session, trainer: Any, named: Any, folder: RunFolder, st
     session.tell((*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *said))
     branch = record.get("branched_from")
     is_from_elsewhere = checkpoint.path.parent.resolve() != output_dir
-    has_checkpoints = from_first_rank(bool(list_trainer_checkpoints(output_dir)))
+    has_checkpoints = broadcast_object(bool(list_trainer_checkpoints(output_dir)))
     is_another_run = stage == 0 and is_from_elsewhere and (has_checkpoints or not is_a_retry)
     return replace(start, branch=None if is_another_run else branch, is_another_run=is_another_run)
 
@@ -100,7 +100,7 @@ def find_start(session: Session, trainer: Any, named: Any, folder: RunFolder, st
 def _going_on_from(
     checkpoint: TrainerCheckpoint, start: Start, trainer: Any, *, is_named: bool
 ) -> tuple[Start, list[Diagnostic]]:
-    then, now = from_first_rank(saved_job(checkpoint) if is_first_rank() else {}), dict(start.job)
+    then, now = broadcast_object(saved_job(checkpoint) if is_rank0() else {}), dict(start.job)
     if start.earlier.model_source == checkpoint.path.resolve():
         now.pop("model", None)
     if "model" in then and "model" not in now:  # it is loaded from the run, which keeps its start

@@ -18,7 +18,7 @@ from launcher.checkpoint.claiming import unshared
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import Writer, naming_the_cause
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.ranks import on_first_rank, patient_group
+from launcher.distributed.utils import io_group, run_on_rank0
 from launcher.scripts.health import Health
 from launcher.scripts.job import require_the_same_job
 from launcher.scripts.session import Session
@@ -156,7 +156,7 @@ class _Keeper(TrainerCallback):
         start, checkpoint = self.start, self.start.checkpoint
         if checkpoint:
             self._restore_the_rest(checkpoint, state)
-        on_first_rank(start.clear_the_way)
+        run_on_rank0(start.clear_the_way)
         facts = {"last_step": state.max_steps, "batch": self._facts["batch"]}
         self.run.begin(state.global_step, **facts, branched_from=start.branch)
         if checkpoint and checkpoint.facts().get("owes_an_evaluation"):
@@ -252,7 +252,7 @@ class _Keeper(TrainerCallback):
         weights_only = trainer.args.save_only_model and not (self._is_due or is_the_end)
         self._is_evaluating = False
         self.run.before_save()
-        on_first_rank(self._current().begin)
+        run_on_rank0(self._current().begin)
         with (
             self.run.watch.at_the_disk(),
             naming_the_cause(self._current()),
@@ -263,7 +263,7 @@ class _Keeper(TrainerCallback):
             original(*args, **kwargs)
             if syncs_its_reference(trainer) and not weights_only:
                 save_reference(trainer, self._current().path)
-            dist.barrier(patient_group())  # a callback on rank 0 may copy or upload it next
+            dist.barrier(io_group())  # a callback on rank 0 may copy or upload it next
         if not trainer.control.should_save:  # a script's own call, with no `on_save` to come
             self._seal()
 
@@ -280,7 +280,7 @@ class _Keeper(TrainerCallback):
                 has_updated=self.run.health.has_updated,
                 owes_an_evaluation=self._owes_an_evaluation,
             )
-            on_first_rank(self._take_the_lead)
+            run_on_rank0(self._take_the_lead)
         self.run.after_save(self._saved_step)
 
     def _take_the_lead(self) -> None:

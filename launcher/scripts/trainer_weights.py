@@ -21,7 +21,7 @@ from safetensors import safe_open
 from launcher.checkpoint.copies import split_like
 from launcher.checkpoint.parts import ModelState
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.ranks import from_first_rank
+from launcher.distributed.utils import broadcast_object
 
 _SHARDS, _WHOLE = "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
 
@@ -55,7 +55,7 @@ def can_be_plain(accelerator: Any, model: Any, folder: Path) -> bool:
     settings = accelerator.settings
     if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
         return False
-    return from_first_rank(
+    return broadcast_object(
         not _absent(accelerator, _plain(folder).keys_for(accelerator.trained, model))
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from launcher.fsdp.ranks import across_ranks, is_first_rank
+from launcher.distributed.utils import all_gather_numbers, is_rank0
 from launcher.scripts.session import Session
 
 
@@ -28,12 +28,12 @@ class UnsavedEnd(TrainerCallback):
         trainer.save_model = partial(self._save_model, trainer.save_model)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        (signals,) = across_ranks(self._interruptions.signal)
+        (signals,) = all_gather_numbers(self._interruptions.signal)
         if any(signals):
             self._save_and_stop(int(max(signals)))
 
     def _save_model(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         # Only rank 0 knows that the files are written, and its end is the end of all ranks.
-        if is_first_rank() and not kwargs.get("_internal_call"):
+        if is_rank0() and not kwargs.get("_internal_call"):
             self._holding.close()

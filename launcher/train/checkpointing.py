@@ -14,8 +14,8 @@ from launcher.checkpoint.store import CheckpointStore
 from launcher.data.cache import TOKENS_VERSION
 from launcher.data.steps import Position
 from launcher.diagnostics import RunError, warning
-from launcher.fsdp.ranks import from_first_rank, is_first_rank
-from launcher.fsdp.watch import Watch
+from launcher.distributed.utils import broadcast_object, is_rank0
+from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import Checkpoint
 from launcher.train.best import Best, checkpoint_of, damaged_best, lost_best
 from launcher.train.learner import Learner
@@ -27,7 +27,7 @@ from launcher.train.trained_with import trained_with
 
 
 class Checkpointing:
-    def __init__(self, run: PreparedRun, learner: Learner, watch: Watch) -> None:
+    def __init__(self, run: PreparedRun, learner: Learner, watch: Watchdog) -> None:
         folder = run.folder
         self._recipe, self._learner, self._folder = run.recipe, learner, folder
         self._last_save = time.monotonic()
@@ -71,7 +71,7 @@ class Checkpointing:
             self.best = self.best.after(step, evaluate())
             return
         self.best = Best(self.best.data)
-        if is_first_rank():
+        if is_rank0():
             message = f"the best step, {step}, has no checkpoint, so the search restarts"
             terminal.report([warning("best-not-kept", message)])
 
@@ -90,7 +90,7 @@ class Checkpointing:
             )
         self.store.restore(checkpoint, "model")
         record(self._folder, best_step=self.best.step, best_eval_loss=self.best.loss)
-        if is_first_rank():
+        if is_rank0():
             terminal.err.print(
                 f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
             )
@@ -100,7 +100,7 @@ class Checkpointing:
                 terminal.report([warning("no-better", message, hint="lower --learning_rate")])
 
     def _checkpoint_of(self, step: int) -> Checkpoint | None:
-        return from_first_rank(checkpoint_of(step, self._places))
+        return broadcast_object(checkpoint_of(step, self._places))
 
     @property
     def is_time(self) -> bool:

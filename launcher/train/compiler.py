@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import has_bf16
-from launcher.fsdp.ranks import from_every_rank
+from launcher.distributed.device import has_bf16
+from launcher.distributed.utils import all_gather_object
 from launcher.model.blueprint import Blueprint
 from launcher.runs.failure import is_out_of_memory
 from launcher.train.lean_adamw import try_an_update
@@ -27,7 +27,7 @@ def check_compiler(blueprint: Blueprint) -> None:
         )
     in_8_bits, in_bf16 = recipe.optim == "adamw_8bit", recipe.param_dtype == "bf16"
     if (in_8_bits or in_bf16) and device == "cuda" and not settings.fsdp_offload_params:
-        if in_bf16 and not all(from_every_rank(has_bf16())):
+        if in_bf16 and not all(all_gather_object(has_bf16())):
             message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
             hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
             raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
@@ -48,5 +48,5 @@ def _require(trial: Callable[[], object], setting: str, hint: str) -> None:
         lines = (line for line in str(raised).splitlines() if not line.endswith("raised:"))
         cause = next(lines, repr(raised))
         failure = f"{setting} needs torch.compile, which fails on {socket.gethostname()}: {cause}"
-    if message := next(filter(None, from_every_rank(failure)), None):
+    if message := next(filter(None, all_gather_object(failure)), None):
         raise LauncherError.of("no-compiler", message, hint=hint)

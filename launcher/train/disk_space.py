@@ -10,7 +10,7 @@ import torch
 from launcher.config.recipe import Recipe
 from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, warning
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.runs.checkpoints import list_checkpoints

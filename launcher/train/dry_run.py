@@ -10,8 +10,7 @@ from launcher.checkpoint.claiming import check_folder_is_free, choose_start
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, LauncherError
-from launcher.fsdp.hardware import with_this_machines_gpus
-from launcher.fsdp.placement import place
+from launcher.distributed.device import place, with_this_machines_gpus
 from launcher.quiet import quiet_libraries
 from launcher.train.audit import audit
 from launcher.train.continuing import objections, start_of

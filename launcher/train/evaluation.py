@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from launcher.fsdp.ranks import across_ranks
+from launcher.distributed.utils import all_gather_numbers
 from launcher.signals import Interruptions
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
@@ -57,6 +57,6 @@ class Evaluation:
 
     def _beat_or_stop(self) -> None:
         self.beat()
-        self.stop_signal = int(max(across_ranks(self.interruptions.signal)[0]))
+        self.stop_signal = int(max(all_gather_numbers(self.interruptions.signal)[0]))
         if self.stop_signal:
             raise _Stopped

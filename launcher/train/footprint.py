@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.diagnostics import Diagnostic, warning
-from launcher.fsdp.placement import DTYPES
+from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint
 from launcher.model.census import Census
 from launcher.terminal import size

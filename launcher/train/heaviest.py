@@ -5,7 +5,7 @@ import torch
 
 from launcher.data.batches import Batch
 from launcher.data.steps import Position
-from launcher.fsdp.ranks import across_ranks
+from launcher.distributed.utils import all_gather_numbers
 from launcher.train.footprint import state_bytes
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
@@ -26,7 +26,7 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
     has_moments = learner.optimizer.state or run.placement.settings.fsdp_offload_params
     to_come = 0 if has_moments else state_bytes(run.blueprint, learner.census)["optimizer"]
     ballast = torch.zeros(to_come, dtype=torch.uint8, device=learner.accelerator.device)
-    firsts, heaviests = across_ranks(_tokens(first), _tokens(heaviest))
+    firsts, heaviests = all_gather_numbers(_tokens(first), _tokens(heaviest))
     if max(heaviests) > min(firsts):  # else the first steps are the trial
         passes = min(
             run.recipe.gradient_accumulation_steps, 2

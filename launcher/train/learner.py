@@ -12,14 +12,14 @@ from launcher.checkpoint.parts import ModelState
 from launcher.data.batches import Batch
 from launcher.data.corpus import Corpus
 from launcher.data.feed import Feed
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.accumulation import Accumulation
-from launcher.fsdp.fsdp2 import reshard
-from launcher.fsdp.mesh import Roles
-from launcher.fsdp.ranks import AllGathered, across_ranks
+from launcher.distributed.utils import AsyncAllGather, all_gather_numbers
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
 from launcher.model.census import Census
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.accumulation import GradientAccumulation
+from launcher.parallel.dims import ParallelDims
+from launcher.parallel.parallelize import reshard
 from launcher.train.optimizer import optimizer_kind
 
 
@@ -39,7 +39,7 @@ class Learner:
     def __init__(self, built: Built, accelerator: ShardingAccelerator) -> None:
         self.accelerator, self.draft = accelerator, built.draft
         self.recipe = recipe = built.draft.blueprint.recipe
-        self.roles = roles = Roles.of(accelerator.settings)
+        self.roles = roles = ParallelDims.of(accelerator.settings)
         shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
         self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
         self.census = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
@@ -60,7 +60,7 @@ class Learner:
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
         weight = self.roles.loss_size / labels  # the reduction takes the ranks' mean
-        losses, accumulation = [], Accumulation(self.model, self.accelerator, len(batches))
+        losses, accumulation = [], GradientAccumulation(self.model, self.accelerator, len(batches))
         if self.feed.shaping.few_shapes and len(batches) > 1:
             self._own_the_gradients()
         for index, batch in enumerate(batches):
@@ -87,7 +87,7 @@ class Learner:
         limit = self.recipe.max_grad_norm or math.inf
         clips_at = math.inf if self._is_fused else limit
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), clips_at)
-        gathered = AllGathered(torch.stack([loss, norm.to(loss)]), poll())
+        gathered = AsyncAllGather(torch.stack([loss, norm.to(loss)]), poll())
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         if self._is_fused:
@@ -120,7 +120,7 @@ class Learner:
         with self.evaluating():
             for portion in self.feed.once_through(corpus):
                 (batch,) = portion.batches
-                (losses,) = across_ranks(self._losses(batch)[1].item())
+                (losses,) = all_gather_numbers(self._losses(batch)[1].item())
                 total, labels = total + self._sum_of(losses), labels + portion.labels
                 after_a_batch()
         return total / labels

@@ -11,7 +11,7 @@ import torch
 
 from launcher.data.steps import Position
 from launcher.diagnostics import RunError
-from launcher.fsdp.hardware import peak_memory
+from launcher.distributed.device import peak_memory
 from launcher.train.learner import Learner, StepResult
 from launcher.train.meters import Utilisation
 from launcher.train.preparation import PreparedRun

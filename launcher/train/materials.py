@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from launcher.fsdp.agreement import check_machines_agree, fingerprint
+from launcher.parallel.verify import check_machines_agree, fingerprint
 from launcher.train.preparation import PreparedRun
 
 

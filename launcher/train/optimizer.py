@@ -12,9 +12,9 @@ from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
 from launcher.diagnostics import LauncherError, warning
 from launcher.extras import require_extra
-from launcher.fsdp.units import class_names
 from launcher.model.blueprint import Draft
 from launcher.model.census import Census, block_matrices
+from launcher.parallel.units import class_names
 from launcher.train.lean_adamw import BYTES_IN_8_BITS, LeanAdamW, block_of
 
 

@@ -15,9 +15,7 @@ from launcher.data.samples import Tokenizing
 from launcher.data.selection import select_sources
 from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.plugin import build_plugin
-from launcher.fsdp.readying import choose_units
+from launcher.distributed.device import Placement
 from launcher.model.belongings import Belongings
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
@@ -30,6 +28,8 @@ from launcher.model.stored import StoredModel, address_of
 from launcher.model.stored_weights import StoredWeights
 from launcher.model.tokenizer import load_tokenizer
 from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
+from launcher.parallel.parallelize import choose_units
+from launcher.parallel.plugin import build_plugin
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import EARLIER_LENGTH, began_with_rows_cut, earlier_record
 from launcher.train.optimizer import check_optimizer

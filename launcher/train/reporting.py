@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher import terminal
 from launcher.checkpoint.recording import record
-from launcher.fsdp.ranks import is_first_rank
+from launcher.distributed.utils import is_rank0
 from launcher.runs.files import append_line
 from launcher.streams import Expendable, flush_streams
 from launcher.train.preparation import PreparedRun
@@ -68,7 +68,7 @@ class Reporter:
     def __init__(self, run: PreparedRun, first_step: int, last_step: int) -> None:
         self._run, self._folder, self._last_step = run, run.folder, last_step
         self._first_step, self._last_line = first_step, -math.inf
-        self._speaks, self._trackers = is_first_rank(), list[Any]()
+        self._speaks, self._trackers = is_rank0(), list[Any]()
         self._ends: deque[float] = deque(maxlen=_STEPS_FOR_THE_PACE)
         self._bar = Progress(
             *(BarColumn(bar_width=20), MofNCompleteColumn()),

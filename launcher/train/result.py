@@ -11,9 +11,9 @@ import torch
 
 from launcher import terminal
 from launcher.checkpoint.copies import gathered
-from launcher.fsdp.placement import DTYPES
-from launcher.fsdp.ranks import at_first_ranks_call, patient_group
-from launcher.fsdp.watch import Watch
+from launcher.distributed.device import DTYPES
+from launcher.distributed.utils import io_group, serve_rank0
+from launcher.distributed.watchdog import Watchdog
 from launcher.model.blueprint import Product
 from launcher.model.provenance import Provenance
 from launcher.model.run_model import progress_of
@@ -38,7 +38,7 @@ def describe(run: PreparedRun, product: Product, folder: Path) -> None:
         product.adapter_config.save_pretrained(folder)
 
 
-def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
+def save_result(run: PreparedRun, learner: Learner, watch: Watchdog) -> None:
     product, stored, asked = (
         learner.draft.product,
         run.blueprint.stored,
@@ -74,7 +74,7 @@ def save_result(run: PreparedRun, learner: Learner, watch: Watch) -> None:
         run.folder.update_record(status="succeeded")
         terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
 
-    at_first_ranks_call(write, gather, patient_group())
+    serve_rank0(write, gather, io_group())
 
 
 def _carry_over(old: Path, new: Path) -> None:

@@ -10,13 +10,12 @@ from launcher.checkpoint.claiming import claim_folder
 from launcher.checkpoint.recording import record
 from launcher.data.steps import Position
 from launcher.diagnostics import RunError, warning
-from launcher.fsdp.accelerator import ShardingAccelerator
-from launcher.fsdp.agreement import check_ranks_agree
-from launcher.fsdp.banner import banner
-from launcher.fsdp.ranks import is_first_rank, join_ranks, on_first_rank
-from launcher.fsdp.watch import Watch
+from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
+from launcher.distributed.watchdog import Watchdog
 from launcher.model.build import build_model
 from launcher.model.census import Census
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.verify import banner, check_ranks_agree
 from launcher.runs.folder import RunFolder
 from launcher.signals import Interruptions
 from launcher.terminal import counted
@@ -41,7 +40,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
     """Returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
     recipe, placement = run.recipe, run.placement
     settings, folder = placement.settings, run.folder
-    join_ranks(settings, placement.device)
+    init_distributed(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
     check_materials_agree(run)
     check_compiler(run.blueprint)
@@ -52,7 +51,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         claim_folder(*wishes, **facts, stopped_early=False) as claim,
         output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
         Interruptions().caught() as interruptions,
-        Watch(log, settings.hang_timeout) as watch,
+        Watchdog(log, settings.hang_timeout) as watch,
     ):
         learner = _load(run)
         checkpoints = Checkpointing(run, learner, watch)
@@ -75,7 +74,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
             when = f"after step {end.step}, with a checkpoint" if end.step else "before step 1"
             reporter.say(f"stopped {when}; --resume continues")
             return 128 + signal
-        on_first_rank(partial(_check_steps_were_taken, folder))
+        run_on_rank0(partial(_check_steps_were_taken, folder))
         checkpoints.restore_best(end)
         save_result(run, learner, watch)
     return 0
@@ -84,7 +83,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
 def _load(run: PreparedRun) -> Learner:
     accelerator = ShardingAccelerator(run.placement)
     built = build_model(run.blueprint, run.weights)
-    if accelerator.device.type == "cuda" and is_first_rank():
+    if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
         own = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         terminal.report(check_state_fits(run.blueprint, own, memory))
@@ -102,7 +101,7 @@ def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
         verification_seconds=verdict.seconds,
         tuned=learner.draft.fast_path,
     )
-    if is_first_rank():
+    if is_rank0():
         terminal.report(check_disk_holds(run, start))
 
 
@@ -113,7 +112,7 @@ def _train(
     reporter: Reporter,
     checkpoints: Checkpointing,
     evaluation: Evaluation,
-    watch: Watch,
+    watch: Watchdog,
 ) -> tuple[Position, int]:
     """Returns the position that it reached, and the signal that stopped it or 0."""
     last, patience = run.last_step(start), run.recipe.early_stopping_patience
@@ -131,7 +130,7 @@ def _train(
         signal = evaluation.interruptions.signal
         return Requests(signal, checkpoints.is_time, checkpoints.store.has_failed)
 
-    traces = run.recipe.trace and is_first_rank()
+    traces = run.recipe.trace and is_rank0()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
         for step in train_steps(run, learner, start, own_requests):
             number, signal, metrics = step.position.step, step.requests.stop_signal, step.metrics

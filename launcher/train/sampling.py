@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from launcher import terminal
 from launcher.data.corpus import IGNORED_LABEL, TokenRow
-from launcher.fsdp.ranks import across_ranks, from_every_rank, is_first_rank
+from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
 from launcher.runs.files import append_line
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
@@ -36,8 +36,8 @@ def show_samples(run: PreparedRun, learner: Learner, step: int, beat: Callable[[
             answers |= zip(
                 mine, _answers(run, learner, [rows[i][0] for i in mine], beat), strict=True
             )
-    answers = {index: each for ranks in from_every_rank(answers) for index, each in ranks.items()}
-    for index, (prompt, reply) in enumerate(rows) if is_first_rank() else ():
+    answers = {index: each for ranks in all_gather_object(answers) for index, each in ranks.items()}
+    for index, (prompt, reply) in enumerate(rows) if is_rank0() else ():
         tokens = {"prompt": prompt, "answer": answers[index], "expected": reply}
         sample: dict[str, Any] = {key: run.tokenizer.decode(ids) for key, ids in tokens.items()}
         stopped = any(token in run.belongings.stop_ids for token in answers[index])
@@ -62,7 +62,7 @@ def _answers(
     limit = run.blueprint.stored.max_positions or math.inf
     going = {index for index, prompt in enumerate(prompts) if len(prompt) < limit}
     for _ in range(MAX_NEW_TOKENS):
-        if not any(across_ranks(len(going))[0]):
+        if not any(all_gather_numbers(len(going))[0]):
             break
         # The padding comes last, where a causal model's earlier tokens cannot see it.
         ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)

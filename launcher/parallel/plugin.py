@@ -13,7 +13,7 @@ from torch.distributed import fsdp
 from launcher.config.environment import export, take_variables
 from launcher.config.settings import STRATEGY, Settings, Strategy
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.placement import DTYPES, Placement
+from launcher.distributed.device import DTYPES, Placement
 
 TORCH_STRATEGIES = dict(zip(Strategy, fsdp.ShardingStrategy, strict=True))
 

@@ -1,13 +1,18 @@
-"""An `Accelerator` that prepares models as the settings say, and then checks that it did."""
+"""An `Accelerator` that shards models as the settings say, and then verifies them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import TorchDynamoPlugin
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import TorchDynamoPlugin, fsdp_utils
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -15,22 +20,127 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from launcher import terminal
 from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
-from launcher.fsdp import accelerate_internals, fsdp1, fsdp2, pinned_memory, weights
-from launcher.fsdp.banner import banner
-from launcher.fsdp.claims import CLAIMS
-from launcher.fsdp.context_parallel import watch_first_pass
-from launcher.fsdp.mesh import device_mesh
-from launcher.fsdp.placement import Placement
-from launcher.fsdp.plugin import (
+from launcher.distributed.device import Placement, avoid_rounding
+from launcher.distributed.utils import init_distributed
+from launcher.parallel import fsdp1, weights
+from launcher.parallel.claims import CLAIMS
+from launcher.parallel.dims import device_mesh
+from launcher.parallel.observe import watch_first_pass
+from launcher.parallel.parallelize import Making, Readied, ready_for_sharding, set_prefetch
+from launcher.parallel.plugin import (
     build_dynamo_plugin,
     build_parallelism,
     build_plugin,
     export_variables,
 )
-from launcher.fsdp.ranks import join_ranks
-from launcher.fsdp.readying import Making, Readied, ready_for_sharding
-from launcher.fsdp.units import plain_name, trained_names
-from launcher.fsdp.verify import Verdict, verify
+from launcher.parallel.units import plain_name, trained_names
+from launcher.parallel.verify import Verdict, banner, verify
+
+_ENDS = ("get_input_embeddings", "get_output_embeddings")
+
+
+def forget_earlier_accelerators() -> None:
+    """accelerate keeps one state per process, and would ignore a second plugin."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def snapshot_state() -> list[dict[str, Any]]:
+    return [dict(state._shared_state) for state in (AcceleratorState, PartialState)]
+
+
+def restore_state(snapshot: list[dict[str, Any]]) -> None:
+    """Bring back an earlier accelerator's state, which making `TrainingArguments` wipes."""
+    for state, saved in zip((AcceleratorState, PartialState), snapshot, strict=True):
+        state._shared_state.update(saved)
+
+
+def switch_to_fsdp(accelerator: Any, plugin: Any) -> None:
+    """accelerate drops the plugin on CPU ranks. On GPUs this changes nothing."""
+    accelerator.state.fsdp_plugin = plugin
+    for state in (accelerator.state, PartialState()):  # or the type reverts in mid-run
+        state.distributed_type = DistributedType.FSDP
+        if state.device.type == "cpu":
+            state.device = torch.device("cpu")
+
+
+@contextmanager
+def numbered_by_device(accelerator: Any) -> Iterator[None]:
+    """accelerate takes a rank's local number for its GPU's. Bound by SLURM, all see GPU 0."""
+    index = accelerator.device.index
+    index = accelerator.local_process_index if index is None else index
+    with patch.object(accelerator.state, "local_process_index", index):
+        yield
+
+
+def wait_on_the_own_device(accelerator: Any) -> None:
+    """accelerate's barrier makes the same mistake."""
+    state = PartialState()
+    if accelerator.device.index not in (None, state.local_process_index):
+        state.wait_for_everyone = partial(dist.barrier, device_ids=[accelerator.device.index])
+
+
+@contextmanager
+def sharding_only(
+    state: Any, is_unit: Callable[[nn.Module], bool], **fields: Any
+) -> Iterator[None]:
+    """Let `prepare` shard these units, and leave checkpointing and compiling to us.
+
+    Its own FSDP2 checkpointing gives wrong gradients with dropout, and its FSDP2 wrapping ignores
+    callable policies and splits tied weights under the size policy.
+    """
+    plugin = vars(state.fsdp_plugin) if hasattr(state, "fsdp_plugin") else {}
+    fields |= {"activation_checkpointing": False, "auto_wrap_policy": None}
+    with (
+        warnings.catch_warnings(),
+        patch.dict(plugin, fields),
+        patch.object(state, "dynamo_plugin", TorchDynamoPlugin(backend="no")),
+        patch.object(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *_: is_unit),
+    ):
+        # They concern how accelerate calls torch, which no user can change.
+        warnings.filterwarnings("ignore", "Slicing a flattened dim|The `NO_SHARD` sharding")
+        yield
+
+
+@contextmanager
+def adding_nothing(accelerator: Any, *, splits: bool) -> Iterator[None]:
+    """FSDP2's preparation would make fp32 masters again, and split a model that is split."""
+    steps = () if splits else ("_prepare_tp", "_prepare_cp")
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(accelerator.state, "_mixed_precision", "no"))
+        for step in steps:
+            stack.enter_context(patch.object(accelerator, step, lambda *given: given))
+        yield
+
+
+@contextmanager
+def keeping_the_ties(model: nn.Module) -> Iterator[None]:
+    """An adapter's copies of the embedding and the head hide the tied originals from accelerate.
+
+    It would put those in two units, and to load from rank 0 it would tie anew by the config.
+    """
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            places[id(parameter)].append((module, name))
+
+    def tie_again() -> None:
+        for first, *others in places.values():
+            for module, name in others:
+                setattr(module, name, getattr(*first))
+
+    stand_ins: dict[str, Any] = {"tie_weights": tie_again}
+    if _has_a_hidden_tie(model):  # both then stay in the root unit
+        stand_ins |= dict.fromkeys(_ENDS, lambda: None)
+    with patch.multiple(model, create=True, **stand_ins):
+        yield
+
+
+def _has_a_hidden_tie(model: nn.Module) -> bool:
+    embedding, head = (getattr(model, name, lambda: None)() for name in _ENDS)
+    if embedding is None or head is None:
+        return False
+    is_seen = getattr(embedding, "weight", None) is getattr(head, "weight", ...)
+    return not is_seen and not set(embedding.parameters()).isdisjoint(head.parameters())
 
 
 class ShardingAccelerator(Accelerator):
@@ -49,11 +159,11 @@ class ShardingAccelerator(Accelerator):
         self.saved_names: list[str] = []  # those of its state dict
         self._is_second = False
         self._making = Making()
-        join_ranks(self.settings, placement.device)
+        init_distributed(self.settings, placement.device)
         export_variables(placement)
         if placement.device == "cuda" and self.settings.fsdp_offload_params:
-            pinned_memory.avoid_rounding(self.settings)
-        accelerate_internals.forget_earlier_accelerators()
+            avoid_rounding(self.settings)
+        forget_earlier_accelerators()
         plugin = build_plugin(placement) if self.settings.use_fsdp else None
         if plugin:
             self._own_policy = plugin.auto_wrap_policy
@@ -67,9 +177,9 @@ class ShardingAccelerator(Accelerator):
         )
         # Only now: for a compiled model, accelerate's constructor would turn TF32 on.
         self.state.dynamo_plugin = build_dynamo_plugin(self.settings)
-        accelerate_internals.wait_on_the_own_device(self)
+        wait_on_the_own_device(self)
         if plugin:
-            accelerate_internals.switch_to_fsdp(self, plugin)
+            switch_to_fsdp(self, plugin)
             parallelism = build_parallelism(self.settings)
             self._mesh = device_mesh(self.settings, parallelism, placement.device)
         if self.is_fsdp2:
@@ -96,8 +206,8 @@ class ShardingAccelerator(Accelerator):
             return super().prepare(*args, device_placement=device_placement)
         with (
             self._sharding(models[0]) as chosen,
-            accelerate_internals.keeping_the_ties(models[0]),
-            accelerate_internals.adding_nothing(self, splits=not self._making.splits_itself),
+            keeping_the_ties(models[0]),
+            adding_nothing(self, splits=not self._making.splits_itself),
         ):
             prepared = super().prepare(*args, device_placement=device_placement)
         if read_rows := self._making.read_rows:
@@ -107,7 +217,7 @@ class ShardingAccelerator(Accelerator):
             self.settings.fsdp_forward_prefetch_depth,
             self.settings.fsdp_backward_prefetch_depth,
         )
-        fsdp2.set_prefetch(models[0], chosen, *depths)
+        set_prefetch(models[0], chosen, *depths)
         self._verify(models[0])
         return prepared
 
@@ -123,7 +233,7 @@ class ShardingAccelerator(Accelerator):
                 model = fsdp1.wrap_with_fsdp1(
                     model, plugin, chosen, ignored, self._mesh, self.device, self._making.read_rows
                 )
-            with accelerate_internals.numbered_by_device(self):
+            with numbered_by_device(self):
                 model = super().prepare_model(model, device_placement)
         self._verify(model)
         return model
@@ -171,7 +281,7 @@ class ShardingAccelerator(Accelerator):
                 self.saved_names = list(map(plain_name, model.state_dict()))
             readied = ready_for_sharding(model, self.settings, self.state, self._making)
         is_unit = set(readied.units).__contains__
-        with accelerate_internals.sharding_only(self.state, is_unit, **readied.plugin_fields):
+        with sharding_only(self.state, is_unit, **readied.plugin_fields):
             yield readied.units
 
     def _verify(self, model: nn.Module) -> None:

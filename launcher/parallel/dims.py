@@ -12,7 +12,7 @@ _meshes: dict[Any, DeviceMesh] = {}
 
 
 @dataclass(frozen=True)
-class Roles:
+class ParallelDims:
     """All that a training loop may know of the ranks. Nothing in one asks for the world's size."""
 
     data_rank: int  # whose rows this rank takes

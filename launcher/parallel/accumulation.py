@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from launcher.config.settings import Strategy
-from launcher.fsdp import torch_internals
-from launcher.fsdp.accelerator import ShardingAccelerator
+from launcher.distributed.torch_internals import add_up_unreduced_shards
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.fsdp1 import unreduced_flat_gradients
 
 
-class Accumulation:
+class GradientAccumulation:
     """For one step. What is not yet reduced, FSDP itself would add up in 16 bits."""
 
     def __init__(self, model: Any, accelerator: ShardingAccelerator, passes: int) -> None:
@@ -32,9 +33,7 @@ class Accumulation:
             yield
             if self._passes > 2 and not is_last:
                 is_next_last = index == self._passes - 2
-                torch_internals.add_up_unreduced_shards(
-                    self._model, self._shards, gives_back=is_next_last
-                )
+                add_up_unreduced_shards(self._model, self._shards, gives_back=is_next_last)
         elif is_last or not self._keeps_whole_gradients():
             yield
         else:
@@ -51,7 +50,7 @@ class Accumulation:
 
     def _add_up_whole_gradients(self, *, gives_back: bool) -> None:
         """In place, since FSDP1's parameters hold views of them."""
-        gradients = torch_internals.unreduced_flat_gradients(self._model)
+        gradients = unreduced_flat_gradients(self._model)
         device = "cpu" if self._settings.fsdp_offload_params else self._accelerator.device
         self._sums = self._sums or [
             torch.zeros_like(each, dtype=torch.float32, device=device) for each in gradients

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from launcher.fsdp.ranks import from_first_rank
-from launcher.fsdp.units import plain_name
+from launcher.distributed.utils import broadcast_object
+from launcher.parallel.units import plain_name
 
 # Rows of a stored parameter, by the parameter's name.
 ReadRows = Callable[[str, Any], torch.Tensor]
@@ -28,9 +28,9 @@ def materialize(parameter: torch.Tensor, value: torch.Tensor) -> None:
     torch.utils.swap_tensors(parameter, value)
 
 
-def broadcast_from_first_rank(tensors: list[torch.Tensor]) -> None:
+def broadcast_from_rank0(tensors: list[torch.Tensor]) -> None:
     """Empty tensors get storage first. What rank 0 has not loaded yet is left alone."""
-    loaded = from_first_rank([not (each.is_meta or isinstance(each, DTensor)) for each in tensors])
+    loaded = broadcast_object([not (each.is_meta or isinstance(each, DTensor)) for each in tensors])
     for tensor, is_loaded in zip(tensors, loaded, strict=True):
         if is_loaded:
             if tensor.is_meta:

@@ -23,8 +23,14 @@ from launcher.config.settings import (
     WRAP_THRESHOLD,
     Settings,
 )
-from launcher.fsdp.observe import Observation, edge_modules
-from launcher.fsdp.units import blocks_of, class_names, declared_blocks, plain_name, repeated_blocks
+from launcher.parallel.observe import Observation, edge_modules
+from launcher.parallel.units import (
+    blocks_of,
+    class_names,
+    declared_blocks,
+    plain_name,
+    repeated_blocks,
+)
 
 Pair = tuple[Any, Any] | None
 NOT_YET = object()  # observed: it shows only in a forward pass

@@ -1,11 +1,17 @@
-"""The process group, and the few ways in which ranks talk about anything but tensors."""
+"""The process group, its network interface, and the collectives that carry no model's tensors.
+
+Left alone, gloo offers the address of its host name, which on Debian is a loopback one.
+"""
 
 import atexit
 import os
+import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import lru_cache
+from ipaddress import ip_address
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -15,13 +21,50 @@ import torch.distributed as dist
 from launcher.config.devices import Device
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError
-from launcher.fsdp.network import address_towards, choose_interface
-from launcher.fsdp.torch_internals import set_timeout
+from launcher.distributed.torch_internals import set_timeout
+
+_GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 T = TypeVar("T")
 
 
-def join_ranks(settings: Settings, device: Device) -> None:
+def address_towards(host: str) -> str:
+    """Ours, on the route to it. No packet is sent."""
+    family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return probe.getsockname()[0]
+
+
+def choose_interface(address: str, others: Callable[[], Iterable[str]]) -> None:
+    """`address` is ours towards machine 0, and `others` gives every machine's."""
+    interfaces = psutil.net_if_addrs()
+    if chosen := os.environ.get(_GLOO):
+        for name in (name for name in chosen.split(",") if name not in interfaces):
+            message = f"{_GLOO} names {name}, and {socket.gethostname()} has no such interface"
+            hint = f"unset it, or choose from {', '.join(interfaces)}"
+            raise LauncherError.of("no-interface", message, hint=hint)
+        return
+    if ip_address(address).is_loopback:  # as machine 0 finds itself by its name
+        afar = (each for each in others() if not ip_address(each).is_loopback)
+        address = address_towards(next(afar, address))
+    for name, entries in interfaces.items():
+        if address in (entry.address for entry in entries):
+            os.environ[_GLOO] = name
+            if not _nccl_has_one() and not ip_address(address).is_loopback:
+                os.environ[_NCCL] = f"={name}"  # else it is a prefix
+            return
+
+
+def _nccl_has_one() -> bool:
+    """A variable of ours would beat the site's file."""
+    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    files = [Path(name) for name in (own, "/etc/nccl.conf") if os.access(name, os.R_OK)]
+    lines = [line for file in files for line in file.read_bytes().splitlines()]
+    return _NCCL in os.environ or any(line.startswith(_NCCL.encode()) for line in lines)
+
+
+def init_distributed(settings: Settings, device: Device) -> None:
     """Set up this rank from torchrun's variables, or as the only one."""
     timeout = timedelta(seconds=settings.hang_timeout)
     set_timeout(timeout)
@@ -50,7 +93,7 @@ def join_ranks(settings: Settings, device: Device) -> None:
         )
 
 
-def leave_ranks() -> None:
+def destroy_distributed() -> None:
     """Only after a success: NCCL makes it wait for peers that are in a collective."""
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -59,7 +102,7 @@ def leave_ranks() -> None:
 def _leave(device: Device) -> None:
     """At exit, where we cannot know whether this rank has failed."""
     if device == "cpu":
-        leave_ranks()
+        destroy_distributed()
     # gloo's threads abort the process if they free a last tensor while Python shuts down.
     time.sleep(0.1)
 
@@ -80,21 +123,21 @@ def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:
     process.cpu_affinity(cores[first : first + share])
 
 
-def patient_group() -> dist.ProcessGroup:
+def io_group() -> dist.ProcessGroup:
     """For waiting on a disk. It has no timeout to speak of, so use it only under a `Watch`."""
-    return _patient_group_of(dist.group.WORLD)
+    return _io_group_of(dist.group.WORLD)
 
 
 @lru_cache(maxsize=1)
-def _patient_group_of(_: Any) -> Any:
+def _io_group_of(_: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
-def is_first_rank() -> bool:
+def is_rank0() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+def all_gather_object(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
@@ -102,14 +145,16 @@ def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]
     return values
 
 
-def from_first_rank(value: T, group: dist.ProcessGroup | None = None) -> T:
+def broadcast_object(value: T, group: dist.ProcessGroup | None = None) -> T:
     box = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(box, src=0, group=group)
     return box[0]
 
 
-def across_ranks(*numbers: float, group: dist.ProcessGroup | None = None) -> list[list[float]]:
+def all_gather_numbers(
+    *numbers: float, group: dist.ProcessGroup | None = None
+) -> list[list[float]]:
     """Each number's value on every rank, in one collective."""
     mine = torch.tensor(numbers, dtype=torch.float64)
     everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
@@ -117,7 +162,7 @@ def across_ranks(*numbers: float, group: dist.ProcessGroup | None = None) -> lis
     return torch.stack(everyones).T.tolist()
 
 
-class AllGathered:
+class AsyncAllGather:
     """A few numbers of every rank, gathered on the device. Only `wait` makes the host wait."""
 
     def __init__(self, on_device: torch.Tensor, on_host: Sequence[float]) -> None:
@@ -142,31 +187,31 @@ class AllGathered:
         return self._copy.T.tolist()
 
 
-def on_first_rank(action: Callable[[], Any], group: dist.ProcessGroup | None = None) -> None:
+def run_on_rank0(action: Callable[[], Any], group: dist.ProcessGroup | None = None) -> None:
     """The others wait, and share its refusal."""
     refusal = None
-    if is_first_rank():
+    if is_rank0():
         try:
             action()
         except LauncherError as raised:
             refusal = raised
-    if refusal := from_first_rank(refusal, group):
+    if refusal := broadcast_object(refusal, group):
         raise refusal
 
 
-def at_first_ranks_call(
+def serve_rank0(
     action: Callable[[Callable[[str], T]], Any],
     together: Callable[[str], T],
     group: dist.ProcessGroup,
 ) -> None:
-    """As `on_first_rank`, but whenever `action` calls what it is given, all run `together`."""
+    """As `run_on_rank0`, but whenever `action` calls what it is given, all run `together`."""
 
     def lead() -> None:
         try:
-            action(lambda name: together(from_first_rank(name, group)))
+            action(lambda name: together(broadcast_object(name, group)))
         finally:
-            from_first_rank(None, group)
+            broadcast_object(None, group)
 
-    while not is_first_rank() and (name := from_first_rank(None, group)) is not None:
+    while not is_rank0() and (name := broadcast_object(None, group)) is not None:
         together(name)
-    on_first_rank(lead, group)
+    run_on_rank0(lead, group)

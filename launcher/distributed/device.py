@@ -1,14 +1,18 @@
-"""Settings on real hardware: the device, and what CPU ranks must do differently."""
+"""The settings on real hardware: the device, its memory, and what CPU ranks do differently."""
 
 import os
+import re
+import resource
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from launcher.config.devices import Device, choose_device
+from launcher.config.devices import Device, check_gpus, choose_device
+from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.settings import Settings
-from launcher.diagnostics import Source
+from launcher.diagnostics import LauncherError, Source, has_errors, spelled
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -16,6 +20,8 @@ _INSTRUCTIONS = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
+
+_OPTION, _THRESHOLD_MIB = "pinned_max_round_threshold_mb", 1
 
 
 @dataclass(frozen=True)
@@ -82,3 +88,58 @@ def _cpu_adaptations(settings: Settings) -> tuple[Adaptation, ...]:
 def _cpu_computes_in(precision: str) -> bool:
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in _INSTRUCTIONS[precision])
+
+
+def with_this_machines_gpus(request: Request) -> Request:
+    """Applies `gpu_ids`, so call it before anything touches CUDA."""
+    if gpu_ids := resolve_leniently(request).gpu_ids:
+        os.environ["CUDA_VISIBLE_DEVICES"] = spelled(gpu_ids)
+    return replace(request, gpus=count_gpus())
+
+
+def place_request(request: Request) -> Placement:
+    settings, gpus = resolve(request), request.gpus or 0
+    diagnostics = (*settings.diagnostics, *check_gpus(settings, gpus))
+    if has_errors(diagnostics):
+        raise LauncherError(*diagnostics)
+    return place(replace(settings, diagnostics=diagnostics), gpus)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Of tensors on a GPU; of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def can_avoid_rounding(settings: Settings) -> bool:
+    """Whether blocks past the threshold can be allocated at their own size.
+
+    torch 2.13 has the option too, but there the cache can then return too small a block
+    (pytorch/pytorch#192722). Offloaded activations have ever new sizes, and need the rounding to
+    find a cached block.
+    """
+    return torch.__version__ >= "2.14" and not settings.fsdp_activation_checkpointing_offload
+
+
+def avoid_rounding(settings: Settings) -> None:
+    """Sets the allocator's option, beside those that the user has set, unless it is among them."""
+    if can_avoid_rounding(settings):
+        given = torch._C._accelerator_getAllocatorSettings()
+        if _OPTION not in given:
+            options = filter(None, [given, f"{_OPTION}:{_THRESHOLD_MIB}"])
+            torch._C._accelerator_setAllocatorSettings(",".join(options))
+
+
+def bytes_lost_to_rounding(size: int, settings: Settings) -> int:
+    """Returns what the allocator adds to a block of `size` bytes."""
+    if size < 1 or (can_avoid_rounding(settings) and size > _threshold_mib() * 2**20):
+        return 0
+    return (1 << (size - 1).bit_length()) - size
+
+
+def _threshold_mib() -> int:
+    """Returns the threshold that the user has set, or else ours."""
+    given = re.search(rf"{_OPTION}:(\d+)", torch._C._accelerator_getAllocatorSettings())
+    return int(given[1]) if given else _THRESHOLD_MIB

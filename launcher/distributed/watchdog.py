@@ -1,25 +1,111 @@
-"""A rank's watch on its own progress. `runs/stalls.py` judges what it reports."""
+"""Hang detection: each rank's watchdog, the reports of stalled ranks, and which rank is to blame."""
 
 import faulthandler
+import json
 import os
+import re
+import signal
 import sys
 import threading
 import time
 import traceback
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any, Self
 
-from launcher.fsdp.torch_internals import open_collective
-from launcher.runs.stalls import STACK_SIGNAL, Stall, stall_path
+from launcher.distributed.torch_internals import open_collective
+from launcher.runs.files import write_json
+
+STACK_SIGNAL = signal.SIGUSR2
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_TIMEOUT_DUMP = re.compile(rb"Timeout \([^()\n]+\)!\n")  # faulthandler's heading
+_LONGEST_DUMP = 2**20  # 100 threads of 100 frames
 
 USUAL_STEPS, LEAST_SECONDS = 5, 10.0  # a rank reports once both have passed without progress
 
 
-class Watch:
+@dataclass(frozen=True)
+class Stall:
+    attempt: str  # tells it from one that killed ranks left behind
+    seconds: float  # since the rank's last progress
+    collective: str | None  # the oldest that it has begun and not finished
+    stack: list[str]  # the innermost frame last
+
+    def write(self, log: Path) -> None:
+        with suppress(OSError):  # the disk may be what is wrong
+            write_json(stall_path(log), asdict(self))
+
+
+@dataclass(frozen=True)
+class Blame:
+    ranks: list[int]  # none, if all stand at the same place
+    reason: str
+    stack: list[str]
+
+
+def stall_path(log: Path) -> Path:
+    return log.with_suffix(".stall.json")
+
+
+def read_stalls(log_of: Callable[[int], Path], ranks: int, attempt: str) -> dict[int, Stall]:
+    stalls = {}
+    for rank in range(ranks) if any(log_of(0).parent.glob("*.stall.json")) else ():
+        with suppress(OSError, ValueError, TypeError):
+            stalls[rank] = Stall(**json.loads(stall_path(log_of(rank)).read_bytes()))
+    return {rank: stall for rank, stall in stalls.items() if stall.attempt == attempt}
+
+
+def ask_for_stack(pid: int, log: Path) -> list[str]:
+    """Of a rank too stuck to report. One that is stopped outright gives none."""
+    with suppress(OSError), log.open(encoding="utf-8", errors="replace") as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, STACK_SIGNAL)
+        time.sleep(0.3)
+        main_thread = file.read().rpartition("most recent call first")[2]
+        return [f"{f}:{line} in {name}" for f, line, name in _DUMPED_FRAME.findall(main_thread)][
+            ::-1
+        ]
+    return []
+
+
+def last_timeout_dump(log: Path) -> tuple[int, bytes] | None:
+    """The offset and first lines of the last stack that a rank dumped because it had hung.
+
+    Every start of a run appends to the same log, so these tell one start's dump from another's.
+    """
+    with suppress(OSError), log.open("rb") as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_DUMP, 0))
+        if dumps := list(_TIMEOUT_DUMP.finditer(tail := file.read())):
+            offset = dumps[-1].start()
+            return start + offset, b"\n".join(tail[offset:].split(b"\n", 2)[:2])
+    return None
+
+
+def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
+    """Who times out first says nothing: under NCCL all do at once."""
+    if silent := [rank for rank in range(ranks) if rank not in stalls]:
+        return Blame(silent, "it is frozen or gone", [])
+    awaited = Counter(stall.collective for stall in stalls.values() if stall.collective)
+    absent = [rank for rank, stall in stalls.items() if not stall.collective]
+    if awaited and absent:
+        reason = f"the others wait for it in {awaited.most_common(1)[0][0]}"
+        return Blame(absent, reason, stalls[absent[0]].stack)
+    places = {rank: (stall.collective, *stall.stack) for rank, stall in stalls.items()}
+    usual, count = Counter(places.values()).most_common(1)[0]
+    if ranks / 2 < count < ranks:
+        odd = [rank for rank, place in places.items() if place != usual]
+        return Blame(odd, "it is not where the others are", stalls[odd[0]].stack)
+    if awaited:
+        reason = f"all wait in {' or '.join(awaited)}, so suspect the network or a GPU"
+        return Blame([], reason, stalls[0].stack)
+    return Blame([0] * (ranks == 1), "no collective is open", stalls[0].stack)
+
+
+class Watchdog:
     """From the first beat on, a rank without progress writes its stacks to its log and exits."""
 
     def __init__(self, log: Path, hang_timeout: float) -> None:

@@ -1,0 +1,1 @@
+"""The ranks themselves: their process group, their devices, and their watchdog."""

@@ -1,0 +1,53 @@
+"""New."""
+
+import json
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+
+def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_back: bool) -> None:
+    """Takes what FSDP2 keeps for the replicas to reduce, to which it would add in 16 bits."""
+    for module in model.modules():
+        group: Any = isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group
+        if group and group._partial_reduce_output is not None:
+            shard, group._partial_reduce_output = group._partial_reduce_output, None
+            sums[group] = sums[group].add_(shard) if group in sums else shard.float()
+            if shard.is_cuda:  # or memory could be reused while the other stream still reads it
+                shard.record_stream(torch.cuda.current_stream())
+                sums[group].record_stream(group.comm_ctx.reduce_scatter_stream)
+    while gives_back and sums:
+        group, group._partial_reduce_output = sums.popitem()
+
+
+@cache
+def gather_as_bytes() -> None:
+    """From now on. CUDA copies 16-bit floats by value, and so changes the bits of a NaN."""
+    describe = _fsdp_collectives._get_all_gather_input_metadatas
+    as_bytes: Any = lambda inputs: (*describe(inputs)[:2], torch.uint8)  # noqa: E731
+    _fsdp_collectives._get_all_gather_input_metadatas = as_bytes
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """For the groups that a device mesh makes later, and for a default group that exists."""
+    c10d = dist.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
+    if dist.is_initialized() and dist.get_backend() != "fake":
+        change = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # public from 2.14
+        change(timeout)
+
+
+def open_collective() -> str | None:
+    """The oldest that this rank has begun and not finished, by torch's flight recorders."""
+    c10d = torch._C._distributed_c10d
+    dumps = (getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"))
+    records = (json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump)
+    entries = (each for record in records for each in record.get("entries", ()))
+    entry = next((each for each in entries if not each["retired"]), None)
+    return entry and f"{entry['profiling_name']} number {entry['collective_seq_id']}"

@@ -1,0 +1,168 @@
+"""FSDP1: wrapping a model on a mesh, and the mends that FSDP1 needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from launcher.parallel.units import can_stand_alone, parameter_uses, plain_name
+from launcher.parallel.weights import ReadRows, broadcast_from_rank0, materialize
+
+
+def wrap_with_fsdp1(
+    model: nn.Module,
+    plugin: Any,
+    units: list[nn.Module],
+    ignored: list[nn.Module],
+    mesh: DeviceMesh,
+    device: torch.device,
+    read: ReadRows | None,
+) -> nn.Module:
+    on_cpu = device.type == "cpu"
+    if plugin.sync_module_states:  # torch syncs only on GPUs, and only what it manages
+        unsynced = [model] if on_cpu else ignored
+        broadcast_from_rank0([each for module in unsynced for each in module.parameters()])
+    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+
+    def fill_empty_parameters(module: nn.Module) -> None:
+        """FSDP calls this unit by unit, and shards each unit before it takes the next."""
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_meta:
+                value = torch.empty_like(parameter, device=device)
+                if read:
+                    value.copy_(read(names[id(parameter)], slice(None)))
+                materialize(parameter, value)
+
+    chosen = {*units, *_odd_leaves(model, units, ignored, plugin.use_orig_params)}
+    wrapped = FullyShardedDataParallel(
+        model,
+        device_mesh=mesh,
+        device_id=device,
+        auto_wrap_policy=CustomPolicy(lambda module: module in chosen),
+        ignored_modules=[module.to(device) for module in ignored] or None,
+        param_init_fn=plugin.param_init_fn or fill_empty_parameters,
+        sync_module_states=plugin.sync_module_states and not on_cpu,
+        sharding_strategy=plugin.sharding_strategy,
+        cpu_offload=plugin.cpu_offload,
+        mixed_precision=plugin.mixed_precision_policy,
+        backward_prefetch=plugin.backward_prefetch,
+        forward_prefetch=plugin.forward_prefetch,
+        limit_all_gathers=plugin.limit_all_gathers,
+        use_orig_params=plugin.use_orig_params,
+    )
+    if on_cpu:
+        keep_gathered_weights_on_cpu_ranks(wrapped)
+    else:
+        pin_offloaded_shards_now(wrapped)
+    restore_frozen_parameters_after_backward(wrapped)
+    keep_units_trainable_across_a_reference_pass(wrapped)
+    let_tied_weights_take_any_gradient(wrapped)
+    return wrapped
+
+
+def _odd_leaves(
+    model: nn.Module, units: list[nn.Module], ignored: list[nn.Module], use_orig_params: bool
+) -> list[nn.Module]:
+    """A flat parameter has one dtype, and without original parameters one `requires_grad`.
+
+    So a module whose parameters are of another kind than its unit's becomes a unit too.
+    """
+
+    def kind(parameter: torch.Tensor) -> tuple[torch.dtype, bool]:
+        return parameter.dtype, parameter.requires_grad and not use_orig_params
+
+    def members(module: nn.Module) -> Iterator[nn.Module]:
+        if next(module.parameters(recurse=False), None) is not None:
+            yield module
+        for child in module.children():
+            yield from () if child in apart else members(child)
+
+    apart, uses, odd = {*units, *ignored}, parameter_uses(model), []
+    for unit in (model, *units):
+        held = {module: list(module.parameters(recurse=False)) for module in members(unit)}
+        bound = [module for module in held if module is unit or not can_stand_alone(module, uses)]
+        largest = max(
+            (p for module in bound or held for p in held[module]), key=torch.numel, default=None
+        )
+        odd += [
+            module
+            for module, parameters in held.items()
+            if largest is not None and module not in bound and kind(parameters[0]) != kind(largest)
+        ]
+    return odd
+
+
+def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
+    """FSDP1 moves gathered weights to the CPU and frees the original, which there is the same."""
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        if module._handle:
+            module._handle.to_cpu = nullcontext  # type: ignore[method-assign,assignment]
+
+
+def pin_offloaded_shards_now(model: nn.Module) -> None:
+    """Keeps each parameter a view of the shard that FSDP1 trains.
+
+    FSDP1 pins a shard at its first use, which makes a copy, and moves the parameters over only
+    after a forward pass. A checkpoint that is loaded in between would go into the old memory.
+    """
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        handle: Any = module._handle
+        if handle and handle._offload_params:
+            handle.flat_param.data = handle.flat_param.data.pin_memory()
+            if handle._use_orig_params:
+                handle._use_sharded_views()
+
+
+def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
+    """Under NO_SHARD, FSDP1 leaves plain views in a frozen unit, and then takes them as its own."""
+    handles: list[Any] = [each._handle for each in FullyShardedDataParallel.fsdp_modules(model)]
+    frozen = [
+        handle
+        for handle in handles
+        if handle and not handle.flat_param.requires_grad and not handle.uses_sharded_strategy
+    ]
+
+    def restore(*_: Any) -> None:
+        for handle in frozen:
+            if handle._use_orig_params:
+                handle._use_sharded_views()
+
+    model.register_forward_pre_hook(restore)
+    model.register_state_dict_pre_hook(restore)
+
+
+def keep_units_trainable_across_a_reference_pass(model: nn.Module) -> None:
+    """peft freezes the adapter for DPO's reference pass, between forward and backward.
+
+    FSDP1 would take that over for its flat parameters, and recompute with that pass's frozen views.
+    """
+
+    def reset_for_training_only(reset: Callable[[], None]) -> None:
+        if torch.is_grad_enabled():
+            reset()
+
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        if handle := cast(Any, module._handle):
+            reset = handle._reset_flat_param_grad_info_if_needed
+            handle._reset_flat_param_grad_info_if_needed = partial(reset_for_training_only, reset)
+
+
+def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
+    """Between passes FSDP1 gives them 16-bit gradients, which torch's own check then refuses."""
+    for module in FullyShardedDataParallel.fsdp_modules(model):
+        flat: Any = module._handle and module._handle.flat_param
+        for tied in (flat is not None and flat._shared_params) or ():
+            tied.grad_dtype = None
+
+
+def unreduced_flat_gradients(model: nn.Module) -> list[torch.Tensor]:
+    """FSDP1's, after a pass under `no_sync`."""
+    handles = (each._handle for each in FullyShardedDataParallel.fsdp_modules(model))
+    gradients = (handle.flat_param.grad for handle in handles if handle)
+    return [gradient for gradient in gradients if gradient is not None]
