@@ -17,9 +17,9 @@ import launcher
 from benchmarks import materials
 from launcher.cli.job import read_job
 from launcher.cli.train import parse
+from launcher.config.profile import profile_text
 from launcher.config.resolve import resolve
 from launcher.config.settings import RECOMPUTED_SHARE, RECOMPUTES, STRATEGY
-from launcher.config.writing import profile_text
 from launcher.planning.auto import choose
 from launcher.planning.describing import Description
 from launcher.planning.hardware import Hardware

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from launcher import terminal
 from launcher.config import resolve as resolution
-from launcher.config.devices import count_gpus_without_torch
 from launcher.config.layers import Layer, canonical
 from launcher.config.profile import read_profile
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
+from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError, Source, VerificationError, note, warning
 from launcher.launch import fitting
 from launcher.launch.accelerate_launch import find_accelerate_launch

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from launcher.config.environment import steers_accelerate
+from launcher.config.profile import steers_accelerate
 
 gc.set_threshold(200_000)  # as `site/sitecustomize.py` does
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a spinning thread would take a rank's core

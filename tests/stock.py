@@ -8,8 +8,8 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.utils import TorchDynamoPlugin, prepare_multi_gpu_env
 from torch.distributed.fsdp import CPUOffloadPolicy
 
+from launcher.config.check import stock_differences
 from launcher.config.settings import Mesh
-from launcher.config.stock import stock_differences
 
 _parser = cache(launch_command_parser)
 POLICIES = {

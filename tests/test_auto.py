@@ -21,10 +21,9 @@ from resolving import recipe_of
 from training import assert_sharded, cut_back, train
 
 import launcher as api
-from launcher.config.batch import split_batch
-from launcher.config.profile import shipped_profiles
-from launcher.config.sizes import bytes_in
-from launcher.config.writing import profile_text
+from launcher.config.options import bytes_in
+from launcher.config.profile import profile_text, shipped_profiles
+from launcher.config.recipe_rules import split_batch
 from launcher.data.mixing import Mixture
 from launcher.data.steps import DataOrder, Position
 from launcher.diagnostics import LauncherError

@@ -18,8 +18,7 @@ from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from launcher.config.options import declared
-from launcher.config.recipe import TokenOptions
-from launcher.config.structures import SourceSpec
+from launcher.config.recipe import SourceSpec, TokenOptions
 from launcher.data.cache import cache_key
 from launcher.data.samples import Tokenizing
 from launcher.data.sources import find_source

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from resolving import mesh_section, said, settings_of
 
-from launcher.config.devices import check_gpus
 from launcher.config.profile import shipped_profiles
 from launcher.config.settings import Strategy
+from launcher.config.topology import check_gpus
 
 NUMBERS = {strategy: number for number, strategy in enumerate(Strategy, start=1)}
 MESHES = {"FULL_SHARD": (1, 4), "SHARD_GRAD_OP": (1, 4), "NO_SHARD": (4, 1)}

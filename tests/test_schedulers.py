@@ -12,8 +12,8 @@ from resolving import said, settings_of
 
 from launcher.cli import main
 from launcher.cli.train import parse, read_job
-from launcher.config.devices import check_gpus
 from launcher.config.resolve import resolve
+from launcher.config.topology import check_gpus
 from launcher.launch.slurm import slurm_facts
 
 

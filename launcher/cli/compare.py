@@ -4,8 +4,8 @@ from pathlib import Path
 from launcher import terminal
 from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser
-from launcher.config.devices import count_gpus_without_torch
 from launcher.config.resolve import resolve
+from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
 from launcher.planning.trials import Trial, run_trial

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher import terminal
 from launcher.cli.parser import Parser, local_path
-from launcher.convert.conversion import Conversion, convert
+from launcher.convert import Conversion, convert
 from launcher.diagnostics import LauncherError, has_errors
 from launcher.runs.files import write_new
 

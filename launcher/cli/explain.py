@@ -4,11 +4,11 @@ from dataclasses import replace
 from launcher import terminal
 from launcher.cli.job import read_job
 from launcher.cli.parser import Arguments, Parser
-from launcher.config.batch import split_batch
-from launcher.config.devices import check_gpus, choose_device, count_gpus_without_torch
 from launcher.config.options import Options
 from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import split_batch
 from launcher.config.resolve import Request, resolve, resolve_leniently
+from launcher.config.topology import check_gpus, choose_device, count_gpus_without_torch
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, note, spelled
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, speaks_for_all

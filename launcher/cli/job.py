@@ -7,7 +7,14 @@ from pathlib import Path
 from launcher.cli.parser import Arguments
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
-from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, SOURCE_LISTS, Recipe, Task
+from launcher.config.recipe import (
+    RECIPE,
+    RECIPE_BY_ANY_NAME,
+    SOURCE_LISTS,
+    Recipe,
+    SourceSpec,
+    Task,
+)
 from launcher.config.recipe_rules import (
     check_complete,
     check_no_urls,
@@ -16,7 +23,6 @@ from launcher.config.recipe_rules import (
     resolve_recipe,
 )
 from launcher.config.resolve import Request, resolve_leniently
-from launcher.config.structures import SourceSpec
 from launcher.diagnostics import LauncherError, Source, did_you_mean_path, has_errors
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request

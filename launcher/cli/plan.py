@@ -10,14 +10,13 @@ from launcher import terminal
 from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.cli.plan_report import show_plan
-from launcher.config.batch import GLOBAL, MICRO, PASSES
-from launcher.config.devices import Device, choose_device, count_gpus_without_torch
 from launcher.config.options import as_flags
-from launcher.config.profile import is_auto, shipped_profiles
+from launcher.config.profile import is_auto, profile_text, shipped_profiles
 from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH
 from launcher.config.resolve import Request, resolve, resolve_leniently
-from launcher.config.settings import RECOMPUTES_ANYWAY, Settings
-from launcher.config.writing import profile_text
+from launcher.config.settings import GRADIENT_CHECKPOINTING, Settings
+from launcher.config.topology import Device, choose_device, count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.process import without_garbage_collection
 from launcher.runs.files import write_new
@@ -133,10 +132,10 @@ def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None)
     if recommended is None:
         raise LauncherError.of("will-not-fit", f"no profile fits, so {args.output} is not written")
     settings, recipe = recommended
-    batch = (MICRO, GLOBAL if recipe.global_batch_size else PASSES)
+    batch = (MICRO_BATCH, GLOBAL_BATCH if recipe.global_batch_size else GRAD_ACCUM)
     chosen = {key: getattr(recipe, key) for key in batch}
     if settings.fsdp_activation_checkpointing and not settings.use_fsdp:
-        chosen[RECOMPUTES_ANYWAY] = True
+        chosen[GRADIENT_CHECKPOINTING] = True
     command = _command(args, str(args.output), chosen)
     write_new(args.output, profile_text(settings, f"Planned for:\n{command}"))
     terminal.err.print(f"wrote {args.output}, for\n  {command}")

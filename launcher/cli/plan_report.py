@@ -3,8 +3,8 @@
 from typing import Any
 
 from launcher import terminal
-from launcher.config.combinations import BEYOND_SPLITTING
-from launcher.config.devices import EMULATED_BF16, USE_FP16
+from launcher.config.recipe_rules import BEYOND_SPLITTING
+from launcher.config.topology import EMULATED_BF16, USE_FP16
 from launcher.terminal import counted, size
 
 _PARTS = ("params", "grads", "optim", "gathered", "activ", "loss")

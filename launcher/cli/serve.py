@@ -7,7 +7,7 @@ from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from launcher import terminal
 from launcher.cli.parser import Parser, local_path
-from launcher.config.devices import count_gpus_without_torch
+from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
 

@@ -1,15 +1,243 @@
-"""Judging a file by itself, for any machine."""
+"""Checking a profile by itself, and where plain `accelerate launch` would run it differently.
 
+This is a model of accelerate, so that `check` need not import it. `tests/test_stock.py` holds the
+model to the installed version.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from launcher.config.document import Document, read_document
+from launcher.config.document import Document, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
-from launcher.config.profile import find_profile, profile_layer
+from launcher.config.profile import FOREIGN_KEYS, find_profile, full_name, profile_layer
 from launcher.config.resolve import Request, resolve_leniently
-from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.config.stock import stock_warnings
-from launcher.config.trainer_arguments import is_trainer_config, read_fsdp_config
-from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors, note
+from launcher.config.settings import (
+    FSDP,
+    GROUP_SIZE,
+    KEYS,
+    KEYS_BY_ANY_NAME,
+    PARALLELISM,
+    REPLICATE_SIZE,
+    RESHARD,
+    SECTION_PREFIXES,
+    SETTINGS,
+    SHARD_SIZE,
+    STRATEGY,
+    TOP,
+    WRAP_CLASSES,
+    WRAP_POLICY,
+    WRAP_THRESHOLD,
+    Mesh,
+    Settings,
+    Strategy,
+)
+from launcher.config.spellings import is_trainer_config, read_fsdp_config
+from launcher.diagnostics import (
+    DEFAULT,
+    Diagnostic,
+    LauncherError,
+    Origin,
+    Source,
+    has_errors,
+    note,
+    spelled,
+    warning,
+)
+
+_ONLY_HERE = "plain accelerate has no spelling for it; `launcher train` and `launcher run` apply it"
+_TOP_LEVEL = {name for name, key in KEYS.items() if key.section == TOP}
+_TAKES_NULL = {WRAP_POLICY, WRAP_CLASSES, WRAP_THRESHOLD, STRATEGY}
+# The keys that accelerate reads on both versions, under exactly these names.
+_PLAIN_KEYS = (
+    WRAP_POLICY,
+    WRAP_CLASSES,
+    WRAP_THRESHOLD,
+    "fsdp_offload_params",
+    "fsdp_activation_checkpointing",
+    "fsdp_activation_checkpointing_offload",
+    "fsdp_state_dict_type",
+)
+
+
+_TOP_LEVEL |= {*SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
+_TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    instead: Any  # what would run; None if accelerate would fail
+    fix: str
+
+
+def stock_warnings(document: Document, settings: Settings) -> list[Diagnostic]:
+    found = []
+    for difference in stock_differences(document, settings):
+        key, instead = difference.key, difference.instead
+        if instead is None:
+            message = f"plain accelerate would fail on {key}"
+        else:
+            asked = spelled(getattr(settings, key))
+            message = (
+                f"plain accelerate would run {key}: {spelled(instead) or 'unset'}, not {asked}"
+            )
+        place = _place(document, settings, key)
+        found.append(warning("stock-differs", message, place, hint=difference.fix))
+    return found
+
+
+def stock_differences(document: Document, settings: Settings) -> list[Difference]:
+    if (top := load_as_accelerate_does(document)) is None:
+        return [Difference("a YAML tag or date", None, "write every value as plain text")]
+    differences = list(_top_level(top, settings))
+    if settings.use_fsdp:
+        fsdp = {
+            key if str(key).startswith("fsdp") else f"fsdp_{key}": value
+            for key, value in _section(top, FSDP).items()
+        }
+        differences += _fsdp_failures(fsdp, settings)
+        differences += _strategy(fsdp, _section(top, PARALLELISM), settings)
+        differences += _dropped_keys(fsdp, settings)
+    return differences
+
+
+def _section(top: dict[str, Any], name: str) -> dict[str, Any]:
+    return top[name] if isinstance(top.get(name), dict) else {}
+
+
+def _place(document: Document, settings: Settings, key: str) -> Origin:
+    if key in settings.history and settings.origin(key) != DEFAULT:
+        return settings.origin(key)
+    section = document.items.get(FSDP)
+    inner = section.value if section and isinstance(section.value, dict) else {}
+    items = {full_name(FSDP, name): item for name, item in inner.items()} | document.items
+    return items[key].origin if key in items else document.top
+
+
+def _write(key: str, value: Any) -> str:
+    return f"write {key}: {spelled(value)}"
+
+
+def _top_level(top: dict[str, Any], settings: Settings) -> Iterator[Difference]:
+    for key in top.keys() - _TOP_LEVEL:
+        yield Difference(str(key), None, "it refuses top-level keys that it does not know")
+    kind = top.get("distributed_type")
+    if isinstance(kind, str) and kind != settings.distributed_type:
+        yield Difference("distributed_type", None, _write("distributed_type", kind.upper()))
+    if str(top.get("mixed_precision")).lower() not in ("none", "no", "bf16", "fp16"):
+        fix = _write("mixed_precision", repr(settings.mixed_precision))
+        yield Difference("mixed_precision", None, fix)
+    elif settings.mixed_precision != "no" and not (top.get("mixed_precision") or top.get("fp16")):
+        fix = f"{_write('mixed_precision', settings.mixed_precision)} at the top level"
+        yield Difference("mixed_precision", "no", fix)
+    if top.get("dynamo_backend") is False:
+        yield Difference("dynamo_backend", None, "write dynamo_backend: 'NO'")
+    if top.get("num_processes", -1) == -1 and kind != "NO":
+        yield Difference("num_processes", None, "write num_processes: auto, or a number")
+    elif settings.distributed_type in ("NO", "MULTI_CPU") and settings.ranks_per_machine > 1:
+        yield Difference("num_processes", 1, "write distributed_type: MULTI_GPU")
+    if not isinstance(top.get("gpu_ids"), str | None):
+        yield Difference("gpu_ids", None, _write("gpu_ids", repr(spelled(settings.gpu_ids))))
+    if settings.rdzv_backend != "static":
+        yield Difference("rdzv_backend", "static", "also pass it --rdzv_backend c10d")
+    if settings.enable_cpu_affinity:
+        yield Difference("enable_cpu_affinity", False, "also pass it --enable_cpu_affinity")
+    if settings.dynamo_backend != "no" and not settings.given("dynamo_use_regional_compilation"):
+        fix = _write("dynamo_use_regional_compilation", True)
+        yield Difference("dynamo_use_regional_compilation", False, f"{fix} in dynamo_config")
+
+
+def _fsdp_failures(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
+    fsdp1_only = ("fsdp_forward_prefetch", "fsdp_use_orig_params", "fsdp_sync_module_states")
+    unread = {RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
+    for key in (
+        "fsdp_version",
+        RESHARD,
+        "fsdp_cpu_ram_efficient_loading",
+        *fsdp1_only,
+        *_PLAIN_KEYS,
+    ):
+        if key in fsdp and fsdp[key] is None and key not in _TAKES_NULL | unread:
+            yield Difference(key, None, "remove the key, or give it a value")
+    if settings.fsdp_auto_wrap_policy == "SIZE_BASED_WRAP":
+        if not str(fsdp.get(WRAP_THRESHOLD, 1)).isdigit():
+            yield Difference(
+                WRAP_THRESHOLD, None, _write(WRAP_THRESHOLD, settings.fsdp_min_num_params)
+            )
+    elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(WRAP_CLASSES):
+        names = settings.fsdp_transformer_layer_cls_to_wrap
+        if fsdp[WRAP_CLASSES] != ",".join(names):
+            yield Difference(WRAP_CLASSES, None, f"{_write(WRAP_CLASSES, names)}, with no spaces")
+    loading = fsdp.get("fsdp_cpu_ram_efficient_loading", True)
+    if loading and not fsdp.get("fsdp_sync_module_states", True):
+        fix = "set it to true, or write fsdp_cpu_ram_efficient_loading: false"
+        yield Difference("fsdp_sync_module_states", None, fix)
+
+
+def _strategy(
+    fsdp: dict[str, Any], parallelism: dict[str, Any], settings: Settings
+) -> Iterator[Difference]:
+    asked = settings.fsdp_sharding_strategy
+    mesh = Mesh(*(_count(parallelism.get(key)) for key in (REPLICATE_SIZE, SHARD_SIZE)))
+    if settings.fsdp_version == 1:
+        if mesh != (1, 1):
+            fix = f"FSDP1 takes no mesh there; remove it and {_write(STRATEGY, asked)}"
+            yield Difference(PARALLELISM, None, fix)
+        elif asked != Strategy.FULL_SHARD and STRATEGY not in fsdp:
+            yield Difference(STRATEGY, Strategy.FULL_SHARD, _write(STRATEGY, asked))
+        elif asked.is_hybrid and settings.mesh.shards != settings.ranks_per_machine:
+            fix = "`launcher migrate` moves the mesh to FSDP2's parallelism_config"
+            yield Difference(GROUP_SIZE, settings.ranks_per_machine, fix)
+        return
+
+    fix = _write(RESHARD, asked.reshards)
+    if asked is Strategy.NO_SHARD:
+        fix = "write distributed_type: MULTI_GPU, or fsdp_version: 1 and NO_SHARD"
+    elif asked.is_hybrid:
+        sizes = f"{REPLICATE_SIZE}: {settings.mesh.replicas} and {SHARD_SIZE}"
+        fix += f", and in {PARALLELISM}, {sizes}: {settings.parallelism_config_dp_shard_size}"
+    reshard = KEYS[RESHARD].spellings.get(spelled(fsdp.get(RESHARD, True)).lower())
+    mesh = Mesh(mesh.replicas, mesh.shards * settings.parallelism_config_cp_size)
+    if fsdp.get(RESHARD, True) is not None and not isinstance(reshard, bool):
+        yield Difference(RESHARD, None, fix)
+    elif mesh.replicas > 1 and (mesh != settings.mesh or mesh.shards == 1):
+        yield Difference(PARALLELISM, None, fix)
+    elif settings.num_processes > 1:
+        shards = settings.mesh.replicas * settings.mesh.shards // mesh.replicas
+        runs = Mesh(mesh.replicas, shards).strategy(reshards=reshard is not False)
+        if runs != settings.effective_strategy:
+            yield Difference(STRATEGY, runs, fix)
+
+
+def _count(raw: Any) -> int:
+    return int(raw) if str(raw).isdigit() else 1
+
+
+def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
+    fsdp1 = settings.fsdp_version == 1
+    defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {WRAP_POLICY: "NO_WRAP"}
+    if fsdp1:
+        defaults["fsdp_state_dict_type"] = "FULL_STATE_DICT"
+        defaults |= {"fsdp_backward_prefetch": "NO_PREFETCH", "fsdp_forward_prefetch": False}
+    for key, default in defaults.items():
+        if fsdp.get(key) is None and (value := getattr(settings, key)) != default:
+            yield Difference(key, default, _write(key, value))
+
+    unread: dict[str, Any] = {"fsdp_limit_all_gathers": True} if fsdp1 else {}
+    if not fsdp1:
+        unread |= {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
+    if settings.fsdp_reduce_dtype:
+        unread["fsdp_reduce_dtype"] = settings.compute_dtype
+    for key, fixed in unread.items():
+        if getattr(settings, key) == fixed:
+            continue
+        switch = key.removesuffix("_depth")
+        if key in fsdp or switch == key:
+            yield Difference(key, fixed, _ONLY_HERE)
+        else:
+            yield Difference(switch, SETTINGS[switch].default, _ONLY_HERE)
 
 
 def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:

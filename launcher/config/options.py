@@ -12,7 +12,7 @@ from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, cast, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spelled
 
@@ -230,3 +230,20 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         else:  # an empty word would be taken for an unset shell variable
             flags.append(f"--{key}={',' if value in ([], ()) else spelled(value)}")
     return flags
+
+
+def bytes_in(text: str) -> int:
+    binary = re.sub(r"([KMGT])(I?B?)$", r"\1iB", text.strip().upper())
+    try:
+        count = TypeAdapter(ByteSize).validate_python(binary + "GiB" * binary[-1:].isdigit())
+    except ValidationError:
+        count = ByteSize(0)
+    if count <= 0:
+        raise BadValue("it takes an amount of memory", "write it like 80GB")
+    return int(count)
+
+
+def parse_size(raw: object) -> str:
+    """It stays as it was typed, which is how users know it in a record."""
+    bytes_in(text := spelled(raw).strip())
+    return text

@@ -1,13 +1,35 @@
-"""An accelerate config file as a layer."""
+"""Reading an accelerate config file or accelerate's environment variables as a layer, and writing one."""
 
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from launcher.config.document import Document, Item, read_document
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
-from launcher.config.settings import FSDP, KEYS, KEYS_BY_ANY_NAME, SECTION_PREFIXES, TOP
-from launcher.config.trainer_arguments import is_trainer_config, read_fsdp_string
+from launcher.config.settings import (
+    DYNAMO,
+    FSDP,
+    GROUP_SIZE,
+    KEYS,
+    KEYS_BY_ANY_NAME,
+    MODEL_PARALLEL_SIZES,
+    PARALLELISM,
+    REPLICATE_SIZE,
+    RESHARD,
+    SECTION_PREFIXES,
+    SETTINGS,
+    SHARD_SIZE,
+    STRATEGY,
+    TOP,
+    WRAP_POLICY,
+    Settings,
+)
+from launcher.config.spellings import is_trainer_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled, warning
 
 AUTO = "auto"
@@ -48,6 +70,21 @@ _WISHED_FOR = {
     "fsdp_device_mesh_dim_names": "remove it; the mesh is always replicas by shards",
     "gradient_accumulation_steps": "it is a training option: pass it as a flag, or in a recipe",
 }
+
+_OUR_PREFIXES = ("FSDP_", "PARALLELISM_CONFIG_")
+# accelerate would let these beat the arguments of a script.
+_NEVER_APPLIED = (
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
+    "ACCELERATE_TORCH_DEVICE",
+    "ACCELERATE_USE_DEEPSPEED",
+    "ACCELERATE_USE_MEGATRON_LM",
+)
+
+
+_exported: dict[str, str] = {}
+_displaced: dict[str, str] = {}
+
+_ALWAYS = ("distributed_type", "mixed_precision", "num_processes", "fsdp_version", WRAP_POLICY)
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -159,3 +196,105 @@ def _read_foreign_key(layer: Layer, key: str, item: Item) -> None:
     else:
         message = f"{said} has no effect: only another back end reads it"
         layer.diagnostics.append(warning("no-effect", message, item.origin, hint="remove it"))
+
+
+def _variable(option: Option) -> str | None:
+    prefix = {FSDP: "", PARALLELISM: "", DYNAMO: "ACCELERATE_"}.get(option.section or "")
+    return option.variable or (None if prefix is None else prefix + option.name.upper())
+
+
+VARIABLES = {name: option for option in KEYS.values() if (name := _variable(option))}
+
+
+def steers_accelerate(name: str) -> bool:
+    return (
+        name in VARIABLES
+        or name in (*_NEVER_APPLIED, "ACCELERATE_USE_PARALLELISM_CONFIG")
+        or name.startswith(_OUR_PREFIXES)
+    )
+
+
+def take_variables() -> dict[str, str]:
+    return {name: os.environ.pop(name) for name in list(os.environ) if steers_accelerate(name)}
+
+
+def export(variables: Mapping[str, str]) -> None:
+    """Replace accelerate's variables in this process, remembering what the user had set."""
+    _displaced.update(users_variables())
+    take_variables()
+    os.environ.update(variables)
+    _exported.update(variables)
+
+
+def users_variables() -> dict[str, str]:
+    """The variables without our own exports, which must not leak into the next resolution."""
+    current = {name: value for name, value in os.environ.items() if steers_accelerate(name)}
+    return _displaced | dict(current.items() - _exported.items())
+
+
+def read_environment(environ: Mapping[str, str], *, beside_profile: bool) -> Layer:
+    layer = Layer(Source.ENVIRONMENT, KEYS_BY_ANY_NAME)
+    for name, value in sorted(environ.items()):
+        if not (value and steers_accelerate(name)):
+            continue
+        origin, option = Origin(Source.ENVIRONMENT, name), VARIABLES.get(name)
+        if option and not beside_profile:
+            layer.read(option.name, value, origin)
+        elif option:
+            message = f"{name}={value} is set aside, because there is a profile"
+            hint = f"unset it, or pass --{option.name}"
+            layer.diagnostics.append(warning("set-aside", message, origin, hint=hint))
+        elif name != "ACCELERATE_USE_PARALLELISM_CONFIG":  # the sizes speak for themselves
+            message = f"{name}={value} is set aside: it is not one of the settings"
+            nearest = did_you_mean(name, VARIABLES) if name.startswith(_OUR_PREFIXES) else None
+            layer.diagnostics.append(
+                warning("set-aside", message, origin, hint=nearest or "unset it")
+            )
+    return layer
+
+
+def profile_text(settings: Settings, comment: str) -> str:
+    """What has no place in a profile, such as `device`, is left out."""
+    said = {
+        key: value
+        for key, value in settings.values().items()
+        if key in _ALWAYS or (settings.given(key) and not _goes_without_saying(settings, key))
+    }
+    for key in (STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE):
+        said.pop(key, None)
+    if settings.history["num_processes"][-1].said_as and not _has_a_mesh(settings):
+        said["num_processes"] = "auto"
+    profile: dict[str, Any] = {}
+    for key, value in (said | _sharding(settings)).items():
+        section = KEYS[key].section
+        if section is not None and (settings.use_fsdp or section != FSDP):
+            (profile.setdefault(section, {}) if section else profile)[key] = value
+    return yaml_text(dict(sorted(profile.items(), key=lambda each: type(each[1]) is dict)), comment)
+
+
+def yaml_text(content: Mapping[str, Any], comment: str) -> str:
+    lines = "".join(f"# {line}\n" for line in comment.splitlines())
+    return lines + yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False)
+
+
+def _goes_without_saying(settings: Settings, key: str) -> bool:
+    """FSDP1 has defaults of its own."""
+    is_usual = getattr(settings, key) == SETTINGS[key].default
+    return is_usual and not (settings.is_fsdp1 and KEYS[key].section == FSDP)
+
+
+def _has_a_mesh(settings: Settings) -> bool:
+    is_split = any(getattr(settings, key) > 1 for key in MODEL_PARALLEL_SIZES)
+    return is_split or (settings.is_fsdp2 and settings.mesh.replicas > 1)
+
+
+def _sharding(settings: Settings) -> dict[str, Any]:
+    """In the spelling that plain accelerate obeys for each version."""
+    if not settings.use_fsdp:
+        return {}
+    strategy = settings.fsdp_sharding_strategy
+    if settings.is_fsdp1:
+        group = {GROUP_SIZE: settings.fsdp_shard_group_size} if settings.given(GROUP_SIZE) else {}
+        return {RESHARD: strategy} | group
+    sizes = {key: getattr(settings, key) for key in (REPLICATE_SIZE, SHARD_SIZE)}
+    return {RESHARD: strategy.reshards} | (sizes if _has_a_mesh(settings) else {})

@@ -1,20 +1,46 @@
-"""From layers to a recipe, and the rules across its options."""
+"""From layers to a recipe, and the rules across its options, such as those of the batch size."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.config.batch import keep_the_latest_two
-from launcher.config.combinations import check_combinations
 from launcher.config.document import read_document
 from launcher.config.layers import Layer, Merge, canonical
 from launcher.config.options import URL_SCHEME, USE_A_DISK
-from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
-from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.config.structures import typed_scalar
-from launcher.diagnostics import DEFAULT, Diagnostic, Source, error, note, warning
+from launcher.config.recipe import RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task, typed_scalar
+from launcher.config.settings import (
+    CONTEXT_EXCHANGE,
+    CONTEXT_SIZE,
+    KEYS_BY_ANY_NAME,
+    TENSOR_SIZE,
+    Settings,
+)
+from launcher.diagnostics import (
+    DEFAULT,
+    Diagnostic,
+    LauncherError,
+    Origin,
+    Source,
+    error,
+    note,
+    spelled,
+    warning,
+)
 from launcher.terminal import counted
+
+GLOBAL_BATCH, MICRO_BATCH, GRAD_ACCUM = (
+    "global_batch_size",
+    "batch_size",
+    "gradient_accumulation_steps",
+)
+_FOLLOWS = Origin(Source.DEFAULT, f"follows from {GLOBAL_BATCH}")
+
+# What saves memory and changes the numbers, and so is the user's to choose.
+BEYOND_SPLITTING = (
+    "QLoRA (--lora_rank 16 --load_in_4bit), --optim adamw_8bit, a lower --max_length, or more GPUs"
+)
 
 _FLOORS = ("min_lr", "min_lr_rate")
 _EVALUATION = ("eval_data", "eval_fraction", "eval_rows", "dataset_test_split")
@@ -25,6 +51,86 @@ _OWNERS = {
     **dict.fromkeys(["eval_steps", "eval_on_start", "eval_samples"], _EVALUATION),
     **dict.fromkeys(["load_best_model_at_end", "early_stopping_patience"], ("eval_steps",)),
 }
+
+
+def keep_the_latest_two(merge: Merge) -> None:
+    """Of three that are given, the one from the earliest layer gives way."""
+    earliest, *_, latest = sorted((GRAD_ACCUM, MICRO_BATCH, GLOBAL_BATCH), key=merge.level)
+    if 0 <= merge.level(earliest) < merge.level(latest):
+        merge.withdraw(earliest, cause=latest)
+
+
+def global_batch(recipe: Recipe, data_ranks: int) -> int:
+    per_rank = recipe.batch_size * recipe.gradient_accumulation_steps
+    return recipe.global_batch_size or data_ranks * per_rank
+
+
+def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
+    """With the rows of a pass, and the passes, that its global batch takes on these ranks.
+
+    They need not divide it: the rows of a step are spread as evenly as they go.
+    """
+    if (rows := recipe.global_batch_size) is None:
+        return recipe
+    own = math.ceil(rows / data_ranks)
+    if recipe.given(GRAD_ACCUM) and not recipe.given(MICRO_BATCH):
+        micro = math.ceil(own / recipe.gradient_accumulation_steps)
+    else:
+        micro = min(recipe.batch_size, own)
+    found = {MICRO_BATCH: micro, GRAD_ACCUM: math.ceil(own / micro)}
+    said = [key for key in found if recipe.given(key) and not is_from_before(recipe, key)]
+    is_other = len(said) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in said) != rows
+    if is_other or any(found[key] != getattr(recipe, key) for key in said):
+        theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in said)
+        raise LauncherError.of(
+            "conflict",
+            f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')} cannot work with {theirs}",
+            *map(recipe.origin, (GLOBAL_BATCH, *said)),
+            hint=f"leave out {said[-1]}, which then follows",
+        )
+    for key, value in found.items():
+        if value != getattr(recipe, key):
+            recipe = recipe.amended(key, value, _FOLLOWS)
+    return recipe
+
+
+def is_from_before(recipe: Recipe, key: str) -> bool:
+    """What an earlier start was told, even if it is repeated, may have been for other ranks."""
+    value = getattr(recipe, key)
+    return any(each.origin.saved and each.value == value for each in recipe.history[key])
+
+
+def check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnostic]:
+    def clash(*keys: str, hint: str) -> Diagnostic:
+        owners = {key: recipe if key in RECIPE else settings for key in keys}
+        said = (f"{key}: {spelled(getattr(owner, key))}" for key, owner in owners.items())
+        origins = (owner.origin(key) for key, owner in owners.items())
+        return error("cannot-work", " cannot work with ".join(said), *origins, hint=hint)
+
+    for key in ("load_in_4bit", "optim", "param_dtype"):
+        if getattr(recipe, key) != RECIPE[key].default and not settings.is_fsdp2:
+            cause = "fsdp_version" if settings.use_fsdp else "use_fsdp"
+            yield clash(key, cause, hint="it needs FSDP2: pass --fsdp_version 2")
+    if recipe.load_in_4bit and settings.parallelism_config_tp_size > 1:
+        yield clash("load_in_4bit", TENSOR_SIZE, hint="shard, or split rows with context ranks")
+    if settings.mixed_precision == "fp16" and settings.parallelism_config_tp_size > 1:
+        yield clash(
+            "mixed_precision", TENSOR_SIZE, hint="its ranks would scale the loss apart; use bf16"
+        )
+    if recipe.param_dtype == "bf16" and settings.mixed_precision != "bf16":
+        yield clash("param_dtype", "mixed_precision", hint="pass --mixed_precision bf16")
+    if recipe.param_dtype == "bf16" and recipe.optim == "muon":
+        yield clash("param_dtype", "optim", hint="Muon cannot round stochastically")
+    if settings.parallelism_config_cp_size > 1:
+        hint = "rows are split inside the tuned path's attention"
+        if not recipe.tuned:
+            yield clash(CONTEXT_SIZE, "tuned", hint=hint)
+        if recipe.attn_implementation not in (None, "sdpa"):
+            yield clash(CONTEXT_SIZE, "attn_implementation", hint=hint)
+        if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:
+            yield clash(CONTEXT_SIZE, "dynamo_use_fullgraph", hint="the exchange breaks the graph")
+        if settings.given(CONTEXT_EXCHANGE) and getattr(settings, CONTEXT_EXCHANGE) != "alltoall":
+            yield clash(CONTEXT_SIZE, CONTEXT_EXCHANGE, hint="the built-in trainer uses alltoall")
 
 
 def read_recipe(path: Path) -> Layer:

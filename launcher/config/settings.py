@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
 
-from launcher.config.options import Options, by_any_name, declared, option
-from launcher.config.sizes import parse_size
+from launcher.config.options import Options, by_any_name, declared, option, parse_size
 
 
 class Strategy(StrEnum):
@@ -437,7 +436,7 @@ GROUP_SIZE = "fsdp_shard_group_size"
 WRAP_POLICY = "fsdp_auto_wrap_policy"
 WRAP_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 WRAP_THRESHOLD = "fsdp_min_num_params"
-RECOMPUTES_ANYWAY = "gradient_checkpointing"
+GRADIENT_CHECKPOINTING = "gradient_checkpointing"
 OFFLOAD, RECOMPUTES = "fsdp_offload_params", "fsdp_activation_checkpointing"
 RECOMPUTED_SHARE = "fsdp_activation_checkpointing_fraction"
 TENSOR_SIZE, CONTEXT_SIZE = "parallelism_config_tp_size", "parallelism_config_cp_size"

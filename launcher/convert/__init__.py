@@ -1,1 +1,66 @@
-"""An axolotl or TRL config as a profile and a recipe. No key goes without a verdict."""
+"""Converting an axolotl or TRL config into a profile and a recipe. No key goes without a verdict."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.config.document import read_document
+from launcher.config.layers import canonical
+from launcher.config.profile import profile_text, yaml_text
+from launcher.config.recipe import RECIPE
+from launcher.config.recipe_rules import check_complete, check_trainable, resolve_recipe
+from launcher.config.resolve import Request, resolve_leniently
+from launcher.convert.axolotl import convert_axolotl
+from launcher.convert.report import ConversionReport, ReportLine, Section
+from launcher.convert.trl import convert_trl
+from launcher.diagnostics import Diagnostic, LauncherError, Source, has_errors
+
+_DIALECTS = {"base_model": convert_axolotl, "model_name_or_path": convert_trl}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    lines: list[ReportLine]
+    diagnostics: list[Diagnostic]
+    files: dict[Path, str]  # none, if anything is refused
+
+
+def convert(path: Path, folder: Path) -> Conversion:
+    ledger = _read(path)
+    files = {folder / f"{key}.jinja": text for key, (text, _) in ledger.files.items()}
+    for file, (key, (_, origin)) in zip(files, ledger.files.items(), strict=True):
+        ledger.recipe.read(key, str(file.absolute()), origin)
+    settings = resolve_leniently(Request(typed=[ledger.settings]))
+    recipe = resolve_recipe("train", [ledger.recipe])
+    found = [*settings.diagnostics, *recipe.diagnostics, *check_trainable(settings, recipe)]
+    if not has_errors([*ledger.diagnostics, *found]):
+        found += (replace(each, hint=None) for each in check_complete(recipe, ("model", "data")))
+    refused = {place.line for each in found if each.severity == "error" for place in each.places}
+    lines = [
+        replace(line, verdict="refused") if line.line and line.line in refused else line
+        for line in sorted(ledger.lines, key=lambda line: line.line or 10**9)
+    ]
+    if has_errors(diagnostics := [*ledger.diagnostics, *found]):
+        return Conversion(lines, diagnostics, {})
+    said = {key: getattr(recipe, key) for key in RECIPE if recipe.given(key)}
+    said = {
+        key: "none" if value == () else value for key, value in said.items() if value is not None
+    }
+    comment = f"Converted from {path.name!r} by `launcher convert`."
+    files[folder / "profile.yaml"] = profile_text(settings, comment)
+    files[folder / "recipe.yaml"] = yaml_text(said, comment)
+    return Conversion(lines, diagnostics, files)
+
+
+def _read(path: Path) -> ConversionReport:
+    document = read_document(path, Source.RECIPE)
+    names = set(map(canonical, document.items))
+    dialect = next((each for key, each in _DIALECTS.items() if key in names), None)
+    if dialect is None:
+        message = f"{path} has neither axolotl's base_model nor TRL's model_name_or_path"
+        hint = "an accelerate config is a profile already; `launcher check` reads it"
+        raise LauncherError.of("not-convertible", message, hint=hint)
+    ledger = ConversionReport(document.top, diagnostics=list(document.diagnostics))
+    dialect(ledger, keys := Section(ledger, document.items))
+    keys.judge_the_rest()
+    ledger.assume("sharding changes no number", use_fsdp=True)
+    return ledger

@@ -6,8 +6,8 @@ from launcher.config.foreign import A_KERNEL
 from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.settings import FSDP, KEYS_BY_ANY_NAME, RECOMPUTES
-from launcher.config.trainer_arguments import AUTO_WRAP, read_fsdp_string
-from launcher.convert.ledger import Key, Ledger, Section
+from launcher.config.spellings import AUTO_WRAP, read_fsdp_string
+from launcher.convert.report import ConversionReport, Key, Section
 
 _THE_SAME = """learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm max_steps
     gradient_accumulation_steps seed output_dir logging_steps run_name
@@ -16,12 +16,12 @@ _THE_SAME = """learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max
 _FOR_FSDP1 = "version use_orig_params limit_all_gathers sync_module_states backward_prefetch"
 
 
-def carry_the_same(ledger: Ledger, keys: Section, names: str = _THE_SAME) -> None:
+def carry_the_same(ledger: ConversionReport, keys: Section, names: str = _THE_SAME) -> None:
     for key in keys.take_all(names):
         ledger.carry(key, **{OPTIONS_BY_ANY_NAME[key.name].name: key.value})
 
 
-def convert_common(ledger: Ledger, keys: Section) -> None:
+def convert_common(ledger: ConversionReport, keys: Section) -> None:
     carry_the_same(ledger, keys)
     _warm_up(ledger, keys)
     _precision(ledger, keys)
@@ -44,7 +44,7 @@ def convert_common(ledger: Ledger, keys: Section) -> None:
         )
 
 
-def check_schedule(ledger: Ledger, keys: Section) -> None:
+def check_schedule(ledger: ConversionReport, keys: Section) -> None:
     """Call it once the schedule's type is known."""
     said = ledger.recipe.entries.get("lr_scheduler_type")
     for key in keys.take_all("lr_scheduler_kwargs cosine_min_lr_ratio"):
@@ -60,7 +60,7 @@ def check_schedule(ledger: Ledger, keys: Section) -> None:
         ledger.recipe.refuse("not-convertible", message, said.origin, hint="give it a warm-up")
 
 
-def convert_source(ledger: Ledger, keys: Section, **also: str) -> dict[str, Any]:
+def convert_source(ledger: ConversionReport, keys: Section, **also: str) -> dict[str, Any]:
     """Where a dataset is. `also` gives our name for each further key that says so."""
     names = {"path": "path", "name": "config", "split": "split", "revision": "revision"} | also
     source = {}
@@ -70,7 +70,7 @@ def convert_source(ledger: Ledger, keys: Section, **also: str) -> dict[str, Any]
     return source
 
 
-def convert_lora(ledger: Ledger, keys: Section, *, is_on: bool) -> None:
+def convert_lora(ledger: ConversionReport, keys: Section, *, is_on: bool) -> None:
     """Both read these keys only if a switch is on."""
     names = "lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save"
     if not is_on:
@@ -81,11 +81,11 @@ def convert_lora(ledger: Ledger, keys: Section, *, is_on: bool) -> None:
     ledger.assume("only the adapter is trained", lora_modules_to_save="none")
 
 
-def assume_pefts_targets(ledger: Ledger) -> None:
+def assume_pefts_targets(ledger: ConversionReport) -> None:
     ledger.assume("peft's choice for Llama and its like", lora_target_modules="q_proj,v_proj")
 
 
-def convert_spacing(ledger: Ledger, key: Key, ours: str, per_epoch: float) -> None:
+def convert_spacing(ledger: ConversionReport, key: Key, ours: str, per_epoch: float) -> None:
     """So many times an epoch, as a share of the run."""
     if ledger.recipe.get("max_steps"):
         ledger.note(key, "no bearing", f"max_steps hides an epoch's length; set {ours}")
@@ -95,7 +95,7 @@ def convert_spacing(ledger: Ledger, key: Key, ours: str, per_epoch: float) -> No
         ledger.note(key, "so already", "it is done at the end")
 
 
-def _warm_up(ledger: Ledger, keys: Section) -> None:
+def _warm_up(ledger: ConversionReport, keys: Section) -> None:
     given = list(keys.take_all("warmup_steps warmup_ratio"))
     for key in given:
         if key is next((each for each in given if each.number), given[0]):
@@ -104,7 +104,7 @@ def _warm_up(ledger: Ledger, keys: Section) -> None:
             ledger.note(key, "no bearing", "the other of the two says the warm-up")
 
 
-def _optimizer(ledger: Ledger, key: Key) -> None:
+def _optimizer(ledger: ConversionReport, key: Key) -> None:
     name = key.word.removeprefix("paged_").removesuffix("_32bit")
     if name == "muon":
         ledger.refuse(key, "our Muon takes AdamW's learning rate; choose it and one by hand")
@@ -116,7 +116,7 @@ def _optimizer(ledger: Ledger, key: Key) -> None:
         ledger.carry(key, optim=name)
 
 
-def _precision(ledger: Ledger, keys: Section) -> None:
+def _precision(ledger: ConversionReport, keys: Section) -> None:
     """Both default to bf16."""
     bf16, fp16 = keys.take("bf16"), keys.take("fp16")
     wants_fp16 = bool(fp16 and fp16.is_on)
@@ -132,7 +132,7 @@ def _precision(ledger: Ledger, keys: Section) -> None:
         ledger.assume("their default", mixed_precision="bf16")
 
 
-def _sharding(ledger: Ledger, keys: Section) -> None:
+def _sharding(ledger: ConversionReport, keys: Section) -> None:
     """The profile is FSDP2's, which computes the same, and has QLoRA and 8-bit moments."""
     if (key := keys.take("fsdp")) and not key.is_on:
         ledger.note(key, "no bearing", "sharding changes no number")

@@ -11,7 +11,7 @@ from launcher.convert.common import (
     convert_source,
     convert_spacing,
 )
-from launcher.convert.ledger import Key, Ledger, Section
+from launcher.convert.report import ConversionReport, Key, Section
 
 _THE_SAME = """model_name_or_path per_device_train_batch_size num_train_epochs
     lr_scheduler_type max_length max_seq_length packing eos_token report_to project load_in_4bit
@@ -19,7 +19,7 @@ _THE_SAME = """model_name_or_path per_device_train_batch_size num_train_epochs
 _OUR_COLUMNS = {"messages", "text", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 
-def convert_trl(ledger: Ledger, keys: Section) -> None:
+def convert_trl(ledger: ConversionReport, keys: Section) -> None:
     convert_common(ledger, keys)
     carry_the_same(ledger, keys, _THE_SAME)
     if (key := keys.take("model_revision")) and key.value != "main":
@@ -45,7 +45,7 @@ def convert_trl(ledger: Ledger, keys: Section) -> None:
     _data(ledger, keys, evaluates=_evaluation(ledger, keys))
 
 
-def _adapter(ledger: Ledger, keys: Section) -> None:
+def _adapter(ledger: ConversionReport, keys: Section) -> None:
     switch = keys.take("use_peft")
     if switch:
         ledger.note(switch, "carried over", "lora_rank" if switch.is_on else "no adapter")
@@ -58,7 +58,7 @@ def _adapter(ledger: Ledger, keys: Section) -> None:
         del ledger.recipe.entries["lora_target_modules"]
 
 
-def _saving(ledger: Ledger, keys: Section) -> None:
+def _saving(ledger: ConversionReport, keys: Section) -> None:
     strategy, steps = keys.take("save_strategy"), keys.take("save_steps")
     if strategy and not strategy.is_on:
         ledger.carry(strategy, save_minutes=0, save_at_end=False)
@@ -70,7 +70,7 @@ def _saving(ledger: Ledger, keys: Section) -> None:
         ledger.note(key, "no bearing", "metrics.jsonl has every step")
 
 
-def _evaluation(ledger: Ledger, keys: Section) -> bool:
+def _evaluation(ledger: ConversionReport, keys: Section) -> bool:
     strategy = keys.take("eval_strategy") or keys.take("evaluation_strategy")
     if key := keys.take("do_eval"):
         ledger.note(key, "no bearing", "eval_strategy decides")
@@ -84,7 +84,7 @@ def _evaluation(ledger: Ledger, keys: Section) -> bool:
     return False
 
 
-def _spacing(ledger: Ledger, strategy: Key | None, steps: Key | None, ours: str) -> None:
+def _spacing(ledger: ConversionReport, strategy: Key | None, steps: Key | None, ours: str) -> None:
     if strategy and strategy.word == "epoch":
         convert_spacing(ledger, strategy, ours, per_epoch=1)
         if steps:
@@ -98,7 +98,7 @@ def _spacing(ledger: Ledger, strategy: Key | None, steps: Key | None, ours: str)
         ledger.carry(steps, **{ours: steps.value})
 
 
-def _data(ledger: Ledger, keys: Section, *, evaluates: bool) -> None:
+def _data(ledger: ConversionReport, keys: Section, *, evaluates: bool) -> None:
     mixture, listed = keys.take("dataset_mixture"), keys.take("datasets")
     own = "dataset_config dataset_config_name dataset_train_split dataset_test_split"
     if not (mixture or listed) and (name := keys.take("dataset_name")):
@@ -122,7 +122,7 @@ def _data(ledger: Ledger, keys: Section, *, evaluates: bool) -> None:
             section.judge_the_rest()
 
 
-def _source(ledger: Ledger, keys: Section) -> dict[str, Any]:
+def _source(ledger: ConversionReport, keys: Section) -> dict[str, Any]:
     source = convert_source(ledger, keys, id="path", config="config")
     if columns := keys.take("columns"):
         if (names_kept := set(columns.word.split(","))) == {"text"}:
@@ -139,7 +139,7 @@ def _source(ledger: Ledger, keys: Section) -> dict[str, Any]:
     return source
 
 
-def _share(ledger: Ledger, key: Key, source: dict[str, Any]) -> None:
+def _share(ledger: ConversionReport, key: Key, source: dict[str, Any]) -> None:
     """Theirs is the part of a dataset that is kept. Our weight is a share of the mixture."""
     percent = round(100 * key.number, 6)
     if percent == 100:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from launcher.config.options import HUB_NAME
-from launcher.config.structures import SourceSpec
+from launcher.config.recipe import SourceSpec
 from launcher.data.folders import Listing, list_folder, list_matches
 from launcher.data.lines import COMPRESSIONS
 from launcher.data.readers import READERS, format_of

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.config.recipe import DataOptions
-from launcher.config.structures import SourceSpec
+from launcher.config.recipe import DataOptions, SourceSpec
 from launcher.data.folders import UNKNOWN_FORMAT
 from launcher.data.locating import HELD_OUT, TRAIN, has_splits, is_on_the_hub
 from launcher.data.sources import DataSource, file_identity, find_source

@@ -9,7 +9,7 @@ from typing import Any
 
 import datasets
 
-from launcher.config.structures import SourceSpec
+from launcher.config.recipe import SourceSpec
 from launcher.data.columnar import read_dataset
 from launcher.data.folders import Listing
 from launcher.data.locating import TRAIN, has_splits, is_on_the_hub, list_files

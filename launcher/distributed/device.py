@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from launcher.config.devices import Device, check_gpus, choose_device
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.settings import Settings
+from launcher.config.topology import Device, check_gpus, choose_device
 from launcher.diagnostics import LauncherError, Source, has_errors, spelled
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -18,8 +18,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from launcher.config.devices import Device
 from launcher.config.settings import Settings
+from launcher.config.topology import Device
 from launcher.diagnostics import LauncherError
 from launcher.distributed.torch_internals import set_timeout
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 from packaging.requirements import Requirement
 
-from launcher.config.devices import EMULATED_BF16, USE_FP16, count_gpus_without_torch
+from launcher.config.topology import EMULATED_BF16, USE_FP16, count_gpus_without_torch
 from launcher.distributed.utils import all_gather_object
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient

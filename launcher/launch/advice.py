@@ -2,12 +2,11 @@
 
 import math
 
-from launcher.config.auto import is_the_users
-from launcher.config.batch import MICRO, PASSES
-from launcher.config.combinations import BEYOND_SPLITTING
-from launcher.config.devices import Device
 from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import BEYOND_SPLITTING, GRAD_ACCUM, MICRO_BATCH
+from launcher.config.resolve import is_the_users
 from launcher.config.settings import OFFLOAD, RECOMPUTED_SHARE, STRATEGY, WRAP_POLICY, Settings
+from launcher.config.topology import Device
 
 
 def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = None) -> str:
@@ -41,10 +40,10 @@ def _smaller_passes(recipe: Recipe, data_ranks: int) -> str | None:
     rows, passes = recipe.batch_size, recipe.gradient_accumulation_steps
     if rows == 1:
         return None
-    if recipe.global_batch_size and not is_the_users(recipe, PASSES):
-        return f"--{MICRO} {rows // 2}"
-    if recipe.global_batch_size and not is_the_users(recipe, MICRO):
+    if recipe.global_batch_size and not is_the_users(recipe, GRAD_ACCUM):
+        return f"--{MICRO_BATCH} {rows // 2}"
+    if recipe.global_batch_size and not is_the_users(recipe, MICRO_BATCH):
         own_rows = math.ceil(recipe.global_batch_size / data_ranks)
-        return f"--{PASSES} {math.ceil(own_rows / (rows // 2))}"
+        return f"--{GRAD_ACCUM} {math.ceil(own_rows / (rows // 2))}"
     times = next(each for each in range(2, rows + 1) if rows % each == 0)
-    return f"--{MICRO} {rows // times} --{PASSES} {times * passes}"
+    return f"--{MICRO_BATCH} {rows // times} --{GRAD_ACCUM} {times * passes}"

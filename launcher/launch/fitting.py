@@ -15,9 +15,9 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from launcher.config.environment import steers_accelerate, users_variables
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import as_flags
+from launcher.config.profile import steers_accelerate, users_variables
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.recipe_rules import read_recipe, resolve_recipe
 from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.config.auto import auto_layer
-from launcher.config.environment import read_environment, users_variables
 from launcher.config.layers import Layer
-from launcher.config.profile import is_auto, read_profile
-from launcher.config.resolve import Request
+from launcher.config.profile import is_auto, read_environment, read_profile, users_variables
+from launcher.config.resolve import Request, auto_layer
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Origin, Source, warning
 from launcher.launch.accelerate_launch import AccelerateLaunch, looks_launched_by_accelerate

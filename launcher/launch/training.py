@@ -9,10 +9,9 @@ import torch
 
 from launcher import terminal
 from launcher.checkpoint.claiming import check_folder_is_free
-from launcher.config.auto import what_ties_its_hands
-from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.recipe import Recipe, Task
-from launcher.config.resolve import Request
+from launcher.config.recipe_rules import BEYOND_SPLITTING
+from launcher.config.resolve import Request, pinned_settings_hint
 from launcher.data.steps import Position
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
@@ -65,7 +64,7 @@ def _tries(
         hardware = Hardware.least_of([Hardware(*each) for each in machines])
     for arranged, summary in arrangements(request, run, hardware):
         terminal.report([summary] * speaks_for_all())
-        advice = f"{what_ties_its_hands(placement.asked, recipe)}try {BEYOND_SPLITTING}"
+        advice = f"{pinned_settings_hint(placement.asked, recipe)}try {BEYOND_SPLITTING}"
         yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.config.devices import Device
 from launcher.config.settings import Settings
+from launcher.config.topology import Device
 from launcher.launch.advice import leaner_flags
 from launcher.runs.folder import RunFolder
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from launcher.config.devices import Device
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
+from launcher.config.topology import Device
 from launcher.data.batches import Shaping
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.model.earlier_adapter import with_the_adapters_options

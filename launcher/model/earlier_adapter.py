@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from launcher.config.batch import MICRO, PASSES
 from launcher.config.layers import Layer
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe
-from launcher.config.recipe_rules import check_trainable, resolve_recipe
+from launcher.config.recipe_rules import GRAD_ACCUM, MICRO_BATCH, check_trainable, resolve_recipe
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError, Source, error, has_errors, spelled
 from launcher.model.layout import Layout
@@ -64,7 +63,7 @@ def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: 
     ]
     if has_errors(found := [*found, *check_trainable(settings, adopted)]):
         raise LauncherError(*found)
-    for key in (MICRO, PASSES):  # which may have followed from the global batch
+    for key in (MICRO_BATCH, GRAD_ACCUM):  # which may have followed from the global batch
         if getattr(adopted, key) != getattr(recipe, key):
             adopted = adopted.amended(key, getattr(recipe, key), recipe.origin(key))
     return adopted

@@ -10,7 +10,7 @@ from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.utils import TorchContextParallelConfig, TorchDynamoPlugin
 from torch.distributed import fsdp
 
-from launcher.config.environment import export, take_variables
+from launcher.config.profile import export, take_variables
 from launcher.config.settings import STRATEGY, Settings, Strategy
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import DTYPES, Placement

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from rich.text import Text
 from torch import nn
 
-from launcher.config.devices import EMULATED_BF16, USE_FP16
 from launcher.config.options import Options
 from launcher.config.settings import STRATEGY, Settings
+from launcher.config.topology import EMULATED_BF16, USE_FP16
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,

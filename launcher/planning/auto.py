@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from launcher.config.auto import because, is_the_users, with_choices
-from launcher.config.batch import GLOBAL, MICRO, PASSES, split_batch
 from launcher.config.options import Entry
 from launcher.config.recipe import Recipe
-from launcher.config.resolve import Request, resolve
+from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, split_batch
+from launcher.config.resolve import Request, because, is_the_users, resolve, with_choices
 from launcher.diagnostics import Diagnostic, note
 from launcher.distributed.device import place_on
 from launcher.planning.choosing import Chooser, Costed
@@ -68,8 +67,8 @@ def arranged_here(request: Request, run: PreparedRun) -> tuple[PreparedRun, Diag
 def _holding_the_batch(job: Job) -> Job:
     recipe = job.blueprint.recipe
     if recipe.global_batch_size is None:
-        origin = because(f"ranks x {MICRO} x {PASSES}, as under full_shard")
-        recipe = recipe.amended(GLOBAL, job.workload.global_batch, origin)
+        origin = because(f"ranks x {MICRO_BATCH} x {GRAD_ACCUM}, as under full_shard")
+        recipe = recipe.amended(GLOBAL_BATCH, job.workload.global_batch, origin)
     return replace(job, blueprint=replace(job.blueprint, recipe=recipe))
 
 
@@ -102,11 +101,11 @@ def _explained(request: Request, chooser: Chooser, costed: Costed, limit: float)
     request = with_choices(request, entries)
     recipe, settings, load = chooser.job.blueprint.recipe, resolve(request), candidate.load
     recipe = split_batch(recipe, settings.data_ranks)
-    if not (is_the_users(recipe, MICRO) or is_the_users(recipe, PASSES)):
-        recipe = recipe.amended(MICRO, load.batch_size, because(reasons.of(MICRO)))
-    if not is_the_users(recipe, PASSES):
+    if not (is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM)):
+        recipe = recipe.amended(MICRO_BATCH, load.batch_size, because(reasons.of(MICRO_BATCH)))
+    if not is_the_users(recipe, GRAD_ACCUM):
         reason = f"the passes that make {recipe.global_batch_size:,} a step"
-        recipe = recipe.amended(PASSES, load.passes, because(reason))
+        recipe = recipe.amended(GRAD_ACCUM, load.passes, because(reason))
     blocks = len(chooser.job.planner.census(candidate.settings).blocks)
     summary = (
         f"{described(candidate.settings, recipe, blocks)}. Its tensors are planned to peak at "

@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from launcher.config.auto import because, is_the_users, with_choices
-from launcher.config.batch import MICRO, PASSES, split_batch
 from launcher.config.options import Entry
-from launcher.config.recipe_rules import check_trainable
-from launcher.config.resolve import Request, resolve
+from launcher.config.recipe_rules import GRAD_ACCUM, MICRO_BATCH, check_trainable, split_batch
+from launcher.config.resolve import Request, because, is_the_users, resolve, with_choices
 from launcher.config.settings import (
     CONTEXT_SIZE,
     GROUP_SIZE,
@@ -113,7 +111,7 @@ class Candidates:
     def _batch_sizes(self, settings: Settings) -> list[int]:
         """For 1, 2, 3, 4, 6, 8, 12 ... passes."""
         recipe = split_batch(self._job.blueprint.recipe, settings.data_ranks)
-        if is_the_users(recipe, MICRO) or is_the_users(recipe, PASSES):
+        if is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM):
             return [recipe.batch_size]
         own = math.ceil(self._job.workload.global_batch / settings.data_ranks)
         passes = {first << times for first in (1, 3) for times in range(own.bit_length() + 1)}

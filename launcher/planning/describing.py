@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-from launcher.config.batch import global_batch, split_batch
-from launcher.config.devices import Device
 from launcher.config.recipe import Recipe, Task
+from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.config.settings import Settings
+from launcher.config.topology import Device
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place_on
 from launcher.model.blueprint import Blueprint

@@ -9,9 +9,9 @@ from typing import Self
 import psutil
 import torch
 
-from launcher.config.devices import Device
+from launcher.config.options import bytes_in
 from launcher.config.settings import Settings
-from launcher.config.sizes import bytes_in
+from launcher.config.topology import Device
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import count_gpus, has_bf16
 from launcher.process import in_a_process_of_its_own, usable_cores

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from launcher.config.batch import MICRO
 from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import MICRO_BATCH
 from launcher.config.settings import (
     MODEL_PARALLEL_SIZES,
     OFFLOAD,
@@ -47,9 +47,9 @@ class Reasons:
             return "it fits without"
         if key in MODEL_PARALLEL_SIZES and value == 1:
             return "splitting further would be slower"
-        if key == MICRO and load.passes == 1:
+        if key == MICRO_BATCH and load.passes == 1:
             return "one pass holds all of a rank's rows"
-        if key == MICRO:
+        if key == MICRO_BATCH:
             larger = job.load(candidate.settings, 2 * load.batch_size)
             return self._against(replace(candidate, load=larger), "with twice as many")
         return self._fastest()

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.config.auto import because, what_ties_its_hands
-from launcher.config.combinations import BEYOND_SPLITTING
 from launcher.config.layers import Layer
-from launcher.config.recipe_rules import check_trainable
-from launcher.config.resolve import Request, resolve
+from launcher.config.recipe_rules import BEYOND_SPLITTING, check_trainable
+from launcher.config.resolve import Request, because, pinned_settings_hint, resolve
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Source
 from launcher.distributed.device import place_on
@@ -37,7 +35,7 @@ def nothing_fits(request: Request, job: Job, leanest: Costed) -> LauncherError:
     hint = "it would fit with any one of these:" + "".join(f"\n    {each}" for each in found)
     if not found:
         hint = f"no one of these is enough, so combine them: {BEYOND_SPLITTING}"
-    tied = what_ties_its_hands(job.blueprint.settings, job.blueprint.recipe)
+    tied = pinned_settings_hint(job.blueprint.settings, job.blueprint.recipe)
     return LauncherError.of("will-not-fit", message, hint=tied + hint)
 
 

@@ -7,16 +7,15 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from launcher.config.batch import GLOBAL, MICRO, PASSES
 from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
 from launcher.config.recipe import RECIPE, Recipe
-from launcher.config.recipe_rules import run_of
+from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, run_of
 from launcher.config.settings import (
+    GRADIENT_CHECKPOINTING,
     GROUP_SIZE,
     KEYS,
     RECOMPUTES,
-    RECOMPUTES_ANYWAY,
     REPLICATE_SIZE,
     SHARD_SIZE,
 )
@@ -81,12 +80,13 @@ def saved_recipe(record: Mapping[str, Any], *, holds_the_batch: bool = False) ->
     said = {
         key: entry
         for key, entry in recipe.items()
-        if entry["source"] != Source.DEFAULT and (entry["source"] != Source.AUTO or key == GLOBAL)
+        if entry["source"] != Source.DEFAULT
+        and (entry["source"] != Source.AUTO or key == GLOBAL_BATCH)
     }
-    if holds_the_batch and GLOBAL not in said:
+    if holds_the_batch and GLOBAL_BATCH not in said:
         ranks = (record["settings"][key]["value"] for key in (REPLICATE_SIZE, SHARD_SIZE))
-        rows = prod(ranks) * recipe[MICRO]["value"] * recipe[PASSES]["value"]
-        said[GLOBAL] = {"value": rows, "source": Source.AUTO}
+        rows = prod(ranks) * recipe[MICRO_BATCH]["value"] * recipe[GRAD_ACCUM]["value"]
+        said[GLOBAL_BATCH] = {"value": rows, "source": Source.AUTO}
     if "lora_modules_to_save" not in record["recipe"] and said.get("lora_rank"):
         said["lora_modules_to_save"] = said["lora_rank"] | {"value": "none"}  # a release had none
     return _layer(said, RECIPE)
@@ -110,7 +110,7 @@ def saved_settings(record: Mapping[str, Any]) -> Layer:
         and recomputes["source"] != Source.AUTO
         and not settings["use_fsdp"]["value"]
     ):
-        said[RECOMPUTES_ANYWAY] = recomputes
+        said[GRADIENT_CHECKPOINTING] = recomputes
     return _layer(said, KEYS)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer
 
 from launcher.config.layers import Layer
 from launcher.config.settings import KEYS_BY_ANY_NAME, WRAP_POLICY, Settings
-from launcher.config.trainer_arguments import AUTO_WRAP
+from launcher.config.spellings import AUTO_WRAP
 from launcher.diagnostics import LauncherError, Origin, Source
 
 _NAMED_POLICIES = {

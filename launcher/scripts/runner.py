@@ -10,7 +10,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from launcher.config.environment import export
+from launcher.config.profile import export
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import error, warning
 from launcher.parallel.verify import enforce

@@ -16,7 +16,7 @@ from wrapt import wrap_function_wrapper
 from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
-from launcher.config.trainer_arguments import read_fsdp_config, read_fsdp_string
+from launcher.config.spellings import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, note
 from launcher.parallel.accelerator import restore_state, snapshot_state
 from launcher.parallel.parallelize import reshard

@@ -8,17 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.auto import auto_layer
-from launcher.config.devices import check_gpus
 from launcher.config.foreign import hint_for
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import HUB_NAME, BadValue, Option, as_flags
 from launcher.config.profile import AUTO, read_profile, shipped_profiles
-from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, RECIPE_BY_ANY_NAME, Recipe, Task
+from launcher.config.recipe import (
+    OPTIONS_BY_ANY_NAME,
+    RECIPE,
+    RECIPE_BY_ANY_NAME,
+    Recipe,
+    Task,
+    source_entries,
+)
 from launcher.config.recipe_rules import check_trainable, resolve_recipe
-from launcher.config.resolve import Request, resolve_leniently
+from launcher.config.resolve import Request, auto_layer, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
-from launcher.config.structures import source_entries
+from launcher.config.topology import check_gpus
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from launcher import terminal
-from launcher.config.environment import steers_accelerate
+from launcher.config.profile import steers_accelerate
 from launcher.diagnostics import LauncherError, error
 from launcher.runs.failure import REPORT_VARIABLE, Failure, full_disk, take_report
 from launcher.server.admission import Admission

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.identity import Identity
-from launcher.config.batch import global_batch, split_batch
 from launcher.config.recipe import Recipe, Task
+from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.data.cache import cache_folder
 from launcher.data.loading import RunData, load_data
 from launcher.data.samples import Tokenizing

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.config.batch import GLOBAL, MICRO, PASSES, is_from_before
+from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, is_from_before
 from launcher.data.steps import Position
 from launcher.diagnostics import Diagnostic, error, spelled
 from launcher.train.best import Best
@@ -15,7 +15,7 @@ def trained_with(run: PreparedRun) -> dict[str, Any]:
     return {
         **{key: getattr(recipe, key) for key, each in recipe.declarations.items() if each.steers},
         "mixed_precision": run.placement.asked.mixed_precision,
-        GLOBAL: run.data.order.global_batch,
+        GLOBAL_BATCH: run.data.order.global_batch,
     }
 
 
@@ -32,13 +32,19 @@ def changes_that_come_too_late(
         return
     recipe, is_out_of_patience = run.recipe, start.step < run.last_step(start)
     then, now = manifest.get("trained_with") or _as_recorded(record), trained_with(run)
-    if all(not recipe.given(k) or is_from_before(recipe, k) for k in (GLOBAL, MICRO, PASSES)):
-        del now[GLOBAL]  # other ranks may save the model
+    if all(
+        not recipe.given(k) or is_from_before(recipe, k)
+        for k in (GLOBAL_BATCH, MICRO_BATCH, GRAD_ACCUM)
+    ):
+        del now[GLOBAL_BATCH]  # other ranks may save the model
     changes = {
         key: (then[key], value) for key, value in now.items() if then.get(key, value) != value
     }
     order = run.data.order
-    done, one_step = order.epochs_done(start), then.get(GLOBAL, order.global_batch) / order.items()
+    done, one_step = (
+        order.epochs_done(start),
+        then.get(GLOBAL_BATCH, order.global_batch) / order.items(),
+    )
     if not recipe.max_steps and done > recipe.epochs + one_step:
         changes["epochs"] = (round(done, 2), recipe.epochs)
     if changes:
@@ -54,4 +60,4 @@ def changes_that_come_too_late(
 def _as_recorded(record: Mapping[str, Any]) -> dict[str, Any]:
     """For a checkpoint of the first release."""
     both = record.get("settings", {}) | record.get("recipe", {})
-    return {key: entry["value"] for key, entry in both.items() if key != GLOBAL}
+    return {key: entry["value"] for key, entry in both.items() if key != GLOBAL_BATCH}

@@ -50,7 +50,7 @@ class Key:
 
 
 @dataclass(frozen=True)
-class Line:
+class ReportLine:
     key: str
     line: int | None
     verdict: Verdict
@@ -58,9 +58,9 @@ class Line:
 
 
 @dataclass
-class Ledger:
+class ConversionReport:
     top: Origin
-    lines: list[Line] = field(default_factory=list)
+    lines: list[ReportLine] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     files: dict[str, tuple[str, Origin]] = field(default_factory=dict)  # text, by its option
     settings: Layer = field(default_factory=lambda: Layer(Source.RECIPE, KEYS_BY_ANY_NAME))
@@ -85,10 +85,10 @@ class Ledger:
             if name not in (layer := self._layer_of(name)).entries:
                 layer.read(name, value, Origin(Source.RECIPE, f"{remark} ({self.top.name})"))
                 detail = f"{name}: {spelled(value)}; {remark}"
-                self.lines.append(Line("(not given)", None, "carried over", detail))
+                self.lines.append(ReportLine("(not given)", None, "carried over", detail))
 
     def note(self, key: Key, verdict: Verdict, detail: str) -> None:
-        self.lines.append(Line(key.name, key.item.origin.line, verdict, detail))
+        self.lines.append(ReportLine(key.name, key.item.origin.line, verdict, detail))
 
     def refuse(self, key: Key, hint: str) -> None:
         self.note(key, "refused", hint)
@@ -124,7 +124,7 @@ class Ledger:
 class Section:
     """Keys that are yet to be judged. `take` hands each out once."""
 
-    def __init__(self, ledger: Ledger, items: Mapping[str, Item], path: str = "") -> None:
+    def __init__(self, ledger: ConversionReport, items: Mapping[str, Item], path: str = "") -> None:
         self._ledger, self._keys = ledger, dict[str, Key]()
         for name, item in items.items():
             key = Key(path + canonical(name), item)
