@@ -11,9 +11,9 @@ import tiny
 from resolving import recipe_of
 
 from launcher.cli import main
-from launcher.data.loading import load_data
-from launcher.data.samples import Tokenizing
-from launcher.data.selection import select_sources
+from launcher.data.dataset import load_data
+from launcher.data.sources import select_sources
+from launcher.data.tokenize import Tokenizing
 
 TRL_TEMPLATES = {
     path.stem: path

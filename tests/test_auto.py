@@ -24,8 +24,7 @@ import launcher as api
 from launcher.config.options import bytes_in
 from launcher.config.profile import profile_text, shipped_profiles
 from launcher.config.recipe_rules import split_batch
-from launcher.data.mixing import Mixture
-from launcher.data.steps import DataOrder, Position
+from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
 from launcher.launch.advice import leaner_flags
 from launcher.planning.hardware import _host_memory
@@ -269,7 +268,7 @@ def test_two_of_the_three_give_the_other(said, split):
 )
 def test_the_heaviest_steps_are_the_heaviest(lengths, batch, pack_tokens, done):
     lengths = np.array(lengths)
-    order = DataOrder(Mixture((len(lengths),)), batch, 1, lengths, pack_tokens)
+    order = Sampler(Mixture((len(lengths),)), batch, 1, lengths, pack_tokens)
     steps = list(islice(order.steps_from(Position()), 25))
     start, weigh = steps[done][1], lambda items: lengths[np.concatenate(items)].sum()
     found = max(map(weigh, order.heaviest_steps(start, 25)))

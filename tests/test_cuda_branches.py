@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
 from torch.torch_version import TorchVersion
 
-from launcher.data.batches import collate
+from launcher.data.loader import collate
 from launcher.distributed import device, utils
 from launcher.doctor import speed
 from launcher.model import attention, fast_path

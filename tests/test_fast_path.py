@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import launcher
-from launcher.data.batches import Batch, collate
+from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import RunError
 from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
@@ -140,7 +140,7 @@ def _head_alone(head, hidden, targets, device="cpu", backend="no"):
     def model(hidden, use_cache):
         return SimpleNamespace(logits=head(hidden))
 
-    batch = Batch({"hidden": hidden[None]}, torch.arange(len(targets)), targets, True)
+    batch = MicroBatch({"hidden": hidden[None]}, torch.arange(len(targets)), targets, True)
     return ChunkedLoss(head, device, backend)(model, batch)[0]
 
 

@@ -16,9 +16,9 @@ from training import mean_loss, train
 
 from launcher.cli.train import parse, read_job
 from launcher.config.options import as_flags
-from launcher.data.folders import Listing
-from launcher.data.selection import short_names
-from launcher.data.splits import rows_to_hold_out, to_train_on
+from launcher.data.dataset import rows_to_hold_out
+from launcher.data.files import Listing, to_train_on
+from launcher.data.sources import short_names
 from launcher.diagnostics import LauncherError
 from launcher.runs.folder import RunFolder
 from launcher.runs.paths import record_from_here

@@ -13,7 +13,7 @@ from pytest import approx
 from training import load as load_model
 from training import mean_loss, prepared, train
 
-from launcher.data.batches import Shaping, collate
+from launcher.data.loader import CollateConfig, collate
 from launcher.runs.checkpoints import Checkpoint, write_manifest
 
 LENGTHS = [40, 1100, 1500, 2048]
@@ -64,7 +64,7 @@ def test_a_row_past_the_models_limit_is_refused_with_its_line(audited, row):
 
 
 def test_a_cut_gives_the_share_of_tokens_that_is_lost(load, monkeypatch):
-    monkeypatch.setattr("launcher.data.encoding._WINDOW_CHARACTERS", 150)
+    monkeypatch.setattr("launcher.data.tokenize._WINDOW_CHARACTERS", 150)
     all_prompt = {"prompt": "a" * 310, "completion": "b"}
     data = load("a.jsonl", jsonl([*PAIRS, all_prompt]), 100)
     assert data.train.lengths.tolist() == [40, 100, 100, 100]
@@ -101,7 +101,9 @@ def test_cuda_graphs_shapes_hold_the_longest_row_of_any_set(long_model, tmp_path
     options = {"model": long_model, "eval_data": tmp_path / "b.jsonl", "device": "cpu"}
     run = prepared(tmp_path / "a.jsonl", options)
     length = run.rearranged(run.placement, run.recipe).blueprint.max_length
-    batch = collate(run.data.evaluation[""].read(range(3)), Shaping(False, length, few_shapes=True))
+    batch = collate(
+        run.data.evaluation[""].read(range(3)), CollateConfig(False, length, few_shapes=True)
+    )
     assert batch.inputs["attention_mask"].sum(1).tolist() == LENGTHS[:3] and length == 1500
 
 

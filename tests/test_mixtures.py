@@ -12,7 +12,7 @@ from processes import ROOT, metrics, python
 from pytest import approx
 from training import attempt, cut_back, encode_pairs, load, mean_loss, prepared, summed_loss, train
 
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 
 
 @pytest.fixture

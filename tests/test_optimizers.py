@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from launcher.checkpoint.copies import gathered
 from launcher.cli import main
-from launcher.data.mixing import Mixture
-from launcher.data.steps import DataOrder, Position
+from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.distributed.utils import all_gather_object
 
 BF16 = {"param_dtype": "bf16", "mixed_precision": "bf16"}
@@ -62,7 +61,7 @@ def test_muon_is_torchs_on_the_blocks_matrices(groups, job, pairs, tmp_path, siz
         torch.optim.AdamW(list(set(model.parameters()) - matrices), weight_decay=0.0),
     ]
     rows = list(encode_pairs(job["model"], pairs))
-    steps = DataOrder(Mixture((len(rows),)), 4, seed=42).steps_from(Position())
+    steps = Sampler(Mixture((len(rows),)), 4, seed=42).steps_from(Position())
     for row, (items, _) in zip(metrics(tmp_path), steps, strict=False):
         chosen = [rows[index] for index in np.concatenate(items)]
         loss = sum(summed_loss(model, *each) for each in chosen) / sum(

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.data.mixing import Mixture
-from launcher.data.spreading import spread, spread_packs, spread_padded
-from launcher.data.steps import DataOrder, Position
+from launcher.data.loader import spread, spread_packs, spread_padded
+from launcher.data.sampler import Mixture, Position, Sampler
 
 
 @given(
@@ -35,7 +34,7 @@ def test_spreading_keeps_every_row_once(lengths, ranks, batch_size, by_tokens):
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 3))
 def test_epochs_cover_every_row_and_any_position_continues_them(rows, global_batch, epochs):
-    order = DataOrder(Mixture((rows,)), global_batch, seed=1)
+    order = Sampler(Mixture((rows,)), global_batch, seed=1)
     last = order.last_step(epochs, Position())
     steps = [step for step, _ in zip(order.steps_from(Position()), range(last + 1), strict=False)]
     assert sorted(np.concatenate([item for items, _ in steps[:last] for item in items])) == sorted(
@@ -51,7 +50,7 @@ def test_epochs_cover_every_row_and_any_position_continues_them(rows, global_bat
 def test_a_mixture_holds_its_shares_over_any_100_steps(sizes, global_batch, pack_tokens):
     rng = np.random.default_rng(0)
     lengths = np.concatenate([rng.integers(2, 30, sizes[0]), rng.integers(30, 250, sizes[1])])
-    order = DataOrder(Mixture(sizes, (3, 1)), global_batch, 1, lengths, pack_tokens)
+    order = Sampler(Mixture(sizes, (3, 1)), global_batch, 1, lengths, pack_tokens)
     steps = [np.concatenate(items) for items, _ in islice(order.steps_from(Position()), 400)]
     shares = [np.mean(np.concatenate(steps[i : i + 100]) < sizes[0]) for i in range(300)]
     assert shares == pytest.approx([0.75] * 300, abs=0.02)
@@ -75,7 +74,7 @@ def test_no_row_of_a_source_comes_twice_before_all_have_come(sources):
 @given(st.lists(st.integers(2, 64), min_size=1, max_size=60), st.integers(1, 4), st.integers(1, 3))
 def test_packs_hold_every_row_once_and_any_position_continues_them(lengths, ranks, batch_size):
     lengths = np.array(lengths)
-    order = DataOrder(Mixture((len(lengths),)), ranks * batch_size, 1, lengths, 64)
+    order = Sampler(Mixture((len(lengths),)), ranks * batch_size, 1, lengths, 64)
     steps = list(islice(order.steps_from(Position()), last := order.last_step(2, Position())))
     packs = [pack for items, _ in steps for pack in items]
     assert sorted(np.concatenate(packs)) == sorted([*range(len(lengths))] * 2)
@@ -98,5 +97,5 @@ def test_packs_hold_every_row_once_and_any_position_continues_them(lengths, rank
 
 def test_packs_are_nearly_full():
     lengths = np.random.default_rng(0).integers(20, 400, 5000)
-    order = DataOrder(Mixture((5000,)), 1, 1, lengths, 1024)
+    order = Sampler(Mixture((5000,)), 1, 1, lengths, 1024)
     assert lengths.sum() / (1024 * order.items()) > 0.95

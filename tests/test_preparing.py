@@ -20,8 +20,8 @@ from transformers import PreTrainedTokenizerFast
 from launcher.config.options import declared
 from launcher.config.recipe import SourceSpec, TokenOptions
 from launcher.data.cache import cache_key
-from launcher.data.samples import Tokenizing
 from launcher.data.sources import find_source
+from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import LauncherError
 
 CHATS = [{"messages": turns(("user", str(row)), ("assistant", "b" * row))} for row in range(1, 99)]
@@ -102,8 +102,8 @@ def test_every_option_of_the_tokens_keys_the_cache(text, key):
 
 def test_workers_give_what_one_process_gives(load, monkeypatch, capsys):
     alone = load("a.jsonl", jsonl(CHATS), 64)
-    monkeypatch.setattr("launcher.data.workers._BATCH_BYTES", 999)
-    monkeypatch.setattr("launcher.data.workers.usable_cores", lambda: 3)
+    monkeypatch.setattr("launcher.data.cache._BATCH_BYTES", 999)
+    monkeypatch.setattr("launcher.data.cache.usable_cores", lambda: 3)
     shared = load("b.jsonl", jsonl(CHATS), 64)
     assert marked(shared) == marked(alone)
     assert [each.code for each in shared.remarks] == [each.code for each in alone.remarks] != []
@@ -118,8 +118,8 @@ def test_a_long_text_in_windows_has_the_tokens_of_the_whole(load, monkeypatch):
     text, backend = topics["assignment"] + " и 😀" * 999, SentencePieceBPETokenizer()
     backend.train_from_iterator([text], 400, show_progress=False, special_tokens=["<unk>", "<eos>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>")
-    monkeypatch.setattr("launcher.data.encoding._WINDOW_CHARACTERS", 777)
-    monkeypatch.setattr("launcher.data.encoding._OVERLAP_CHARACTERS", 99)
+    monkeypatch.setattr("launcher.data.tokenize._WINDOW_CHARACTERS", 777)
+    monkeypatch.setattr("launcher.data.tokenize._OVERLAP_CHARACTERS", 99)
     expected = [*tokenizer.encode(text), tokenizer.eos_token_id]
     for row in ({"text": text}, {"prompt": text[:5000], "completion": text[5000:]}):
         ((ids, _),) = load("a.jsonl", jsonl([row]), len(expected), tokenizer=tokenizer).train.read(
@@ -129,9 +129,9 @@ def test_a_long_text_in_windows_has_the_tokens_of_the_whole(load, monkeypatch):
 
 
 def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.data.workers._BATCH_BYTES", 2**12)
+    monkeypatch.setattr("launcher.data.cache._BATCH_BYTES", 2**12)
     monkeypatch.setattr("launcher.data.readers._PIECE_CHARACTERS", 2**12)
-    monkeypatch.setattr("launcher.data.workers.usable_cores", lambda: 1)
+    monkeypatch.setattr("launcher.data.cache.usable_cores", lambda: 1)
     peaks = []
     for lines in (1_000, 10_000):
         tiny.write_text(tmp_path / f"{lines}.txt", lines)
@@ -143,9 +143,9 @@ def test_ten_times_the_data_takes_about_the_same_memory(load, tmp_path, monkeypa
 
 
 def _three_workers():
-    import launcher.data.workers
+    import launcher.data.cache
 
-    launcher.data.workers.usable_cores = lambda: 3
+    launcher.data.cache.usable_cores = lambda: 3
 
 
 @pytest.mark.ranks

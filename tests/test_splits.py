@@ -21,8 +21,7 @@ from training import (
 )
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from launcher.data.mixing import Mixture
-from launcher.data.steps import DataOrder, Position
+from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.model.export import export
 from launcher.planning.measuring import peak_of_a_step
 
@@ -157,7 +156,7 @@ def plain_qlora(folder, pairs, start, rates):
         torch.optim.AdamW(trained, weight_decay=0.0),
         list(encode_pairs(folder, pairs)),
     )
-    steps = DataOrder(Mixture((len(rows),)), ROWS, seed=42).steps_from(Position())
+    steps = Sampler(Mixture((len(rows),)), ROWS, seed=42).steps_from(Position())
     for rate, (items, _) in zip(rates, steps, strict=False):
         chosen = [rows[row] for row in np.concatenate(items)]
         loss = sum(summed_loss(model, *row) for row in chosen) / sum(

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training import batches_of, learner_of
 
-from launcher.data.batches import Batch
-from launcher.data.steps import Position
+from launcher.data.loader import MicroBatch
+from launcher.data.sampler import Position
 from launcher.train.loop import Requests, train_steps
 
 WAYS = {
@@ -90,7 +90,7 @@ def _events_of_two_steps(data, options):
     run, learner = learner_of(data, options)
     steps = train_steps(run, learner, Position(), lambda: Requests(0, False, False))
     next(steps)
-    events, to, synchronize = [], Batch.to, torch.cuda.Event.synchronize
+    events, to, synchronize = [], MicroBatch.to, torch.cuda.Event.synchronize
 
     def sending(batch, device):
         events.extend(["sent"] if batch.targets.is_cpu else [])
@@ -103,7 +103,7 @@ def _events_of_two_steps(data, options):
         torch.cuda.set_sync_debug_mode("warn")
 
     with (
-        patch.object(Batch, "to", sending),
+        patch.object(MicroBatch, "to", sending),
         patch.object(torch.cuda.Event, "synchronize", waiting),
         warnings.catch_warnings(record=True) as caught,
         HostCollectives() as on_the_host,

@@ -12,10 +12,8 @@ import tiny
 from audits import TRL_TEMPLATES, turns
 from resolving import recipe_of
 
-from launcher.data.encoding import Encoder
-from launcher.data.rows import Row
-from launcher.data.samples import Tokenizing
-from launcher.data.shapes import Shape
+from launcher.data.rows import Row, Shape
+from launcher.data.tokenize import Encoder, Tokenizing
 from launcher.diagnostics import LauncherError
 
 # The tokens at which each family stops generating. The first name that a template's starts with.

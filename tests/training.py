@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.cli.train import parse, read_job
-from launcher.data.mixing import Mixture
-from launcher.data.steps import DataOrder, Position
+from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_request, with_this_machines_gpus
 from launcher.model.build import build_model
@@ -116,7 +115,7 @@ def _plain_training(folder, pairs, global_batch, rates, weight_decay):
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0)
     losses, norms = [], []
-    steps = DataOrder(Mixture((len(rows),)), global_batch, seed=42).steps_from(Position())
+    steps = Sampler(Mixture((len(rows),)), global_batch, seed=42).steps_from(Position())
     for rate, (items, _) in zip(rates, steps, strict=False):
         chosen = np.concatenate(items)
         labels = sum((rows[row][1] >= 0).sum() for row in chosen)

@@ -11,7 +11,7 @@ _TELLING_CHARACTERS = 3  # that names must share at their start or their end
 
 def check_are_one_pattern(words: Sequence[str], data: Sequence[str]) -> None:
     """Refuses `words` unless they have something in common that sets them apart from `data`."""
-    from launcher.data.splits import split_named_in  # numpy and pyarrow take a moment to import
+    from launcher.data.files import split_named_in  # numpy and pyarrow take a moment to import
 
     paths, others = ([Path(os.path.abspath(w)) for w in each] for each in (words, data))  # noqa: PTH100
     folder = Path(os.path.commonpath(paths))

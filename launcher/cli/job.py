@@ -82,7 +82,7 @@ def check_paths(recipe: Recipe) -> None:
         if os.path.exists(name) or name in of_the_hub:
             continue
         if key in SOURCE_LISTS:
-            from launcher.data.locating import is_on_the_hub, list_files
+            from launcher.data.files import is_on_the_hub, list_files
 
             if not is_on_the_hub(name):
                 list_files(SourceSpec(path=name), outputs=())

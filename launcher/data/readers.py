@@ -1,25 +1,359 @@
-"""Files as rows, each with its line.
+"""Reading files as rows: text, JSON, CSV, Parquet and Arrow.
+
+What the file holds decides, since `.json` and `.jsonl` are both used for each of these.
 
 datasets' text loaders cannot say on which line a broken row stands, so line formats go through
 the standard library's readers.
 """
 
+import bz2
+import csv
+import gzip
+import io
+import json
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 
-from launcher.data.columnar import read_arrow, read_parquet
-from launcher.data.json_files import read_json
-from launcher.data.lines import COMPRESSIONS, Lines
-from launcher.data.rows import ColumnSets, Row
-from launcher.data.tables import read_table
+from launcher.data.rows import JSON, ColumnSets, Row, matched_columns, refusal_at, texts_in
 from launcher.diagnostics import LauncherError
 
+MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
+
+COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": partial(pa.input_stream, compression="zstd"),
+}
+
+_BATCH_ROWS = 256
+
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
+_NEXT_MEMBER = re.compile(r"[^\s,:]")
+
+_DELIMITERS = ",;\t|"
+_LINES_SEARCHED = 32  # for the header
+_EXCELS_DELIMITER = re.compile(r'\ufeff?"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_QUOTING = "put a cell that has quotes in quotes, and double its own; or save the data as JSONL"
+
 _PIECE_CHARACTERS = 32_768
+
+
+class Lines:
+    """Lines with Unix endings. One that is longer than `limit` comes in pieces."""
+
+    def __init__(self, path: Path, limit: int = MAX_ROW_CHARACTERS) -> None:
+        self._path, self._limit = path, limit
+        self.done = 0.0  # the share of the file that has been read
+
+    def row(self, columns: Any, line: int, **details: Any) -> Row:
+        return Row(columns, str(self._path), line, self.done, **details)
+
+    def __iter__(self) -> Iterator[str]:
+        path, number = self._path, 1
+        with path.open("rb") as stored:
+            size = path.stat().st_size
+            unpacked = COMPRESSIONS.get(path.suffix.lower(), lambda file: file)(stored)
+            text = io.TextIOWrapper(unpacked, encoding="utf-8-sig", errors="surrogateescape")
+            for line in iter(partial(text.readline, self._limit), ""):
+                if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                    raise refusal_at(
+                        path, number, "this is not UTF-8 text", "save the file as UTF-8"
+                    )
+                if len(line) == MAX_ROW_CHARACTERS:
+                    raise too_long(path, number)
+                number += line.endswith("\n")
+                self.done = stored.tell() / size if size else 0.0
+                yield line
+
+
+def too_long(path: Path, line: int) -> LauncherError:
+    problem = f"a row or a JSON array may hold {MAX_ROW_CHARACTERS:,} characters"
+    return refusal_at(path, line, problem, "write one JSON object per line")
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    with path.open("rb") as stored:
+        file = pyarrow.parquet.ParquetFile(stored, arrow_extensions_enabled=True)
+        yield from _rows(file.iter_batches(_BATCH_ROWS), str(path), file.metadata.num_rows)
+
+
+def read_arrow(path: Path) -> Iterator[Row]:
+    """Mapped, not loaded."""
+    with pa.memory_map(str(path)) as mapped:
+        opener = pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+        table = opener(mapped).read_all()
+        yield from _rows(table.to_batches(_BATCH_ROWS), str(path), len(table))
+
+
+def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
+    """In Arrow's form, so that no saved format applies and no picture is decoded."""
+    return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name, len(dataset))
+
+
+def _rows(batches: Iterable[Any], name: str, total: int) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        kinds = {field.name: field.type for field in batch.schema}
+        for columns in batch.to_pylist():
+            number += 1
+            plain = {key: _plain(value, kinds[key]) for key, value in columns.items()}
+            yield Row(plain, name, number, number / total)
+
+
+def _plain(value: Any, kind: Any) -> Any:
+    if isinstance(value, str):
+        return JSON.decode(value) if isinstance(kind, pa.JsonType) else value
+    if isinstance(value, float) and kind == pa.float32():  # else 1.1 has 16 digits
+        return float(str(np.float32(value)))
+    if isinstance(value, dict) and isinstance(kind, pa.StructType):
+        # Arrow gives each object the keys of all the others, with null for those that it lacked.
+        return {
+            k: _plain(each, kind.field(k).type) for k, each in value.items() if each is not None
+        }
+    if isinstance(value, list) and isinstance(kind, pa.MapType):
+        return {str(key): _plain(each, kind.item_type) for key, each in value}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [_plain(each, getattr(kind, "value_type", None)) for each in value]
+    return value
+
+
+class _Value(NamedTuple):
+    """A parsed value, and where it starts."""
+
+    parsed: Any
+    text: str
+    start: int
+    line: int
+    done: float
+
+
+def read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
+    values = _top_level(path)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (key := _key_of_the_rows(first[0], path, trainable)) is not None:
+        wrapper = first[0]
+        for other, value in wrapper.parsed.items():
+            if other != key and any(texts_in(value)):
+                yield Row({}, str(path), wrapper.line, passed_over=f"the key {other}")
+        members = _members(wrapper)  # a key, its value, the next key
+        first = [each for name, each in zip(members, members, strict=True) if name.parsed == key]
+    for value in chain(first, values):
+        members = _members(value) if isinstance(value.parsed, list) else iter([value])
+        for each in members:
+            yield Row(each.parsed, str(path), each.line, each.done)
+
+
+def _key_of_the_rows(value: _Value, path: Path, trainable: ColumnSets) -> str | None:
+    """The key under which a file's only object holds its rows, unless it is a row itself."""
+    if not isinstance(value.parsed, dict):
+        return None
+    firsts = {
+        key: each[0]
+        for key, each in value.parsed.items()
+        if isinstance(each, list) and each and isinstance(each[0], dict)
+    }
+    keys = [key for key, row in firsts.items() if matched_columns(row, trainable)]
+    if matched_columns(value.parsed, trainable):
+        # A chat's turns may have a column's name too, such as `text`.
+        for key in keys:
+            if not any(key.lower() in columns for columns in trainable):
+                problem = f"this object may be one row, or hold its rows under {key}"
+                raise refusal_at(path, value.line, problem, "save the rows alone, as a list")
+        return None
+    keys = keys or list(firsts)
+    if len(keys) > 1:
+        problem = f"this object holds several lists of rows: {', '.join(keys)}"
+        raise refusal_at(path, value.line, problem, "save each in a file of its own")
+    return keys[0] if keys else None
+
+
+def _top_level(path: Path) -> Iterator[_Value]:
+    """Streams a line at a time, unless the first value goes on past its line."""
+    lines = Lines(path)
+    numbered, is_first = enumerate(lines, start=1), True
+    for number, line in numbered:
+        if not line.lstrip("\ufeff").strip():
+            continue
+        if is_first and _is_unfinished(line):
+            text = _joined(chain([line], (each for _, each in numbered)), path, number)
+        else:
+            text = line
+        is_first = False
+        yield from _values_in(text.rstrip(), path, number, lines.done)
+
+
+def _is_unfinished(line: str) -> bool:
+    """Whether nothing is wrong with the line's JSON but that it ends too soon."""
+    text = line.lstrip("\ufeff").strip()
+    try:
+        JSON.decode(text)
+    except json.JSONDecodeError as broken:
+        return broken.pos >= len(text)
+    except RecursionError:
+        return False
+    return False
+
+
+def _joined(lines: Iterator[str], path: Path, first_line: int) -> str:
+    parts, size = [], 0
+    for line in lines:
+        parts.append(line)
+        if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+            raise too_long(path, first_line)
+    return "".join(parts)
+
+
+def _values_in(text: str, path: Path, first_line: int, done: float) -> Iterator[_Value]:
+    line, counted, end = first_line, 0, 0
+    while found := _NEXT_VALUE.search(text, end):
+        start = found.start()
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            parsed, end = JSON.raw_decode(text, start)
+        except json.JSONDecodeError as broken:
+            problem = f"this is not valid JSON: {broken.msg}, at column {broken.colno}"
+            at_fault = first_line + broken.lineno - 1
+            hint = f"it is in the value that begins on line {line}" if line < at_fault else None
+            raise refusal_at(path, at_fault, problem, hint) from None
+        except RecursionError:
+            raise refusal_at(path, line, "this JSON is nested too deeply") from None
+        yield _Value(parsed, text, start, line, done)
+
+
+def _members(outer: _Value) -> Iterator[_Value]:
+    """Parses a list's items, or an object's keys and values, again to find their lines."""
+    text, line, counted, end = outer.text, outer.line, outer.start, outer.start + 1
+    while (found := _NEXT_MEMBER.search(text, end)) and found[0] not in "]}":
+        start = found.start()
+        line, counted = line + text.count("\n", counted, start), start
+        parsed, end = JSON.raw_decode(text, start)
+        yield _Value(parsed, text, start, line, outer.done * end / len(text))
+
+
+def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
+    """`usual` is the delimiter that the file's name stands for."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = Lines(path)
+    rest = iter(lines)
+    head = list(islice(rest, _LINES_SEARCHED))
+    above, delimiter = _find_header(head, trainable, usual)
+    titles = [_names(_cells(line, delimiter)) for line in head[:above]]
+    width = len(_names(_cells("".join(head[above : above + 1]), delimiter)))
+    if sum(len(title) == width > 1 for title in titles) > 1:
+        problem = "this line looks like the header, but the lines above it look like a table too"
+        raise refusal_at(path, above + 1, problem, "keep one table in a file, header first")
+    for number, (text, title) in enumerate(zip(head, titles, strict=False), start=1):
+        if title and not _EXCELS_DELIMITER.fullmatch(text):
+            yield lines.row({}, number, passed_over="a title above the header")
+
+    # A header such as "a, b" shows that the space after a delimiter is no content.
+    later_names = _unpadded(_cells("".join(head[above : above + 1]), delimiter))[1:]
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    reader = csv.reader(
+        chain(head[above:], rest), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
+    header: list[str] = []
+    line = above + 1
+    try:
+        for cells in reader:
+            first, last = line, above + reader.line_num
+            line, names = last + 1, _names(cells)
+            if delimiter == "\t" and last > first and _may_be_several_rows(cells, header):
+                problem = f"a quote opens here, and takes in the rows up to line {last}"
+                raise refusal_at(path, first, problem, _QUOTING)
+            if not names:
+                continue
+            if not header:
+                header, known = _checked_header(cells, path, first), set(names)
+            elif set(names) == known and len(names) == len(header):  # files joined end to end
+                header = _checked_header(cells, path, first)
+                yield lines.row({}, first, passed_over="a repeated header")
+            elif names in titles:
+                yield lines.row({}, first, passed_over="a title above the header")
+            elif len(names) > len(header):
+                problem = f"this row has {len(names)} cells, and the header {len(header)}"
+                hint = f"put a cell that holds {delimiter!r} in quotes, and name every column"
+                raise refusal_at(path, first, f"{problem}: {header}", hint)
+            else:
+                yield lines.row(_columns(header, cells), first)
+    except csv.Error as broken:
+        raise refusal_at(path, line, f"this row is broken: {broken}", _QUOTING) from None
+
+
+def _find_header(head: list[str], trainable: ColumnSets, usual: str) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+    start, delimiters = 0, list(dict.fromkeys(usual + _DELIMITERS))
+    if head and (declared := _EXCELS_DELIMITER.fullmatch(head[0])):
+        start, delimiters = 1, [declared[1]]
+    tables = {each: [_names(_cells(line, each)) for line in head] for each in delimiters}
+    places = [(index, each) for index in range(start, len(head)) for each in delimiters]
+    for index, delimiter in places:
+        names, earlier = tables[delimiter][index], tables[delimiter][start:index]
+        matched = matched_columns(names, trainable)
+        # A lone cell such as "text" may be a value, unless the lines above are too narrow for rows.
+        is_widest = all(len(each) < max(len(names), 2) for each in earlier)
+        if matched > 1 or (matched and is_widest):
+            return index, delimiter
+    # With no column to train on, the likeliest header lets the refusal list the right names.
+    for index, delimiter in places:
+        names, *later = tables[delimiter][index:]
+        widths = {len(each) for each in later[:2] if each}
+        if len(names) > 1 and widths <= {len(names)} and (widths or index == start):
+            return index, delimiter
+    return start, delimiters[0]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _names(cells: list[str]) -> list[str]:
+    """Cells as they compare with a header, without the empty ones that pad a row's end."""
+    names = [cell.strip().lstrip("\ufeff").strip('"').lower() for cell in cells]
+    return names[: len(_unpadded(cells))]
+
+
+def _unpadded(cells: list[str]) -> list[str]:
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return cells[:width]
+
+
+def _checked_header(cells: list[str], path: Path, line: int) -> list[str]:
+    named = list(filter(None, _names(cells)))
+    if len(set(named)) < len(named):
+        raise refusal_at(path, line, "the header names a column twice")
+    return [cell.strip().lstrip("\ufeff").strip('"') for cell in _unpadded(cells)]
+
+
+def _columns(header: list[str], cells: list[str]) -> dict[str, str]:
+    """A column without a name gets its number, unless it only counts the rows, as pandas' does."""
+    columns = {}
+    for number, (name, cell) in enumerate(zip(header, cells + [""] * len(header), strict=False), 1):
+        if name or not cell.strip().isdigit():
+            columns[name or f"column {number}"] = cell
+    return columns
+
+
+def _may_be_several_rows(cells: list[str], header: list[str]) -> bool:
+    """Many programs write TSV without quoting, so that a quote in it is only text."""
+    lines = "\t".join(cells).split("\n")
+    return (
+        sum(line.count("\t") >= len(header) - 1 >= line.rstrip("\t").count("\t") for line in lines)
+        > 1
+    )
 
 
 def format_of(path: Path) -> str:

@@ -1,24 +1,36 @@
-"""DATA as a stream of rows: files, a folder saved by datasets, or a dataset on the Hub."""
+"""The sources that a run trains and evaluates on: files, saved datasets, and datasets on the Hub."""
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from launcher.config.recipe import SourceSpec
-from launcher.data.columnar import read_dataset
-from launcher.data.folders import Listing
-from launcher.data.locating import TRAIN, has_splits, is_on_the_hub, list_files
-from launcher.data.readers import read_file
+from launcher.config.recipe import DataOptions, SourceSpec
+from launcher.data.files import (
+    HELD_OUT,
+    LIKE_TEST_DATA,
+    TRAIN,
+    UNKNOWN_FORMAT,
+    Listing,
+    has_splits,
+    is_on_the_hub,
+    list_files,
+)
+from launcher.data.readers import read_dataset, read_file
 from launcher.data.rows import ColumnSets, Row
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.terminal import counted, size
 
 _BYTES_HASHED = 2**28  # of a source, which takes under a second at each start
+
+_NAMES_SHOWN = 12
+_LIKE_A_TEST_SET = re.compile(r"(test|val|valid|validation|eval|dev)\b")
 
 
 @dataclass(frozen=True)
@@ -127,3 +139,133 @@ def _digest(path: Path) -> str:
 
 def file_identity(path: Path) -> tuple[int, int]:
     return (stat := path.stat()).st_dev, stat.st_ino
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: list[DataSource]
+    held_out: dict[str, DataSource]  # by a short name, which a lone eval_data does without
+
+    def remarks(self) -> Iterator[Diagnostic]:
+        for source in [*self.train, *self.held_out.values()]:
+            yield from _listing(source) if source.dataset is None else ()
+        for sources in (self.train, list(self.held_out.values())):
+            if shared := _sharing_rows(sources):
+                yield warning("sources-overlap", shared)
+        for source in self.train:
+            if any(source.has_rows_of(each) for each in self.held_out.values()):
+                message = f"{source.name} is both trained and evaluated on"
+                yield warning("trains-on-test", message, hint="--eval_fraction holds rows out")
+        files = {path: each for each in self.train if each.dataset is None for path in each.files}
+        for path, source in files.items() if len(files) > 1 else ():
+            root = Path(source.name).absolute()
+            names = path.relative_to(root).parts if root in path.parents else [path.name]
+            if any(_LIKE_A_TEST_SET.match(name.lower().replace("_", "-")) for name in names):
+                hint = "give it as --eval_data to hold it out"
+                yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
+
+
+def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
+    """`outputs` are folders that the run writes to, and that may lie among its data."""
+    written = {Path(os.path.realpath(path)) for path in outputs}
+    specs, used = options.sources(), set()
+
+    def find(spec: SourceSpec, split_key: str, unasked: tuple[str, ...]) -> DataSource:
+        applies = {
+            "config": ("dataset_config_name", is_on_the_hub),
+            "split": (split_key, has_splits),
+        }
+        for field, (key, can_take) in applies.items():
+            if getattr(options, key) and not getattr(spec, field) and can_take(spec.path):
+                spec = spec.model_copy(update={field: getattr(options, key)})
+                used.add(key)
+        return find_source(spec, unasked, written)
+
+    train = [find(spec, "dataset_train_split", TRAIN) for spec in specs]
+    tests: dict[str, SourceSpec] = {}
+    if listed := options.eval_sources():
+        names = short_names([each.path for each in listed]) if len(listed) > 1 else [""]
+        tests = dict(zip(names, listed, strict=True))
+    elif options.dataset_test_split:
+        whole = {"split": None, "max_rows": None}
+        named = zip(short_names([each.path for each in specs]), specs, strict=True)
+        tests = {name: s.model_copy(update=whole) for name, s in named if has_splits(s.path)}
+    held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
+    _refuse_idle_options(options, used)
+    if options.holds_out and (shared := _sharing_rows(train)):
+        message = f"{shared}, so that rows held out of one would be trained on in the other"
+        raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
+    return Selection(_without(train, list(held_out.values())), held_out)
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """A name for each source's metrics. Sources that would share one get their numbers."""
+    names = [
+        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
+        for path in paths
+    ]
+    while len(counts := Counter(names)) < len(names):
+        names = [name if counts[name] == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
+    return names
+
+
+def _sharing_rows(sources: list[DataSource]) -> str | None:
+    readers: dict[tuple[int, int], DataSource] = {}
+    for source in sources:
+        for other in (readers.setdefault(file_identity(path), source) for path in source.files):
+            if other is not source and source.has_rows_of(other):
+                return f"{other.name} and {source.name} share rows"
+    return None
+
+
+def _refuse_idle_options(options: DataOptions, used: set[str]) -> None:
+    for key in ("dataset_config_name", "dataset_train_split", "dataset_test_split"):
+        is_all_of_it = (key, getattr(options, key)) == ("dataset_train_split", *TRAIN)
+        if getattr(options, key) and key not in used and not is_all_of_it:
+            takes = (
+                "a dataset on the Hub" if "config" in key else "a folder, or a dataset with splits"
+            )
+            message = f"{key} is for {takes}, and no source takes it"
+            raise LauncherError.of("cannot-work", message, options.origin(key))
+
+
+def _without(train: list[DataSource], held_out: list[DataSource]) -> list[DataSource]:
+    """However each file was reached. A source that would be left with nothing stays whole."""
+    taken = {file_identity(path) for source in held_out for path in source.files}
+    kept = []
+    for source in train:
+        shared = [path for path in source.files if file_identity(path) in taken]
+        can_spare = source.dataset is None and len(shared) < len(source.files)
+        for path, reason in source.listing.passed_over.items():
+            if reason == LIKE_TEST_DATA and path.exists() and file_identity(path) in taken:
+                shared.append(path)
+        kept.append(
+            replace(source, listing=source.listing.without(shared, "held out"))
+            if can_spare
+            else source
+        )
+    return kept
+
+
+def _listing(source: DataSource) -> Iterator[Diagnostic]:
+    if os.path.isfile(source.name):
+        return
+    root = Path(source.name).absolute()
+
+    def names(paths: Iterable[Path]) -> str:
+        shown = [
+            str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths
+        ]
+        more = len(shown) - _NAMES_SHOWN
+        return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+    yield note(
+        "files-read",
+        f"{source.name}: reading {counted(len(source.files), 'file')}: {names(source.files)}",
+    )
+    by_reason = defaultdict(list)
+    for path, reason in source.listing.passed_over.items():
+        by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        say = warning if reason == UNKNOWN_FORMAT else note
+        yield say("files-passed-over", f"{source.name}: passing over {names(paths)} ({reason})")

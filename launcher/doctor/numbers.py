@@ -13,7 +13,7 @@ from launcher.checkpoint.copies import gathered
 from launcher.checkpoint.parts import OptimizerState
 from launcher.config.recipe_rules import check_trainable
 from launcher.data.corpus import IGNORED_LABEL, TokenRow
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
 from launcher.doctor.findings import Finding, failed, passed, skipped

@@ -12,7 +12,7 @@ from launcher.checkpoint.claiming import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import BEYOND_SPLITTING
 from launcher.config.resolve import Request, pinned_settings_hint
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.advice import leaner_flags

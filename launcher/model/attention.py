@@ -11,7 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from launcher.data.batches import RowLengths
+from launcher.data.loader import RowLengths
 
 # Query, key and value, each as [batch, heads, tokens, size]. Outputs have tokens before heads.
 States = tuple[torch.Tensor, ...]

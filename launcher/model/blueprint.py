@@ -13,7 +13,7 @@ from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import Settings
 from launcher.config.topology import Device
-from launcher.data.batches import Shaping
+from launcher.data.loader import CollateConfig
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.model.earlier_adapter import with_the_adapters_options
 from launcher.model.loss import Loss
@@ -118,10 +118,10 @@ class Draft:
         return self.fast_path["packed"]
 
     @property
-    def shaping(self) -> Shaping:
+    def shaping(self) -> CollateConfig:
         blueprint = self.blueprint
         graphs, slices = (
             blueprint.settings.records_graphs,
             blueprint.settings.parallelism_config_cp_size,
         )
-        return Shaping(self.packs_rows, blueprint.max_length, graphs, slices)
+        return CollateConfig(self.packs_rows, blueprint.max_length, graphs, slices)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from launcher.config.recipe import Recipe
-from launcher.data import prompts
 from launcher.data.chat.grammar import Words, learn
 from launcher.data.chat.template import CannotRender, Template
 from launcher.data.chat.turns import Chat, Turn
-from launcher.data.loading import check_template_arguments
+from launcher.data.dataset import check_template_arguments
+from launcher.data.rows import Pair, alpaca_prompt, plain_prompt
 from launcher.diagnostics import LauncherError
 from launcher.model.finding import find_model, weight_files
 from launcher.model.layout import Layout
@@ -77,11 +77,11 @@ class Generator:
         )
 
     def _written(self, prompt: str, system: str) -> str:
-        pair, end = prompts.Pair(prompt, "", system=system), self._tokenizer.eos_token
+        pair, end = Pair(prompt, "", system=system), self._tokenizer.eos_token
         if self._form == "alpaca":
-            return prompts.alpaca(pair, end).text
+            return alpaca_prompt(pair, end).text
         if self._form != "chat":
-            return prompts.plain(pair, end, gap="\n\n" * (self._form == "instruction")).text
+            return plain_prompt(pair, end, gap="\n\n" * (self._form == "instruction")).text
         chat = Chat([*[Turn("system", system)] * bool(system), Turn("user", prompt)])
         try:
             template = Template(self._tokenizer, self._arguments)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from launcher.data.batches import RowLengths
+from launcher.data.loader import RowLengths
 from launcher.diagnostics import RunError
 from launcher.model.attention import States, attend_in_one_call, attend_row_by_row, cudnn_attention
 

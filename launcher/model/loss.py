@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from launcher.data.batches import Batch
+from launcher.data.loader import MicroBatch
 from launcher.distributed.device import has_bf16
 
 # The objective and the cross-entropy of a batch, each summed over its labels.
-Loss = Callable[[nn.Module, Batch], tuple[torch.Tensor, torch.Tensor]]
+Loss = Callable[[nn.Module, MicroBatch], tuple[torch.Tensor, torch.Tensor]]
 
 Score = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]  # `_score`, compiled or not
 
@@ -32,7 +32,7 @@ class PlainLoss:
     def __init__(self, config: Any) -> None:
         self._auxiliary_weight = getattr(config, "router_aux_loss_coef", 0.0)
 
-    def __call__(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, model: nn.Module, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         output = model(**batch.inputs, use_cache=False)
         logits = output.logits.flatten(0, 1)[batch.positions].float()
         loss = F.cross_entropy(logits, batch.targets, reduction="sum")
@@ -53,10 +53,10 @@ class ChunkedLoss:
         if dynamo_backend != "no":  # never as a CUDA graph, since the last chunk's length varies
             backend = "aot_eager" if dynamo_backend == "cudagraphs" else dynamo_backend
             self._score = torch.compile(_score, backend=backend)
-        self._batch: Batch | None = None
+        self._batch: MicroBatch | None = None
         head.forward = self._head_forward  # type: ignore[method-assign]
 
-    def __call__(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, model: nn.Module, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         self._batch = batch
         try:
             loss = model(**batch.inputs, use_cache=False).logits

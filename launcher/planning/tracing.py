@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.initialization import no_init_weights
 
-from launcher.data.batches import Batch, collate
 from launcher.data.corpus import IGNORED_LABEL
+from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import Placement
 from launcher.model.blueprint import Blueprint
@@ -118,7 +118,7 @@ def _told_plainly(blueprint: Blueprint) -> Iterator[None]:
         raise LauncherError.of("cannot-work", message, hint=hint) from None
 
 
-def batches_of(learner: Learner, lengths: Sequence[int], passes: int) -> list[Batch]:
+def batches_of(learner: Learner, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
     """Each with rows of these lengths, in which every token is trained."""
     rows = [
         (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))

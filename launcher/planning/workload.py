@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from launcher.data.spreading import spread
-from launcher.data.steps import Position
+from launcher.data.loader import spread
+from launcher.data.sampler import Position
 from launcher.train.preparation import PreparedRun
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from launcher.data.corpus import Corpus
 from launcher.data.findings import STOP
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.train.preparation import PreparedRun
 
 _ROWS_OF_EACH_SOURCE = 3

@@ -12,7 +12,7 @@ from launcher.checkpoint.parts import OptimizerState
 from launcher.checkpoint.recording import record
 from launcher.checkpoint.store import CheckpointStore
 from launcher.data.cache import TOKENS_VERSION
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import RunError, warning
 from launcher.distributed.utils import broadcast_object, is_rank0
 from launcher.distributed.watchdog import Watchdog

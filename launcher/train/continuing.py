@@ -11,7 +11,7 @@ from launcher.config.options import declared
 from launcher.config.recipe import DataOptions
 from launcher.config.recipe_rules import run_of
 from launcher.data.cache import TOKENS_VERSION
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import Diagnostic, error, spelled, warning
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from launcher.config.recipe import Recipe
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import Diagnostic, warning
 from launcher.distributed.device import DTYPES
 from launcher.model.blueprint import Blueprint

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from launcher.data.batches import Batch
-from launcher.data.steps import Position
+from launcher.data.loader import MicroBatch
+from launcher.data.sampler import Position
 from launcher.distributed.utils import all_gather_numbers
 from launcher.train.footprint import state_bytes
 from launcher.train.learner import Learner
@@ -17,7 +17,7 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
     if start.step >= last:
         return
 
-    def heaviest_of(steps: list[list[np.ndarray]]) -> Batch:
+    def heaviest_of(steps: list[list[np.ndarray]]) -> MicroBatch:
         portions = (learner.feed.portion(run.data.train, each, order.pack_tokens) for each in steps)
         return max((batch for each in portions for batch in each.batches), key=_tokens)
 
@@ -39,5 +39,5 @@ def try_the_heaviest(run: PreparedRun, learner: Learner, start: Position) -> Non
     del ballast
 
 
-def _tokens(batch: Batch) -> int:
+def _tokens(batch: MicroBatch) -> int:
     return batch.inputs["input_ids"].numel()

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.parts import ModelState
-from launcher.data.batches import Batch
 from launcher.data.corpus import Corpus
-from launcher.data.feed import Feed
+from launcher.data.loader import DataLoader, MicroBatch
 from launcher.distributed.utils import AsyncAllGather, all_gather_numbers
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
@@ -41,7 +40,7 @@ class Learner:
         self.recipe = recipe = built.draft.blueprint.recipe
         self.roles = roles = ParallelDims.of(accelerator.settings)
         shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
-        self.feed = Feed(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
+        self.feed = DataLoader(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
         self.census = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
@@ -54,7 +53,7 @@ class Learner:
         )
         self.scaler = accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
-    def accumulate(self, batches: list[Batch], labels: int) -> Any:
+    def accumulate(self, batches: list[MicroBatch], labels: int) -> Any:
         """Add up the gradients, and return this rank's summed loss.
 
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
@@ -72,7 +71,7 @@ class Learner:
 
     def step(
         self,
-        batches: list[Batch],
+        batches: list[MicroBatch],
         labels: int,
         rate: float,
         poll: Callable[[], Sequence[float]] = tuple,
@@ -145,7 +144,7 @@ class Learner:
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
-    def _losses(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _losses(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         if self.feed.shaping.few_shapes:
             torch.compiler.cudagraph_mark_step_begin()  # torch cannot tell, with a graph a block
         return self.draft.loss(self.model, batch.to(self.accelerator.device))

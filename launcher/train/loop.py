@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import RunError
 from launcher.distributed.device import peak_memory
 from launcher.train.learner import Learner, StepResult

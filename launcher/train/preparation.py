@@ -10,10 +10,10 @@ from launcher.checkpoint.identity import Identity
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.data.cache import cache_folder
-from launcher.data.loading import RunData, load_data
-from launcher.data.samples import Tokenizing
-from launcher.data.selection import select_sources
-from launcher.data.steps import Position
+from launcher.data.dataset import RunData, load_data
+from launcher.data.sampler import Position
+from launcher.data.sources import select_sources
+from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import Placement
 from launcher.model.belongings import Belongings

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from launcher import terminal
 from launcher.checkpoint.claiming import claim_folder
 from launcher.checkpoint.recording import record
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import RunError, warning
 from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
 from launcher.distributed.watchdog import Watchdog

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, is_from_before
-from launcher.data.steps import Position
+from launcher.data.sampler import Position
 from launcher.diagnostics import Diagnostic, error, spelled
 from launcher.train.best import Best
 from launcher.train.preparation import PreparedRun

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from launcher.data.chat.marks import CALL
-from launcher.data.chat.template import CannotRender, Dialect, Rendering, Template
+from launcher.data.chat.template import CALL, CannotRender, Dialect, Rendering, Template
 from launcher.data.chat.turns import Call, Chat, Turn
 
 _ASKS, _REPLIES, _ANSWERS = Turn("user", "Ask"), Turn("assistant", "Reply"), Turn("tool", "Result")

@@ -10,12 +10,18 @@ from itertools import groupby
 from typing import Any
 
 from launcher.data.chat.grammar import Ending, Grammar, Words, any_of, learn
-from launcher.data.chat.marks import CALL, REASONING, Piece
-from launcher.data.chat.template import CannotRender, Rendering, Template, is_reserved
+from launcher.data.chat.template import (
+    CALL,
+    REASONING,
+    CannotRender,
+    Piece,
+    Rendering,
+    Template,
+    is_reserved,
+)
 from launcher.data.chat.turns import Chat, Turn
 from launcher.data.findings import EMPTY_REPLY, LOST, STOP, STOP_IN_TEXT, STOP_NOT_WRITTEN, Seen
-from launcher.data.rows import Row, texts_in
-from launcher.data.spans import Exchange, Span
+from launcher.data.rows import Example, Row, Span, texts_in
 from launcher.diagnostics import LauncherError
 
 _ANOTHER_TEMPLATE = (
@@ -43,7 +49,7 @@ class ChatMasker:
 
     def mask(
         self, row: Row, chat: Chat, arguments: Mapping[str, Any], seen: Seen, *, replies_only: bool
-    ) -> Exchange:
+    ) -> Example:
         if not self._tokenizer.chat_template:
             message = (
                 f"the data holds chats, and {self._tokenizer.name_or_path} has no chat template"
@@ -51,7 +57,7 @@ class ChatMasker:
             hint = "pass --chat_template FILE.jinja, or use an instruction-tuned model"
             raise LauncherError.of("no-chat-template", message, hint=hint)
         if not chat.turns or (replies_only and not _trained_turns(chat, seen)):
-            return Exchange("", [], is_templated=True)
+            return Example("", [], is_templated=True)
         try:
             grammar, stops = self._grammar(json.dumps(arguments, default=str), bool(chat.tools))
             chat = self._without_doubled_tokens(chat, stops)
@@ -70,7 +76,7 @@ class ChatMasker:
         except CannotRender as refusal:
             message = f"{self._name} cannot write this row: {refusal}"
             raise row.refusal(message, _ANOTHER_TEMPLATE, "chat-template") from None
-        return Exchange(rendering.text, spans, is_templated=True)
+        return Example(rendering.text, spans, is_templated=True)
 
     def _learn(self, arguments: str, with_tools: bool) -> tuple[Grammar, re.Pattern[str]]:
         said = json.loads(arguments)

@@ -1,21 +1,124 @@
-"""Rendering a chat, in the forms of input that its template takes."""
+"""Rendering a chat with its template, and finding each piece of content in the result.
+
+A mark is made of digits, which no escaping or change of case alters. It goes inside any tags and
+punctuation at the edges of a text, since templates look at those.
+"""
 
 import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
 from transformers.utils import chat_template_utils
 
-from launcher.data.chat.marks import Marked, Piece
 from launcher.data.chat.turns import Chat, Turn
+
+TOOL_LIST, CALL, REASONING = "tools", "tool_calls", "reasoning_content"
+
+_SALT = "7391506248173"
+_MARK = re.compile(rf"{_SALT}(\d{{8}})")
+_OPENING = re.compile(r"(?:<[^<>\s]{1,40}>|/\w{1,20}|\W)*+")  # also switches such as /think
+_SWITCHES = re.compile(r"\s*(/\w{1,20}\s*)+")
+_CLOSING_REVERSED = re.compile(r"(?:>[^<>\s]{1,40}<|\w{1,20}/|\W)*+")
+_LONGEST_CLOSING = 256
 
 # Templates that write today's date get this one, which is Llama 3's own fallback.
 _STOPPED_CLOCK = SimpleNamespace(now=lambda: datetime(2024, 7, 26))
+
+
+@dataclass
+class Piece:
+    turn: int  # -1 for the list of tools
+    field: str
+    before: str  # its own text outside the marks
+    after: str
+    start: int | None = None  # in the rendering; None if that end of it is lost
+    end: int | None = None
+
+    @property
+    def place(self) -> tuple[int, int] | None:
+        known = [each for each in (self.start, self.end) if each is not None]
+        return (known[0], known[-1]) if known else None
+
+
+class Marked:
+    def __init__(self, chat: Chat) -> None:
+        self.pieces: list[Piece] = []
+        self.sightings: list[tuple[float, Piece]] = []  # every place inside a piece, repeats too
+        turns = [self._turn(index, turn) for index, turn in enumerate(chat.turns)]
+        self.chat = Chat(turns, [self._tool(tool) for tool in chat.tools])
+
+    def locate(self, marked: str) -> str:
+        """Gives each piece its place, and returns the rendering without the marks."""
+        text, removed = _MARK.sub("", marked), 0
+        for mark in _MARK.finditer(marked):
+            position, (index, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
+            piece, removed = self.pieces[index], removed + len(mark[0])
+            self.sightings.append((position + (-0.5 if is_end else 0.5), piece))
+            if is_end and piece.end is None:
+                piece.end = position + len(piece.after) * text.startswith(piece.after, position)
+            elif not is_end and piece.place is None:
+                piece.start = position - len(piece.before) * text.endswith(
+                    piece.before, 0, position
+                )
+        return text
+
+    def _turn(self, index: int, turn: Turn) -> Turn:
+        thought, closing, text = "", "", turn.text
+        if turn.role == "assistant":  # many templates keep the answer and drop the thought
+            thought, closing, text = text.rpartition("</think>")
+        label = {"tool": "tool output", "system": "system prompt"}.get(
+            turn.role, f"{turn.role} content"
+        )
+        return replace(
+            turn,
+            reasoning=self._mark(turn.reasoning, index, REASONING),
+            text=self._mark(thought, index, REASONING) + closing + self._mark(text, index, label),
+            calls=tuple(
+                replace(
+                    call,
+                    name=self._mark(call.name, index, CALL),
+                    arguments=self._leaves(call.arguments, index),
+                )
+                for call in turn.calls
+            ),
+        )
+
+    def _leaves(self, value: Any, turn: int) -> Any:
+        if isinstance(value, dict):
+            return {key: self._leaves(each, turn) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._leaves(each, turn) for each in value]
+        return self._mark(value, turn, CALL) if isinstance(value, str) else value
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """By its description if it has one, since templates may look a name up."""
+        function = tool.get("function")
+        for key in ("description", "name") if isinstance(function, dict) else ():
+            if isinstance(text := tool["function"].get(key), str) and text.strip():
+                return tool | {
+                    "function": tool["function"] | {key: self._mark(text, -1, TOOL_LIST)}
+                }
+        return tool
+
+    def _mark(self, text: str, turn: int, field: str) -> str:
+        head = _OPENING.match(text).end()  # type: ignore[union-attr]
+        tail = len(text) - _CLOSING_REVERSED.match(text[:-_LONGEST_CLOSING:-1]).end()  # type: ignore[union-attr]
+        if head >= tail:  # it has no word outside of tags
+            is_switches = field in ("system prompt", "user content") and _SWITCHES.fullmatch(text)
+            if field == REASONING or is_switches or not text.strip():
+                return text
+            head, tail = len(text) - len(text.lstrip()), len(text.rstrip())
+        number = 2 * len(self.pieces)
+        before = "" if field == REASONING else text[:head].lstrip()  # <think> may be the prompt's
+        self.pieces.append(Piece(turn, field, before, text[tail:].rstrip()))
+        return (
+            f"{text[:head]}{_SALT}{number:08d}{text[head:tail]}{_SALT}{number + 1:08d}{text[tail:]}"
+        )
 
 
 class CannotRender(Exception):

@@ -1,13 +1,14 @@
-"""OpenAI's, Anthropic's, ShareGPT's and transformers' shapes of a chat, as one."""
+"""OpenAI's, Anthropic's, ShareGPT's and transformers' forms of a chat, read as one."""
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from launcher.data.chat.tool_parts import with_parameters, without_tool_parts
-from launcher.data.loss_fields import take_switches, truth_of
-from launcher.data.rows import JSON, Row, as_written, fields_of, texts_in
+from launcher.data.loss_mask import take_switches, truth_of
+from launcher.data.rows import Row, as_written, fields_of, from_json, texts_in
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool", "developer")},
@@ -19,6 +20,51 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "thinking")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MEDIA = ("image", "image_url", "document", "audio", "input_audio")
+
+
+def without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The turn as OpenAI writes it: calls beside the content, and a turn for each result."""
+    content = turn.get("content")
+    if not (isinstance(content, list) and {"tool_use", "tool_result"} & set(map(_type, content))):
+        yield turn
+        return
+    for are_results, group in groupby(content, key=lambda part: _type(part) == "tool_result"):
+        parts = list(group)
+        if are_results:
+            yield from (turn | _result(part) for part in parts)
+            continue
+        rest = turn | {"content": [part for part in parts if _type(part) != "tool_use"]}
+        if calls := [_call_of_a_part(part) for part in parts if _type(part) == "tool_use"]:
+            rest["tool_calls"] = turn.get("tool_calls") or calls  # LangChain writes them twice
+        yield rest
+
+
+def with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool's definition under the names that templates read."""
+    if "input_schema" not in tool:
+        return tool
+    return {
+        "parameters" if key == "input_schema" else key: value
+        for key, value in tool.items()
+        if key not in ("type", "cache_control")
+    }
+
+
+def _type(part: Any) -> str | None:
+    return str(part.get("type")) if isinstance(part, dict) else None
+
+
+def _call_of_a_part(part: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in ("cache_control", "caller")}
+
+
+def _result(part: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "role": "tool",
+        "content": part.get("content") or "",
+        "tool_call_id": part.get("tool_use_id"),
+        "is_error": part.get("is_error") or None,
+    }
 
 
 @dataclass(frozen=True)
@@ -71,16 +117,6 @@ def read_tools(row: Row, tools: Any) -> list[dict[str, Any]]:
         else {"type": "function", "function": each.get("function", each)}
         for each in listed
     ]
-
-
-def from_json(row: Row, value: Any, what: str) -> Any:
-    """Tables, and many datasets, keep a list or an object as text."""
-    if not isinstance(value, str):
-        return [] if value is None else value
-    try:
-        return JSON.decode(value) if value.strip() else []
-    except (ValueError, RecursionError):
-        raise row.refusal(f"{what} is text that is not valid JSON: {value[:60]}") from None
 
 
 def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:

@@ -1,4 +1,8 @@
-"""Which rows make up step k.
+"""Which rows make up step k: shuffling, mixing sources, and packing.
+
+Sources take turns as evenly as their weights allow, so any stretch of rows holds their shares to
+within a row or two. Each source runs through its own shuffles, on across the epochs, so none of its
+rows comes twice before all have come once. It is all a function of the seed and the epoch.
 
 The rows of a step depend on the seed and the global batch alone, never on how it is split.
 """
@@ -13,10 +17,70 @@ from typing import Any
 
 import numpy as np
 
-from launcher.data.mixing import Mixture
-from launcher.data.packing import pack
+# A row moves forward by at most this many packs, so a mixture keeps its shares.
+_OPEN_PACKS = 8
 
 _ITEMS_SEARCHED, _EPOCHS_SEARCHED = 2**22, 256
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sizes: tuple[int, ...]  # the sources' rows are numbered one source after the other
+    weights: tuple[float, ...] = ()  # without them, each row comes once an epoch
+
+    @property
+    def shares(self) -> np.ndarray:
+        weights = np.array(self.weights or self.sizes, dtype=float)
+        return weights / weights.sum()
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """How often each source is gone through in an epoch."""
+        return self.shares * sum(self.sizes) / self.sizes
+
+    def epoch(self, seed: int, epoch: int) -> np.ndarray:
+        rows = sum(self.sizes)
+        if len(self.weights) < 2:
+            return np.random.default_rng([seed, epoch]).permutation(rows)
+        draws = list(map(np.arange, self._taken(epoch * rows), self._taken((epoch + 1) * rows)))
+        drawn = [self._rows(source, each, seed) for source, each in enumerate(draws)]
+        times = [(each + 0.5) / share for each, share in zip(draws, self.shares, strict=True)]
+        return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
+
+    def _taken(self, total: int) -> np.ndarray:
+        """From each source, among the first `total` rows. Draw j is due at (j + 0.5) / share."""
+        taken = np.maximum(np.floor((total - len(self.sizes)) * self.shares), 0).astype(np.int64)
+        for _ in range(total - taken.sum()):
+            taken[np.argmin((taken + 0.5) / self.shares)] += 1
+        return taken
+
+    def _rows(self, source: int, draws: np.ndarray, seed: int) -> np.ndarray:
+        size = self.sizes[source]
+        passes = np.unique(draws // size)
+        shuffles = [
+            np.random.default_rng([seed, source, each]).permutation(size) for each in passes
+        ]
+        if not shuffles:
+            return draws
+        return sum(self.sizes[:source]) + np.concatenate(shuffles)[draws - passes[0] * size]
+
+
+def pack(rows: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows pack by pack, and where each pack starts and the last one ends.
+
+    A row that is longer than `capacity` is a pack of its own.
+    """
+    room: list[int] = []
+    packs = np.empty(len(rows), dtype=np.int64)
+    for position, length in enumerate(lengths[rows].tolist()):
+        candidates = range(max(len(room) - _OPEN_PACKS, 0), len(room))
+        chosen = next((each for each in candidates if room[each] >= length), len(room))
+        if chosen == len(room):
+            room.append(capacity)
+        room[chosen] -= length
+        packs[position] = chosen
+    edges = np.concatenate([[0], np.cumsum(np.bincount(packs))])
+    return rows[np.argsort(packs, kind="stable")], edges
 
 
 @dataclass(frozen=True)
@@ -30,7 +94,7 @@ class Position:
 
 
 @dataclass(frozen=True, eq=False)
-class DataOrder:
+class Sampler:
     """Counts in items: rows, or with `pack_tokens` packs of rows."""
 
     mixture: Mixture

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from launcher.config.recipe import DataOptions
 from launcher.data.cache import load_corpus
 from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
+from launcher.data.files import Listing
 from launcher.data.findings import (
     ALPACA_AS,
     APPLIED,
@@ -22,13 +25,9 @@ from launcher.data.findings import (
     UNLABELLED,
     Findings,
 )
-from launcher.data.folders import Listing
-from launcher.data.mixing import Mixture
-from launcher.data.samples import Tokenizing
-from launcher.data.selection import Selection, short_names
-from launcher.data.sources import DataSource
-from launcher.data.splits import rows_to_hold_out
-from launcher.data.steps import DataOrder
+from launcher.data.sampler import Mixture, Sampler
+from launcher.data.sources import DataSource, Selection, short_names
+from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
@@ -57,7 +56,7 @@ class Part:
 class RunData:
     parts: list[Part]
     train: Corpus
-    order: DataOrder
+    order: Sampler
     evaluation: dict[str, Corpus]  # by a short name
     remarks: tuple[Diagnostic, ...]
     outgrows_the_model: bool  # whether it has a token past the model's vocabulary
@@ -127,7 +126,7 @@ def load_data(
 
     train = Corpus.join([part.corpus for part in parts])
     mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
-    order = DataOrder(
+    order = Sampler(
         mixture, global_batch, seed, train.lengths, tokenizing.max_length * options.packing
     )
     weighted = parts if len(mixture.weights) > 1 else ()
@@ -213,3 +212,20 @@ def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diag
         if any(part.findings.count(CUT) for part in parts):
             hint = "raise --max_length, so that prompts leave room"
     return error("too-little-data", message, hint=hint)
+
+
+def rows_to_hold_out(sizes: Sequence[int], share: float) -> list[int]:
+    """How many of each source's rows. Each gives one at least, if that keeps near the share."""
+    exact = np.array(sizes) * share
+    wanted = max(round(exact.sum()), 1)
+    rounded = np.maximum(exact.round(), 1).astype(int)
+    spare = np.maximum(np.array(sizes) - 1, 0)  # a source must keep a row to train on
+    is_near = abs(rounded.sum() - wanted) <= max(2, wanted / 5)
+    if (is_near and (rounded <= spare).all()) or wanted > spare.sum():
+        return rounded.tolist()
+    held = np.minimum(exact.astype(int), spare)
+    shuffled = np.random.default_rng(0).permutation(len(sizes))  # which breaks ties evenly
+    for _ in range(wanted - held.sum()):
+        owed = np.where(held < spare, exact - held, -np.inf)
+        held[shuffled[owed[shuffled].argmax()]] += 1
+    return held.tolist()

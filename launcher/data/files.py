@@ -1,0 +1,218 @@
+"""Which files a source stands for, and which of them are named like training or test data."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.config.options import HUB_NAME
+from launcher.config.recipe import SourceSpec
+from launcher.data.readers import COMPRESSIONS, READERS, format_of
+from launcher.diagnostics import LauncherError, did_you_mean_path
+from launcher.runs.folder import RunFolder
+
+UNKNOWN_FORMAT = "in no format that we read"
+_ABOUT_THE_DATA = re.compile(
+    r"readme|licen[cs]e|copying|notice|change(s|log)|contributing|citation|dataset_infos?", re.I
+)
+
+LIKE_TEST_DATA = "named like test data; list it as DATA to train on it"
+
+_SPLIT_WORDS = {
+    "train": re.compile(r"train(ing)?(set)?"),
+    "validation": re.compile(r"(val|valid|validation|dev|eval|evaluation)(set)?"),
+    "test": re.compile(r"(test|testing|holdout|heldout)(set)?"),
+}
+# With no training split beside it, these leave no doubt. `dev/` and `test_api.md` may be a corpus.
+_A_WHOLE_SPLIT = re.compile(r"(test|val|valid|validation|eval)([-_]?\d+(-of-\d+)?)?", re.IGNORECASE)
+
+TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
+
+_LIKE_A_SPLIT = re.compile(r"train|test|val", re.IGNORECASE)
+_FORMATS = (
+    f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[Path, ...] = ()
+    passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
+
+    def without(self, files: Iterable[Path], reason: str) -> "Listing":
+        dropped = dict.fromkeys(files, reason)
+        return Listing(tuple(f for f in self.files if f not in dropped), self.passed_over | dropped)
+
+    def only_split(self, root: Path, split: str) -> "Listing":
+        """By name, as on the Hub: `test.jsonl`, `test-00001.parquet`, `test/a.jsonl`."""
+        named = re.compile(rf"(^|[/._-]){re.escape(split)}([/.-]|_?\d)")
+        others = [f for f in self.files if not named.search(f.relative_to(root).as_posix())]
+        return self.without(others, f"not of the split {split}")
+
+
+def list_folder(folder: Path, outputs: Collection[Path]) -> Listing:
+    """`outputs` are real paths that a run writes to."""
+    passed_over: dict[Path, str] = {}
+    found = sorted(_walk(folder, outputs, passed_over, seen={folder.resolve()}))
+    listing = Listing(tuple(found), passed_over)
+    listing = listing.without((f for f in found if format_of(f) not in READERS), UNKNOWN_FORMAT)
+    documents = [f for f in listing.files if _ABOUT_THE_DATA.fullmatch(f.name.partition(".")[0])]
+    listing = listing.without(documents, "about the data")
+    if any(READERS[format_of(f)] is not READERS["md"] for f in listing.files):
+        listing = listing.without(
+            (f for f in listing.files if format_of(f) == "md"), "about the data"
+        )
+    return listing
+
+
+def list_matches(paths: Iterable[Path], outputs: Collection[Path]) -> Listing:
+    """The user chose these, so only what a run wrote is passed over."""
+    files = tuple(path.absolute() for path in paths if not path.is_dir())
+    written = [f for f in files if any(_is_written(each, outputs) for each in (f, *f.parents))]
+    return Listing(files).without(written, "written by a run")
+
+
+def _walk(
+    folder: Path, outputs: Collection[Path], passed_over: dict[Path, str], seen: set[Path]
+) -> Iterator[Path]:
+    try:  # links last, so that a file is known by its own name
+        entries = sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path))
+    except OSError as failure:
+        raise LauncherError.of("bad-data", f"cannot read {folder}: {failure.strerror}") from None
+    for path in entries:
+        real = Path(os.path.realpath(path))
+        if _is_written(path, outputs):
+            passed_over[path] = "written by a run"
+        elif path.name.startswith((".", "__")):
+            passed_over[path] = "hidden"
+        elif os.path.isdir(path) and real in seen:
+            passed_over[path] = "a second way to the same folder"
+        elif os.path.isdir(path):
+            seen.add(real)
+            yield from _walk(path, outputs, passed_over, seen)
+        else:
+            yield path
+
+
+def _is_written(path: Path, outputs: Collection[Path]) -> bool:
+    return Path(os.path.realpath(path)) in outputs or RunFolder(path.parent).owns(path.name)
+
+
+def to_train_on(listing: Listing, root: Path) -> Listing:
+    """Leaves out the files that are named like test data, unless there are no others."""
+    held_out = _held_out_files(listing.files, root)
+    if len(held_out) == len(listing.files):
+        return listing
+    return listing.without(list(held_out), LIKE_TEST_DATA)
+
+
+def to_evaluate_on(listing: Listing, root: Path) -> Listing:
+    """Keeps a folder's validation split, or else its test split, if it has training data too."""
+    held_out = _held_out_files(listing.files, root)
+    if len(held_out) in (0, len(listing.files)):
+        return listing
+    wanted = "validation" if "validation" in held_out.values() else "test"
+    others = [path for path in listing.files if held_out.get(path) != wanted]
+    return listing.without(others, f"not of the split {wanted}")
+
+
+def split_named_in(name: str) -> str | None:
+    """Returns the split that a word of this name stands for, as in `sql_val` or `trainData`."""
+    for split, pattern in _SPLIT_WORDS.items():
+        if any(map(pattern.fullmatch, _words(name))):
+            return split
+    return None
+
+
+def _held_out_files(files: Sequence[Path], root: Path) -> dict[Path, str]:
+    """Returns the files that are named like validation or test data, each with its split.
+
+    Documents are named in free words, such as `blood_test.txt` and `training-guide.txt`. So a text
+    file needs a counterpart, such as `blood_train.txt`, and a Markdown file a split's very name.
+    """
+    parts = {path: path.relative_to(root).parts for path in files}
+    splits = {path: _split_of(parts[path]) for path in files}
+    stems = {_stem(parts[path]) for path in files if splits[path] in ("train", None)}
+    has_a_train_split = "train" in splits.values()
+    held_out = {}
+    for path, split in splits.items():
+        if split is None or split == "train":
+            continue
+        is_whole = any(_A_WHOLE_SPLIT.fullmatch(name.partition(".")[0]) for name in parts[path])
+        has_a_counterpart = _stem(parts[path]) in stems and format_of(path) != "md"
+        holds_rows = format_of(path) not in ("md", "txt", "text")
+        if is_whole or has_a_counterpart or (holds_rows and has_a_train_split):
+            held_out[path] = split
+    return held_out
+
+
+def _split_of(parts: Sequence[str]) -> str | None:
+    """Returns the split of a file, given the folders above it and its name.
+
+    The outermost name decides, so `train/test_api.md` is training data. A name that says nothing
+    else comes first, so `training_data/test.jsonl` is test data.
+    """
+    bare = [name for name in parts if not _stem([name.partition(".")[0]])]
+    return next(filter(None, map(split_named_in, [*bare, *parts])), None)
+
+
+def _stem(parts: Sequence[str]) -> tuple[str, ...]:
+    """Returns the words of a path that its counterpart in another split would have too."""
+    words = (word for name in parts for word in _words(name))
+    return tuple(word for word in words if word != "of" and not split_named_in(word))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def is_on_the_hub(name: str) -> bool:
+    path = Path(name)
+    in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
+    is_a_file_name = format_of(path) in READERS or (path.suffix and did_you_mean_path(name))
+    looks_local = os.path.lexists(path) or in_a_folder or is_a_file_name
+    return not looks_local and bool(HUB_NAME.fullmatch(name))
+
+
+def has_splits(name: str) -> bool:
+    return is_on_the_hub(name) or (
+        os.path.isdir(name) and not os.path.isfile(Path(name, "state.json"))
+    )
+
+
+def list_files(
+    spec: SourceSpec, outputs: Collection[Path], unasked: tuple[str, ...] = TRAIN
+) -> Listing:
+    """`unasked` says whether the files are to train on or to evaluate on."""
+    name, path = spec.path, Path(spec.path).absolute()
+    of_the_purpose = to_train_on if unasked == TRAIN else to_evaluate_on
+    if os.path.isdir(path):
+        listing = list_folder(path, outputs)
+        of_the_split = listing.only_split(path, spec.split) if spec.split else Listing()
+        is_all_of_it = spec.split in TRAIN and not any(
+            _LIKE_A_SPLIT.match(f.name) for f in listing.files
+        )
+        if spec.split and not (of_the_split.files or is_all_of_it):
+            raise LauncherError.of(
+                "no-data", f"no file in {name} is named after the split {spec.split}"
+            )
+        listing = of_the_split if of_the_split.files else of_the_purpose(listing, path)
+    elif os.path.exists(path):
+        listing = Listing((path,))
+    else:
+        listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
+        if unasked == TRAIN and len(listing.files) > 1:
+            root = Path(os.path.commonpath([each.parent for each in listing.files]))
+            listing = to_train_on(listing, root)
+    if not listing.files:
+        hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
+        raise LauncherError.of("no-data", f"no data at {name}", hint=hint)
+    for each in listing.files:
+        if format_of(each) not in READERS:
+            message = f"{each} is not in a format that we read"
+            raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
+        if not os.path.exists(each):
+            raise LauncherError.of("bad-data", f"{each} is a link to nothing")
+    return listing

@@ -1,0 +1,219 @@
+"""The data loader."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain, islice, pairwise
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+import torch
+
+from launcher.data.corpus import IGNORED_LABEL, Corpus, TokenRow
+from launcher.data.sampler import Position, Sampler
+
+_ROWS_A_SHAPE = 64
+
+T = TypeVar("T")
+
+
+def spread(
+    rows: np.ndarray, lengths: np.ndarray, ranks: int, batch_size: int, *, by_tokens: bool
+) -> list[list[list[int]]]:
+    """Each rank's micro-batches. All ranks get as many, though some may be empty.
+
+    Packed rows are balanced by tokens, the longest first, since a pass waits for its slowest rank.
+    Padded rows are sorted by length, which wastes the least.
+    """
+    passes = math.ceil(len(rows) / (ranks * batch_size))
+    longest_first = sorted(map(int, rows), key=lambda row: -lengths[row])
+    if by_tokens:
+        bins: list[list[int]] = [[] for _ in range(ranks * passes)]
+        loads = [(0, index) for index in range(len(bins))]
+        for row in longest_first:
+            load, index = loads[0]
+            bins[index].append(row)
+            heapq.heapreplace(loads, (load + int(lengths[row]), index))
+    else:
+        bins = [part.tolist() for part in np.array_split(longest_first, ranks * passes)]
+    return _dealt(bins, ranks)
+
+
+def spread_packs(packs: list[np.ndarray], ranks: int, batch_size: int) -> list[list[list[int]]]:
+    """Packs are about equally long, so each micro-batch takes as many."""
+    count = ranks * math.ceil(len(packs) / (ranks * batch_size))
+    return _dealt(
+        [[int(row) for each in packs[i::count] for row in each] for i in range(count)], ranks
+    )
+
+
+def spread_padded(
+    rows: np.ndarray, lengths: np.ndarray, ranks: int, tokens: int
+) -> list[list[list[int]]]:
+    """For a model that cannot keep a pack's rows apart. Padding included, each has `tokens`."""
+    bins: list[list[int]] = []
+    for row in sorted(map(int, rows), key=lambda row: -lengths[row]):
+        if not bins or (len(bins[-1]) + 1) * lengths[bins[-1][0]] > tokens:
+            bins.append([])
+        bins[-1].append(row)
+    return _dealt(bins + [[] for _ in range(-len(bins) % ranks)], ranks)
+
+
+def _dealt(bins: list[list[int]], ranks: int) -> list[list[list[int]]]:
+    return [bins[rank::ranks] for rank in range(ranks)]
+
+
+@dataclass(frozen=True)
+class CollateConfig:
+    packed: bool  # whether the model takes a batch's rows as one sequence
+    max_length: int
+    few_shapes: bool = False  # for CUDA graphs, which are recorded for each
+    slices: int = 1  # context ranks cut the packed sequence into so many
+    own_slice: int = 0
+
+
+class RowLengths:
+    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
+
+    def __init__(self, lengths: list[int], longest: int, device: Any = "cpu") -> None:
+        self.lengths, self.longest = lengths, longest
+        self.starts = _moved(torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32), device)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, Any]  # for the model
+    positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
+    targets: torch.Tensor
+    is_full: bool  # every row has the greatest length
+
+    def to(self, device: torch.device) -> Self:
+        if self.targets.device.type == device.type:
+            return self
+        return replace(
+            self,
+            inputs={name: _moved(value, device) for name, value in self.inputs.items()},
+            positions=_moved(self.positions, device),
+            targets=_moved(self.targets, device),
+        )
+
+
+def collate(rows: list[TokenRow], shaping: CollateConfig) -> MicroBatch:
+    rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
+    is_full = shaping.slices == 1 and all(len(ids) == shaping.max_length for ids, _ in rows)
+    ids, labels, extras = (_collate_packed if shaping.packed and not is_full else _collate_padded)(
+        rows, shaping
+    )
+    # Never a row's first token, so the one before is in its row.
+    trained = np.flatnonzero(labels != IGNORED_LABEL)
+    positions, targets = trained - 1, labels.ravel()[trained]
+    inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
+    if shaping.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
+        length = ids.size // shaping.slices
+        start, is_own = shaping.own_slice * length, positions // length == shaping.own_slice
+        inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
+        positions, targets = positions[is_own] - start, targets[is_own]
+    return MicroBatch(
+        inputs, torch.tensor(positions), torch.tensor(targets, dtype=torch.long), is_full
+    )
+
+
+def _collate_packed(
+    rows: list[TokenRow], shaping: CollateConfig
+) -> tuple[Any, Any, dict[str, Any]]:
+    for multiple in [shaping.max_length] * shaping.few_shapes + [shaping.slices]:
+        if rest := -sum(len(ids) for ids, _ in rows) % multiple:
+            rows = [*rows, _idle_row(rest)]
+    if shaping.few_shapes:
+        rows = rows + [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
+    lengths = [len(ids) for ids, _ in rows]
+    ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
+    positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])
+    longest = shaping.max_length if shaping.few_shapes else max(lengths)
+    return ids, labels, {"position_ids": positions, "row_lengths": RowLengths(lengths, longest)}
+
+
+def _collate_padded(
+    rows: list[TokenRow], shaping: CollateConfig
+) -> tuple[Any, Any, dict[str, Any]]:
+    lengths = np.array([len(ids) for ids, _ in rows])
+    real = np.arange(shaping.max_length if shaping.few_shapes else lengths.max()) < lengths[:, None]
+    ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
+    ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
+    return ids, labels, {} if real.all() else {"attention_mask": torch.tensor(real).long()}
+
+
+def _idle_row(length: int) -> TokenRow:
+    return np.zeros(length, dtype=np.int64), np.full(length, IGNORED_LABEL)
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, RowLengths):
+        return RowLengths(value.lengths, value.longest, device)
+    if torch.device(device).type == "cuda":
+        return value.pin_memory().to(device, non_blocking=True)
+    return value.to(device)
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """This rank's micro-batches, and the counts of all ranks together."""
+
+    batches: list[MicroBatch]
+    labels: int
+    lengths: np.ndarray
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, batches=[batch.to(device) for batch in self.batches])
+
+
+@dataclass(frozen=True)
+class DataLoader:
+    data_rank: int
+    data_size: int
+    batch_size: int
+    shaping: CollateConfig
+
+    def portion(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> StepBatch:
+        rows, ranks, size = np.concatenate(items), self.data_size, self.batch_size
+        if not pack_tokens:
+            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.shaping.packed)
+        elif self.shaping.packed:
+            shares = spread_packs(items, ranks, size)
+        else:
+            shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
+        batches = [collate(corpus.read(share), self.shaping) for share in shares[self.data_rank]]
+        return StepBatch(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
+
+    def steps(
+        self, corpus: Corpus, order: Sampler, start: Position, last: int, device: torch.device
+    ) -> Iterator[tuple[StepBatch, Position]]:
+        """Yields each step after `start`, with the position after it.
+
+        By then the next step's micro-batches are on their way to the device too.
+        """
+        steps = islice(order.steps_from(start), max(last - start.step, 0))
+        collated = _one_ahead(
+            (self.portion(corpus, items, order.pack_tokens), after) for items, after in steps
+        )
+        sent = ((portion.to(device), after) for portion, after in collated)
+        for step, _ in pairwise(chain(sent, [None])):
+            yield cast(tuple[StepBatch, Position], step)
+
+    def once_through(self, corpus: Corpus) -> Iterator[StepBatch]:
+        """Every row once, one micro-batch at a time."""
+        longest_first = np.argsort(-corpus.lengths, kind="stable")
+        per_pass = self.data_size * self.batch_size
+        for start in range(0, len(corpus), per_pass):
+            yield self.portion(corpus, [longest_first[start : start + per_pass]])
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make the next item in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
