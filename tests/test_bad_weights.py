@@ -16,12 +16,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
-from launcher.model.finding import find_model, weight_files
-from launcher.model.layout import Layout
+from launcher.model.generate import load_base
+from launcher.model.safetensors_io import TensorFiles, TensorInfo
+from launcher.model.source import find_model, weight_files
+from launcher.model.state_dict_adapter import Layout, tied_names
 from launcher.model.stored import StoredModel
-from launcher.model.tensor_files import Entry, TensorFiles
-from launcher.model.text_part import tied_names
-from launcher.model.whole import load_base
 
 FP8 = torch.float8_e4m3fn
 
@@ -204,7 +203,7 @@ def _as_transformers_saves_it(family):
     for alias in tied_names(model):
         del state[alias]
     saved = revert_weight_conversion(model, state).items()
-    return stored, {key: Entry(Path(), tuple(each.shape), each.dtype) for key, each in saved}
+    return stored, {key: TensorInfo(Path(), tuple(each.shape), each.dtype) for key, each in saved}
 
 
 def test_transformers_registry_is_taken_whole_and_refused_short():

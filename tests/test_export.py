@@ -20,9 +20,9 @@ from training import attempt, load, mean_loss, train
 
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
-from launcher.model.finding import find_model, weight_files
-from launcher.model.layout import Layout
-from launcher.model.writing import write_like_the_source
+from launcher.model.save import write_like_the_source
+from launcher.model.source import find_model, weight_files
+from launcher.model.state_dict_adapter import Layout
 
 FAMILIES = "llama mistral qwen2 qwen3 gemma2 gpt2 gpt_neox opt phi3 olmo2 mixtral qwen3_moe lfm2 glm4_moe qwen3_next qwen3_5 gemma3"
 ENGINES = [{}, {"fsdp_version": 1}, {"fsdp_version": 2}]
@@ -268,7 +268,7 @@ def test_a_full_disk_during_a_download_is_the_cause_given(model, monkeypatch):
         raise OSError("not found") from OSError(errno.ENOSPC, "No space left on device")
 
     stored = find_model(str(model))
-    monkeypatch.setattr("launcher.model.finding.cached_file", download)
+    monkeypatch.setattr("launcher.model.source.cached_file", download)
     with pytest.raises(LauncherError, match=r"the weights of .*No space left on device"):
         weight_files(stored)
 

@@ -16,12 +16,12 @@ from torch.distributed._tools.mem_tracker import MemTracker
 import launcher
 from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import RunError
-from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
 from launcher.model.fast_path import TUNED_FAMILIES
+from launcher.model.load import BaseModel
 from launcher.model.loss import ChunkedLoss
+from launcher.model.spec import ModelSpec
 from launcher.model.stored import StoredModel
-from launcher.model.weights import Base
 
 
 def rows_of(*lengths):
@@ -34,8 +34,8 @@ def rows_of(*lengths):
 
 def draft_of(model, *, tuned=True, **settings):
     stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=32)
-    blueprint = Blueprint.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
-    return build_model(blueprint, lambda _: Base(model)).draft
+    blueprint = ModelSpec.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
+    return build_model(blueprint, lambda _: BaseModel(model)).draft
 
 
 def loss_and_gradients(model, rows, **options):

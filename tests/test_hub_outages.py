@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
 from launcher.model.export import _layout_of_the_source
-from launcher.model.finding import find_model, weight_files
+from launcher.model.source import find_model, weight_files
 
 NAME, STOPS = "org/tiny", [2, 5, 7, 0]
 

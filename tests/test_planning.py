@@ -17,11 +17,10 @@ from training import STRATEGIES, assert_sharded, learner_of, prepared, sharding
 
 import launcher as api
 from launcher.cli import main
-from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.census import Census
+from launcher.model.load import meta_weights
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.stored import StoredModel
-from launcher.model.weights import meta_weights
 from launcher.planning import trials
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
@@ -301,8 +300,8 @@ def _starve():
 def test_the_state_counts_frozen_weights_as_they_are_loaded(precision, frozen_size):
     stored = StoredModel("tiny", tiny.config(dtype="bfloat16"), None)
     settings = api.resolve(use_fsdp=True, num_processes=2, mixed_precision=precision)
-    blueprint = Blueprint.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
-    census = Census.of(build_model(blueprint, meta_weights).draft)
+    blueprint = ModelSpec.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
+    census = ModelStats.of(build_model(blueprint, meta_weights).draft)
     expected = (16 * census.trained + frozen_size * 39_360) // 2
     assert sum(state_bytes(blueprint, census).values()) == expected
     assert [len(list(check_state_fits(blueprint, census, expected - d))) for d in (0, 1)] == [0, 1]

@@ -16,7 +16,7 @@ from training import attempt, train
 
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
-from launcher.model.finding import find_model
+from launcher.model.source import find_model
 from launcher.runs.files import appearing_whole, check_replaceable
 from launcher.runs.folder import RunFolder
 

@@ -22,7 +22,7 @@ from training import (
 )
 from transformers import AutoTokenizer
 
-from launcher.model.stored_weights import StoredWeights
+from launcher.model.load import StoredWeights
 
 IDS = torch.arange(5, 45)[None]
 

@@ -6,7 +6,7 @@ from launcher.cli.parser import Parser
 from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError, has_errors, warning
-from launcher.model.locating import refuse_a_wrong_path
+from launcher.model.hub import refuse_a_wrong_path
 
 _OPTIONS = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
 
@@ -28,7 +28,7 @@ def main(words: list[str]) -> int:
         raise LauncherError(*recipe.diagnostics)
     refuse_a_wrong_path(args.model)
 
-    from launcher.model.generating import Generator
+    from launcher.model.generate import Generator
     from launcher.quiet import quiet_libraries
 
     with quiet_libraries():

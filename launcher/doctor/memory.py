@@ -11,9 +11,9 @@ from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, divisible
 from launcher.doctor.speed import slowest_flops
-from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.weights import random_weights
+from launcher.model.load import random_weights
+from launcher.model.spec import ModelSpec
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
@@ -79,12 +79,12 @@ def _every_gpu_suits(patient: Patient, peak: int) -> bool:
     return min(sizes) > 2 * peak and slowest_flops(patient) > _LEAST_FLOPS
 
 
-def _plan(blueprints: list[Blueprint]) -> list[int]:
+def _plan(blueprints: list[ModelSpec]) -> list[int]:
     with fake_ranks(blueprints[0].settings.num_processes):
         return [Planner(each).estimate(each.settings).peak for each in blueprints]
 
 
-def _blueprints(specimen: Specimen) -> list[Blueprint]:
+def _blueprints(specimen: Specimen) -> list[ModelSpec]:
     """Returns that of the doctor's own model and, for GPUs, that of a larger one."""
     own = specimen.run.blueprint
     own = replace(own, recipe=replace(own.recipe, gradient_accumulation_steps=1))

@@ -19,8 +19,8 @@ from launcher.distributed.utils import all_gather_numbers, all_gather_object, is
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import HEAD_SIZE
+from launcher.model.attention import kernel_serves, try_sdpa, try_the_kernel
 from launcher.model.build import build_model
-from launcher.model.kernel_trial import kernel_serves, try_sdpa, try_the_kernel
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun

@@ -6,31 +6,31 @@ from operator import attrgetter
 
 from torch import nn
 
-from launcher.model.adapter import add_adapter
-from launcher.model.blueprint import Blueprint, Draft, Product
-from launcher.model.context_parallel import split_rows
 from launcher.model.fast_path import chunk_loss, pack_attention, recompute_norms
+from launcher.model.load import Weights, by_name
+from launcher.model.lora import add_adapter
 from launcher.model.loss import PlainLoss
-from launcher.model.quantizing import quantize
-from launcher.model.tensor_parallel import split_layers
-from launcher.model.text_part import TextPart, tied_names
-from launcher.model.weights import Weights, by_name
+from launcher.model.qlora import quantize
+from launcher.model.spec import ModelBuild, ModelSpec, SavedState
+from launcher.model.state_dict_adapter import TextPart, tied_names
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.claims import MASTER_DTYPE, Claim
+from launcher.parallel.context_parallel import split_rows
 from launcher.parallel.parallelize import Making
+from launcher.parallel.tensor_parallel import split_layers
 from launcher.parallel.weights import ReadRows, read_whole
 
-Stage = Callable[[Draft], Iterable[Claim]]
+Stage = Callable[[ModelBuild], Iterable[Claim]]
 
 
-def freeze_other_senses(draft: Draft) -> Iterable[Claim]:
+def freeze_non_text_modules(draft: ModelBuild) -> Iterable[Claim]:
     """Text gives a vision tower no gradient, and weight decay would still wear it away."""
     for name, parameter in draft.base.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and draft.text_part.holds(name))
     return ()
 
 
-def keep_weights_in_bf16(draft: Draft) -> Iterator[Claim]:
+def keep_weights_in_bf16(draft: ModelBuild) -> Iterator[Claim]:
     if draft.blueprint.recipe.param_dtype == "bf16":
         for parameter in filter(attrgetter("requires_grad"), draft.model.parameters()):
             parameter.data = parameter.data.bfloat16()
@@ -39,7 +39,7 @@ def keep_weights_in_bf16(draft: Draft) -> Iterator[Claim]:
 
 # `parallel/parallelize.py` has the stages after these, which scripts' models pass too.
 STAGES: tuple[Stage, ...] = (
-    freeze_other_senses,
+    freeze_non_text_modules,
     add_adapter,
     keep_weights_in_bf16,
     quantize,
@@ -55,7 +55,7 @@ STAGES: tuple[Stage, ...] = (
 class Built:
     """A model that is ready to be sharded."""
 
-    draft: Draft
+    draft: ModelBuild
     claims: list[Claim]
     aliases: dict[str, str]  # the second name of each tied weight, and its first
     read_rows: ReadRows | None
@@ -69,13 +69,15 @@ class Built:
         return accelerator.prepare_built_model(self.draft.model.train(), making)
 
 
-def build_model(blueprint: Blueprint, weights: Weights) -> Built:
+def build_model(blueprint: ModelSpec, weights: Weights) -> Built:
     base = weights(blueprint)
     model, text_part = base.model, TextPart.of(blueprint.stored, base.model)
     saved = filter(text_part.holds, model.state_dict().keys() - tied_names(model).keys())
-    product = Product("model", {text_part.own_name(name): name for name in saved})
+    product = SavedState("model", {text_part.own_name(name): name for name in saved})
     loss = PlainLoss(model.config)
-    draft = Draft(blueprint, model, model, base.has_values, loss, text_part, product, base.unread)
+    draft = ModelBuild(
+        blueprint, model, model, base.has_values, loss, text_part, product, base.unread
+    )
     claims = [claim for stage in STAGES for claim in stage(draft)]
     read_rows = by_name(draft.unread, draft.model)
     draft.unread.clear()  # the draft outlives the loading, and a reader may hold tensors

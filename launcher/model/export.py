@@ -1,29 +1,27 @@
-"""`launcher export`: a model folder from a checkpoint, a run or an adapter."""
+"""`launcher export`: a model folder from a checkpoint or a run, and merging a LoRA adapter."""
 
 import os
 import shutil
+from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import is_offline_mode
+from torch import nn
 
-from launcher.diagnostics import Diagnostic, LauncherError, warning
+from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import DTYPES
-from launcher.model.belongings import add_absent_belongings
-from launcher.model.blueprint import Blueprint
+from launcher.model.assets import ModelAssets, Provenance, add_absent_assets, edit_config
 from launcher.model.build import build_model
-from launcher.model.finding import find_model, find_model_at, weight_files
-from launcher.model.layout import Layout
-from launcher.model.loading_errors import HubUnreachable
-from launcher.model.merging import merge_adapter
-from launcher.model.stored import StoredModel
-from launcher.model.tensor_files import TensorFiles
-from launcher.model.weights import meta_weights
-from launcher.model.writing import (
+from launcher.model.generate import empty_base, load_base, with_its_adapter
+from launcher.model.hub import HubUnreachable
+from launcher.model.load import StoredWeights, lazy_weights_of, meta_weights
+from launcher.model.safetensors_io import TensorFiles
+from launcher.model.save import (
     OnDemand,
     holds_an_adapter,
     model_folder,
@@ -32,6 +30,13 @@ from launcher.model.writing import (
     write_afresh,
     write_like_the_source,
 )
+from launcher.model.source import find_model, find_model_at, weight_files
+from launcher.model.spec import LazyWeights, ModelSpec
+from launcher.model.state_dict_adapter import Layout, TextPart
+from launcher.model.stored import StoredModel
+from launcher.model.tokenizer import is_the_bases, own_tokenizer
+from launcher.parallel.units import class_names
+from launcher.parallel.weights import materialize
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     MANIFEST,
@@ -42,6 +47,106 @@ from launcher.runs.checkpoints import (
 )
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
+
+_ADAPTED = {"BaseTunerLayer", "AuxiliaryTrainingWrapper"}
+
+
+def merge_adapter(
+    adapter: Path, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool
+) -> list[Diagnostic]:
+    stored = find_model(str(adapter), trust_remote_code=trust_remote_code)
+    layout = Layout.of(stored, weight_files(stored))
+    require_room(folder, layout.size(dtype))
+    dtypes = (stored.stored_dtype, layout.usual_dtype, dtype or stored.stored_dtype)
+    merger = _Merger(stored, layout, reduce(torch.promote_types, dtypes))
+
+    tokenizer = own_tokenizer(stored)
+    belongings = ModelAssets(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
+    belongings.write(folder, with_config=True)
+    replace(Provenance.read(adapter), base_weights=None, trained_to=None).write(folder)
+    changed, remarks = set(merger.changed), []
+    for alias, name in layout.aliases.items():
+        if not changed & {alias, name}:
+            continue
+        changed |= {alias, name}
+        if torch.equal(merger.merged(alias), merger.merged(name)):
+            changed.remove(alias)
+        else:
+            edit_config(folder, tie_word_embeddings=False)
+            message = f"the adapter sets {alias} apart from {name}, so they are no longer tied"
+            remarks.append(note("untied", message))
+    return remarks + write_like_the_source(folder, OnDemand(changed, merger.merged), layout, dtype)
+
+
+class _Merger:
+    """Its names are those of the model's own class."""
+
+    def __init__(self, stored: StoredModel, layout: Layout, dtype: torch.dtype) -> None:
+        base, self._unread = _reserved_base(stored, layout, dtype)
+        own_name = TextPart.of(stored, base).own_name
+        self._names = {own_name(name): name for name in base.state_dict()}
+        parameters = dict(base.named_parameters(remove_duplicate=False))
+        versions = {name: each._version for name, each in parameters.items()}
+        self._base = with_its_adapter(base, stored).get_base_model()
+        loaded = {name for name, each in parameters.items() if each._version != versions[name]}
+        for place in list(self._unread):  # an adapter's file may hold whole weights
+            if any(getattr(*place) is parameters[name] for name in loaded):
+                del self._unread[place]
+        self._paths = [path for path, module in base.named_modules() if _is_adapted(module)]
+        adapted = tuple(f"{path}." for path in self._paths)
+        self.changed = {
+            own for own, name in self._names.items() if name in loaded or name.startswith(adapted)
+        }
+        self._merged_layer = lru_cache(maxsize=2)(self._merge)
+
+    def merged(self, own_name: str) -> torch.Tensor:
+        name = self._names[own_name]
+        outermost = (path for path in self._paths if name.startswith(f"{path}."))
+        path = next(outermost, name.rpartition(".")[0])
+        return self._merged_layer(path)[name.removeprefix(f"{path}.")]
+
+    def _merge(self, path: str) -> dict[str, torch.Tensor]:
+        """On a copy, so the model stays empty, and one of a tied pair leaves the other alone."""
+        layer = self._base.get_submodule(path)
+        values = {
+            id(parameter): nn.Parameter(read(slice(None)).to(parameter.dtype, copy=True), False)
+            for module in layer.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if (read := self._unread.get((module, name)))
+        }
+        holder = nn.ModuleDict({"layer": deepcopy(layer, values)})
+        _unload(holder)
+        return holder["layer"].state_dict()
+
+
+def _reserved_base(
+    stored: StoredModel, layout: Layout, dtype: torch.dtype
+) -> tuple[Any, LazyWeights]:
+    """With memory that nothing has touched, and so takes none: peft loads no adapter without."""
+    source = StoredWeights(layout, base := empty_base(stored, dtype))
+    start = stored.adapter and stored.adapter.config.get("init_lora_weights", True)
+    if source.obstacle() or start not in (True, False, "gaussian"):  # the others change the base
+        return load_base(stored, dtype), {}
+    source.load_buffers()
+    for parameter in base.parameters():
+        materialize(parameter, torch.empty_like(parameter, device="cpu"))
+    return base, lazy_weights_of(base, source.read)
+
+
+def _unload(parent: nn.Module) -> None:
+    """As peft's `merge_and_unload` does for a whole model."""
+    for name in dict(parent.named_children()):
+        while _is_adapted(layer := getattr(parent, name)):
+            if own_way := getattr(type(layer), "unload_and_optionally_merge_module", None):
+                setattr(parent, name, own_way(layer, True, safe_merge=False, adapter_names=None))
+            else:
+                layer.merge()
+                setattr(parent, name, layer.get_base_layer())
+        _unload(layer)
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return bool(class_names(module) & _ADAPTED)
 
 
 def export(
@@ -122,7 +227,7 @@ def _from_checkpoint(
         _refuse_a_part_of_a_model(folder, manifest["identity"]["model"], trust_remote_code)
         return remarks
     require_room(folder, layout.size(dtype))
-    names = build_model(Blueprint.plain(stored, torch.float32), meta_weights).draft.product.names
+    names = build_model(ModelSpec.plain(stored, torch.float32), meta_weights).draft.product.names
     weights = _weights_of(checkpoint)
     own = OnDemand(names, lambda name: weights[names[name]])
     return write_like_the_source(folder, own, layout, dtype)
@@ -149,7 +254,7 @@ def _layout_of_the_source(
             raise LauncherError(replace(found, hint=hint)) from None
         message = "only what was trained is written, and it is not checked against its source"
         return None, [warning("no-source", f"{message}: {failure}")]
-    add_absent_belongings(source.folder, folder)
+    add_absent_assets(source.folder, folder)
     return layout, []
 
 

@@ -9,10 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.config.settings import Settings
 from launcher.distributed.device import DTYPES
-from launcher.model.attention import register_packed_attention
-from launcher.model.blueprint import Draft
-from launcher.model.kernel_trial import kernel_serves, try_the_kernel
+from launcher.model.attention import kernel_serves, register_packed_attention, try_the_kernel
 from launcher.model.loss import ChunkedLoss
+from launcher.model.spec import ModelBuild
 from launcher.parallel.claims import Claim
 from launcher.parallel.units import class_names, repeated_blocks
 
@@ -38,7 +37,7 @@ TUNED_FAMILIES = frozenset(
 )
 
 
-def pack_attention(draft: Draft) -> Iterator[Claim]:
+def pack_attention(draft: ModelBuild) -> Iterator[Claim]:
     config = draft.base.config
     draft.fast_path["packed"] = (
         _is_served(draft)
@@ -61,7 +60,7 @@ def attention_claim(name: str) -> Claim:
     )
 
 
-def chunk_loss(draft: Draft) -> Iterator[Claim]:
+def chunk_loss(draft: ModelBuild) -> Iterator[Claim]:
     head, settings = draft.base.get_output_embeddings(), draft.blueprint.settings
     draft.fast_path["chunked_loss"] = (
         _is_served(draft)
@@ -75,7 +74,7 @@ def chunk_loss(draft: Draft) -> Iterator[Claim]:
         yield Claim(("tuned",), "the loss in the head", lambda live: (True, loss.is_in(live.model)))
 
 
-def recompute_norms(draft: Draft) -> Iterable[Claim]:
+def recompute_norms(draft: ModelBuild) -> Iterable[Claim]:
     """An RMS norm stores up to three copies of its input, and costs almost nothing to redo.
 
     It changes no number and no setting asks for it, so there is nothing to claim.
@@ -91,7 +90,7 @@ def recompute_norms(draft: Draft) -> Iterable[Claim]:
     return ()
 
 
-def _has_a_sound_kernel(draft: Draft) -> bool:
+def _has_a_sound_kernel(draft: ModelBuild) -> bool:
     """Only a rank may ask: the process that forks them must leave CUDA alone."""
     config, blueprint = draft.base.config, draft.blueprint
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -101,7 +100,7 @@ def _has_a_sound_kernel(draft: Draft) -> bool:
     return serves
 
 
-def _is_served(draft: Draft) -> bool:
+def _is_served(draft: ModelBuild) -> bool:
     config = draft.base.config
     return (
         draft.blueprint.recipe.tuned

@@ -1,4 +1,8 @@
-"""A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it."""
+"""A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it.
+
+Each starts as the mean of the old ones. Its logit is then the mean logit, so predictions hardly
+move, and every rank works out the same row without a random draw.
+"""
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -11,10 +15,23 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from launcher.model.loading_errors import explained
-from launcher.model.vocabulary import grow_embeddings
+from launcher.model.hub import wrap_load_errors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def grown(rows: torch.Tensor, size: int) -> torch.Tensor:
+    mean = rows.mean(0, keepdim=True, dtype=torch.float32).to(rows.dtype)
+    return torch.cat([rows, mean.expand(size - len(rows), *rows.shape[1:])])
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, size: int) -> None:
+    before = {name: len(each) for name, each in model.named_parameters() if each.ndim}
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim and len(parameter) > before[name]:
+            parameter.copy_(grown(parameter[: before[name]], len(parameter)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +88,10 @@ class StoredModel:
 
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
-        with explained(f"{self.name} as a causal model"), init_empty_weights(include_buffers=False):
+        with (
+            wrap_load_errors(f"{self.name} as a causal model"),
+            init_empty_weights(include_buffers=False),
+        ):
             model = self.random_model(dtype, **options)
         model.tie_weights()
         return model
@@ -81,7 +101,7 @@ class StoredModel:
         with no_init_weights():
             if not self.wrapper_class:
                 return self.empty_model(dtype)
-            with explained(self.name), init_empty_weights(include_buffers=False):
+            with wrap_load_errors(self.name), init_empty_weights(include_buffers=False):
                 model = self.wrapper_class._from_config(deepcopy(self.config), dtype=dtype)
         model.tie_weights()
         return model

@@ -10,8 +10,8 @@ from transformers import AddedToken, AutoTokenizer
 from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
 from launcher.model import hub
-from launcher.model.belongings import TOKENIZER_FILES
-from launcher.model.loading_errors import HubUnreachable, explained
+from launcher.model.assets import TOKENIZER_FILES
+from launcher.model.hub import HubUnreachable, wrap_load_errors
 from launcher.model.stored import StoredModel
 
 
@@ -64,7 +64,7 @@ def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
             "no-model", "the tokenizer has no end token", hint="pass --eos_token"
         )
     if recipe.chat_template:
-        with explained(f"the chat template {recipe.chat_template}"):
+        with wrap_load_errors(f"the chat template {recipe.chat_template}"):
             tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
     has_its_own = stored.adapter and not is_the_bases(tokenizer, stored)
     changes = (recipe.tokenizer, has_its_own, new, recipe.eos_token, recipe.chat_template)
@@ -74,7 +74,7 @@ def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
 
 def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
     if commit is None and not os.path.exists(name):
-        commit = hub.download(name, None, TOKENIZER_FILES, "check --tokenizer").name
+        commit = hub.download_files(name, None, TOKENIZER_FILES, "check --tokenizer").name
     try:
         tokenizer = _read(name, commit, trust_remote_code, **options)
     except HubUnreachable:  # its files are here by now, and transformers asked for more
@@ -85,7 +85,7 @@ def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any
 
 
 def _read(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
-    with explained(f"the tokenizer of {name}", hint="pass --tokenizer"):
+    with wrap_load_errors(f"the tokenizer of {name}", hint="pass --tokenizer"):
         if Path(name).is_file():
             raise ValueError("a config file comes with none")
         tokenizer = AutoTokenizer.from_pretrained(

@@ -10,8 +10,8 @@ from launcher.config.settings import Settings
 from launcher.config.topology import Device
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place_on
-from launcher.model.blueprint import Blueprint
-from launcher.model.finding import find_model
+from launcher.model.source import find_model
+from launcher.model.spec import ModelSpec
 from launcher.model.stored import StoredModel
 from launcher.planning.hardware import Hardware
 from launcher.planning.job import Job
@@ -40,7 +40,7 @@ class Description:
         recipe = split_batch(self._recipe, settings.data_ranks)
         rows = global_batch(recipe, settings.data_ranks)
         if not recipe.data:
-            blueprint = Blueprint.for_training(self._stored, recipe, settings, self._device)
+            blueprint = ModelSpec.for_training(self._stored, recipe, settings, self._device)
             workload = Workload.of_full_rows(rows, blueprint.max_length, recipe.max_steps)
             return Job(blueprint, workload, self._hardware())
         self._run = self._run or prepare_run(self._task, placement, recipe, for_training=False)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.hardware import Hardware
 from launcher.planning.traffic import traffic_of
 from launcher.planning.workload import Load
@@ -36,8 +35,8 @@ SPEEDS = {
 
 
 def step_seconds(
-    blueprint: Blueprint,
-    census: Census,
+    blueprint: ModelSpec,
+    census: ModelStats,
     load: Load,
     flops: float,
     hardware: Hardware,

@@ -8,10 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.census import Census
-from launcher.model.weights import meta_weights
+from launcher.model.load import meta_weights
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.tracing import Trace, trace_step, with_depth
 from launcher.planning.workload import Load, Workload
 from launcher.train.footprint import state_bytes
@@ -37,21 +36,21 @@ class Estimate:
 class Planner:
     """Use it inside `fake_ranks`."""
 
-    def __init__(self, blueprint: Blueprint, *, lacks_bf16: bool = False) -> None:
+    def __init__(self, blueprint: ModelSpec, *, lacks_bf16: bool = False) -> None:
         self.blueprint, self._lacks_bf16 = blueprint, lacks_bf16
         self._traces: dict[Any, Trace] = {}
-        self._censuses: dict[Any, Census] = {}
+        self._censuses: dict[Any, ModelStats] = {}
         self._splits: set[tuple[int, int]] = set()  # that this model allows
         self._kept: dict[tuple[int, int], float] = {}
 
-    def census(self, settings: Settings, *, of_all_ranks: bool = False) -> Census:
+    def census(self, settings: Settings, *, of_all_ranks: bool = False) -> ModelStats:
         """That of one tensor rank. Building also refuses what this model cannot do."""
         tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
         key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
         if key not in self._censuses:
             built = build_model(self.blueprint.under(settings), meta_weights)
             check_optimizer(built.draft)
-            self._censuses[key] = Census.of(built.draft, ranks)
+            self._censuses[key] = ModelStats.of(built.draft, ranks)
         elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
             build_model(with_depth(self.blueprint.under(settings), 1), meta_weights)
         self._splits.add((tensor, context))
@@ -104,7 +103,7 @@ class Planner:
         """Whether attention has only its math kernel, which keeps a score for each pair."""
         return self._lacks_bf16 and settings.compute_dtype == "bf16"
 
-    def _trace_step(self, blueprint: Blueprint, lengths: tuple[int, ...], passes: int) -> Trace:
+    def _trace_step(self, blueprint: ModelSpec, lengths: tuple[int, ...], passes: int) -> Trace:
         stores_scores = self._stores_scores(blueprint.settings)
         with sdpa_kernel(SDPBackend.MATH) if stores_scores else nullcontext():
             return trace_step(blueprint, lengths, passes)
@@ -134,7 +133,7 @@ class Planner:
         return at(shallow, every).extended(at(shallow + 1, every), depth - shallow)
 
 
-def gathered_bytes(settings: Settings, census: Census) -> int:
+def gathered_bytes(settings: Settings, census: ModelStats) -> int:
     """The most that is held of units in their unsharded form."""
     total, blocks = census.elements, census.blocks
     # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
@@ -148,7 +147,7 @@ def gathered_bytes(settings: Settings, census: Census) -> int:
     return total * DTYPES[settings.compute_dtype].itemsize
 
 
-def _unreduced(settings: Settings, census: Census, passes: int) -> tuple[int, int]:
+def _unreduced(settings: Settings, census: ModelStats, passes: int) -> tuple[int, int]:
     """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
     is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
     if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):

@@ -4,17 +4,16 @@ import math
 from collections import Counter
 
 from launcher.distributed.device import DTYPES, bytes_lost_to_rounding
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.train.footprint import checkpoint_bytes, state_bytes
 
 _FOR_CUDA = 2 * 2**30  # its libraries and NCCL's buffers in a process: an allowance
 
 
 def host_memory(
-    blueprint: Blueprint,
-    census: Census,
-    whole: Census,
+    blueprint: ModelSpec,
+    census: ModelStats,
+    whole: ModelStats,
     *,
     peak: float,
     offloaded: int,
@@ -51,7 +50,7 @@ def host_memory(
     }
 
 
-def _lost_to_rounding(blueprint: Blueprint, census: Census) -> int:
+def _lost_to_rounding(blueprint: ModelSpec, census: ModelStats) -> int:
     """Returns one rank's loss on its offloaded weights and gradients. Moments are not pinned."""
     settings, itemsize = blueprint.settings, DTYPES[blueprint.recipe.param_dtype].itemsize
     blocks: Counter[float] = Counter()  # by their bytes before sharding

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from launcher.config.settings import Settings
-from launcher.model.blueprint import Blueprint
+from launcher.model.spec import ModelSpec
 from launcher.planning.duration import UTILISATION, step_seconds
 from launcher.planning.estimate import Planner
 from launcher.planning.hardware import Hardware
@@ -20,7 +20,7 @@ _A_LONG_RUN = 10**6  # steps, where the data does not tell
 class Job:
     """Ask it for costs inside `fake_ranks`."""
 
-    blueprint: Blueprint
+    blueprint: ModelSpec
     workload: Workload
     hardware: Hardware
 

@@ -8,9 +8,8 @@ from typing import Self
 
 from launcher.config.settings import Settings
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
 from launcher.model.loss import BYTES_A_LOGIT, chunk_rows
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.estimate import Planner, gathered_bytes
 from launcher.planning.workload import Load
 from launcher.train.footprint import state_bytes
@@ -58,7 +57,7 @@ class Sketch:
         return self.before_activations + recomputed * self.block_input + at_the_most
 
 
-def _of_the_loss(blueprint: Blueprint, census: Census, tokens: float) -> float:
+def _of_the_loss(blueprint: ModelSpec, census: ModelStats, tokens: float) -> float:
     logits, size = tokens * census.vocabulary, DTYPES[blueprint.settings.compute_dtype].itemsize
     if not census.fast_path["chunked_loss"]:
         return logits * (size + 8)

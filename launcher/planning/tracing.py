@@ -27,9 +27,9 @@ from launcher.data.corpus import IGNORED_LABEL
 from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import Placement
-from launcher.model.blueprint import Blueprint
 from launcher.model.build import build_model
-from launcher.model.weights import Base
+from launcher.model.load import BaseModel
+from launcher.model.spec import ModelSpec
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.units import repeated_blocks
 from launcher.train.learner import Learner
@@ -64,7 +64,7 @@ def fake_ranks(count: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
+def with_depth(blueprint: ModelSpec, blocks: int) -> ModelSpec:
     config = deepcopy(blueprint.stored.config)
     text = config.get_text_config()
     text.num_hidden_layers = blocks
@@ -73,7 +73,7 @@ def with_depth(blueprint: Blueprint, blocks: int) -> Blueprint:
     return replace(blueprint, stored=replace(blueprint.stored, config=config, adapter=None))
 
 
-def trace_step(blueprint: Blueprint, lengths: Sequence[int], passes: int) -> Trace:
+def trace_step(blueprint: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
     """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count.
 
     With no passes it runs only as far as the head, which gives the activations.
@@ -107,7 +107,7 @@ def trace_step(blueprint: Blueprint, lengths: Sequence[int], passes: int) -> Tra
 
 
 @contextmanager
-def _told_plainly(blueprint: Blueprint) -> Iterator[None]:
+def _told_plainly(blueprint: ModelSpec) -> Iterator[None]:
     try:
         with suppress(_AtTheHead):
             yield
@@ -132,13 +132,13 @@ def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> lis
     return [tensor.narrow(dim, 0, math.ceil(tensor.shape[dim] / chunks))] * chunks
 
 
-def _fake_weights(blueprint: Blueprint) -> Base:
+def _fake_weights(blueprint: ModelSpec) -> BaseModel:
     with no_init_weights():
         model = blueprint.stored.random_model(blueprint.dtype)
     model.tie_weights()
     if blueprint.device == "cuda":
         _drop_attention_dropout(model)
-    return Base(model, has_values=False)
+    return BaseModel(model, has_values=False)
 
 
 def _drop_attention_dropout(model: nn.Module) -> None:

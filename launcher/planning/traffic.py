@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.workload import Load
 
 
@@ -19,7 +18,7 @@ class Traffic(NamedTuple):
     scattered: int
 
 
-def traffic_of(blueprint: Blueprint, census: Census, load: Load) -> Traffic:
+def traffic_of(blueprint: ModelSpec, census: ModelStats, load: Load) -> Traffic:
     settings, passes = blueprint.settings, load.passes
     replicas, shards = settings.mesh
     if settings.effective_strategy.reshards:
@@ -37,7 +36,7 @@ def traffic_of(blueprint: Blueprint, census: Census, load: Load) -> Traffic:
     return Traffic(within + across, crossing * (settings.num_machines > 1), activations, scattered)
 
 
-def _of_activations(blueprint: Blueprint, blocks: int, load: Load) -> int:
+def _of_activations(blueprint: ModelSpec, blocks: int, load: Load) -> int:
     """Tensor ranks reduce a block's two outputs, and context ranks trade its attention's."""
     settings = blueprint.settings
     tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)

@@ -165,7 +165,7 @@ def _name_of(model: Any) -> str:
 
 def _weights_in(folder: Path) -> dict[str, str]:
     """A local model is known by its weights, so its folder may move but not be trained further."""
-    from launcher.model.tensor_files import TensorFiles  # a loop may not use transformers
+    from launcher.model.safetensors_io import TensorFiles  # a loop may not use transformers
 
     files = sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     with suppress(LauncherError, RuntimeError):  # a dtype that has no floats, such as packed fp4

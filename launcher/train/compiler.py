@@ -8,14 +8,14 @@ import torch
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import has_bf16
 from launcher.distributed.utils import all_gather_object
-from launcher.model.blueprint import Blueprint
+from launcher.model.spec import ModelSpec
 from launcher.runs.failure import is_out_of_memory
 from launcher.train.lean_adamw import try_an_update
 
 _TOOLS = {"cuda": "Triton, a C compiler and Python's headers", "cpu": "a C++ compiler"}
 
 
-def check_compiler(blueprint: Blueprint) -> None:
+def check_compiler(blueprint: ModelSpec) -> None:
     """Compiles a tiny kernel of each kind that the run will need. Call it on every rank."""
     settings, recipe, device = blueprint.settings, blueprint.recipe, blueprint.device
     if settings.dynamo_backend == "inductor":

@@ -11,8 +11,7 @@ from launcher.config.recipe import Recipe
 from launcher.data.sampler import Position
 from launcher.diagnostics import Diagnostic, warning
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.terminal import counted, size
 from launcher.train.footprint import checkpoint_bytes
@@ -27,7 +26,7 @@ class DiskNeed:
     result: int
 
     @classmethod
-    def of(cls, blueprint: Blueprint, census: Census, checkpoints: int) -> Self:
+    def of(cls, blueprint: ModelSpec, census: ModelStats, checkpoints: int) -> Self:
         recipe = blueprint.recipe
         usual = torch.float32 if recipe.lora_rank else blueprint.stored.stored_dtype
         result = census.trained * DTYPES.get(recipe.save_dtype, usual).itemsize

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from launcher.diagnostics import Diagnostic, warning
 from launcher.distributed.device import DTYPES
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.terminal import size
 from launcher.train.optimizer import optimizer_kind
 
 
-def state_bytes(blueprint: Blueprint, census: Census) -> dict[str, int]:
+def state_bytes(blueprint: ModelSpec, census: ModelStats) -> dict[str, int]:
     """`census` is that of one tensor rank."""
     trained = _trained_bytes(blueprint, census)
     whole = {
@@ -21,17 +20,19 @@ def state_bytes(blueprint: Blueprint, census: Census) -> dict[str, int]:
     return {part: int(count // blueprint.settings.mesh.shards) for part, count in whole.items()}
 
 
-def checkpoint_bytes(blueprint: Blueprint, census: Census) -> int:
+def checkpoint_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
     """Of all ranks together."""
     state = optimizer_kind(blueprint.recipe).state_bytes(census)
     return int(_trained_bytes(blueprint, census) + state)
 
 
-def _trained_bytes(blueprint: Blueprint, census: Census) -> int:
+def _trained_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
     return DTYPES[blueprint.recipe.param_dtype].itemsize * census.trained
 
 
-def check_state_fits(blueprint: Blueprint, census: Census, gpu_memory: int) -> Iterator[Diagnostic]:
+def check_state_fits(
+    blueprint: ModelSpec, census: ModelStats, gpu_memory: int
+) -> Iterator[Diagnostic]:
     state = sum(state_bytes(blueprint, census).values())
     if state > gpu_memory and not blueprint.settings.fsdp_offload_params:
         message = f"the model's state alone takes {size(state)} a GPU, of {size(gpu_memory)}"

@@ -14,7 +14,7 @@ from launcher.data.loader import DataLoader, MicroBatch
 from launcher.distributed.utils import AsyncAllGather, all_gather_numbers
 from launcher.model.attention import cudnn_attention
 from launcher.model.build import Built
-from launcher.model.census import Census
+from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.accumulation import GradientAccumulation
 from launcher.parallel.dims import ParallelDims
@@ -41,7 +41,7 @@ class Learner:
         self.roles = roles = ParallelDims.of(accelerator.settings)
         shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
         self.feed = DataLoader(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
-        self.census = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
+        self.census = ModelStats.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
             self.model, set(built.draft.product.names.values()), built.aliases

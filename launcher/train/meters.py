@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from launcher.model.blueprint import Blueprint
-from launcher.model.census import Census
+from launcher.model.spec import ModelSpec, ModelStats
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
 _PEAK_TERAFLOPS = {
@@ -33,7 +32,7 @@ def peak_flops(gpu_name: str) -> float | None:
     return next((1e12 * _PEAK_TERAFLOPS[name] for name in names), None)
 
 
-def flops_of(blueprint: Blueprint, census: Census, lengths: np.ndarray) -> float:
+def flops_of(blueprint: ModelSpec, census: ModelStats, lengths: np.ndarray) -> float:
     """Of training on rows of these lengths, as the PaLM paper counts them."""
     config, lengths = blueprint.stored.config.get_text_config(), lengths.astype(float)
     tied = getattr(config, "tie_word_embeddings", False)
@@ -49,7 +48,7 @@ def flops_of(blueprint: Blueprint, census: Census, lengths: np.ndarray) -> float
 class Utilisation:
     """Model FLOPs utilisation, for dense models on known GPUs."""
 
-    def __init__(self, blueprint: Blueprint, census: Census, device: torch.device) -> None:
+    def __init__(self, blueprint: ModelSpec, census: ModelStats, device: torch.device) -> None:
         config, settings = blueprint.stored.config.get_text_config(), blueprint.settings
         is_dense = not any("experts" in key and value for key, value in vars(config).items())
         known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense

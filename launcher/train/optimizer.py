@@ -12,8 +12,7 @@ from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
 from launcher.diagnostics import LauncherError, warning
 from launcher.extras import require_extra
-from launcher.model.blueprint import Draft
-from launcher.model.census import Census, block_matrices
+from launcher.model.spec import ModelBuild, ModelStats, block_matrices
 from launcher.parallel.units import class_names
 from launcher.train.lean_adamw import BYTES_IN_8_BITS, LeanAdamW, block_of
 
@@ -26,7 +25,7 @@ class OptimizerKind:
     bytes_per_parameter: float
     bytes_in_blocks: float  # for the blocks' matrices
 
-    def state_bytes(self, census: Census) -> float:
+    def state_bytes(self, census: ModelStats) -> float:
         others = census.trained - census.trained_in_blocks
         return self.bytes_per_parameter * others + self.bytes_in_blocks * census.trained_in_blocks
 
@@ -39,7 +38,7 @@ def optimizer_kind(recipe: Recipe) -> OptimizerKind:
     return OptimizerKind(_lean_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
 
 
-def check_optimizer(draft: Draft) -> None:
+def check_optimizer(draft: ModelBuild) -> None:
     recipe, ranks = draft.blueprint.recipe, draft.blueprint.settings.parallelism_config_tp_size
     if optimizer_kind(recipe).build is _lean_adamw:
         require_extra("torchao", extra="optim")

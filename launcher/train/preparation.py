@@ -16,18 +16,15 @@ from launcher.data.sources import select_sources
 from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import Placement
-from launcher.model.belongings import Belongings
-from launcher.model.blueprint import Blueprint
+from launcher.model.assets import ModelAssets
 from launcher.model.build import build_model
-from launcher.model.census import Census
-from launcher.model.earlier_adapter import check_frozen_copies
-from launcher.model.finding import find_model, has_weights, weight_files
-from launcher.model.layout import Layout
-from launcher.model.quantizing import with_what_it_left_whole
+from launcher.model.load import StoredWeights, Weights, meta_weights, random_weights, stored_weights
+from launcher.model.lora import check_frozen_copies
+from launcher.model.source import find_model, has_weights, weight_files, with_what_it_left_whole
+from launcher.model.spec import ModelSpec, ModelStats
+from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import StoredModel, address_of
-from launcher.model.stored_weights import StoredWeights
 from launcher.model.tokenizer import load_tokenizer
-from launcher.model.weights import Weights, meta_weights, random_weights, stored_weights
 from launcher.parallel.parallelize import choose_units
 from launcher.parallel.plugin import build_plugin
 from launcher.runs.folder import RunFolder
@@ -42,11 +39,11 @@ _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "
 class PreparedRun:
     task: Task
     placement: Placement
-    blueprint: Blueprint
+    blueprint: ModelSpec
     weights: Weights
     layout: Layout | None  # of the source's weights, if the run starts from them
-    census: Census
-    belongings: Belongings
+    census: ModelStats
+    belongings: ModelAssets
     data: RunData
     remarks: tuple[Diagnostic, ...]
     is_on_trial: bool = False  # whether a leaner way is at hand, should this one not fit
@@ -115,7 +112,7 @@ def prepare_run(
         stored = stored.with_vocabulary(len(tokenizer))
     if stored.is_4bit and task == "train" and for_training:
         stored = with_what_it_left_whole(stored)
-    blueprint = Blueprint.for_training(stored, recipe, placement.settings, placement.device)
+    blueprint = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
     blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
     if not recipe.max_length and began_with_rows_cut(recipe):
         recipe = recipe.amended("max_length", blueprint.block_length, EARLIER_LENGTH)
@@ -143,7 +140,7 @@ def prepare_run(
     inherited = () if task == "pretrain" and recipe.tokenizer else stored.stop_ids
     taught = [tokenizer.eos_token] * bool(recipe.eos_token or not inherited) + data.stop_tokens
     stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
-    belongings = Belongings(stored, tokenizer, words.is_the_sources, stop_ids)
+    belongings = ModelAssets(stored, tokenizer, words.is_the_sources, stop_ids)
     remarks = (
         *_remarks(task, stored, data),
         *said,
@@ -165,16 +162,16 @@ def _revision(recipe: Recipe) -> str | None:
     return (is_the_same and record.get("model_commit")) or recipe.model_revision
 
 
-def _rehearse(blueprint: Blueprint, placement: Placement) -> tuple[Census, list[Diagnostic]]:
+def _rehearse(blueprint: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
     draft = build_model(blueprint, meta_weights).draft
     check_optimizer(draft)
     if placement.settings.use_fsdp:
         choose_units(draft.model, build_plugin(placement), placement.settings)
-    return Census.of(draft), draft.remarks
+    return ModelStats.of(draft), draft.remarks
 
 
-def _first_weights(task: Task, blueprint: Blueprint) -> tuple[Weights, Layout | None]:
+def _first_weights(task: Task, blueprint: ModelSpec) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
         return random_weights, None
     files = weight_files(blueprint.stored, safetensors_only=blueprint.recipe.safetensors_only)
@@ -182,7 +179,7 @@ def _first_weights(task: Task, blueprint: Blueprint) -> tuple[Weights, Layout | 
     return partial(stored_weights, layout), layout
 
 
-def _of_loading(layout: Layout, blueprint: Blueprint) -> Iterator[Diagnostic]:
+def _of_loading(layout: Layout, blueprint: ModelSpec) -> Iterator[Diagnostic]:
     yield from layout.remarks()
     stored = blueprint.stored
     if not (blueprint.settings.fsdp_cpu_ram_efficient_loading or stored.is_4bit):

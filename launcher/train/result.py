@@ -14,10 +14,8 @@ from launcher.checkpoint.copies import gathered
 from launcher.distributed.device import DTYPES
 from launcher.distributed.utils import io_group, serve_rank0
 from launcher.distributed.watchdog import Watchdog
-from launcher.model.blueprint import Product
-from launcher.model.provenance import Provenance
-from launcher.model.run_model import progress_of
-from launcher.model.writing import (
+from launcher.model.assets import Provenance
+from launcher.model.save import (
     OnDemand,
     model_folder,
     stays_in_fp32,
@@ -25,11 +23,13 @@ from launcher.model.writing import (
     write_afresh,
     write_like_the_source,
 )
+from launcher.model.source import progress_of
+from launcher.model.spec import SavedState
 from launcher.train.learner import Learner
 from launcher.train.preparation import PreparedRun
 
 
-def describe(run: PreparedRun, product: Product, folder: Path) -> None:
+def describe(run: PreparedRun, product: SavedState, folder: Path) -> None:
     """Everything of a model folder but the weights."""
     run.belongings.write(folder, with_config=product.adapter_config is None)
     known = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)

@@ -13,7 +13,7 @@ from launcher.diagnostics import RunError, warning
 from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
 from launcher.distributed.watchdog import Watchdog
 from launcher.model.build import build_model
-from launcher.model.census import Census
+from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
 from launcher.runs.folder import RunFolder
@@ -85,7 +85,7 @@ def _load(run: PreparedRun) -> Learner:
     built = build_model(run.blueprint, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        own = Census.of(built.draft, accelerator.settings.parallelism_config_tp_size)
+        own = ModelStats.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         terminal.report(check_state_fits(run.blueprint, own, memory))
     return Learner(built, accelerator)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.diagnostics import Diagnostic, error, spelled
-from launcher.model.belongings import CONFIG
+from launcher.model.assets import CONFIG
 from launcher.model.stored import ADAPTER_CONFIG
 from launcher.runs.checkpoints import DESCRIPTION, Checkpoint
 from launcher.train.preparation import PreparedRun

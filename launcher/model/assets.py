@@ -1,4 +1,4 @@
-"""The files of a model folder besides its weights.
+"""The files of a model folder besides its weights, and what they record of the run.
 
 They are copied from the source and edited as JSON. Saving them through transformers would rewrite
 them for its own version, which other programs that read the source may not understand.
@@ -7,12 +7,14 @@ them for its own version, which other programs that read the source may not unde
 import json
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from launcher.model.hub import wrap_load_errors
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel, as_ids
+from launcher.runs.files import write_json
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_FILES = (
@@ -24,11 +26,13 @@ TOKENIZER_FILES = (
         "additional_chat_templates/*",
     ),
 )
-BELONGINGS = (*TOKENIZER_FILES, "*config.json", "*.py", "LICENSE*", "NOTICE*")
+ASSET_FILES = (*TOKENIZER_FILES, "*config.json", "*.py", "LICENSE*", "NOTICE*")
+
+PROVENANCE = "fsdp_launcher.json"
 
 
 @dataclass(frozen=True)
-class Belongings:
+class ModelAssets:
     stored: StoredModel
     tokenizer: Any
     tokenizer_is_the_sources: bool
@@ -37,9 +41,7 @@ class Belongings:
     def write(self, folder: Path, *, with_config: bool) -> None:
         self.tokenizer.save_pretrained(folder)
         skipped = () if self.tokenizer_is_the_sources else TOKENIZER_FILES
-        copy_belongings(
-            self.stored.folder, folder, skipped=(*skipped, *[CONFIG] * (not with_config))
-        )
+        copy_assets(self.stored.folder, folder, skipped=(*skipped, *[CONFIG] * (not with_config)))
         if with_config and not (folder / CONFIG).exists():
             self.stored.config.save_pretrained(folder)
         if with_config and self.stored.vocabulary_in_files:
@@ -67,16 +69,16 @@ class Belongings:
             _write_json(path, said | {"eos_token_id": list(self.stop_ids)})
 
 
-def copy_belongings(source: Path | None, folder: Path, *, skipped: tuple[str, ...] = ()) -> None:
+def copy_assets(source: Path | None, folder: Path, *, skipped: tuple[str, ...] = ()) -> None:
     for name in _names(source) if source else ():
         if source and not any(fnmatch(name, pattern) for pattern in (*skipped, ADAPTER_CONFIG)):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, folder / name)
 
 
-def add_absent_belongings(source: Path | None, folder: Path) -> None:
+def add_absent_assets(source: Path | None, folder: Path) -> None:
     """Such as a processor. The folder's tokenizer may be another, so that is left alone."""
-    copy_belongings(source, folder, skipped=(*TOKENIZER_FILES, *_names(folder)))
+    copy_assets(source, folder, skipped=(*TOKENIZER_FILES, *_names(folder)))
 
 
 def edit_config(folder: Path, **changes: Any) -> None:
@@ -96,7 +98,7 @@ def edit_config(folder: Path, **changes: Any) -> None:
 
 
 def _names(folder: Path) -> Iterator[str]:
-    for pattern in BELONGINGS:
+    for pattern in ASSET_FILES:
         yield from (
             path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file()
         )
@@ -104,3 +106,23 @@ def _names(folder: Path) -> Iterator[str]:
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    prompt_form: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    base_weights: str | None = None  # a local folder has no commit to hold
+    trained_to: dict[str, Any] | None = None  # the run's progress, in its own `model/` alone
+
+    @classmethod
+    def read(cls, folder: Path | None) -> Self:
+        if not (folder and (folder / PROVENANCE).exists()):
+            return cls()
+        with wrap_load_errors(str(folder / PROVENANCE)):
+            said = json.loads((folder / PROVENANCE).read_bytes())
+            return cls(**{each.name: said.get(each.name) for each in fields(cls)})
+
+    def write(self, folder: Path) -> None:
+        if self != Provenance():
+            write_json(folder / PROVENANCE, asdict(self))

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from launcher.config.settings import TENSOR_SIZE
 from launcher.diagnostics import LauncherError
-from launcher.model.blueprint import Draft
+from launcher.model.spec import ModelBuild
 from launcher.parallel.claims import Claim
 from launcher.parallel.units import class_names
 
@@ -30,7 +30,7 @@ _STYLES: dict[str, Callable[[], Any]] = {
 _PER_HEAD = "replicated_with_grad_allreduce"  # a norm that sees only this rank's heads
 
 
-def split_layers(draft: Draft) -> Iterator[Claim]:
+def split_layers(draft: ModelBuild) -> Iterator[Claim]:
     size = draft.blueprint.settings.parallelism_config_tp_size
     if size == 1:
         return
@@ -62,7 +62,7 @@ def split_layers(draft: Draft) -> Iterator[Claim]:
     )
 
 
-def _plan(draft: Draft) -> dict[nn.Module, str]:
+def _plan(draft: ModelBuild) -> dict[nn.Module, str]:
     """Experts that a plan would split stay whole, since they come fused in one tensor."""
     said = draft.base.config.get_text_config().base_model_tp_plan or {}
     plan = {
@@ -87,7 +87,7 @@ def _parts(module: Any, style: str) -> list[nn.Module]:
     return [module.base_layer, *side.values()]
 
 
-def _check(draft: Draft, layers: dict[nn.Module, str], size: int) -> None:
+def _check(draft: ModelBuild, layers: dict[nn.Module, str], size: int) -> None:
     config = draft.base.config.get_text_config()
     if draft.blueprint.recipe.load_in_4bit:
         raise _refusal(draft, "4-bit matrices cannot be split")
@@ -102,7 +102,7 @@ def _check(draft: Draft, layers: dict[nn.Module, str], size: int) -> None:
             raise _refusal(draft, f"{size} does not divide a layer's width of {width}")
 
 
-def _check_neighbours(draft: Draft, plan: dict[nn.Module, str]) -> None:
+def _check_neighbours(draft: ModelBuild, plan: dict[nn.Module, str]) -> None:
     """A weight on split activations, unknown to the plan, would get part of a gradient."""
     for module in draft.base.modules():
         if any(plan.get(child) == "colwise" for child in module.children()):
@@ -113,7 +113,7 @@ def _check_neighbours(draft: Draft, plan: dict[nn.Module, str]) -> None:
                 raise _refusal(draft, f"its plan says nothing of {name} in {type(module).__name__}")
 
 
-def _refusal(draft: Draft, cause: str) -> LauncherError:
+def _refusal(draft: ModelBuild, cause: str) -> LauncherError:
     settings = draft.blueprint.settings
     message = f"{TENSOR_SIZE}: {settings.parallelism_config_tp_size} cannot work for this model"
     return LauncherError.of("cannot-work", f"{message}: {cause}", settings.origin(TENSOR_SIZE))

@@ -16,15 +16,15 @@ from transformers import AttentionInterface
 
 from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE
 from launcher.diagnostics import LauncherError
-from launcher.model.blueprint import Draft
 from launcher.model.fast_path import TUNED_FAMILIES, attention_claim
+from launcher.model.spec import ModelBuild
 from launcher.parallel.claims import EXCHANGE, Claim
 from launcher.parallel.observe import ContextSplit
 
 _HEADS, _TOKENS = 1, 2  # of a query, a key or a value
 
 
-def split_rows(draft: Draft) -> Iterator[Claim]:
+def split_rows(draft: ModelBuild) -> Iterator[Claim]:
     settings, config = draft.blueprint.settings, draft.base.config
     if settings.parallelism_config_cp_size == 1:
         return
@@ -44,7 +44,7 @@ def split_rows(draft: Draft) -> Iterator[Claim]:
     yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (expected, live.seen.context_split))
 
 
-def _obstacle(draft: Draft) -> str | None:
+def _obstacle(draft: ModelBuild) -> str | None:
     settings, config = draft.blueprint.settings, draft.base.config
     if not draft.packs_rows:
         return f"it needs packed rows, which are for {', '.join(sorted(TUNED_FAMILIES))}"

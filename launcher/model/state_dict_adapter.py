@@ -1,15 +1,16 @@
-"""How a model's files name and store its tensors, which is often not how the live model does."""
+"""How a model's files name its tensors, which often differs from how the live model names them."""
 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import torch
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -20,11 +21,71 @@ from transformers.core_model_loading import (
 
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.model import hub
-from launcher.model.quantized import is_plain, packed_error, refuse_quantized
+from launcher.model.safetensors_io import TensorFiles, is_plain, packed_error, refuse_quantized
 from launcher.model.stored import StoredModel
-from launcher.model.tensor_files import TensorFiles
-from launcher.model.text_part import TextPart, tied_names
 from launcher.terminal import counted
+
+
+@dataclass(frozen=True)
+class TextPart:
+    """Its paths in the model that is trained, and in the model's own class."""
+
+    paths: dict[str, str]  # empty if all of the model is for text
+
+    @classmethod
+    def of(cls, stored: StoredModel, trained: Any) -> Self:
+        if stored.wrapper_class is None:
+            return cls({})
+        whole = trained if isinstance(trained, stored.wrapper_class) else stored.outline()
+        return cls(dict(zip(_paths(trained), _paths(whole), strict=True)))
+
+    def holds(self, name: str) -> bool:
+        return not self.paths or _under(name, self.paths) is not None
+
+    def is_idle(self, module: str) -> bool:
+        """Whether it neither lies in the text part nor has that inside it."""
+        return (
+            bool(module)
+            and not self.holds(module)
+            and not any(_under(path, [module]) for path in self.paths)
+        )
+
+    def own_name(self, name: str) -> str:
+        return _moved(name, self.paths)
+
+    def trained_name(self, name: str) -> str:
+        return _moved(name, {own: trained for trained, own in self.paths.items()})
+
+
+def all_outside(paths: Iterable[str]) -> str:
+    """A pattern for the names of all other modules."""
+    return rf"(?!({'|'.join(map(re.escape, paths))})(\.|$)).*"
+
+
+def path_of(module: nn.Module, model: nn.Module) -> str:
+    return next(name for name, each in model.named_modules() if each is module)
+
+
+def _paths(model: Any) -> list[str]:
+    decoder = model.get_decoder()
+    if decoder.get_output_embeddings() is not None:  # a whole causal model inside
+        decoder = decoder.get_decoder()
+    return [path_of(each, model) for each in (decoder, model.get_output_embeddings())]
+
+
+def _under(name: str, paths: Iterable[str]) -> str | None:
+    return next((path for path in paths if f"{name}.".startswith(f"{path}.")), None)
+
+
+def _moved(name: str, paths: dict[str, str]) -> str:
+    path = _under(name, paths)
+    return name if path is None else paths[path] + name.removeprefix(path)
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(parameter)] for name, parameter in every if name != first[id(parameter)]}
 
 
 @dataclass(frozen=True)
@@ -95,7 +156,7 @@ class Layout:
         if self.missing:
             message = f"{_lack(stored, self.missing)}; text needs none, and none is saved"
             yield warning("weights-missing", message)
-        if stored.commit and hub.file_list(stored.name, stored.commit) is None:
+        if stored.commit and hub.hub_file_list(stored.name, stored.commit) is None:
             message = f"offline, the result gets only those files of {stored.name} that are cached"
             hint = f"`hf download {stored.name}` fetches the others, such as a licence"
             yield note("hub-unreachable", message, hint=hint)

@@ -1,4 +1,4 @@
-"""A model's or an adapter's weights, written as the source stores them, and then checked."""
+"""Writing a model's or an adapter's weights as the source stores them, and checking the result."""
 
 import json
 import re
@@ -14,14 +14,13 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.diagnostics import Diagnostic, RunError, warning
-from launcher.model.belongings import edit_config
-from launcher.model.blueprint import Blueprint
+from launcher.model.assets import CONFIG, edit_config
 from launcher.model.build import build_model
-from launcher.model.checking import check_against_source, check_finite, check_names
-from launcher.model.layout import Layout, converters_of
+from launcher.model.load import meta_weights
+from launcher.model.safetensors_io import TensorFiles, write_tensor_files
+from launcher.model.spec import ModelSpec
+from launcher.model.state_dict_adapter import Layout, converters_of
 from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
-from launcher.model.tensor_files import TensorFiles, write_tensor_files
-from launcher.model.weights import meta_weights
 from launcher.runs.files import appearing_whole
 from launcher.terminal import size
 
@@ -29,6 +28,58 @@ Weights = Mapping[str, torch.Tensor]
 Keyed = tuple[str, torch.Tensor]
 
 _SHARD_BYTES = 5 * 10**9
+
+
+def check_finite(written: TensorFiles, keys: Iterable[str]) -> None:
+    for key in keys:
+        if not (tensor := written.read(key)).isfinite().all():
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            raise RunError.of(
+                "not-finite",
+                f"the saved {key} would not be finite in {dtype}, so no model is saved",
+                hint="lower --learning_rate; if they only overflow fp16, use --save_dtype bf16",
+            )
+
+
+def check_names(names: Iterable[str], of_the_class: Iterable[str]) -> None:
+    """A trained tensor under a wrong name would leave the source's untrained one in its place."""
+    if strange := set(names) - set(of_the_class):
+        raise _unfaithful(f"its class has no {min(strange)}")
+
+
+def check_against_source(
+    folder: Path,
+    written: TensorFiles,
+    layout: Layout,
+    dtype: torch.dtype | None,
+    renamed: Collection[str],
+) -> None:
+    """`dtype` is what the user asked for, if anything."""
+    stored = layout.stored
+    if (
+        json.loads((folder / CONFIG).read_bytes()).get("architectures")
+        != stored.config.architectures
+    ):
+        raise _unfaithful("it is of another class")
+    for key, source in layout.files.entries.items():
+        if key in renamed:
+            continue
+        if (entry := written.entries.get(key)) is None:
+            raise _unfaithful(f"it lacks {key}")
+        grown = (stored.config.get_text_config().vocab_size, *source.shape[1:])
+        if entry.shape != source.shape and not (
+            entry.shape == grown and entry.shape > source.shape
+        ):
+            raise _unfaithful(f"{key} has the shape {list(entry.shape)}, not {list(source.shape)}")
+        if entry.dtype not in (source.dtype, dtype):
+            raise _unfaithful(f"{key} is {entry.dtype}, not {source.dtype}")
+
+
+def _unfaithful(problem: str) -> RunError:
+    message = f"the saved model would not work where its source did: {problem}"
+    return RunError.of(
+        "unfaithful-model", message, hint="the checkpoints are whole; please report this"
+    )
 
 
 @dataclass(frozen=True)
@@ -138,7 +189,7 @@ def write_like_the_source(
 
 def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: torch.dtype) -> None:
     """For a model that has no source's files to follow. `weights` go by their live names."""
-    model = build_model(Blueprint.plain(stored, dtype), meta_weights).draft.base
+    model = build_model(ModelSpec.plain(stored, dtype), meta_weights).draft.base
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
     model.config.save_pretrained(folder)
     shards: list[dict[str, torch.Tensor]] = [{}]

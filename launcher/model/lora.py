@@ -1,11 +1,11 @@
-"""LoRA adapters, through peft.
+"""LoRA through peft: adding a new adapter, or going on with a stored one.
 
 Modules that are saved beside an adapter are simply trained in place. peft's own wrapper would keep
 a frozen copy of each, and untie a tied pair.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any, cast
 
@@ -13,18 +13,79 @@ import torch
 
 from launcher.diagnostics import LauncherError, note
 from launcher.extras import import_extra
-from launcher.model.blueprint import Draft, Product
-from launcher.model.earlier_adapter import config_for_training, load_adapter_weights, with_names
-from launcher.model.tensor_files import TensorFiles
-from launcher.model.text_part import all_outside, path_of
+from launcher.model.safetensors_io import TensorFiles
+from launcher.model.spec import MERGE_THE_ADAPTER, ModelBuild, SavedState
+from launcher.model.state_dict_adapter import Layout, TextPart, all_outside, path_of
+from launcher.model.stored import StoredAdapter, grown
 from launcher.parallel.claims import Claim
 from launcher.parallel.units import class_names
+from launcher.parallel.weights import materialize
 
 _ALL_LINEAR = "all-linear"
 _AROUND = "base_model.model."  # what peft puts before every name
 
 
-def add_adapter(draft: Draft) -> Iterator[Claim]:
+def config_for_training(peft: Any, adapter: StoredAdapter, text_part: TextPart) -> Any:
+    config = peft.LoraConfig.from_pretrained(str(adapter.folder))
+    config.inference_mode, config.init_lora_weights, config.modules_to_save = False, True, None
+    config.ensure_weight_tying = False
+    if text_part.paths and config.exclude_modules == all_outside(text_part.paths.values()):
+        config.exclude_modules = None
+    return with_names(config, text_part.trained_name)
+
+
+def with_names(config: Any, renamed: Callable[[str], str]) -> Any:
+    for key in ("target_modules", "target_parameters"):
+        if isinstance(names := getattr(config, key), set | list):
+            setattr(config, key, sorted(map(renamed, names)))
+    return config
+
+
+def check_frozen_copies(layout: Layout) -> None:
+    """peft saves the embedding beneath an adapted one, and would load it over the model's."""
+    if not (adapter := layout.stored.adapter):
+        return
+    files = TensorFiles.open([adapter.weights_file])
+    keys = {layout.first_name(key): key for key in layout.names}
+    for key in (key for key in files.entries if ".base_layer." in key):
+        name = key.removeprefix("base_model.model.").replace(".base_layer", "")
+        if own_key := keys.get(layout.aliases.get(name, name)):
+            copy, own = files.read(key), layout.files.read(own_key)
+            if not torch.equal(copy, own.to(copy.dtype)):
+                message = f"{adapter.name} holds another {name} than its model"
+                raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
+
+
+def load_adapter_weights(
+    adapter: StoredAdapter, model: torch.nn.Module, names: dict[str, str], *, has_values: bool
+) -> None:
+    """`names` are those in the adapter's file, and live. Without values, it only checks."""
+    files, state = TensorFiles.open([adapter.weights_file]), model.state_dict(keep_vars=True)
+    # peft also saves the frozen embedding beneath an adapted one.
+    unknown = [key for key in files.entries if key not in names and ".base_layer." not in key]
+    whole = tuple(f".{name}.weight" for name in adapter.config.get("modules_to_save") or ())
+    trained = (key for key in names if ".lora_" in key or key.endswith(whole))
+    lacking = [key for key in trained if key not in files.entries]
+    if unknown or lacking:
+        problem = (
+            f"holds {unknown[0]}, which this model has no place for"
+            if unknown
+            else f"lacks {lacking[0]}"
+        )
+        raise LauncherError.of("bad-weights", f"{adapter.name} {problem}", hint=MERGE_THE_ADAPTER)
+    values: dict[str, torch.Tensor] = {}
+    for key, name in names.items():
+        if key not in files.entries:
+            continue
+        value = files.read(key).float()
+        if not torch.equal(values.setdefault(name, value), value):
+            message = f"{adapter.name} has trained {name} apart from the weight that it is tied to"
+            raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
+    for name, value in values.items() if has_values else ():
+        materialize(state[name], grown(value, len(state[name])))
+
+
+def add_adapter(draft: ModelBuild) -> Iterator[Claim]:
     recipe, earlier = draft.blueprint.recipe, draft.blueprint.stored.adapter
     if not recipe.lora_rank:
         return
@@ -44,7 +105,7 @@ def add_adapter(draft: Draft) -> Iterator[Claim]:
         _initialize(model, recipe.seed)
     for path in whole:
         draft.base.get_submodule(path).requires_grad_(True)
-    draft.product = Product(
+    draft.product = SavedState(
         "adapter", _saved_names(peft, draft, whole), _saved_config(draft, whole)
     )
     if earlier:
@@ -57,7 +118,7 @@ def add_adapter(draft: Draft) -> Iterator[Claim]:
     )
 
 
-def _trained_whole(draft: Draft) -> list[str]:
+def _trained_whole(draft: ModelBuild) -> list[str]:
     """The paths of the modules that are saved beside the adapter. A tied pair goes together."""
     blueprint, base = draft.blueprint, draft.base
     recipe, modules, earlier = blueprint.recipe, _modules(draft), blueprint.stored.adapter
@@ -94,7 +155,7 @@ def _trained_whole(draft: Draft) -> list[str]:
     return sorted(set(paths))
 
 
-def _new_config(peft: Any, draft: Draft) -> Any:
+def _new_config(peft: Any, draft: ModelBuild) -> Any:
     recipe = draft.blueprint.recipe
     named = [name for name in recipe.lora_target_modules if name != _ALL_LINEAR]
     config = peft.LoraConfig(
@@ -119,7 +180,7 @@ def _or_excluded(config: Any, patterns: list[str]) -> str:
     return "|".join(f"(?:{each})" for each in (*earlier, *patterns))
 
 
-def _wrap(peft: Any, draft: Draft, config: Any) -> Any:
+def _wrap(peft: Any, draft: ModelBuild, config: Any) -> Any:
     names = [name for name in draft.blueprint.recipe.lora_target_modules if name != _ALL_LINEAR]
     modules, hint = _modules(draft), _layers(draft)
     unmatched = [name for name in names if not any(_is_called(path, name) for path in modules)]
@@ -138,7 +199,7 @@ def _wrap(peft: Any, draft: Draft, config: Any) -> Any:
     return model
 
 
-def _refuse_bare_parameters_on_fsdp1(draft: Draft, config: Any) -> None:
+def _refuse_bare_parameters_on_fsdp1(draft: ModelBuild, config: Any) -> None:
     """peft adapts those by parametrizing them, and FSDP1 has put plain views in their place."""
     settings = draft.blueprint.settings
     if settings.is_fsdp1 and config.target_parameters:
@@ -152,7 +213,7 @@ def _refuse_bare_parameters_on_fsdp1(draft: Draft, config: Any) -> None:
         )
 
 
-def _refuse_what_is_adapted_and_saved(draft: Draft, whole: list[str]) -> None:
+def _refuse_what_is_adapted_and_saved(draft: ModelBuild, whole: list[str]) -> None:
     """peft adapts a router as a bare parameter, excluded or not, and then cannot load it."""
     for path in whole:
         if any("LoraLayer" in class_names(m) for m in draft.base.get_submodule(path).modules()):
@@ -162,7 +223,7 @@ def _refuse_what_is_adapted_and_saved(draft: Draft, whole: list[str]) -> None:
             raise LauncherError.of("cannot-work", message, origin, hint=hint)
 
 
-def _saved_names(peft: Any, draft: Draft, whole: list[str]) -> dict[str, str]:
+def _saved_names(peft: Any, draft: ModelBuild, whole: list[str]) -> dict[str, str]:
     state = draft.model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}
     saved = peft.get_peft_model_state_dict(draft.model, state, save_embedding_layers=False)
@@ -178,7 +239,7 @@ def _saved_names(peft: Any, draft: Draft, whole: list[str]) -> dict[str, str]:
     }
 
 
-def _saved_config(draft: Draft, whole: list[str]) -> Any:
+def _saved_config(draft: ModelBuild, whole: list[str]) -> Any:
     """For the model in its own class."""
     stored, part = draft.blueprint.stored, draft.text_part
     config = deepcopy(cast(Any, draft.model).peft_config["default"])
@@ -204,7 +265,7 @@ def _ranks(model: torch.nn.Module, asked: int, own_ranks: set[int]) -> list[int]
     return sorted({asked if each in is_as_asked else each[1] for each in found})
 
 
-def _modules(draft: Draft) -> dict[str, Any]:
+def _modules(draft: ModelBuild) -> dict[str, Any]:
     return {
         path: module for path, module in draft.base.named_modules() if draft.text_part.holds(path)
     }
@@ -214,7 +275,7 @@ def _is_called(path: str, name: str) -> bool:
     return path == name or path.endswith(f".{name}")
 
 
-def _matches(draft: Draft, name: str) -> list[str]:
+def _matches(draft: ModelBuild, name: str) -> list[str]:
     key, own_name = "lora_modules_to_save", draft.text_part.own_name
     found = [
         path
@@ -229,7 +290,7 @@ def _matches(draft: Draft, name: str) -> list[str]:
     return found
 
 
-def _layers(draft: Draft) -> str:
+def _layers(draft: ModelBuild) -> str:
     layers = (path for path, module in _modules(draft).items() if _is_layer(module))
     return (
         f"this model's layers are {', '.join(dict.fromkeys(p.rpartition('.')[2] for p in layers))}"

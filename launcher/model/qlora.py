@@ -1,4 +1,4 @@
-"""Matrices in bitsandbytes' 4-bit NF4, in a form that FSDP can shard.
+"""QLoRA: frozen matrices in bitsandbytes' 4-bit NF4, in a form that FSDP can shard.
 
 A matrix is cut into blocks of 64 weights. Each is one row of bytes: 32 of codes, then its scale.
 So the scales are sharded too, and a rank quantizes only the blocks that it holds. The bytes are
@@ -7,17 +7,24 @@ typed as the dtype of computation: torch 2.11 shards no integers, and would cast
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
 
-from launcher.diagnostics import LauncherError
+from launcher.diagnostics import LauncherError, note
+from launcher.distributed.device import DTYPES
+from launcher.distributed.torch_internals import gather_as_bytes
 from launcher.extras import import_extra
-from launcher.model.tensor_files import Entry, TensorFiles
+from launcher.model.safetensors_io import TensorFiles, TensorInfo
+from launcher.model.spec import ModelBuild, Rows
+from launcher.parallel.claims import Claim
+from launcher.parallel.units import repeated_blocks
 
 BLOCK = 64
 _CODE_BYTES, _ROW_BYTES = BLOCK // 2, BLOCK // 2 + 4
@@ -100,7 +107,7 @@ class DequantizedFiles(TensorFiles):
             if state["blocksize"] != BLOCK or math.prod(state["shape"]) % BLOCK:
                 message = f"{key} is not quantized in whole blocks of {BLOCK} weights"
                 raise LauncherError.of("bad-weights", message, hint="use unquantized weights")
-            entries[key] = Entry(entries[key].file, tuple(state["shape"]), dtype)
+            entries[key] = TensorInfo(entries[key].file, tuple(state["shape"]), dtype)
         parts = {
             key for key in entries if f"{key.partition('.weight.')[0]}.weight{_STATE}" in entries
         }
@@ -132,3 +139,81 @@ class DequantizedFiles(TensorFiles):
 def covering(start: int, stop: int, size: int) -> tuple[slice, int]:
     """The pieces of `size` elements that hold those from start to stop, and the elements before."""
     return slice(start // size, -(-stop // size)), start % size
+
+
+def quantize(draft: ModelBuild) -> Iterator[Claim]:
+    recipe, stored = draft.blueprint.recipe, draft.blueprint.stored
+    if not recipe.load_in_4bit:
+        return
+    cause = f"{stored.name}, which is 4-bit," if stored.is_4bit else "load_in_4bit"
+    if not (recipe.lora_rank and draft.blueprint.settings.is_fsdp2):
+        message = f"{cause} needs an adapter to train, and FSDP2"
+        hint = "pass --lora_rank 16 --fsdp_version 2"
+        raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"), hint=hint)
+    bitsandbytes()
+    inside = {module for block in repeated_blocks(draft.base) for module in block.modules()}
+    layers = {
+        path: layer
+        for path, layer in draft.base.named_modules()
+        if layer in inside and draft.text_part.holds(path) and _can_be_4bit(layer)
+        if draft.text_part.own_name(path.removesuffix(".base_layer")) not in stored.left_whole
+    }
+    if not layers:
+        message = f"{cause} finds no frozen linear layer in the blocks of this model"
+        raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"))
+    for path, layer in layers.items():
+        draft.base.set_submodule(path, _as_4bit(draft, layer))
+    draft.on_the_mesh.append(lambda _: gather_as_bytes())  # as floats, some codes are NaNs
+    draft.remarks.append(note("unquantized", _what_stays(draft)))
+    yield Claim(
+        ("load_in_4bit",),
+        "the number of 4-bit matrices",
+        lambda live: (
+            len(layers),
+            sum(isinstance(m, Linear4bit) for m in live.model.modules()),
+        ),
+    )
+
+
+def _can_be_4bit(layer: Any) -> bool:
+    is_linear = type(layer) in (nn.Linear, Conv1D)
+    return is_linear and not layer.weight.requires_grad and layer.weight.numel() % BLOCK == 0
+
+
+def _as_4bit(draft: ModelBuild, layer: Any) -> Linear4bit:
+    blueprint, weight = draft.blueprint, layer.weight
+    dtype, is_turned = DTYPES[blueprint.settings.compute_dtype], type(layer) is Conv1D
+    shape = tuple(weight.shape)[::-1] if is_turned else tuple(weight.shape)
+    made = Linear4bit(shape, layer.bias, dtype, weight.device)
+    read = draft.unread.pop((layer, "weight"), weight.detach().__getitem__)
+    rows = (lambda rows: read(slice(None)).T[rows]) if is_turned else read
+    blocks = partial(_read_blocks, rows, shape, dtype, blueprint.device)
+    if bias := draft.unread.pop((layer, "bias"), None):
+        draft.unread[made, "bias"] = bias
+    if draft.unread:
+        draft.unread[made, "weight"] = blocks
+    elif draft.has_values and not weight.is_meta:
+        made.weight.data = blocks(slice(None)).cpu()
+    return made
+
+
+def _read_blocks(
+    read: Rows, shape: tuple[int, int], dtype: torch.dtype, device: str, blocks: slice
+) -> torch.Tensor:
+    span = range(shape[0] * shape[1] // BLOCK)[blocks]
+    rows, skipped = covering(span.start * BLOCK, span.stop * BLOCK, shape[1])
+    weights = read(rows).flatten()[skipped : skipped + len(span) * BLOCK]
+    return packed(weights.to(device), dtype)
+
+
+def _what_stays(draft: ModelBuild) -> str:
+    """Frozen matrices, that is. Norms and biases always do."""
+    packed = {id(m.weight) for m in draft.base.modules() if isinstance(m, Linear4bit)}
+    stay = {
+        name.replace(".base_layer", "").removesuffix(".weight").rpartition(".")[2]
+        if draft.text_part.holds(name)
+        else "all that is not for text": None
+        for name, each in draft.base.named_parameters()
+        if each.ndim > 1 and not each.requires_grad and id(each) not in packed
+    }
+    return f"{len(packed)} matrices are 4-bit; not quantized: {', '.join([*stay, 'norms'])}"

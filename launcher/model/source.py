@@ -1,8 +1,10 @@
-"""From what `--model` names to files on this machine: a folder, a run, an adapter or the Hub."""
+"""Finding the model that `--model` names: in a folder, in a run, beneath an adapter, or on the Hub."""
 
 import json
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +14,83 @@ from transformers.utils import cached_file
 
 from launcher.diagnostics import LauncherError
 from launcher.model import hub
-from launcher.model.belongings import BELONGINGS, GENERATION_CONFIG
-from launcher.model.loading_errors import HubUnreachable, explained
-from launcher.model.locating import refuse_a_wrong_path
-from launcher.model.nf4 import DequantizedFiles
-from launcher.model.provenance import PROVENANCE, Provenance
-from launcher.model.quantized import refuse_quantized
-from launcher.model.run_model import model_named_by
+from launcher.model.assets import ASSET_FILES, CONFIG, GENERATION_CONFIG, PROVENANCE, Provenance
+from launcher.model.hub import HubUnreachable, refuse_a_wrong_path, wrap_load_errors
+from launcher.model.qlora import DequantizedFiles
+from launcher.model.safetensors_io import TensorFiles, refuse_quantized
+from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter, StoredModel
-from launcher.model.tensor_files import TensorFiles
+from launcher.runs.checkpoints import MANIFEST, TENSORS, list_checkpoints
+from launcher.runs.files import finish_replacing
+from launcher.runs.folder import RunFolder
+from launcher.runs.run import Run
 
 _SAFETENSORS = "model.safetensors"
 _WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]
 _CHECK_THE_NAME = "check its name, and that you may read it"
+
+
+def model_named_by(name: str) -> str:
+    """For a run's folder, the folder of its result. Any other name stays as it is."""
+    if os.path.isfile(Path(name, MANIFEST)) and os.path.isdir(Path(name, TENSORS)):
+        hint = f"make one of it with `launcher export {name} OUT`, or use --resume_from_checkpoint"
+        raise LauncherError.of("no-model", f"{name} is a checkpoint, not a model", hint=hint)
+    run = RunFolder(Path(name))
+    if any(os.path.exists(run.path / each) for each in (CONFIG, ADAPTER_CONFIG)):
+        _refuse_a_scripts_stale_model(run, run.path)
+        _refuse_a_scripts_stale_model(RunFolder(run.path / "launcher"), run.path)
+        return name
+    if not os.path.isfile(run.record_path):
+        return name
+    with suppress(OSError):
+        finish_replacing(run.model)
+    export = f"make a model of a checkpoint: launcher export {name} OUT"
+    if not run.model.is_dir():
+        hint = f"finish it with --resume, or {export}"
+        raise LauncherError.of("no-model", f"the run in {name} has saved no model yet", hint=hint)
+    if "recipe" not in (record := run.record() or {}):
+        _refuse_a_scripts_stale_model(run, run.model)
+    elif record.get("status") != "succeeded" and not _is_up_to_date(run):
+        seen = Run(run.path)
+        message = (
+            f"the run in {name} went on after it saved {run.model}: "
+            f"it is at step {seen.step}, and its status is {seen.status}"
+        )
+        hint = f"finish it with --resume, or {export}; for the earlier result, name {run.model}"
+        raise LauncherError.of("stale-model", message, hint=hint)
+    return str(run.model)
+
+
+def progress_of(run: RunFolder) -> dict[str, Any]:
+    """How far a run has trained. A step's number alone may recur, after an earlier checkpoint."""
+    latest = run.latest_metrics()
+    return {key: latest.get(key) for key in ("step", "loss", "learning_rate")}
+
+
+def _is_up_to_date(run: RunFolder) -> bool:
+    """Whether the run has taken no step since `model/`. An earlier release's does not tell."""
+    return Provenance.read(run.model).trained_to == progress_of(run)
+
+
+def _refuse_a_scripts_stale_model(run: RunFolder, model: Path) -> None:
+    """A script saves its model itself, so only the files' times tell what came later."""
+    record: dict[str, Any] = {}
+    with suppress(LauncherError):  # a model's folder may hold a run.json of someone else's
+        record = run.record() or {}
+    if record.get("task") != "run" or record.get("status") == "succeeded":
+        return
+    checkpoints = list_checkpoints(run.checkpoints)
+    for output_dir in {run.path, model}:
+        checkpoints += list_checkpoints(output_dir, "checkpoint")
+    saved = _last_written([*model.glob("*.safetensors"), *model.glob("*model*.bin")])
+    if saved and _last_written(each.path / MANIFEST for each in checkpoints) > saved:
+        message = f"the script in {run.path} went on after it saved its model, and has not finished"
+        hint = "finish it with --resume; for the earlier result, copy the model without run.json"
+        raise LauncherError.of("stale-model", message, hint=hint)
+
+
+def _last_written(paths: Iterable[Path]) -> float:
+    return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 
 
 def find_model(
@@ -43,7 +109,7 @@ def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> S
         or not (folder / ADAPTER_CONFIG).exists()
     ):
         return _find_plain_model(name, folder, trust_remote_code)
-    with explained(f"the adapter {name}"):
+    with wrap_load_errors(f"the adapter {name}"):
         commit = _commit_of(name, folder)
         cached_file(name, ADAPTER_WEIGHTS, revision=commit)
         adapter = StoredAdapter(
@@ -65,7 +131,7 @@ def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> S
 
 def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> TensorFiles:
     """Downloads them, so that the ranks need not."""
-    with explained(f"the weights of {stored.name}"):
+    with wrap_load_errors(f"the weights of {stored.name}"):
         paths = _weight_paths(stored, [_SAFETENSORS] if safetensors_only else _WEIGHTS)
     if not paths:
         wanted = "safetensors weights" if safetensors_only else "weights"
@@ -108,7 +174,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
             raise LauncherError.of("cannot-work", message)
         return Path(name) if os.path.isdir(name) else None
     hint = f"there is no such folder here; {_CHECK_THE_NAME}"
-    return hub.download(name, revision, [*BELONGINGS, PROVENANCE], hint)
+    return hub.download_files(name, revision, [*ASSET_FILES, PROVENANCE], hint)
 
 
 def _commit_of(name: str, folder: Path | None) -> str | None:
@@ -118,7 +184,7 @@ def _commit_of(name: str, folder: Path | None) -> str | None:
 
 def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -> StoredModel:
     commit = _commit_of(name, folder)
-    with explained(f"the model {name}", hint=_CHECK_THE_NAME):
+    with wrap_load_errors(f"the model {name}", hint=_CHECK_THE_NAME):
         config = AutoConfig.from_pretrained(
             name, revision=commit, trust_remote_code=trust_remote_code
         )
@@ -144,7 +210,7 @@ def _generation_config(folder: Path | None) -> Any:
     """It is None only if there is no such file, since the stop tokens would be lost otherwise."""
     if folder is None or not os.path.lexists(path := folder / GENERATION_CONFIG):
         return None
-    with explained(str(path), hint="copy or download it again"):
+    with wrap_load_errors(str(path), hint="copy or download it again"):
         said = json.loads(path.read_bytes())
         try:
             return GenerationConfig.from_pretrained(folder)
@@ -184,9 +250,19 @@ def _shards(stored: StoredModel, index: Path, suffix: str) -> list[Path]:
 
 def _has_file(stored: StoredModel, file: str) -> bool:
     if stored.commit:
-        return hub.has_file(stored.name, stored.commit, file)
+        return hub.hub_has_file(stored.name, stored.commit, file)
     return stored.folder is not None and os.path.lexists(stored.folder / file)
 
 
 def _fetch(stored: StoredModel, file: str) -> Path:
     return Path(cached_file(stored.name, file, revision=stored.commit))
+
+
+def with_what_it_left_whole(stored: StoredModel) -> StoredModel:
+    """The maker of a 4-bit checkpoint may have spared layers that suffer from it."""
+    files: Any = weight_files(stored)
+    names = Layout.of(stored, files).names
+    whole = (
+        name.removesuffix(".weight") for key, name in names.items() if not files.is_quantized(key)
+    )
+    return replace(stored, left_whole=frozenset(whole))

@@ -1,8 +1,11 @@
-"""A model's weight files: what each holds, and its tensors one at a time, in or out."""
+"""Reading and writing a model's weight files one tensor at a time, and refusing quantized ones.
+
+Read as plain numbers, their codes would make another model: 448 in place of 0.055, say.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,8 +18,11 @@ from transformers.modeling_utils import str_to_torch_dtype
 
 from launcher.diagnostics import LauncherError
 
+_LEAST_CODE = 4  # every format's largest code is above it, and a trained weight seldom is
+_ROWS_PROBED = 128  # the height of float8's blocks, in each of which the largest code occurs
 
-class Entry(NamedTuple):
+
+class TensorInfo(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -24,12 +30,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorFiles:
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
 
     @classmethod
     def open(cls, paths: Iterable[Path]) -> Self:
         """Reads the headers alone, which shows a file that is cut short."""
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorInfo] = {}
         for path in paths:
             try:
                 entries |= _entries(path)
@@ -80,10 +86,10 @@ def quantized_error(name: str, evidence: str) -> LauncherError:
     return LauncherError.of("bad-weights", message, hint=hint)
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def _entries(path: Path) -> dict[str, TensorInfo]:
     if path.suffix != ".safetensors":
         return {
-            key: Entry(path, tuple(each.shape), each.dtype)
+            key: TensorInfo(path, tuple(each.shape), each.dtype)
             for key, each in _unpickled(path).items()
         }
     with safe_open(path, "pt") as file:
@@ -92,7 +98,7 @@ def _entries(path: Path) -> dict[str, Entry]:
             if each.get_dtype() not in str_to_torch_dtype:  # such as 4-bit floats and their scales
                 raise quantized_error(str(path), f"{key} is {each.get_dtype()}")
         return {
-            key: Entry(path, tuple(each.get_shape()), str_to_torch_dtype[each.get_dtype()])
+            key: TensorInfo(path, tuple(each.get_shape()), str_to_torch_dtype[each.get_dtype()])
             for key, each in slices.items()
         }
 
@@ -137,3 +143,44 @@ def _write_header(path: Path, outline: Mapping[str, torch.Tensor]) -> dict[str, 
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
     return {key: 8 + len(text) + entry["data_offsets"][0] for key, entry in header.items()}
+
+
+def refuse_quantized(
+    name: str, files: TensorFiles, weights: Collection[str], unused: Collection[str]
+) -> None:
+    """`weights` are the keys of the model's float parameters, and `unused` those it passes over."""
+    for key in sorted(weights):
+        if not is_plain(dtype := files.entries[key].dtype):
+            raise quantized_error(name, f"{key} is {_spelled(dtype)}")
+    for key in sorted(unused):
+        weight = f"{key.rpartition('.')[0]}.weight"
+        if weight in weights and _holds_codes(files, weight):
+            raise quantized_error(name, f"{weight} holds codes, which {key} scales")
+
+
+def packed_error(name: str, files: TensorFiles, unused: Collection[str]) -> LauncherError | None:
+    """For files that lack weights: GPTQ and its like pack them under names of their own."""
+    for key in sorted(unused):
+        entry = files.entries[key]
+        is_packed = entry.dtype.itemsize == 1 or entry.dtype is torch.int32
+        if is_packed and entry.dtype is not torch.bool and len(entry.shape) > 1:
+            return quantized_error(name, f"{key} is {_spelled(entry.dtype)}")
+    return None
+
+
+def is_plain(dtype: torch.dtype) -> bool:
+    """Whether it is a float of 16 bits or more."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def _holds_codes(files: TensorFiles, key: str) -> bool:
+    """Whether a wide float holds codes, as after a conversion that forgot to apply the scales."""
+    if len(shape := files.entries[key].shape) < 2 or 0 in shape:
+        return False
+    rows = files.read(key, slice(min(_ROWS_PROBED, shape[0]))).float()
+    grids = (rows.round(), rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e5m2))
+    return bool(rows.abs().max() > _LEAST_CODE) and any(rows.equal(each.float()) for each in grids)
+
+
+def _spelled(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,242 @@
+"""What is to be built, the model while its stages work on it, and its statistics."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from launcher.config.layers import Layer
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe
+from launcher.config.recipe_rules import GRAD_ACCUM, MICRO_BATCH, check_trainable, resolve_recipe
+from launcher.config.resolve import Request, resolve
+from launcher.config.settings import Settings
+from launcher.config.topology import Device
+from launcher.data.loader import CollateConfig
+from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, spelled
+from launcher.model.loss import Loss
+from launcher.model.state_dict_adapter import TextPart
+from launcher.model.stored import ADAPTER_CONFIG, StoredAdapter, StoredModel
+from launcher.parallel.units import packed_away, repeated_blocks
+
+_DEFAULT_BLOCK_LENGTH = 1024
+_LONGEST_ROW = 2**24  # for a model that names no limit
+
+Rows = Callable[[Any], torch.Tensor]  # a slice of one tensor's first dimension, or all of it
+LazyWeights = dict[tuple[nn.Module, str], Rows]  # by a parameter's module and its name there
+
+MERGE_THE_ADAPTER = "merge it with `launcher export --merge`, and train on from that model"
+# peft's names for what we do not train, each with its plain value.
+_PLAIN = {
+    "peft_type": "LORA",
+    "bias": "none",
+    "use_dora": False,
+    "trainable_token_indices": None,
+    "layer_replication": None,
+}
+# With PiSSA, OLoRA and their like, peft changes the base's weights as it loads the adapter.
+_STARTS_THAT_SPARE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    stored: StoredModel
+    recipe: Recipe
+    settings: Settings
+    device: Device
+    dtype: torch.dtype  # in which the stored weights are loaded
+    has_new_tokens: bool = False
+    longest_row: int = 0  # of the run's data, once that is read
+
+    @classmethod
+    def for_training(
+        cls, stored: StoredModel, recipe: Recipe, settings: Settings, device: Device
+    ) -> Self:
+        """Frozen weights need no fp32 master copy."""
+        recipe = (
+            with_the_adapters_options(recipe, stored.adapter, settings)
+            if stored.adapter
+            else recipe
+        )
+        if stored.is_4bit:
+            recipe = replace(recipe, load_in_4bit=True)
+        stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
+        dtype = stored.stored_dtype if stays_frozen else torch.float32
+        if recipe.param_dtype == "bf16" and not stays_frozen:
+            dtype = torch.bfloat16
+        return cls(stored, recipe, settings, device, dtype)
+
+    @classmethod
+    def plain(cls, stored: StoredModel, dtype: torch.dtype) -> Self:
+        """The model as transformers knows it."""
+        recipe = replace(resolve_recipe("train", []), tuned=False)
+        return cls(stored, recipe, resolve(Request()), "cpu", dtype)
+
+    def under(self, settings: Settings, recipe: Recipe | None = None) -> Self:
+        other = self.for_training(self.stored, recipe or self.recipe, settings, self.device)
+        return replace(other, has_new_tokens=self.has_new_tokens, longest_row=self.longest_row)
+
+    @property
+    def block_length(self) -> int:
+        """The tokens in a block of text or a pack, and in each row of a plan without data."""
+        asked, limit = self.recipe.max_length, self.stored.max_positions
+        if asked and limit and asked > limit:
+            message = f"max_length: {asked} is past the model's {limit} positions"
+            raise LauncherError.of("bad-value", message, self.recipe.origin("max_length"))
+        return asked or min(limit or _DEFAULT_BLOCK_LENGTH, _DEFAULT_BLOCK_LENGTH)
+
+    @property
+    def row_limit(self) -> int | None:
+        """The length up to which rows stay whole, or None if the user has asked to cut them."""
+        return None if self.recipe.max_length else self.stored.max_positions or _LONGEST_ROW
+
+    @property
+    def max_length(self) -> int:
+        """A length that no row of the run exceeds. CUDA graphs take their shapes from it."""
+        return max(self.block_length, self.longest_row)
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """The part of a model that training changes, and so checkpoints and `model/` hold."""
+
+    noun: str
+    names: dict[str, str]  # of its tensors: in the model's own class or peft's file, and live
+    adapter_config: Any = None
+
+
+@dataclass
+class ModelBuild:
+    """A stage changes these fields, and returns what the verifier must then find."""
+
+    blueprint: ModelSpec
+    base: Any  # the transformers model
+    model: nn.Module  # that, with whatever is around it
+    has_values: bool  # false where only shapes count
+    loss: Loss
+    text_part: TextPart
+    product: SavedState
+    unread: LazyWeights  # where the values of the parameters on the meta device will come from
+    on_the_mesh: list[Callable[[DeviceMesh], None]] = field(default_factory=list)  # still to do
+    split: dict[Any, int] = field(
+        default_factory=dict
+    )  # by tensor ranks: a layer, and its dimension
+    remarks: list[Diagnostic] = field(default_factory=list)
+    fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
+
+    @property
+    def packs_rows(self) -> bool:
+        return self.fast_path["packed"]
+
+    @property
+    def shaping(self) -> CollateConfig:
+        blueprint = self.blueprint
+        graphs, slices = (
+            blueprint.settings.records_graphs,
+            blueprint.settings.parallelism_config_cp_size,
+        )
+        return CollateConfig(self.packs_rows, blueprint.max_length, graphs, slices)
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    parameters: int
+    elements: int  # fewer, where weights are packed
+    trained: int
+    trained_in_blocks: int  # of their matrices
+    frozen_bytes: int
+    in_experts: int
+    trained_tensors: Mapping[int, int]  # how many there are of each number of elements
+    frozen_tensors: Mapping[int, int]  # how many there are of each number of bytes
+    largest: int  # the elements of one tensor
+    head: int
+    fast_path: Mapping[str, bool]
+    blocks: tuple[int, ...]  # the elements of each
+    vocabulary: int
+    trained_layers: list[str]  # their names, with N for a block's number
+    idle_parts: tuple[str, ...]  # paths of the modules that text never reaches
+
+    @classmethod
+    def of(cls, draft: ModelBuild, tensor_ranks: int = 1) -> Self:
+        """With `tensor_ranks`, the numbers are those of one of them."""
+        split = {id(each) for layer in draft.split for each in layer.parameters() if each.ndim > 1}
+
+        def count(parameters: Iterable[nn.Parameter], *, in_bytes: bool = False) -> int:
+            return sum(
+                (each.nbytes if in_bytes else each.numel())
+                // (tensor_ranks if id(each) in split else 1)
+                for each in parameters
+            )
+
+        named = dict(draft.model.named_parameters())
+        trained = {name: each for name, each in named.items() if each.requires_grad}
+        frozen = [each for each in named.values() if not each.requires_grad]
+        blocks = repeated_blocks(draft.base)
+        return cls(
+            parameters=count(named.values()) + packed_away(draft.model),
+            elements=count(named.values()),
+            trained=count(trained.values()),
+            trained_in_blocks=count(block_matrices(draft.base)),
+            frozen_bytes=count(frozen, in_bytes=True),
+            trained_tensors=Counter(count([each]) for each in trained.values()),
+            frozen_tensors=Counter(count([each], in_bytes=True) for each in frozen),
+            in_experts=count(p for name, p in named.items() if ".experts." in name),
+            largest=max(each.numel() for each in named.values()),
+            head=count(draft.base.get_output_embeddings().parameters()),
+            fast_path=draft.fast_path,
+            blocks=tuple(count(block.parameters()) for block in blocks),
+            idle_parts=tuple(
+                name for name, _ in draft.base.named_modules() if draft.text_part.is_idle(name)
+            ),
+            vocabulary=len(draft.base.get_input_embeddings().weight),
+            trained_layers=sorted({re.sub(r"\.\d+\.", ".N.", name) for name in trained}),
+        )
+
+
+def block_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """Those that are trained."""
+    inside = (each for block in repeated_blocks(model) for each in block.parameters())
+    return [each for each in inside if each.ndim == 2 and each.requires_grad]
+
+
+def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: Settings) -> Recipe:
+    """Its shape is fixed, so an option that says otherwise is refused."""
+    config = adapter.config
+    unusual = [key for key, plain in _PLAIN.items() if (config.get(key) or plain) != plain]
+    if config.get("init_lora_weights") not in _STARTS_THAT_SPARE_THE_BASE:
+        unusual.append("init_lora_weights")
+    for key in unusual:
+        message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA trains on"
+        raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
+    fixed = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
+    said = fixed | {"lora_dropout": config.get("lora_dropout")}
+    stored = Layer.of(
+        Source.RECIPE, RECIPE_BY_ANY_NAME, ((k, v, ADAPTER_CONFIG) for k, v in said.items())
+    )
+    given = {key: entries[-1] for key, entries in recipe.history.items() if recipe.given(key)}
+    adopted = resolve_recipe(
+        "train", [stored, Layer(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, given)]
+    )
+    targets = {name.rpartition(".")[2] for name in config.get("target_modules") or ()}
+    others = [key for key, value in fixed.items() if getattr(adopted, key) != value]
+    is_the_same = set(recipe.lora_target_modules) in (set(), {"all-linear"}, targets)
+    others += ["lora_target_modules"] * (not is_the_same)
+    found = [
+        error(
+            "cannot-work",
+            f"{adapter.name} has another {key}",
+            recipe.origin(key),
+            hint=f"leave it out, or {MERGE_THE_ADAPTER}",
+        )
+        for key in others
+    ]
+    if has_errors(found := [*found, *check_trainable(settings, adopted)]):
+        raise LauncherError(*found)
+    for key in (MICRO_BATCH, GRAD_ACCUM):  # which may have followed from the global batch
+        if getattr(adopted, key) != getattr(recipe, key):
+            adopted = adopted.amended(key, getattr(recipe, key), recipe.origin(key))
+    return adopted
