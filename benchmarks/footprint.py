@@ -18,9 +18,9 @@ from launcher.distributed.utils import all_gather_numbers, destroy_distributed
 from launcher.distributed.watchdog import Watchdog
 from launcher.model.build import build_model
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.train.learner import Learner
-from launcher.train.preparation import prepare_run
-from launcher.train.result import save_result
+from launcher.train.saving import save_result
+from launcher.train.setup import prepare_run
+from launcher.train.trainer import Trainer
 
 RANKS = 4
 MODELS = {
@@ -48,7 +48,7 @@ def _measure(task: Any, model: Path, scratch: Path) -> str:
     run.folder.log(0).parent.mkdir(parents=True, exist_ok=True)
     accelerator = ShardingAccelerator(run.placement)
     learner, loading = _peak_during(
-        lambda: Learner(build_model(run.blueprint, run.weights), accelerator)
+        lambda: Trainer(build_model(run.blueprint, run.weights), accelerator)
     )
     with Watchdog(run.folder.log(accelerator.process_index), 600) as watch:
         _, saving = _peak_during(lambda: save_result(run, learner, watch))

@@ -19,7 +19,7 @@ from launcher.diagnostics import LauncherError, Source, VerificationError, note,
 from launcher.launch import fitting
 from launcher.launch.accelerate_launch import find_accelerate_launch
 from launcher.launch.request import gather_request, in_this_process_alone, speaks_for_all
-from launcher.runs.run import Run
+from launcher.runs.listing import Run
 
 if TYPE_CHECKING:
     from accelerate import Accelerator, FullyShardedDataParallelPlugin

@@ -4,7 +4,7 @@ import os
 import time
 
 from launcher.doctor import examination
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
 class Fault:
@@ -14,7 +14,7 @@ class Fault:
         self.action, self.step, self.rank = action, step, rank
 
     def __call__(self):
-        original, calls = Learner.step, []
+        original, calls = Trainer.step, []
 
         def step(*arguments):
             calls.append(None)
@@ -23,7 +23,7 @@ class Fault:
                 self.action()
             return original(*arguments)
 
-        Learner.step = step
+        Trainer.step = step
 
 
 class Send:

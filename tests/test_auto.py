@@ -29,7 +29,7 @@ from launcher.diagnostics import LauncherError
 from launcher.launch.advice import leaner_flags
 from launcher.planning.hardware import _host_memory
 from launcher.planning.measuring import tracking
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ class NotingPeaks:
     file: Path
 
     def __call__(self):
-        original = Learner.step
+        original = Trainer.step
 
         def step(learner, *arguments):
             with tracking(learner) as peak:
@@ -77,7 +77,7 @@ class NotingPeaks:
                 print(peak(), file=file)
             return result
 
-        Learner.step = step
+        Trainer.step = step
 
 
 @pytest.mark.ranks
@@ -123,7 +123,7 @@ class FailingFrom:
     tokens: int
 
     def __call__(self):
-        original = Learner._losses
+        original = Trainer._losses
 
         def losses(learner, batch):
             is_a_rank = "TORCHELASTIC_RESTART_COUNT" in os.environ  # and not the planner
@@ -133,7 +133,7 @@ class FailingFrom:
             )
             return original(learner, batch)
 
-        Learner._losses = losses
+        Trainer._losses = losses
 
 
 @pytest.mark.ranks

@@ -18,13 +18,13 @@ from torch.distributed.fsdp import fully_shard
 from training import _train, attempt, cut_back, sharding, train
 
 import launcher as api
-from launcher.checkpoint.parts import ModelState, OptimizerState
-from launcher.checkpoint.store import CheckpointStore
+from launcher.checkpoint.manager import CheckpointManager
+from launcher.checkpoint.stateful import ModelState, OptimizerState
 from launcher.distributed.utils import init_distributed
 from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 STEPS = {"max_steps": 6, "save_steps": 2, "save_total_limit": 0}  # an epoch is 3 steps
 
@@ -180,7 +180,7 @@ def _through_a_bare_store(folder, device):
         return (
             model,
             optimizer,
-            CheckpointStore(folder, parts, {"task": "mine"}, Watchdog(folder / "log", 60)),
+            CheckpointManager(folder, parts, {"task": "mine"}, Watchdog(folder / "log", 60)),
         )
 
     def step(model, optimizer):
@@ -241,8 +241,8 @@ def _with_a_full_disk(data, options):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
     else:
         shutil.rmtree = lambda *_, **__: time.sleep(1.5)
-    step = Learner.step
-    Learner.step = lambda *arguments: (time.sleep(0.5), step(*arguments))[1]
+    step = Trainer.step
+    Trainer.step = lambda *arguments: (time.sleep(0.5), step(*arguments))[1]
     return str(_train(data, options, "train"))
 
 

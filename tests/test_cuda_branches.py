@@ -18,7 +18,7 @@ from launcher.distributed import device, utils
 from launcher.doctor import speed
 from launcher.model import attention, fast_path
 from launcher.runs.failure import Failure
-from launcher.train.meters import peak_flops
+from launcher.train.metrics import peak_flops
 
 GROUPED = dict(attention._GROUPED)
 

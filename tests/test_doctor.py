@@ -9,10 +9,10 @@ from planting import Only
 from processes import launcher
 from pytest import approx
 
-from launcher.checkpoint.parts import OptimizerState
+from launcher.checkpoint.stateful import OptimizerState
 from launcher.config.profile import shipped_profiles
 from launcher.doctor import examination, numbers, speed
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 pytestmark = pytest.mark.ranks
 
@@ -50,7 +50,7 @@ def test_every_shipped_profile_passes(name):
 
 
 def _a_wrong_gradient():
-    accumulate = Learner.accumulate
+    accumulate = Trainer.accumulate
 
     def spoil(self, *arguments):
         loss = accumulate(self, *arguments)
@@ -58,7 +58,7 @@ def _a_wrong_gradient():
             self.draft.base.model.layers[1].mlp.up_proj.weight.grad.mul_(1.5)
         return loss
 
-    Learner.accumulate = spoil
+    Trainer.accumulate = spoil
 
 
 def _a_rank_five_times_slower():

@@ -16,7 +16,7 @@ from training import _train, assert_sharded, attempt, load, mean_loss, train
 
 import launcher as api
 from launcher.runs.folder import RunFolder
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
 def weights_of(run):
@@ -104,7 +104,7 @@ def test_a_finished_run_is_evaluated_on_data_that_comes_later(groups, model, pai
 @contextmanager
 def signal_in_evaluation(number):
     """Rank 1 alone gets SIGTERM in that evaluation. Yields each one's count of micro-batches."""
-    evaluate, counts = Learner.evaluate, []
+    evaluate, counts = Trainer.evaluate, []
 
     def counting(learner, corpus, after_a_batch):
         counts.append(0)
@@ -117,7 +117,7 @@ def signal_in_evaluation(number):
 
         return evaluate(learner, corpus, count)
 
-    with patch.object(Learner, "evaluate", counting):
+    with patch.object(Trainer, "evaluate", counting):
         yield counts
 
 

@@ -9,17 +9,17 @@ import torch
 from processes import metrics, record
 from training import _train, assert_sharded, load, mean_loss
 
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
 def _train_from_a_scale(data, options, scale):
-    start = Learner.__init__
+    start = Trainer.__init__
 
     def starting(learner, *arguments):
         start(learner, *arguments)
         learner.scaler.load_state_dict(learner.scaler.state_dict() | {"scale": scale})
 
-    with patch.object(Learner, "__init__", starting):
+    with patch.object(Trainer, "__init__", starting):
         return _train(data, options, "train")
 
 

@@ -19,8 +19,8 @@ from launcher.config.profile import shipped_profiles
 from launcher.distributed import device
 from launcher.doctor import examination
 from launcher.planning import hardware
-from launcher.train import compiler
 from launcher.train import run as training
+from launcher.train import setup
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
@@ -87,7 +87,7 @@ def test_auto_backs_off_from_the_allocators_own_error(pairs, tmp_path):
 
 
 def _as_a_t4():
-    device.has_bf16 = hardware.has_bf16 = compiler.has_bf16 = lambda *_: False
+    device.has_bf16 = hardware.has_bf16 = setup.has_bf16 = lambda *_: False
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

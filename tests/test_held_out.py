@@ -21,7 +21,7 @@ from launcher.data.files import Listing, to_train_on
 from launcher.data.sources import short_names
 from launcher.diagnostics import LauncherError
 from launcher.runs.folder import RunFolder
-from launcher.runs.paths import record_from_here
+from launcher.runs.saved import record_from_here
 from launcher.server.admission import Admission
 
 

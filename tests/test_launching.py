@@ -26,8 +26,8 @@ from pytest import approx
 from torch.distributed.checkpoint import FileSystemWriter
 from training import plain_training
 
-from launcher.checkpoint import copies
-from launcher.checkpoint.store import CheckpointStore
+from launcher.checkpoint import stateful
+from launcher.checkpoint.manager import CheckpointManager
 from launcher.config.profile import shipped_profiles
 
 pytestmark = pytest.mark.ranks
@@ -170,8 +170,8 @@ def _stop_with_a_slow_save():
 
     for function in (SimpleElasticAgent.__init__, PContext.close):
         function.__defaults__ = tuple(0.5 if each == 30 else each for each in function.__defaults__)
-    write = CheckpointStore._write
-    CheckpointStore._write = lambda *arguments: (time.sleep(2), write(*arguments))
+    write = CheckpointManager._write
+    CheckpointManager._write = lambda *arguments: (time.sleep(2), write(*arguments))
     Fault(Send(signal.SIGTERM))()
 
 
@@ -247,8 +247,8 @@ def test_a_slow_gathered_save_is_no_hang(unbroken, tmp_path):
 
 
 def _gather_slowly():
-    is_first_holder = copies.is_first_holder
-    copies.is_first_holder = lambda each: (
+    is_first_holder = stateful.is_first_holder
+    stateful.is_first_holder = lambda each: (
         time.sleep(0.45 * (os.environ["RANK"] == "0")),
         is_first_holder(each),
     )[1]

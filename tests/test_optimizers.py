@@ -10,7 +10,7 @@ from pytest import approx
 from training import attempt, batches_of, cut_back, encode_pairs, learner_of, summed_loss, train
 from transformers import AutoModelForCausalLM
 
-from launcher.checkpoint.copies import gathered
+from launcher.checkpoint.stateful import gathered
 from launcher.cli import main
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.distributed.utils import all_gather_object

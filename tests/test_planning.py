@@ -25,8 +25,8 @@ from launcher.planning import trials
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
-from launcher.train.footprint import check_state_fits, state_bytes
-from launcher.train.meters import peak_flops
+from launcher.train.metrics import peak_flops
+from launcher.train.optimizer import check_state_fits, state_bytes
 
 
 @pytest.fixture(scope="module", params=["llama", "gpt2"])
@@ -291,9 +291,9 @@ def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, mo
 
 
 def _starve():
-    from launcher.train.learner import Learner
+    from launcher.train.trainer import Trainer
 
-    Learner.step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    Trainer.step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(("precision", "frozen_size"), [("no", 4), ("bf16", 2)])

@@ -69,15 +69,15 @@ def test_a_cache_that_is_emptied_in_place_gives_no_wrong_tokens(load, tmp_path):
 
 
 def _delete_the_cache_in_each_step():
-    from launcher.train.learner import Learner
+    from launcher.train.trainer import Trainer
 
-    step = Learner.step
+    step = Trainer.step
 
     def deleting(learner, *arguments, **options):
         shutil.rmtree(learner.recipe.cache_dir, ignore_errors=True)
         return step(learner, *arguments, **options)
 
-    Learner.step = deleting
+    Trainer.step = deleting
 
 
 @pytest.mark.ranks

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import launcher as api
 from launcher.cli import main
-from launcher.train.preparation import PreparedRun
+from launcher.train.setup import PreparedRun
 
 pytestmark = pytest.mark.ranks
 

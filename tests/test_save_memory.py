@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training import batches_of, learner_of, sharding
 
-from launcher.checkpoint.parts import OptimizerState
-from launcher.checkpoint.store import CheckpointStore
+from launcher.checkpoint.manager import CheckpointManager
+from launcher.checkpoint.stateful import OptimizerState
 from launcher.distributed.watchdog import Watchdog
 
 BLOCKS = 24
@@ -50,7 +50,7 @@ def _allocated_by_a_save(data, options, folder):
     run, learner = learner_of(data, options)
     learner.step(batches_of(run, learner, 4), 100, rate=0.0)
     parts = {"model": learner.weights, "adam": OptimizerState(learner.model, learner.optimizer)}
-    store = CheckpointStore(folder, parts, {}, Watchdog(folder / "log", 60))
+    store = CheckpointManager(folder, parts, {}, Watchdog(folder / "log", 60))
     with store, Allocations() as counted:
         store.save(1, {})
     observed = learner.accelerator.verdicts[-1].observed

@@ -14,7 +14,7 @@ from training import batches_of, learner_of
 
 from launcher.data.loader import MicroBatch
 from launcher.data.sampler import Position
-from launcher.train.loop import Requests, train_steps
+from launcher.train.trainer import Requests, train_steps
 
 WAYS = {
     "fused": {"use_fsdp": True},

@@ -19,7 +19,7 @@ from planting import Fault, Send
 from processes import Command, launcher, metrics, record, until
 from training import assert_sharded
 
-from launcher.checkpoint.store import CheckpointStore
+from launcher.checkpoint.manager import CheckpointManager
 from launcher.cli import main
 from launcher.diagnostics import LauncherError
 from launcher.runs.folder import RunFolder
@@ -105,7 +105,7 @@ def _refuse_late():
     def restore(*_):
         raise LauncherError.of("other-job", "it holds no such model")
 
-    CheckpointStore.restore = restore
+    CheckpointManager.restore = restore
 
 
 def _fill_the_disk():

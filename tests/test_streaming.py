@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 from torch.distributed._tools.mem_tracker import MemTracker
 from training import attempt, learner_of, load, prepared, train
 
-from launcher.checkpoint.copies import gathered
+from launcher.checkpoint.stateful import gathered
 from launcher.distributed.watchdog import Watchdog
 from launcher.model import load
 from launcher.model.build import build_model
 from launcher.model.safetensors_io import TensorFiles, write_tensor_files
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.train.learner import Learner
-from launcher.train.result import save_result
+from launcher.train.saving import save_result
+from launcher.train.trainer import Trainer
 
 
 def _read_and_loaded(data, options):
@@ -68,7 +68,7 @@ def _peaks(text, options, task):
     run.folder.log(0).parent.mkdir(parents=True, exist_ok=True)
     accelerator, starting, saving = ShardingAccelerator(run.placement), MemTracker(), MemTracker()
     with starting, patch.object(load, "_SMALLEST_GROUP", 1):
-        learner = Learner(build_model(run.blueprint, run.weights), accelerator)
+        learner = Trainer(build_model(run.blueprint, run.weights), accelerator)
     saving.track_external(*(each.detach() for each in learner.model.parameters()))
     with saving, Watchdog(run.folder.log(accelerator.process_index), 60) as watch:
         save_result(run, learner, watch)

@@ -19,9 +19,9 @@ from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_request, with_this_machines_gpus
 from launcher.model.build import build_model
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.train.learner import Learner
-from launcher.train.preparation import prepare_run
 from launcher.train.run import run_on_this_rank
+from launcher.train.setup import prepare_run
+from launcher.train.trainer import Trainer
 
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"]
 
@@ -50,7 +50,7 @@ def prepared(data, options, task="train"):
 def learner_of(data, options):
     run = prepared(data, options)
     accelerator = ShardingAccelerator(run.placement)
-    return run, Learner(build_model(run.blueprint, run.weights), accelerator)
+    return run, Trainer(build_model(run.blueprint, run.weights), accelerator)
 
 
 def batches_of(run, learner, rows):

@@ -10,7 +10,7 @@ from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
 from launcher.planning.trials import Trial, run_trial
 from launcher.runs.folder import RunFolder
-from launcher.runs.plots import draw
+from launcher.runs.metrics import draw
 
 _DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "false"}
 _RESULTS = {"out-of-memory": "out of memory", "rank-killed": "killed, probably out of memory"}

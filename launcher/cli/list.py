@@ -5,7 +5,7 @@ from typing import Any
 from launcher import terminal
 from launcher.cli.parser import Parser
 from launcher.diagnostics import LauncherError, spelled
-from launcher.runs.run import Run, differences, find_runs
+from launcher.runs.listing import Run, differences, find_runs
 
 _LONGEST_VALUE = 40
 

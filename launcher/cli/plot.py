@@ -6,8 +6,8 @@ from typing import Any
 from launcher import terminal
 from launcher.cli.parser import Parser, local_path
 from launcher.diagnostics import LauncherError
-from launcher.runs.plots import draw
-from launcher.runs.run import Run, find_runs
+from launcher.runs.listing import Run, find_runs
+from launcher.runs.metrics import draw
 
 
 def main(words: list[str]) -> int:

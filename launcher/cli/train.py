@@ -41,8 +41,7 @@ def main(words: list[str], task: Task = "train") -> int:
 def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> int:
     from launcher.cli.explain import print_values
     from launcher.planning.auto import arranged_here
-    from launcher.train.dry_run import dry_run
-    from launcher.train.preview import show_audit
+    from launcher.train.dry_run import dry_run, show_audit
 
     done = dry_run(task, request, recipe, args.dry_run_rows, arranged_here)
     if args.json:

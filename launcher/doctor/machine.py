@@ -18,7 +18,7 @@ from launcher.distributed.utils import all_gather_object
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
 from launcher.terminal import counted, size
-from launcher.train.compiler import check_compiler
+from launcher.train.setup import check_compiler
 from launcher.versions import library_versions
 
 T = TypeVar("T")

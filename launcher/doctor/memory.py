@@ -20,7 +20,7 @@ from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
 from launcher.process import in_a_process_of_its_own
 from launcher.terminal import size
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 _TOLERANCE = 0.1
 # 130M parameters, beside which a GPU's workspaces and its allocator's rounding are small.
@@ -55,7 +55,7 @@ def memory(patient: Patient) -> Finding:
     blueprint, planned = _blueprints(patient.specimen)[choice], peaks[choice]
     others = torch.cuda.memory_allocated() if patient.device == "cuda" else 0
     accelerator = ShardingAccelerator(patient.specimen.run.placement)
-    learner = Learner(build_model(blueprint, random_weights), accelerator)
+    learner = Trainer(build_model(blueprint, random_weights), accelerator)
     for _ in range(3):  # on a busy machine, gloo's threads are late to free their buffers
         peak = int(max(all_gather_numbers(peak_of_a_step(learner) - others)[0]))
         if peak <= (1 + _TOLERANCE) * planned:

@@ -9,8 +9,7 @@ import torch
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from launcher.checkpoint.copies import gathered
-from launcher.checkpoint.parts import OptimizerState
+from launcher.checkpoint.stateful import OptimizerState, gathered
 from launcher.config.recipe_rules import check_trainable
 from launcher.data.corpus import IGNORED_LABEL, TokenRow
 from launcher.data.sampler import Position
@@ -22,8 +21,8 @@ from launcher.doctor.specimen import HEAD_SIZE
 from launcher.model.attention import kernel_serves, try_sdpa, try_the_kernel
 from launcher.model.build import build_model
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.train.learner import Learner
-from launcher.train.preparation import PreparedRun
+from launcher.train.setup import PreparedRun
+from launcher.train.trainer import Trainer
 
 _MOST_OVERFLOWS = 20  # each halves fp16's loss scale
 
@@ -78,9 +77,9 @@ def _on_every_device(
     return passed(f"{name} is causal, and within {max(errors):.1e} of the formula", errors=errors)
 
 
-def _learner(run: PreparedRun) -> Learner:
+def _learner(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
-    return Learner(build_model(run.blueprint, run.weights), accelerator)
+    return Trainer(build_model(run.blueprint, run.weights), accelerator)
 
 
 def _against_one_process(patient: Patient, fix: str, *, tuned: bool) -> Finding:

@@ -18,7 +18,7 @@ from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.settings import MODEL_PARALLEL_SIZES, WRAP_CLASSES, WRAP_THRESHOLD, Settings
 from launcher.diagnostics import Diagnostic, Source, note
 from launcher.distributed.device import Placement
-from launcher.train.preparation import PreparedRun, prepare_run
+from launcher.train.setup import PreparedRun, prepare_run
 
 HEAD_SIZE = 32
 _WORDS = ["<eos>", *(f"w{number}" for number in range(1, 512))]

@@ -13,7 +13,7 @@ from launcher.config.settings import Settings
 from launcher.distributed.utils import all_gather_numbers, all_gather_object
 from launcher.doctor.findings import Finding, failed, passed, skipped
 from launcher.doctor.patient import Patient
-from launcher.train.meters import peak_flops
+from launcher.train.metrics import peak_flops
 
 K = TypeVar("K")
 Link = tuple[int, int]

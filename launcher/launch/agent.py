@@ -29,13 +29,13 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from launcher import terminal
 from launcher.diagnostics import error, note, warning
 from launcher.launch import failures
-from launcher.launch.closing import close_record, record_warnings
 from launcher.launch.lookout import Lookout
 from launcher.launch.machines import MeetingPoint
 from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
 from launcher.launch.rank import run_own_rank, tell
 from launcher.launch.work import Work
 from launcher.runs.failure import Failure
+from launcher.session import close_record, record_warnings
 from launcher.signals import STOP_SIGNALS
 from launcher.streams import tell_the_keyboard
 

@@ -23,7 +23,7 @@ from launcher.config.recipe_rules import read_recipe, resolve_recipe
 from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors
 from launcher.runs.failure import REPORT_VARIABLE, take_report
 from launcher.runs.folder import RunFolder
-from launcher.runs.run import Run, RunSnapshot
+from launcher.runs.listing import Run, RunSnapshot
 from launcher.signals import STOP_SIGNALS
 
 # If we end without a word, as a kernel does when it is restarted, the run saves and stops.

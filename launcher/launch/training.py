@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from launcher import terminal
-from launcher.checkpoint.claiming import check_folder_is_free
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import BEYOND_SPLITTING
 from launcher.config.resolve import Request, pinned_settings_hint
@@ -23,11 +22,11 @@ from launcher.launch.start import start_ranks
 from launcher.launch.work import Work
 from launcher.quiet import quiet_libraries
 from launcher.runs.folder import RunFolder
-from launcher.train.audit import audit
-from launcher.train.intent import intent_of
-from launcher.train.preparation import PreparedRun, prepare_run
-from launcher.train.preview import size_of_the_run
+from launcher.train.dry_run import audit, size_of_the_run
+from launcher.train.resume import intent_of
 from launcher.train.run import run_on_this_rank
+from launcher.train.setup import PreparedRun, prepare_run
+from launcher.train.start import check_folder_is_free
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:

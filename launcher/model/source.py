@@ -23,7 +23,7 @@ from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
 from launcher.runs.checkpoints import MANIFEST, TENSORS, list_checkpoints
 from launcher.runs.files import finish_replacing
 from launcher.runs.folder import RunFolder
-from launcher.runs.run import Run
+from launcher.runs.listing import Run
 
 _SAFETENSORS = "model.safetensors"
 _WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]

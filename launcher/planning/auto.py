@@ -19,7 +19,7 @@ from launcher.planning.workload import Workload
 from launcher.process import in_a_process_of_its_own
 from launcher.quiet import quiet_libraries
 from launcher.terminal import size
-from launcher.train.preparation import PreparedRun
+from launcher.train.setup import PreparedRun
 
 BACK_OFFS = 4
 _WORTH_A_TRY = 0.99  # of the peak that failed

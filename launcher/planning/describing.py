@@ -16,7 +16,7 @@ from launcher.model.stored import StoredModel
 from launcher.planning.hardware import Hardware
 from launcher.planning.job import Job
 from launcher.planning.workload import Workload
-from launcher.train.preparation import PreparedRun, prepare_run
+from launcher.train.setup import PreparedRun, prepare_run
 
 
 class Description:

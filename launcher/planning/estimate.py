@@ -13,8 +13,7 @@ from launcher.model.load import meta_weights
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.tracing import Trace, trace_step, with_depth
 from launcher.planning.workload import Load, Workload
-from launcher.train.footprint import state_bytes
-from launcher.train.optimizer import check_optimizer
+from launcher.train.optimizer import check_optimizer, state_bytes
 
 _BLOCKS_TO_CALIBRATE = 2
 

@@ -15,7 +15,7 @@ from launcher.config.topology import Device
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import count_gpus, has_bf16
 from launcher.process import in_a_process_of_its_own, usable_cores
-from launcher.train.meters import peak_flops
+from launcher.train.metrics import peak_flops
 
 USABLE_SHARE = 0.9  # the rest goes to CUDA's context, NCCL and fragmentation, or to the system
 _FLOPS_OF_A_CORE = 1e11

@@ -5,7 +5,7 @@ from collections import Counter
 
 from launcher.distributed.device import DTYPES, bytes_lost_to_rounding
 from launcher.model.spec import ModelSpec, ModelStats
-from launcher.train.footprint import checkpoint_bytes, state_bytes
+from launcher.train.optimizer import checkpoint_bytes, state_bytes
 
 _FOR_CUDA = 2 * 2**30  # its libraries and NCCL's buffers in a process: an allowance
 

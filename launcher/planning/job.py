@@ -10,8 +10,8 @@ from launcher.planning.estimate import Planner
 from launcher.planning.hardware import Hardware
 from launcher.planning.host import host_memory
 from launcher.planning.workload import Load, Workload
-from launcher.train.meters import flops_of
-from launcher.train.schedule import steps_between
+from launcher.train.metrics import flops_of
+from launcher.train.optimizer import steps_between
 
 _A_LONG_RUN = 10**6  # steps, where the data does not tell
 

@@ -7,10 +7,10 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from launcher.planning.tracing import batches_of
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
-def peak_of_a_step(learner: Learner) -> int:
+def peak_of_a_step(learner: Trainer) -> int:
     """In bytes, on rows of the greatest length, once the optimizer has its state."""
     lengths = [learner.feed.shaping.max_length] * learner.recipe.batch_size
     batches = batches_of(learner, lengths, learner.recipe.gradient_accumulation_steps)
@@ -28,7 +28,7 @@ def peak_of_a_step(learner: Learner) -> int:
 
 
 @contextmanager
-def tracking(learner: Learner) -> Iterator[Callable[[], int]]:
+def tracking(learner: Trainer) -> Iterator[Callable[[], int]]:
     """Yields what tells the peak of all the learner's tensors, on CPUs."""
     tracker = MemTracker()
     # Its hooks allow one pass only.

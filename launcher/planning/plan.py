@@ -16,7 +16,7 @@ from launcher.planning.job import Job
 from launcher.planning.largest_batch import about_the_largest_batch, largest_batch
 from launcher.planning.tracing import fake_ranks
 from launcher.planning.traffic import traffic_of
-from launcher.train.disk_space import DiskNeed, most_new_at_once
+from launcher.train.saving import DiskNeed, most_new_at_once
 
 
 @dataclass(frozen=True)

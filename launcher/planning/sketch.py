@@ -12,7 +12,7 @@ from launcher.model.loss import BYTES_A_LOGIT, chunk_rows
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.estimate import Planner, gathered_bytes
 from launcher.planning.workload import Load
-from launcher.train.footprint import state_bytes
+from launcher.train.optimizer import state_bytes
 
 _GRADIENTS_OF_ACTIVATIONS = 0.4  # that a block holds at once, as a share of what it keeps
 

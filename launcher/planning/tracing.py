@@ -32,7 +32,7 @@ from launcher.model.load import BaseModel
 from launcher.model.spec import ModelSpec
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.units import repeated_blocks
-from launcher.train.learner import Learner
+from launcher.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def trace_step(blueprint: ModelSpec, lengths: Sequence[int], passes: int) -> Tra
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
         watch = _Watch(built.draft.base, ends_at_the_head=not passes)
         with patch.object(torch, "chunk", _first_chunk_for_all):
-            learner = Learner(built, accelerator)
+            learner = Trainer(built, accelerator)
         batches = batches_of(learner, lengths, passes or 1)
         with watch.following(batches[0].inputs["input_ids"]), _told_plainly(blueprint):
             learner.accumulate(batches, 1)
@@ -118,7 +118,7 @@ def _told_plainly(blueprint: ModelSpec) -> Iterator[None]:
         raise LauncherError.of("cannot-work", message, hint=hint) from None
 
 
-def batches_of(learner: Learner, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
+def batches_of(learner: Trainer, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
     """Each with rows of these lengths, in which every token is trained."""
     rows = [
         (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))

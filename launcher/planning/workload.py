@@ -8,7 +8,7 @@ import numpy as np
 
 from launcher.data.loader import spread
 from launcher.data.sampler import Position
-from launcher.train.preparation import PreparedRun
+from launcher.train.setup import PreparedRun
 
 
 @dataclass(frozen=True)

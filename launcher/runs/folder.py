@@ -1,19 +1,32 @@
-"""The run folder. `docs/formats.md` describes it."""
+"""The run folder, and the lock that keeps two runs out of it. `docs/formats.md` describes it."""
 
+import fcntl
+import os
 import shutil
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from launcher import terminal
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.files import as_json, read_versioned, sync_tree, write_atomically, write_json
-from launcher.runs.lock import LOCK_FILES, locked
+from launcher.runs.files import (
+    as_json,
+    cannot_write_to,
+    read_versioned,
+    sync_tree,
+    write_atomically,
+    write_json,
+)
 from launcher.runs.metrics import last_lines, read_lines, rows_in
+
+LOCK_FILES = _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
 
 FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
@@ -21,6 +34,47 @@ _MOST_WARNINGS = 200
 _TRACKERS = "trackers/fsdp-launcher"
 _OUR_FOLDERS = ("checkpoints", "model", ".model.partial", _TRACKERS)
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock with its process, so it cannot go stale."""
+    lock, holder = FileLock(folder / _LOCK), folder / _HOLDER
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to follow it
+    except Timeout:
+        raise _in_use(folder) from None
+    except OSError as failure:
+        raise cannot_write_to(folder, failure) from None
+    try:
+        with suppress(OSError):
+            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", encoding="utf-8")
+        yield
+    finally:
+        with suppress(OSError):
+            holder.unlink()
+        lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """It writes nothing, so it works on other people's runs too."""
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def _in_use(folder: Path) -> LauncherError:
+    message = f"another run is writing to {folder}"
+    with suppress(OSError):
+        message += f": {(folder / _HOLDER).read_text(encoding='utf-8')} holds its lock"
+    hint = "stop it (`kill -9` if it is frozen), or choose another --output_dir"
+    return LauncherError.of("folder-in-use", message, hint=hint)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,25 @@
-"""Reading parts of a metrics.jsonl of any length. Its steps rise by one from line to line."""
+"""Reading parts of a metrics.jsonl of any length, and plotting it. Its steps rise line by line."""
 
 import json
+import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import BytesIO
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import IO, Any
 
+from launcher.diagnostics import LauncherError
+from launcher.extras import import_extra
+
 Row = dict[str, Any]
+
+_PANELS = {
+    "loss": ("loss", 1),
+    "tokens_per_second": ("tokens/s", 1),
+    "peak_memory_bytes": ("peak memory of a rank (GiB)", 2**30),
+}
 
 
 def row_of(line: bytes) -> Row | None:
@@ -69,3 +79,37 @@ def evaluations(path: Path) -> dict[int, float]:
         rows = rows_in(line for line in file if b'"eval_loss"' in line)
         losses = {row["step"]: row.get("eval_loss") for row in rows}
     return {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}
+
+
+def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
+    figure = import_extra("matplotlib.figure", extra="plot").Figure((13, 4), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS))
+    for axes, (key, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
+        for rows, dashes in zip(
+            runs.values(), cycle(["-", "--", ":", "-."])
+        ):  # lines often coincide
+            points = _points(rows, key)
+            values = [value / unit for value in points.values()]
+            axes.plot(list(points), values, dashes, marker="." * (len(points) < 30))
+        axes.set(title=title, xlabel="step")
+        if key != "loss":
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+    lines = list(panels[0].lines)
+    for line, rows in zip(lines, runs.values(), strict=True):
+        points = _points(rows, "eval_loss")
+        panels[0].scatter(list(points), list(points.values()), color=line.get_color(), marker="x")
+    panels[0].autoscale()
+    for label in panels[0].legend(lines, list(runs)).get_texts():
+        label.set_parse_math(False)
+    try:
+        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as failure:
+        raise LauncherError.of("unwritable", f"cannot write {path}: {failure}") from None
+
+
+def _points(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """What is there and no number, as after a NaN, leaves a gap."""
+    values = {row["step"]: row[key] for row in rows if key in row}
+    return {step: v if isinstance(v, int | float) else math.nan for step, v in values.items()}

@@ -1,5 +1,6 @@
 """The values of an earlier run, as layers under what is given now."""
 
+import glob
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
-from launcher.config.recipe import RECIPE, Recipe
+from launcher.config.recipe import RECIPE, SOURCE_LISTS, Recipe
 from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, run_of
 from launcher.config.settings import (
     GRADIENT_CHECKPOINTING,
@@ -22,12 +23,48 @@ from launcher.config.settings import (
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from launcher.runs.folder import RunFolder
-from launcher.runs.paths import record_from_here
 
 _OF_THE_HARDWARE = {"gpu_memory", "host_memory", "num_processes"}
 _WHERE = "the run's run.json"
 _FIRST_WITH_WHOLE_ROWS = 4  # a checkpoint's tokens_version
 EARLIER_LENGTH = Origin(Source.RECIPE, "the release that began the run", saved=True)
+
+
+def record_from_here(folder: RunFolder) -> dict[str, Any] | None:
+    """Its record, with paths that lead to the same files as they did."""
+    if not (record := folder.record()) or "recipe" not in record:
+        return record
+    homes = _homes(record, folder)
+    for key, entry in record["recipe"].items():
+        if key not in RECIPE or RECIPE[key].per_start:
+            continue
+        if key in SOURCE_LISTS and isinstance(entry["value"], list):
+            for source in entry["value"]:
+                source["path"] = _from_here(source["path"], homes)
+        elif RECIPE[key].is_path and isinstance(entry["value"], str):
+            entry["value"] = _from_here(entry["value"], homes)
+    return record
+
+
+def _homes(record: dict[str, Any], folder: RunFolder) -> list[Path]:
+    """Where it was started. Its `output_dir` tells that too, even after the project has moved."""
+    homes = [Path(record["working_directory"])] if "working_directory" in record else []
+    with suppress(KeyError):
+        said, now = Path(record["recipe"]["output_dir"]["value"]), folder.path.absolute()
+        now, depth = Path(os.path.normpath(now)), len(said.parts)
+        if not said.is_absolute() and now.parts[len(now.parts) - depth :] == said.parts:
+            homes.insert(0, [now, *now.parents][depth])
+    return [Path(), *homes] if Path.cwd() in map(Path.resolve, homes) else homes
+
+
+def _from_here(name: str, homes: list[Path]) -> str:
+    """A Hub name is found nowhere, and stays."""
+    for home in homes:
+        if os.path.exists(home / name):
+            return name if home == Path() else str(home / name)
+        if any(glob.iglob(name, root_dir=home, recursive=True)):  # noqa: PTH207
+            return name if home == Path() else str(Path(glob.escape(str(home)), name))
+    return name
 
 
 def earlier_record(recipe: Recipe) -> dict[str, Any] | None:

@@ -14,12 +14,8 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.checkpoint.choosing import first_sound_checkpoint
-from launcher.checkpoint.claiming import unshared
-from launcher.checkpoint.identity import differences
-from launcher.checkpoint.parts import OptimizerState, unwrapped
-from launcher.checkpoint.recording import record
-from launcher.checkpoint.store import CheckpointStore
+from launcher.checkpoint.manager import CheckpointManager, identity_errors, latest_valid
+from launcher.checkpoint.stateful import OptimizerState, unwrapped
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
 from launcher.parallel.accelerator import ShardingAccelerator
@@ -41,7 +37,9 @@ from launcher.scripts.job import (
     require_the_same_job,
 )
 from launcher.scripts.supervision import Supervision, script_folder, whole_state
+from launcher.session import record
 from launcher.signals import Interruptions
+from launcher.train.start import unshared
 
 _REST = "rest.pt"
 _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
@@ -103,7 +101,7 @@ class Resumable:
         self._has_begun = self._is_due = False
         self.has_saved_its_end = True
         self.saved_step: int | None = None
-        self.store = CheckpointStore(
+        self.store = CheckpointManager(
             run.folder.checkpoints,
             {
                 "model": whole_state(model, accelerator),  # a loop may change frozen weights
@@ -118,7 +116,7 @@ class Resumable:
     def restore(self) -> int:
         """Loads the newest sound checkpoint. Returns its step, or 0 if there has been none."""
         run_on_rank0(partial(settle_replacements, self.store.folder))
-        choice = first_sound_checkpoint(list_checkpoints(self.store.folder), self._objections)
+        choice = latest_valid(list_checkpoints(self.store.folder), self._objections)
         remarks, step = list(choice.remarks), 0
         if checkpoint := choice.checkpoint:
             self.store.restore(checkpoint)
@@ -197,7 +195,7 @@ class Resumable:
         return job | {"arguments": precision | self._asked[0]}
 
     def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-        yield from differences(self.store.identity, checkpoint)
+        yield from identity_errors(self.store.identity, checkpoint)
         then = checkpoint.manifest().get("job", {})
         if found := another_model_or_data(checkpoint.path, then, self._job):
             yield found

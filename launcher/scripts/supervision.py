@@ -11,8 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.checkpoint.parts import ModelState
-from launcher.checkpoint.recording import open_record, record
+from launcher.checkpoint.stateful import ModelState
 from launcher.diagnostics import LauncherError, RunError
 from launcher.distributed.device import peak_memory
 from launcher.distributed.utils import all_gather_numbers, broadcast_object, is_rank0, run_on_rank0
@@ -22,6 +21,7 @@ from launcher.runs.failure import Failure
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
 from launcher.scripts.health import Health
+from launcher.session import open_record, record
 from launcher.signals import Interruptions
 
 TASK = "run"

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from launcher.checkpoint.copies import gathered, split_like
-from launcher.checkpoint.parts import OptimizerState, unwrapped
+from launcher.checkpoint.stateful import OptimizerState, gathered, split_like, unwrapped
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import is_rank0
 from launcher.parallel.units import plain_name

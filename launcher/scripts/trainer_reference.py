@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from launcher.checkpoint.copies import own_shards
+from launcher.checkpoint.stateful import own_shards
 from launcher.distributed.utils import io_group
 from launcher.parallel.parallelize import reshard
 from launcher.scripts.supervision import whole_state

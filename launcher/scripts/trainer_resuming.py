@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
+from launcher.checkpoint.manager import ResumePoint, latest_valid
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
 from launcher.distributed.utils import broadcast_object, is_rank0
 from launcher.runs.checkpoints import Checkpoint
@@ -21,7 +21,7 @@ from launcher.terminal import counted
 _START_OVER = "move the checkpoints away, or leave out --resume, to start over"
 
 
-def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> Choice:
+def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> ResumePoint:
     """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
     listed = broadcast_object(list_trainer_checkpoints(output_dir))
     superseded = record.get("superseded_checkpoints", ())
@@ -40,7 +40,7 @@ def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> 
         raise LauncherError.of("no-checkpoint", message, hint=_START_OVER)
     own = [each for each in own if not each.is_weights_only]
     try:
-        choice = first_sound_checkpoint(own, lambda each: _objections(each, stage))
+        choice = latest_valid(own, lambda each: _objections(each, stage))
     except LauncherError as refusal:
         found = (replace(each, hint=_START_OVER) for each in refusal.diagnostics)
         raise LauncherError(*found) from None
@@ -49,7 +49,7 @@ def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> 
     return choice
 
 
-def _the_named(checkpoint: TrainerCheckpoint) -> Choice:
+def _the_named(checkpoint: TrainerCheckpoint) -> ResumePoint:
     """The script may want the weights alone, so only real damage is refused."""
     if damage := broadcast_object(_real_damage(checkpoint) if is_rank0() else None):
         message = f"cannot go on from {checkpoint.path}: {damage}"
@@ -58,7 +58,7 @@ def _the_named(checkpoint: TrainerCheckpoint) -> Choice:
         warning("incomplete-checkpoint", f"{checkpoint.path}: {each}")
         for each in checkpoint.lacks()
     )
-    return Choice(checkpoint, remarks=tuple(lacks))
+    return ResumePoint(checkpoint, remarks=tuple(lacks))
 
 
 def _real_damage(checkpoint: TrainerCheckpoint) -> str | None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.choosing import Choice
+from launcher.checkpoint.manager import ResumePoint
 from launcher.diagnostics import Diagnostic, note
 from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
 from launcher.runs.checkpoints import remove_partial_checkpoints, settle_replacements
@@ -22,7 +22,7 @@ from launcher.scripts.trainer_resuming import Batch, caveats, choose, keep_the_b
 
 @dataclass(frozen=True)
 class Start:
-    choice: Choice
+    choice: ResumePoint
     earlier: EarlierRun
     stage: int  # how often the script has trained in this folder before
     job: Job
@@ -67,7 +67,7 @@ def find_start(session: Session, trainer: Any, named: Any, folder: RunFolder, st
     record = broadcast_object(folder.record() or {})
     origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
     resumes = session.resumes and stage == 0
-    choice = Choice()
+    choice = ResumePoint()
     if resumes and (not named or origin == record.get("branched_from", ...)):
         choice = choose(output_dir, None, record, stage)  # a repeated command continues its branch
     is_named = bool(named) and not choice.checkpoint

@@ -14,9 +14,7 @@ from transformers import TrainerCallback
 from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
-from launcher.checkpoint.claiming import unshared
-from launcher.checkpoint.recording import record
-from launcher.checkpoint.store import Writer, naming_the_cause
+from launcher.checkpoint.manager import WatchedWriter, naming_the_cause
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import io_group, run_on_rank0
 from launcher.scripts.health import Health
@@ -39,6 +37,8 @@ from launcher.scripts.trainer_resuming import (
 )
 from launcher.scripts.trainer_start import Start, find_start
 from launcher.scripts.unsaved_end import UnsavedEnd
+from launcher.session import record
+from launcher.train.start import unshared
 
 
 def train_supervised(
@@ -256,7 +256,7 @@ class _Keeper(TrainerCallback):
         with (
             self.run.watch.at_the_disk(),
             naming_the_cause(self._current()),
-            patch.object(dcp, "FileSystemWriter", partial(Writer, watch=self.run.watch)),
+            patch.object(dcp, "FileSystemWriter", partial(WatchedWriter, watch=self.run.watch)),
             patch.object(trainer_module, "rotate_checkpoints", lambda *_, **__: None),
             patch.object(trainer.args, "save_only_model", weights_only),
         ):

@@ -18,8 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 
-from launcher.checkpoint.copies import split_like
-from launcher.checkpoint.parts import ModelState
+from launcher.checkpoint.stateful import ModelState, split_like
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import broadcast_object
 

@@ -1,16 +1,161 @@
-"""The loss on held-out data, when it is taken, and how a stop signal cuts it short."""
+"""Evaluation: the loss on held-out data, sample answers, and the best step so far.
+
+Every rank must take part in each forward pass, so all decode in step, greedily and without a cache.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from pathlib import Path
 from statistics import fmean
+from typing import Any, Self
 
-from launcher.distributed.utils import all_gather_numbers
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from launcher import terminal
+from launcher.data.corpus import IGNORED_LABEL, Corpus, TokenRow
+from launcher.diagnostics import Diagnostic, error
+from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.files import append_line
 from launcher.signals import Interruptions
-from launcher.train.learner import Learner
-from launcher.train.preparation import PreparedRun
-from launcher.train.sampling import show_samples
-from launcher.train.schedule import is_due
+from launcher.train.optimizer import is_due
+from launcher.train.setup import PreparedRun
+from launcher.train.trainer import Trainer
+
+_TAKE_THE_LAST = "pass --resume --load_best_model_at_end false to make the last step the result"
+
+MAX_NEW_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Best:
+    data: str  # a digest of what is evaluated on, since losses on other data do not compare
+    step: int | None = None
+    loss: float | None = None
+    misses: int = 0  # evaluations since, none of them lower
+    evaluated: int | None = None  # the step of the latest evaluation
+
+    @classmethod
+    def on(cls, corpora: Mapping[str, Corpus], manifest: Mapping[str, Any] | None = None) -> Self:
+        """Returns it as a checkpoint's manifest has it, if that is of the same corpora."""
+        data = " ".join(corpus.digest for corpus in corpora.values())
+        if not (manifest and (saved := manifest.get("best")) and saved["data"] == data):
+            return cls(data)
+        # Without that key, the checkpoint was saved after any evaluation that was due.
+        return cls(**{"evaluated": manifest["position"]["step"]} | saved)
+
+    def after(self, step: int, loss: float) -> Self:
+        if loss < (math.inf if self.loss is None else self.loss):
+            return replace(self, step=step, loss=loss, misses=0, evaluated=step)
+        return replace(self, misses=self.misses + 1, evaluated=step)
+
+    def has_run_out_of(self, patience: int) -> bool:
+        return 0 < patience <= self.misses
+
+
+def checkpoint_of(step: int, folders: Iterable[Path]) -> Checkpoint | None:
+    """Returns that step's checkpoint from the first of these folders that has one."""
+    found = (Checkpoint.at(folder, step) for folder in folders)
+    return next((each for each in found if each.path.exists()), None)
+
+
+def damaged_best(checkpoint: Checkpoint, damage: str) -> Diagnostic:
+    message = f"the best step's checkpoint, {checkpoint.path}, is damaged: {damage}"
+    hint = f"put a copy in its place and --resume, or {_TAKE_THE_LAST}"
+    return error("damaged-checkpoint", message, hint=hint)
+
+
+def lost_best(step: int) -> Diagnostic:
+    message = f"the best step, {step}, has no checkpoint any more, so it cannot be the result"
+    return error("best-not-kept", message, hint=f"bring its folder back, or {_TAKE_THE_LAST}")
+
+
+def best_model_errors(
+    run: PreparedRun, checkpoint: Checkpoint, *, has_steps_left: bool
+) -> Iterator[Diagnostic]:
+    """Refuses a resume that would put another model in the place of the best one."""
+    manifest, record = checkpoint.manifest(), run.folder.record() or {}
+    step = (manifest.get("best") or {}).get("step")
+    recipe = run.recipe
+    if not recipe.load_best_model_at_end:
+        is_set_aside = recipe.origin("load_best_model_at_end") == recipe.origin("eval_steps")
+        if is_set_aside and record.get("best_step") and not has_steps_left:
+            message = f"without evaluations, the last step would replace the best one, {step}"
+            yield error("other-job", message, hint=f"keep --eval_steps, or {_TAKE_THE_LAST}")
+        return
+    if not step:
+        return
+    if not has_steps_left and Best.on(run.data.evaluation, manifest).step is None:
+        message = f"step {step} was the best on other evaluation data, and no step is left"
+        hint = f"keep the earlier evaluation data, raise --max_steps, or {_TAKE_THE_LAST}"
+        yield error("other-job", message, hint=hint)
+        return
+    if has_steps_left and not run.folder.model.exists():  # no result is at stake
+        return
+    folders = [run.folder.checkpoints, checkpoint.path.parent]
+    if origin := record.get("branched_from"):
+        folders.append(Path(origin).parent)
+    if not (best := checkpoint_of(step, folders)):
+        yield lost_best(step)
+    elif best != checkpoint and (damage := best.damage()):
+        yield damaged_best(best, damage)
+
+
+def show_samples(run: PreparedRun, learner: Trainer, step: int, beat: Callable[[], None]) -> None:
+    wanted, roles = run.recipe.eval_samples, learner.roles
+    of_each = [each.read(range(min(wanted, len(each)))) for each in run.data.evaluation.values()]
+    rows = [_prompt_and_reply(row) for row in chain(*zip_longest(*of_each)) if row][:wanted]
+    answers: dict[int, list[int]] = {}
+    per_pass = roles.data_size * run.recipe.batch_size
+    with learner.evaluating():
+        for first in range(0, len(rows), per_pass):
+            mine = range(first, min(first + per_pass, len(rows)))[
+                roles.data_rank :: roles.data_size
+            ]
+            answers |= zip(
+                mine, _answers(run, learner, [rows[i][0] for i in mine], beat), strict=True
+            )
+    answers = {index: each for ranks in all_gather_object(answers) for index, each in ranks.items()}
+    for index, (prompt, reply) in enumerate(rows) if is_rank0() else ():
+        tokens = {"prompt": prompt, "answer": answers[index], "expected": reply}
+        sample: dict[str, Any] = {key: run.tokenizer.decode(ids) for key, ids in tokens.items()}
+        stopped = any(token in run.belongings.stop_ids for token in answers[index])
+        append_line(run.folder.samples_path, {"step": step, **sample, "stopped": stopped})
+        if index == 0:
+            terminal.err.print(f"step {step}: {sample['prompt'][-100:]!r} -> {sample['answer']!r}")
+
+
+def _prompt_and_reply(row: TokenRow) -> tuple[list[int], list[int]]:
+    """The reply is the row's last trained span. Plain text is cut in half."""
+    ids, labels = row
+    trained = labels != IGNORED_LABEL
+    start = int(np.flatnonzero(trained[1:] & ~trained[:-1])[-1]) + 1
+    start = max(len(ids) // 2, 1) if start == 1 and trained[1:].all() else start
+    return ids[:start].tolist(), labels[start:][trained[start:]].tolist()
+
+
+def _answers(
+    run: PreparedRun, learner: Trainer, prompts: list[list[int]], beat: Callable[[], None]
+) -> list[list[int]]:
+    texts = [list(prompt) for prompt in prompts] or [[0]]  # a rank without any still takes part
+    limit = run.blueprint.stored.max_positions or math.inf
+    going = {index for index, prompt in enumerate(prompts) if len(prompt) < limit}
+    for _ in range(MAX_NEW_TOKENS):
+        if not any(all_gather_numbers(len(going))[0]):
+            break
+        # The padding comes last, where a causal model's earlier tokens cannot see it.
+        ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
+        logits = learner.model(input_ids=ids.to(learner.accelerator.device), use_cache=False).logits
+        for index in sorted(going):
+            texts[index].append(token := int(logits[index, len(texts[index]) - 1].argmax()))
+            if token in run.belongings.stop_ids or len(texts[index]) >= limit:
+                going.remove(index)
+        beat()
+    return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=False)]
 
 
 class _Stopped(Exception):
@@ -20,7 +165,7 @@ class _Stopped(Exception):
 @dataclass
 class Evaluation:
     run: PreparedRun
-    learner: Learner
+    learner: Trainer
     beat: Callable[[], None]  # called after each micro-batch, to show that it goes on
     interruptions: Interruptions
     stop_signal: int = 0  # the one that has cut an evaluation short

@@ -1,7 +1,8 @@
-"""The optimizers: how each is made, and what its state weighs."""
+"""The optimizers, the memory that their state takes, and the learning rate schedule."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import nn
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
-from launcher.diagnostics import LauncherError, warning
+from launcher.diagnostics import Diagnostic, LauncherError, warning
+from launcher.distributed.device import DTYPES
 from launcher.extras import require_extra
-from launcher.model.spec import ModelBuild, ModelStats, block_matrices
+from launcher.model.spec import ModelBuild, ModelSpec, ModelStats, block_matrices
 from launcher.parallel.units import class_names
-from launcher.train.lean_adamw import BYTES_IN_8_BITS, LeanAdamW, block_of
+from launcher.terminal import size
+from launcher.train.low_precision_adamw import BYTES_IN_8_BITS, LowPrecisionAdamW, block_of
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,13 @@ def optimizer_kind(recipe: Recipe) -> OptimizerKind:
     if recipe.optim == "muon":
         return OptimizerKind(_muon, bytes_per_parameter=8, bytes_in_blocks=4)
     if recipe.optim == "adamw_8bit":
-        return OptimizerKind(_lean_adamw, *[BYTES_IN_8_BITS] * 2)
-    return OptimizerKind(_lean_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
+        return OptimizerKind(_low_precision_adamw, *[BYTES_IN_8_BITS] * 2)
+    return OptimizerKind(_low_precision_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
 
 
 def check_optimizer(draft: ModelBuild) -> None:
     recipe, ranks = draft.blueprint.recipe, draft.blueprint.settings.parallelism_config_tp_size
-    if optimizer_kind(recipe).build is _lean_adamw:
+    if optimizer_kind(recipe).build is _low_precision_adamw:
         require_extra("torchao", extra="optim")
     trained = sum(each.requires_grad for each in draft.model.parameters())
     if recipe.optim == "muon" and trained == len(block_matrices(draft.base)):
@@ -63,9 +66,9 @@ def _adamw(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimiz
     return torch.optim.AdamW(_groups(model, recipe), **_of_adam(recipe), fused=fused)
 
 
-def _lean_adamw(model: nn.Module, recipe: Recipe, _: bool) -> torch.optim.Optimizer:
+def _low_precision_adamw(model: nn.Module, recipe: Recipe, _: bool) -> torch.optim.Optimizer:
     in_8_bits = recipe.optim == "adamw_8bit"
-    return LeanAdamW(_groups(model, recipe), _of_adam(recipe), in_8_bits, recipe.seed)
+    return LowPrecisionAdamW(_groups(model, recipe), _of_adam(recipe), in_8_bits, recipe.seed)
 
 
 def _muon(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
@@ -78,7 +81,9 @@ def _muon(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimize
         raise LauncherError.of("cannot-work", message, recipe.origin("optim"))
     muon = torch.optim.Muon(theirs, lr=recipe.learning_rate, adjust_lr_fn="match_rms_adamw")
     return (
-        _Together(muon, torch.optim.AdamW(rest, **_of_adam(recipe), fused=fused)) if rest else muon
+        OptimizersContainer(muon, torch.optim.AdamW(rest, **_of_adam(recipe), fused=fused))
+        if rest
+        else muon
     )
 
 
@@ -108,7 +113,7 @@ def _groups(
     ]
 
 
-class _Together(torch.optim.Optimizer):
+class OptimizersContainer(torch.optim.Optimizer):
     """Several optimizers as one, with one state."""
 
     def __init__(self, *parts: torch.optim.Optimizer) -> None:
@@ -120,3 +125,67 @@ class _Together(torch.optim.Optimizer):
         for part in self._parts:
             part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
             part.step()
+
+
+def learning_rate(recipe: Recipe, step: int, last_step: int) -> float:
+    """`step` counts from 1. No step is wasted on a rate of zero."""
+    warmup = _warmup_steps(recipe, last_step)
+    if step <= warmup:
+        return recipe.learning_rate * step / warmup
+    progress = (step - warmup - 1) / max(last_step - warmup, 1)
+    factors = {
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
+    }
+    peak, factor = recipe.learning_rate, factors.get(recipe.lr_scheduler_type, 1.0)
+    floor = recipe.min_lr or recipe.min_lr_rate * peak
+    if recipe.lr_scheduler_type == "inverse_sqrt":  # it has no end to aim at
+        return max(peak * factor, floor)
+    return floor + (peak - floor) * factor
+
+
+def _warmup_steps(recipe: Recipe, last_step: int) -> int:
+    if recipe.warmup_steps == "all":
+        return last_step
+    is_share = recipe.warmup_steps < 1
+    return math.ceil(recipe.warmup_steps * last_step) if is_share else int(recipe.warmup_steps)
+
+
+def steps_between(spacing: float, last_step: int) -> int:
+    return math.ceil(round(spacing * last_step, 9)) if spacing < 1 else int(spacing)
+
+
+def is_due(step: int, last_step: int, *, every: float) -> bool:
+    """0 means never."""
+    return every > 0 and step % max(steps_between(every, last_step), 1) == 0
+
+
+def state_bytes(blueprint: ModelSpec, census: ModelStats) -> dict[str, int]:
+    """`census` is that of one tensor rank."""
+    trained = _trained_bytes(blueprint, census)
+    whole = {
+        "parameters": trained + census.frozen_bytes,
+        "gradients": trained,
+        "optimizer": optimizer_kind(blueprint.recipe).state_bytes(census),
+    }
+    return {part: int(count // blueprint.settings.mesh.shards) for part, count in whole.items()}
+
+
+def checkpoint_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
+    """Of all ranks together."""
+    state = optimizer_kind(blueprint.recipe).state_bytes(census)
+    return int(_trained_bytes(blueprint, census) + state)
+
+
+def _trained_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
+    return DTYPES[blueprint.recipe.param_dtype].itemsize * census.trained
+
+
+def check_state_fits(
+    blueprint: ModelSpec, census: ModelStats, gpu_memory: int
+) -> Iterator[Diagnostic]:
+    state = sum(state_bytes(blueprint, census).values())
+    if state > gpu_memory and not blueprint.settings.fsdp_offload_params:
+        message = f"the model's state alone takes {size(state)} a GPU, of {size(gpu_memory)}"
+        yield warning("will-not-fit", message, hint="--profile auto finds what fits")

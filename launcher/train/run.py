@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 
 from launcher import terminal
-from launcher.checkpoint.claiming import claim_folder
-from launcher.checkpoint.recording import record
 from launcher.data.sampler import Position
 from launcher.diagnostics import RunError, warning
 from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
@@ -17,23 +15,17 @@ from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
 from launcher.runs.folder import RunFolder
+from launcher.session import record
 from launcher.signals import Interruptions
 from launcher.terminal import counted
-from launcher.train.checkpointing import Checkpointing
-from launcher.train.compiler import check_compiler
-from launcher.train.continuing import objections, start_of
-from launcher.train.disk_space import check_disk_holds
 from launcher.train.evaluation import Evaluation
-from launcher.train.footprint import check_state_fits
-from launcher.train.heaviest import try_the_heaviest
-from launcher.train.intent import intent_of
-from launcher.train.learner import Learner
-from launcher.train.loop import Requests, train_steps
-from launcher.train.materials import check_materials_agree
-from launcher.train.meters import profiling
-from launcher.train.preparation import PreparedRun
-from launcher.train.reporting import Reporter, output_to_log
-from launcher.train.result import save_result
+from launcher.train.metrics import Reporter, output_to_log, profiling
+from launcher.train.optimizer import check_state_fits
+from launcher.train.resume import intent_of, resume_errors, start_of
+from launcher.train.saving import Checkpointer, check_disk_holds, save_result
+from launcher.train.setup import PreparedRun, check_compiler, check_nodes_match
+from launcher.train.start import claim_folder
+from launcher.train.trainer import Requests, Trainer, probe_memory, train_steps
 
 
 def run_on_this_rank(run: PreparedRun) -> int:
@@ -42,9 +34,14 @@ def run_on_this_rank(run: PreparedRun) -> int:
     settings, folder = placement.settings, run.folder
     init_distributed(settings, placement.device)
     check_ranks_agree(placement.asked, recipe)
-    check_materials_agree(run)
+    check_nodes_match(run)
     check_compiler(run.blueprint)
-    wishes = (folder, intent_of(recipe, run.blueprint.stored), placement, partial(objections, run))
+    wishes = (
+        folder,
+        intent_of(recipe, run.blueprint.stored),
+        placement,
+        partial(resume_errors, run),
+    )
     facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
     facts |= {"best_step": None, "best_eval_loss": None}
     with (
@@ -54,7 +51,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         Watchdog(log, settings.hang_timeout) as watch,
     ):
         learner = _load(run)
-        checkpoints = Checkpointing(run, learner, watch)
+        checkpoints = Checkpointer(run, learner, watch)
         evaluation = Evaluation(run, learner, watch.beat, interruptions)
         if claim.checkpoint:
             checkpoints.restore(
@@ -64,7 +61,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         claim.begin()
         _introduce(run, learner, start)
         if run.is_on_trial:
-            try_the_heaviest(run, learner, start)
+            probe_memory(run, learner, start)
         reporter = Reporter(run, start.step, run.last_step(start))
         with reporter, checkpoints.store:
             end, signal = _train(run, learner, start, reporter, checkpoints, evaluation, watch)
@@ -80,17 +77,17 @@ def run_on_this_rank(run: PreparedRun) -> int:
     return 0
 
 
-def _load(run: PreparedRun) -> Learner:
+def _load(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
     built = build_model(run.blueprint, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
         own = ModelStats.of(built.draft, accelerator.settings.parallelism_config_tp_size)
         terminal.report(check_state_fits(run.blueprint, own, memory))
-    return Learner(built, accelerator)
+    return Trainer(built, accelerator)
 
 
-def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
+def _introduce(run: PreparedRun, learner: Trainer, start: Position) -> None:
     accelerator = learner.accelerator
     verdict = accelerator.verdicts[-1]
     print(banner(run.placement, verdict).plain, flush=True)
@@ -107,10 +104,10 @@ def _introduce(run: PreparedRun, learner: Learner, start: Position) -> None:
 
 def _train(
     run: PreparedRun,
-    learner: Learner,
+    learner: Trainer,
     start: Position,
     reporter: Reporter,
-    checkpoints: Checkpointing,
+    checkpoints: Checkpointer,
     evaluation: Evaluation,
     watch: Watchdog,
 ) -> tuple[Position, int]:
@@ -155,7 +152,7 @@ def _train(
 
 
 def _evaluate_the_start(
-    step: int, last: int, reporter: Reporter, checkpoints: Checkpointing, evaluation: Evaluation
+    step: int, last: int, reporter: Reporter, checkpoints: Checkpointer, evaluation: Evaluation
 ) -> None:
     """Evaluates before step 1, or where a stop or other data leaves a checkpoint's step without."""
     if not evaluation.is_due(step, last) or checkpoints.best.evaluated == step:

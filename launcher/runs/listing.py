@@ -10,8 +10,7 @@ from typing import Any
 from launcher.config.recipe import RECIPE
 from launcher.config.settings import SETTINGS
 from launcher.diagnostics import LauncherError, Source, spelled
-from launcher.runs.folder import RunFolder
-from launcher.runs.lock import is_locked
+from launcher.runs.folder import RunFolder, is_locked
 from launcher.runs.metrics import evaluations
 
 _FOLDERS_DEEP = 4

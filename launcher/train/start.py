@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from launcher import terminal
-from launcher.checkpoint.choosing import Choice, first_sound_checkpoint
-from launcher.checkpoint.identity import START_OVER, Objections
-from launcher.checkpoint.recording import open_record, recording_failure, resume_note
+from launcher.checkpoint.manager import START_OVER, ResumeCheck, ResumePoint, latest_valid
 from launcher.config.recipe_rules import run_of
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.distributed.device import Placement
 from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
-from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, remove_partial_checkpoints
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
+from launcher.runs.record import Attempt
+from launcher.session import open_record, recording_failure, resume_note
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def claim_folder(
     folder: RunFolder,
     intent: Intent,
     placement: Placement,
-    objections: Objections,
+    objections: ResumeCheck,
     **facts: Any,
 ) -> Iterator[Claim]:
     """Call on every rank. `facts` go into run.json."""
@@ -61,7 +60,7 @@ def claim_folder(
         choice = (
             choose_start(folder, intent, placement, objections, facts)
             if intent.resume
-            else Choice()
+            else ResumePoint()
         )
         origin = broadcast_object(_origin(folder, intent))
         terminal.report(choice.remarks if is_rank0() else ())
@@ -87,7 +86,7 @@ def claim_folder(
         yield Claim(choice.checkpoint, origin, begin)
 
 
-def _make_way(folder: RunFolder, intent: Intent, choice: Choice) -> None:
+def _make_way(folder: RunFolder, intent: Intent, choice: ResumePoint) -> None:
     for damaged in choice.damaged:
         damaged.set_aside()
     if choice.checkpoint and choice.branches:
@@ -102,15 +101,15 @@ def choose_start(
     folder: RunFolder,
     intent: Intent,
     placement: Placement,
-    objections: Objections,
+    objections: ResumeCheck,
     facts: Mapping[str, Any],
-) -> Choice:
+) -> ResumePoint:
     """What a resume does, and says. Nothing is changed."""
     origin, candidates = _origin(folder, intent), list_checkpoints(folder.checkpoints)
     goes_back = _goes_back(folder, intent)
     if origin and (goes_back or not candidates):
         candidates = [Checkpoint(Path(origin))]
-    choice = first_sound_checkpoint(candidates, objections)
+    choice = latest_valid(candidates, objections)
     earlier = RunFolder(run_of(origin)) if origin and goes_back else folder
     said = resume_note(earlier, choice.checkpoint, {"settings": placement.asked, **facts})
     return replace(

@@ -1,12 +1,18 @@
-"""Everything that can be found out, and go wrong, before a rank starts."""
+"""Everything that can be found out, and go wrong, before the weights load."""
 
-from collections.abc import Iterator
+import json
+import socket
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.identity import Identity
+import torch
+from accelerate.tracking import get_available_trackers
+
+from launcher.checkpoint.manager import Identity
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.data.cache import cache_folder
@@ -15,7 +21,8 @@ from launcher.data.sampler import Position
 from launcher.data.sources import select_sources
 from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
-from launcher.distributed.device import Placement
+from launcher.distributed.device import Placement, has_bf16
+from launcher.distributed.utils import all_gather_object
 from launcher.model.assets import ModelAssets
 from launcher.model.build import build_model
 from launcher.model.load import StoredWeights, Weights, meta_weights, random_weights, stored_weights
@@ -27,12 +34,16 @@ from launcher.model.stored import StoredModel, address_of
 from launcher.model.tokenizer import load_tokenizer
 from launcher.parallel.parallelize import choose_units
 from launcher.parallel.plugin import build_plugin
+from launcher.parallel.verify import check_machines_agree, fingerprint
+from launcher.runs.failure import is_out_of_memory
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import EARLIER_LENGTH, began_with_rows_cut, earlier_record
+from launcher.train.low_precision_adamw import try_an_update
 from launcher.train.optimizer import check_optimizer
-from launcher.train.trackers import check_trackers
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
+
+_TOOLS = {"cuda": "Triton, a C compiler and Python's headers", "cpu": "a C++ compiler"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class PreparedRun:
     def rearranged(self, placement: Placement, recipe: Recipe) -> "PreparedRun":
         """The same steps on the same model, split in another way."""
         blueprint = self.blueprint.under(placement.settings, recipe)
-        _rehearse(blueprint, placement)
+        _validate_on_meta(blueprint, placement)
         return replace(self, placement=placement, blueprint=blueprint, is_on_trial=True)
 
     def last_step(self, start: Position) -> int:
@@ -117,7 +128,7 @@ def prepare_run(
     if not recipe.max_length and began_with_rows_cut(recipe):
         recipe = recipe.amended("max_length", blueprint.block_length, EARLIER_LENGTH)
         blueprint = blueprint.under(placement.settings, recipe)
-    census, said = _rehearse(blueprint, placement)
+    census, said = _validate_on_meta(blueprint, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
     tokenizing = Tokenizing(
@@ -134,7 +145,7 @@ def prepare_run(
         raise LauncherError(too_little, *data.remarks)
     if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses
         blueprint = replace(blueprint, stored=(stored := stored.with_vocabulary(len(tokenizer))))
-        census, said = _rehearse(blueprint, placement)
+        census, said = _validate_on_meta(blueprint, placement)
 
     weights, layout = _first_weights(task, blueprint) if for_training else (meta_weights, None)
     inherited = () if task == "pretrain" and recipe.tokenizer else stored.stop_ids
@@ -162,7 +173,9 @@ def _revision(recipe: Recipe) -> str | None:
     return (is_the_same and record.get("model_commit")) or recipe.model_revision
 
 
-def _rehearse(blueprint: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
+def _validate_on_meta(
+    blueprint: ModelSpec, placement: Placement
+) -> tuple[ModelStats, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
     draft = build_model(blueprint, meta_weights).draft
     check_optimizer(draft)
@@ -201,3 +214,82 @@ def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnos
     if too_little := data.too_little():  # only a dry run gets this far
         yield replace(too_little, severity="warning")
     yield from data.remarks
+
+
+def check_nodes_match(run: PreparedRun) -> None:
+    if run.placement.settings.num_machines > 1:
+        check_machines_agree(run.placement.settings, _facts(run), _files(run))
+
+
+def _facts(run: PreparedRun) -> dict[str, Any]:
+    stored, tokenizer = run.blueprint.stored, run.tokenizer
+    config = json.loads(stored.config.to_json_string(use_diff=False))
+    vocabulary = json.loads(tokenizer.backend_tokenizer.to_str())
+    facts = {
+        "the tokenizer": fingerprint(json.dumps(vocabulary, sort_keys=True), tokenizer.eos_token),
+        "the data's tokens": run.data.identity()["data"][:16],
+        "the evaluation data's tokens": fingerprint(
+            *(corpus.digest for corpus in run.data.evaluation.values())
+        ),
+        "the model's stop tokens": run.belongings.stop_ids,
+        **{f"the config's {key}": str(value) for key, value in config.items() if key[0] != "_"},
+    }
+    if run.recipe.lora_rank or stored.adapter:
+        facts["the version of peft"] = version("peft")
+    adapter = stored.adapter.config if stored.adapter else {}
+    return facts | {f"the adapter's {key}": str(value) for key, value in adapter.items()}
+
+
+def _files(run: PreparedRun) -> dict[str, Path]:
+    stored = run.blueprint.stored
+    weights = {entry.file for entry in run.layout.files.entries.values()} if run.layout else set()
+    weights |= {stored.adapter.weights_file} if stored.adapter else set()
+    code = stored.folder.glob("*.py") if stored.folder and stored.trust_remote_code else ()
+    return {f"the weights in {path.name}": path for path in weights} | {
+        f"the code in {path.name}": path for path in code
+    }
+
+
+def check_compiler(blueprint: ModelSpec) -> None:
+    """Compiles a tiny kernel of each kind that the run will need. Call it on every rank."""
+    settings, recipe, device = blueprint.settings, blueprint.recipe, blueprint.device
+    if settings.dynamo_backend == "inductor":
+        kernel = torch.compile(lambda numbers: 2 * numbers + 1, backend="inductor")
+        _require(
+            lambda: kernel(torch.ones(8, device=device)),
+            "dynamo_backend: inductor",
+            f"install {_TOOLS[device]}, or pass --dynamo_backend no",
+        )
+    in_8_bits, in_bf16 = recipe.optim == "adamw_8bit", recipe.param_dtype == "bf16"
+    if (in_8_bits or in_bf16) and device == "cuda" and not settings.fsdp_offload_params:
+        if in_bf16 and not all(all_gather_object(has_bf16())):
+            message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
+            hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
+            raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
+        _require(
+            lambda: try_an_update(in_8_bits, torch.bfloat16 if in_bf16 else torch.float32),
+            "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16",
+            f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32",
+        )
+
+
+def _require(trial: Callable[[], object], setting: str, hint: str) -> None:
+    failure = None
+    try:
+        trial()
+    except RuntimeError as raised:  # dynamo wraps whatever its backend raises in one
+        if is_out_of_memory(raised):
+            raise
+        lines = (line for line in str(raised).splitlines() if not line.endswith("raised:"))
+        cause = next(lines, repr(raised))
+        failure = f"{setting} needs torch.compile, which fails on {socket.gethostname()}: {cause}"
+    if message := next(filter(None, all_gather_object(failure)), None):
+        raise LauncherError.of("no-compiler", message, hint=hint)
+
+
+def check_trackers(recipe: Recipe) -> None:
+    installed = [str(each) for each in get_available_trackers()] if recipe.report_to else []
+    for name in recipe.report_to:
+        if name.lower() not in installed:
+            hint = f"install it; accelerate finds {', '.join(installed) or 'no tracker'} here"
+            raise LauncherError.of("bad-value", f"report_to: {name} is not installed", hint=hint)

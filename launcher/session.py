@@ -1,21 +1,22 @@
-"""Keeping run.json true, from a run's start to its failure."""
+"""The session."""
 
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from launcher import terminal
 from launcher.config.options import Options
-from launcher.diagnostics import Diagnostic, VerificationError, note
+from launcher.diagnostics import Diagnostic, LauncherError, VerificationError, note
 from launcher.distributed.device import Placement
 from launcher.distributed.utils import is_rank0
-from launcher.runs.attempts import Attempt
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
-from launcher.runs.paths import record_from_here
-from launcher.runs.saved import changed_values, changes_since
+from launcher.runs.record import Attempt
+from launcher.runs.saved import changed_values, changes_since, record_from_here
 from launcher.versions import library_versions
 
 
@@ -83,3 +84,26 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         except OSError as unwritable:  # on a full disk, the first cause is the one to tell
             print(f"cannot update the record: {unwritable}")
         raise
+
+
+def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> None:
+    """Ranks that were killed could not, and rank 0 may have seen only a closed connection."""
+    if (failure and failure.status == LauncherError.exit_status) or not folder.record_path.exists():
+        return
+    with suppress(LauncherError, OSError), folder.locked():
+        record = folder.record() or {}
+        changes: dict[str, Any] = {}
+        if record.get("status") in ("running", "failed"):
+            fields = failure.fields() if failure else NO_FAILURE
+            changes = {"status": "failed" if failure else "stopped", **fields}
+        if failure:
+            changes["attempts"] = Attempt.of(os.getpid(), restart).failed_in(record, failure.code)
+        if changes:
+            folder.update_record(**changes)
+
+
+def record_warnings(folder: RunFolder) -> None:
+    """Adds those that the launcher has shown while the ranks ran, such as of a stall."""
+    if terminal.unrecorded_warnings and folder.record_path.exists():
+        with suppress(LauncherError, OSError), folder.locked():
+            folder.update_record()

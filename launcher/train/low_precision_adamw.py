@@ -23,7 +23,7 @@ _MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # and whether each has a sign
 BYTES_IN_8_BITS = 2 * (1 + 4 / _BLOCK)
 
 
-class LeanAdamW(torch.optim.Optimizer):
+class LowPrecisionAdamW(torch.optim.Optimizer):
     def __init__(self, groups: Any, defaults: dict[str, Any], in_8_bits: bool, seed: int) -> None:
         super().__init__(groups, defaults)
         self._in_8_bits, self._seed = in_8_bits, seed

@@ -1,7 +1,7 @@
-"""Saving named stateful things as checkpoints, and restoring them. Call it all on every rank."""
+"""The manager."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +13,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 
-from launcher.checkpoint.copies import gathered, own_shards
-from launcher.checkpoint.identity import Identity
-from launcher.checkpoint.parts import Stateful
-from launcher.diagnostics import LauncherError, RunError
-from launcher.distributed.utils import all_gather_object, io_group, is_rank0
+from launcher.checkpoint.stateful import Stateful, gathered, own_shards
+from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, has_errors, warning
+from launcher.distributed.utils import all_gather_object, broadcast_object, io_group, is_rank0
 from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import (
     DESCRIPTION,
@@ -27,9 +25,60 @@ from launcher.runs.checkpoints import (
     list_checkpoints,
 )
 
+Identity = Mapping[str, Any]  # of JSON values
+ResumeCheck = Callable[[Checkpoint], Iterable[Diagnostic]]
+
+START_OVER = "choose another --output_dir, or pass --overwrite_output_dir to start over"
+
+
+def identity_errors(
+    identity: Identity, checkpoint: Checkpoint, assumed: Identity | None = None
+) -> Iterator[Diagnostic]:
+    """A key that the checkpoint lacks is newer than its release, and passes unless `assumed`."""
+    saved = {**(assumed or {}), **checkpoint.manifest()["identity"]}
+    for key, value in identity.items():
+        if saved.get(key, value) != value:
+            message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"
+            yield error("other-job", message, hint=START_OVER)
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    checkpoint: Checkpoint | None = None
+    damaged: tuple[Checkpoint, ...] = ()  # newer ones
+    remarks: tuple[Diagnostic, ...] = ()
+    branches: bool = False  # whether what the folder holds after the checkpoint must move aside
+
+
+def shared_damage(checkpoint: Checkpoint) -> str | None:
+    """Returns what is wrong with it. Call on every rank, if there are any: they share the work."""
+    share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return next(filter(None, all_gather_object(checkpoint.damage(*share))), None)
+
+
+def latest_valid(candidates: Sequence[Checkpoint], objections: ResumeCheck) -> ResumePoint:
+    """Changes nothing. Call on every rank, if there are any."""
+    damaged = {}
+    for checkpoint in broadcast_object(candidates):
+        if damage := shared_damage(checkpoint):
+            damaged[checkpoint] = f"{checkpoint.path.name} is damaged: {damage}"
+            continue
+        remarks = broadcast_object(list(objections(checkpoint)) if is_rank0() else [])
+        if has_errors(remarks):
+            raise LauncherError(*remarks)
+        passed = (
+            warning("damaged-checkpoint", f"{each}; passing over it") for each in damaged.values()
+        )
+        return ResumePoint(checkpoint, tuple(damaged), (*passed, *remarks))
+    if damaged:
+        message = f"no checkpoint to go on from is sound: {'; '.join(damaged.values())}"
+        hint = "put a copy of one in its place, or start anew in another --output_dir"
+        raise LauncherError.of("damaged-checkpoint", message, hint=hint)
+    return ResumePoint()
+
 
 @dataclass
-class CheckpointStore:
+class CheckpointManager:
     """Inside `with`, sharded checkpoints are written while training goes on."""
 
     folder: Path
@@ -100,7 +149,7 @@ class CheckpointStore:
     ) -> None:
         folder = checkpoint.partial
         with naming_the_cause(checkpoint):
-            writer = Writer(folder / TENSORS, self.watch)
+            writer = WatchedWriter(folder / TENSORS, self.watch)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_rank0():
@@ -132,7 +181,7 @@ class CheckpointStore:
                 old.remove()
 
 
-class Writer(dcp.FileSystemWriter):
+class WatchedWriter(dcp.FileSystemWriter):
     def __init__(self, folder: Path | str, watch: Watchdog) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
         self._watch = watch

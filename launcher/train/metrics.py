@@ -1,28 +1,143 @@
-"""Where a run's news goes: the terminal, the ranks' logs, metrics.jsonl and trackers."""
+"""A run's metrics, and where they go: the terminal, the logs, metrics.jsonl and the trackers."""
 
 import math
 import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import torch
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher import terminal
-from launcher.checkpoint.recording import record
+from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import as_a_folder_name
+from launcher.config.settings import Settings
+from launcher.diagnostics import spelled
 from launcher.distributed.utils import is_rank0
+from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.files import append_line
+from launcher.runs.folder import RunFolder
+from launcher.runs.listing import Run
+from launcher.session import record
 from launcher.streams import Expendable, flush_streams
-from launcher.train.preparation import PreparedRun
-from launcher.train.schedule import is_due
-from launcher.train.trackers import start_trackers
+from launcher.train.optimizer import is_due
+from launcher.train.setup import PreparedRun
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 _STEPS_FOR_THE_PACE = 200
+
+
+def peak_flops(gpu_name: str) -> float | None:
+    if "MIG" in gpu_name:  # a part of a GPU
+        return None
+    names = (name for name in _PEAK_TERAFLOPS if re.search(rf"{name}(?!\d)", gpu_name))
+    return next((1e12 * _PEAK_TERAFLOPS[name] for name in names), None)
+
+
+def flops_of(blueprint: ModelSpec, census: ModelStats, lengths: np.ndarray) -> float:
+    """Of training on rows of these lengths, as the PaLM paper counts them."""
+    config, lengths = blueprint.stored.config.get_text_config(), lengths.astype(float)
+    tied = getattr(config, "tie_word_embeddings", False)
+    lookup = 0 if tied else config.vocab_size * config.hidden_size
+    experts = max(getattr(config, key, None) or 1 for key in _EXPERT_COUNTS)
+    idle = 1 - (getattr(config, "num_experts_per_tok", None) or experts) / experts
+    multiplied = census.parameters - lookup - idle * census.in_experts
+    per_token = 4 * multiplied + 2 * min(census.trained, multiplied)
+    per_pair = 12 * config.num_hidden_layers * config.hidden_size
+    return per_token * lengths.sum() + per_pair * (lengths**2).sum()
+
+
+class Utilisation:
+    """Model FLOPs utilisation, for dense models on known GPUs."""
+
+    def __init__(self, blueprint: ModelSpec, census: ModelStats, device: torch.device) -> None:
+        config, settings = blueprint.stored.config.get_text_config(), blueprint.settings
+        is_dense = not any("experts" in key and value for key, value in vars(config).items())
+        known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
+        peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
+        self._peak = peak and peak * settings.num_processes
+        self.flops = partial(flops_of, blueprint, census)
+
+    def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
+        return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}
+
+
+@contextmanager
+def profiling(path: Path | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step. The trace holds the second step to the fourth."""
+    if path is None:
+        yield lambda: None
+        return
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
+        on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+    ) as trace:
+        yield trace.step
+
+
+def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe, done: int) -> list[Any]:
+    """Call it on the first rank, with so many steps `done`."""
+    values = {key: spelled(value) for key, value in (settings.values() | recipe.values()).items()}
+    trackers = []
+    for kind in dict.fromkeys(map(str.lower, recipe.report_to)):
+        folder.trackers.mkdir(parents=True, exist_ok=True)
+        arguments, variables = _set_up(kind, folder.trackers.absolute(), recipe, done)
+        for variable, value in variables.items():
+            os.environ.setdefault(variable, value)
+        trackers.append(tracker := LOGGER_TYPE_TO_CLASS[kind](**arguments))
+        tracker.start()
+        tracker.store_init_configuration(values)
+    return trackers
+
+
+def _set_up(
+    kind: str, place: Path, recipe: Recipe, done: int
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its arguments, and its variables unless they are set. Most call a project `run_name`."""
+    name = Run(Path(recipe.output_dir)).name
+    project = recipe.project or os.environ.get("WANDB_PROJECT") or "fsdp-launcher"
+    in_wandb = recipe.run_name or os.environ.get("WANDB_NAME") or name
+    here, usual = str(place), {"run_name": project}
+    known: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
+        "tensorboard": (
+            {"run_name": as_a_folder_name(recipe.run_name or ""), "logging_dir": here}
+            | {"purge_step": done and done + 1},  # hides what an earlier start logged after it
+            {},
+        ),
+        "wandb": (usual | {"name": in_wandb, "dir": os.environ.get("WANDB_DIR", here)}, {}),
+        "mlflow": (
+            {"experiment_name": project, "run_name": name, "logging_dir": here},
+            {"MLFLOW_TRACKING_URI": f"sqlite:///{place / 'mlflow.db'}"},
+        ),
+        "trackio": (usual | {"name": name}, {"TRACKIO_DIR": here}),
+        "swanlab": (usual | {"experiment_name": name, "logdir": here}, {}),
+        "aim": ({"run_name": name, "logging_dir": here, "experiment": project}, {}),
+        "dvclive": ({"dir": str(place / "dvclive"), "exp_name": name}, {}),
+        "clearml": (usual, {"CLEARML_TASK": name}),
+        "comet_ml": (usual, {"COMET_EXPERIMENT_NAME": name, "COMET_OFFLINE_DIRECTORY": here}),
+    }
+    return known.get(kind, (usual, {}))
 
 
 @contextmanager

@@ -1,0 +1,263 @@
+"""What the trainer saves and when: checkpoints, the final model, and the disk space that they need."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from launcher import terminal
+from launcher.checkpoint.manager import CheckpointManager, shared_damage
+from launcher.checkpoint.stateful import OptimizerState, gathered
+from launcher.config.recipe import Recipe
+from launcher.data.cache import TOKENS_VERSION
+from launcher.data.sampler import Position
+from launcher.diagnostics import Diagnostic, RunError, warning
+from launcher.distributed.device import DTYPES
+from launcher.distributed.utils import broadcast_object, io_group, is_rank0, serve_rank0
+from launcher.distributed.watchdog import Watchdog
+from launcher.model.assets import Provenance
+from launcher.model.save import (
+    OnDemand,
+    model_folder,
+    stays_in_fp32,
+    write_adapter,
+    write_afresh,
+    write_like_the_source,
+)
+from launcher.model.source import progress_of
+from launcher.model.spec import ModelSpec, ModelStats, SavedState
+from launcher.runs.checkpoints import Checkpoint, list_checkpoints
+from launcher.session import record
+from launcher.terminal import counted, size
+from launcher.train.evaluation import Best, checkpoint_of, damaged_best, lost_best
+from launcher.train.optimizer import checkpoint_bytes, is_due, steps_between
+from launcher.train.resume import model_config, trained_with
+from launcher.train.setup import PreparedRun
+from launcher.train.trainer import Trainer
+
+
+class Checkpointer:
+    def __init__(self, run: PreparedRun, learner: Trainer, watch: Watchdog) -> None:
+        folder = run.folder
+        self._recipe, self._learner, self._folder = run.recipe, learner, folder
+        self._last_save = time.monotonic()
+        self._places = [folder.checkpoints]  # where the best checkpoint may lie
+        self._evaluated, self._trained_with = run.data.evaluation, trained_with(run)
+        self._model_config = model_config(run)
+        self.best = Best.on(self._evaluated)
+        self.store = CheckpointManager(
+            folder.checkpoints,
+            {
+                "model": learner.weights,
+                "optimizer": OptimizerState(learner.model, learner.optimizer),
+            },
+            run.identity(),
+            watch,
+            sharded=run.placement.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
+            keep=run.recipe.save_total_limit,
+            describe=partial(describe, run, learner.draft.product),
+        )
+
+    def restore(
+        self, checkpoint: Checkpoint, origin: str | None, evaluate: Callable[[], float]
+    ) -> None:
+        """Restores all state. `origin` is the checkpoint that the run branched from."""
+        manifest = checkpoint.manifest()
+        self._places += [Path(origin).parent] if origin else []
+        self.best = Best.on(self._evaluated, manifest)
+        if self._recipe.load_best_model_at_end and (step := manifest.get("best", {}).get("step")):
+            self._take_over_the_best(step, evaluate)
+        self.store.restore(checkpoint)
+        if manifest["loss_scale"]:
+            self._learner.scaler.load_state_dict(manifest["loss_scale"])
+
+    def _take_over_the_best(self, step: int, evaluate: Callable[[], float]) -> None:
+        """On other evaluation data, the earlier best is evaluated again and so stays a rival."""
+        checkpoint = self._checkpoint_of(step)
+        if checkpoint and self.best.step:
+            return
+        if checkpoint and not shared_damage(checkpoint):
+            self.store.restore(checkpoint, "model")
+            self.best = self.best.after(step, evaluate())
+            return
+        self.best = Best(self.best.data)
+        if is_rank0():
+            message = f"the best step, {step}, has no checkpoint, so the search restarts"
+            terminal.report([warning("best-not-kept", message)])
+
+    def restore_best(self, position: Position) -> None:
+        """Restores the best step's weights, for the result. `position` is that of the run's end."""
+        if not (self._recipe.load_best_model_at_end and (step := self.best.step)):
+            return
+        checkpoint = self._checkpoint_of(step)
+        damage = shared_damage(checkpoint) if checkpoint else None
+        if damage or not checkpoint:
+            if not self._checkpoint_of(position.step):  # or the steps since the last would be lost
+                with self.store:
+                    self.save(position)
+            raise RunError(
+                damaged_best(checkpoint, damage) if checkpoint and damage else lost_best(step)
+            )
+        self.store.restore(checkpoint, "model")
+        record(self._folder, best_step=self.best.step, best_eval_loss=self.best.loss)
+        if is_rank0():
+            terminal.err.print(
+                f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
+            )
+            before = (self._folder.record() or {}).get("eval_on_start", {}).get("eval_loss")
+            if before and self.best.loss and before < self.best.loss:
+                message = f"no step beat the eval loss at the start, {before:.4f}"
+                terminal.report([warning("no-better", message, hint="lower --learning_rate")])
+
+    def _checkpoint_of(self, step: int) -> Checkpoint | None:
+        return broadcast_object(checkpoint_of(step, self._places))
+
+    @property
+    def is_time(self) -> bool:
+        """Whether `save_minutes` have passed since the last save, by this rank's own clock."""
+        return 0 < 60 * self._recipe.save_minutes <= time.monotonic() - self._last_save
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        """Whether this step is one to save, which every rank answers alike."""
+        recipe = self._recipe
+        return (
+            is_due(step, last_step, every=recipe.save_steps)
+            or (step == last_step and recipe.save_at_end)
+            or (step == self.best.step and recipe.load_best_model_at_end)
+        )
+
+    def save(self, position: Position) -> None:
+        began, place, product = time.monotonic(), asdict(position), self._learner.draft.product
+        seed = place.pop("seed")
+        facts = {
+            "position": place,
+            "seed": self._recipe.seed if seed is None else seed,
+            "tokens_version": TOKENS_VERSION,
+            "loss_scale": self._learner.scaler.state_dict(),
+            "save_dtype": self._recipe.save_dtype,
+            "saved_as": product.names if product.adapter_config else None,
+            "best": asdict(self.best),
+            "trained_with": self._trained_with,
+            "model_config": self._model_config,
+        }
+        self.store.save(
+            position.step, facts, self.best.step if self._recipe.load_best_model_at_end else None
+        )
+        self._last_save = time.monotonic()
+        pause = self._last_save - began
+        record(self._folder, last_save={"step": position.step, "pause_seconds": pause})
+
+
+def describe(run: PreparedRun, product: SavedState, folder: Path) -> None:
+    """Everything of a model folder but the weights."""
+    run.belongings.write(folder, with_config=product.adapter_config is None)
+    known = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)
+    known.write(folder)
+    if product.adapter_config:
+        product.adapter_config.save_pretrained(folder)
+
+
+def save_result(run: PreparedRun, learner: Trainer, watch: Watchdog) -> None:
+    product, stored, asked = (
+        learner.draft.product,
+        run.blueprint.stored,
+        DTYPES.get(run.recipe.save_dtype),
+    )
+    layout = None if product.adapter_config else run.layout
+    exact = (name for name in product.names if stays_in_fp32(learner.draft.base, name))
+    dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
+    usual = torch.float32 if product.adapter_config else asked or stored.stored_dtype
+    learner.optimizer.state.clear()  # room for the gathered weights
+    state = learner.weights.state_dict()
+
+    def gather(name: str) -> Any:
+        """By its saved name."""
+        part = {name: state[product.names[name]]}
+        return gathered(part, watch.beat_for_all, dtypes.get(name, usual)).get(name)
+
+    def write(fetch: Callable[[str], torch.Tensor]) -> None:
+        weights = OnDemand(product.names, fetch)
+        with watch.at_the_disk(), model_folder(run.folder.model) as folder:
+            describe(run, product, folder)
+            replace(Provenance.read(folder), trained_to=progress_of(run.folder)).write(folder)
+            if product.adapter_config:
+                write_adapter(folder, weights, asked)
+            elif layout:
+                terminal.report(write_like_the_source(folder, weights, layout, asked))
+            else:
+                saved = {live: name for name, live in product.names.items()}
+                write_afresh(
+                    folder, OnDemand(saved, lambda live: fetch(saved[live])), stored, usual
+                )
+            _carry_over(run.folder.model, folder)
+        run.folder.update_record(status="succeeded")
+        terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
+
+    serve_rank0(write, gather, io_group())
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """What the user has put beside an earlier result, such as its model card."""
+    for path in old.iterdir() if old.is_dir() else ():
+        is_ours = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
+        if is_ours or (new / path.name).exists() or not path.exists():
+            continue
+        if path.is_dir():
+            shutil.copytree(path, new / path.name)
+        else:
+            shutil.copy2(path, new)
+
+
+@dataclass(frozen=True)
+class DiskNeed:
+    checkpoint: int
+    checkpoints: int  # the most that are new at once
+    result: int
+
+    @classmethod
+    def of(cls, blueprint: ModelSpec, census: ModelStats, checkpoints: int) -> Self:
+        recipe = blueprint.recipe
+        usual = torch.float32 if recipe.lora_rank else blueprint.stored.stored_dtype
+        result = census.trained * DTYPES.get(recipe.save_dtype, usual).itemsize
+        return cls(checkpoint_bytes(blueprint, census), checkpoints, result)
+
+    @property
+    def total(self) -> int:
+        return self.checkpoints * self.checkpoint + self.result
+
+    def __str__(self) -> str:
+        kept = f"{counted(self.checkpoints, 'checkpoint')} of {size(self.checkpoint)}"
+        return f"{size(self.total)}: {kept}, and its result"
+
+
+def check_disk_holds(run: PreparedRun, start: Position) -> Iterator[Diagnostic]:
+    """A warning only: a disk may compress, and a run may end before it saves by the clock."""
+    folder, recipe = run.folder, run.recipe
+    place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
+    steps, there = range(start.step, run.last_step(start)), list_checkpoints(folder.checkpoints)
+    count = most_new_at_once(recipe, steps, len(there), by_the_clock=bool(recipe.save_minutes))
+    need = DiskNeed.of(run.blueprint, run.census, count)
+    if need.total > (free := shutil.disk_usage(place).free):
+        message = f"{place} has {size(free)} free, and the run may need {need}"
+        hint = "make room, lower --save_total_limit, or choose another --output_dir"
+        yield warning("disk-too-small", message, hint=hint)
+
+
+def most_new_at_once(recipe: Recipe, steps: range, there: int, *, by_the_clock: bool) -> int:
+    """`steps` count from 0, and `there` are the checkpoints that the run has already."""
+    limit, last = recipe.save_total_limit, steps.stop
+    every = steps_between(recipe.save_steps, last)
+    saves = (last - 1) // every - steps.start // every if every else 0
+    saves += recipe.save_at_end or is_due(last, last, every=every)
+    if recipe.load_best_model_at_end:
+        saves += len(steps) // steps_between(recipe.eval_steps, last)
+    if limit:  # the oldest goes only once a new one is complete
+        most = limit + 1 + recipe.load_best_model_at_end - min(there, limit)
+        saves = most if by_the_clock else min(saves, most)
+    return max(min(saves, len(steps)), 0)
