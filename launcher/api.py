@@ -16,9 +16,13 @@ from launcher.config.profile import read_profile
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError, Source, VerificationError, note, warning
-from launcher.launch import fitting
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request, in_this_process_alone, speaks_for_all
+from launcher.launch.request import (
+    find_accelerate_launch,
+    gather_request,
+    in_this_process_alone,
+    is_main_process,
+)
+from launcher.launch.subprocess import fit_in_a_child
 from launcher.runs.listing import Run
 
 if TYPE_CHECKING:
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from launcher.parallel.observe import Observation
-    from launcher.scripts.resumable import Resumable
+    from launcher.scripts.loop import Resumable
 
 __all__ = ["LauncherError", "Run", "Settings", "VerificationError"]
 
@@ -37,7 +41,7 @@ def fit(data: Any, profile: str | Path | None = None, **options: Any) -> Run:
     `options` are its flags. A refusal or a failure raises `LauncherError`. An interrupt saves a
     checkpoint, and is then raised, so that it also ends a loop of runs.
     """
-    return fitting.fit(data, profile, options)
+    return fit_in_a_child(data, profile, options)
 
 
 def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:
@@ -91,7 +95,7 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
         session.hear("api", request.script[-1])
         return Accelerator(**arguments)
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
-    if speaks_for_all():
+    if is_main_process():
         terminal.report(placement.asked.diagnostics)
     made = ShardingAccelerator(placement, **arguments)
     check_ranks_agree(placement.asked)
@@ -105,7 +109,7 @@ def verify(model: nn.Module, settings: Settings) -> Observation:
     from launcher.parallel import verify as verification
 
     verdict = verification.verify(model, place(settings, count_gpus()).settings)
-    if speaks_for_all():
+    if is_main_process():
         terminal.report(verdict.differences)
         for key in verdict.pending:
             message = f"{key} is not verified: it shows only in a training pass"
@@ -128,7 +132,7 @@ def resumable(
     `others` are saved too, such as a scheduler. Each has `state_dict` and `load_state_dict`.
     """
     from launcher.parallel.accelerator import ShardingAccelerator
-    from launcher.scripts.resumable import supervised_loop
+    from launcher.scripts.loop import supervised_loop
 
     if not (isinstance(accelerator, ShardingAccelerator) and accelerator.trained):
         hint = "make it with launcher.accelerator(), or under `launcher run`, and prepare the model"
@@ -153,4 +157,4 @@ def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolutio
 
 def _session() -> Any:
     """That of `launcher run`, if we are in one. Importing its module would import torch."""
-    return getattr(sys.modules.get("launcher.scripts.session"), "current", None)
+    return getattr(sys.modules.get("launcher.scripts.runner"), "current", None)

@@ -15,7 +15,7 @@ else:
 for name in [
     "launcher.launch.training",
     "launcher.launch.doctoring",
-    "launcher.launch.scripting",
+    "launcher.scripts.runner",
     "launcher.cli.train",
     "launcher.planning.auto",
     "launcher.planning.describing",

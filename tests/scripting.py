@@ -14,8 +14,8 @@ from processes import launcher, metrics, record, until
 from pytest import approx
 from transformers import Trainer, trainer
 
-from launcher.launch import start
-from launcher.scripts import session
+from launcher.launch import agent
+from launcher.scripts import runner
 
 
 class At:
@@ -44,7 +44,7 @@ def stop_in(step, number=signal.SIGUSR1):
 def stop_now(number=signal.SIGUSR1):
     """Signals the launcher, and waits until that has passed it on."""
     os.kill(os.getppid(), number)
-    until(lambda: session.current.interruptions.signal)
+    until(lambda: runner.current.interruptions.signal)
 
 
 def kill_while_saving(step):
@@ -58,7 +58,7 @@ class Forked:
 
     def __call__(self):
         torch.set_num_threads(1)
-        start._can_fork = lambda _: True
+        agent._can_fork = lambda _: True
         trainer.Accelerator = lambda **given: accelerate.Accelerator(**given)  # imported too early
         if self.fault:
             self.fault()

@@ -26,7 +26,7 @@ from launcher.config.profile import profile_text, shipped_profiles
 from launcher.config.recipe_rules import split_batch
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
-from launcher.launch.advice import leaner_flags
+from launcher.launch.rank import leaner_flags
 from launcher.planning.hardware import _host_memory
 from launcher.planning.measuring import tracking
 from launcher.train.trainer import Trainer

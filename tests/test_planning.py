@@ -17,11 +17,11 @@ from training import STRATEGIES, assert_sharded, learner_of, prepared, sharding
 
 import launcher as api
 from launcher.cli import main
+from launcher.launch import subprocess
 from launcher.model.build import build_model
 from launcher.model.load import meta_weights
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.stored import StoredModel
-from launcher.planning import trials
 from launcher.planning.estimate import Planner
 from launcher.planning.measuring import peak_of_a_step
 from launcher.planning.tracing import fake_ranks
@@ -268,7 +268,7 @@ def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, mo
         done = launcher(*command[3:], env=env, before=_starve if starved else None)
         return SimpleNamespace(returncode=done.status)
 
-    monkeypatch.setattr(trials, "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr(subprocess, "subprocess", SimpleNamespace(run=run))
     words = [
         pairs,
         "--model",

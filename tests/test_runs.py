@@ -194,7 +194,7 @@ def test_each_fit_in_one_folder_keeps_its_own_result(model, pairs, tmp_path):
 def test_a_fit_that_is_stopped_before_it_begins_shows_no_earlier_run(tmp_path, monkeypatch):
     earlier = {"format_version": 1, "status": "succeeded", "launch_id": "1@1"}
     (tmp_path / "run.json").write_text(json.dumps(earlier))
-    monkeypatch.setattr("launcher.launch.fitting._CHILD", f"exit({128 + signal.SIGTERM})")
+    monkeypatch.setattr("launcher.launch.subprocess._CHILD", f"exit({128 + signal.SIGTERM})")
     with pytest.raises(api.LauncherError, match="before the run began"):
         api.fit("data.txt", model="a/b", output_dir=tmp_path, overwrite_output_dir=True)
 

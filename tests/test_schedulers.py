@@ -14,7 +14,7 @@ from launcher.cli import main
 from launcher.cli.train import parse, read_job
 from launcher.config.resolve import resolve
 from launcher.config.topology import check_gpus
-from launcher.launch.slurm import slurm_facts
+from launcher.launch.request import slurm_facts
 
 
 @pytest.fixture

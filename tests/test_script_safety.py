@@ -30,7 +30,7 @@ from launcher.scripts.job import (
     require_the_same_job,
 )
 from launcher.scripts.trainer_checkpoints import STATE, TrainerCheckpoint
-from launcher.scripts.trainer_resuming import choose, refuse_what_cannot_resume
+from launcher.scripts.trainer_resume import choose, refuse_what_cannot_resume
 
 
 def loop(out, device, options):

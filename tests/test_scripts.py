@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import launcher as api
 from launcher.config.resolve import Request, resolve_leniently
-from launcher.launch.accelerate_launch import read_launch
-from launcher.launch.request import gather_request
+from launcher.launch.request import gather_request, read_launch
 
 pytestmark = pytest.mark.ranks
 

@@ -9,8 +9,8 @@ import pytest
 
 import launcher
 from launcher.distributed.watchdog import Stall, blame
-from launcher.launch import failures, lookout
-from launcher.launch.work import Work
+from launcher.launch import hang_monitor, rank
+from launcher.launch.rank import Work
 from launcher.runs.folder import RunFolder
 
 WAITS = Stall("1", 60, "nccl:all_reduce number 7", ["loop.py:1 in step"])
@@ -49,10 +49,10 @@ def hang(folder):
 def start_in(folder):
     """A start of the ranks, and how it judges an exit status of rank 0."""
     work = Work(lambda: 0, launcher.resolve(num_processes=1), "cpu", folder)
-    watching = lookout.Lookout(work, "1", {0: os.getpid()})
+    watching = hang_monitor.HangMonitor(work, "1", {0: os.getpid()})
 
     def judge(status):
-        return watching.explain(failures.from_exit(status, 0, work, is_starved=False), [])
+        return watching.explain(rank.from_exit(status, 0, work, is_starved=False), [])
 
     return watching, judge
 
@@ -80,7 +80,7 @@ def test_a_hang_is_seen_in_a_log_that_was_started_afresh(tmp_path):
 
 def test_a_scripts_earlier_hang_is_known_once_it_names_its_folder(tmp_path, monkeypatch):
     clock, folders = [0.0], [RunFolder(tmp_path / "unknown")]
-    monkeypatch.setattr(lookout, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(hang_monitor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     hang(own := RunFolder(tmp_path / "run"))
     watching, judge = start_in(lambda: folders[-1])
     folders.append(own)

@@ -8,7 +8,7 @@ from launcher.config.resolve import resolve
 from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.extras import import_extra
-from launcher.planning.trials import Trial, run_trial
+from launcher.launch.subprocess import Trial, run_trial
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import draw
 

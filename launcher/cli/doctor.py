@@ -5,9 +5,12 @@ from launcher import terminal
 from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request, speaks_for_all
-from launcher.launch.slurm import adopt_slurm_task
+from launcher.launch.request import (
+    adopt_slurm_task,
+    find_accelerate_launch,
+    gather_request,
+    is_main_process,
+)
 from launcher.process import without_garbage_collection
 from launcher.runs.files import as_json
 
@@ -31,13 +34,13 @@ def main(words: list[str]) -> int:
             from launcher.launch.doctoring import doctor
         report = doctor(request, args.output_dir, shows_findings=not args.json)
     except LauncherError as refusal:
-        if "--json" in words and speaks_for_all():
+        if "--json" in words and is_main_process():
             print(
                 as_json({"checks": [], "diagnostics": [d.to_json() for d in refusal.diagnostics]})
             )
         raise
     settings = report.placement.asked
-    if args.json and speaks_for_all():
+    if args.json and is_main_process():
         said = {
             "checks": [{"name": name, **asdict(each)} for name, each in report.findings.items()],
             "diagnostics": [each.to_json() for each in settings.diagnostics],
@@ -45,7 +48,7 @@ def main(words: list[str]) -> int:
             "settings": settings.values(),
         }
         print(as_json(said, indent=2))
-    elif speaks_for_all():
+    elif is_main_process():
         counts = Counter(each.status for each in report.findings.values())
         terminal.out.print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")))
     return report.status

@@ -10,8 +10,7 @@ from launcher.config.recipe_rules import split_batch
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.topology import check_gpus, choose_device, count_gpus_without_torch
 from launcher.diagnostics import Diagnostic, LauncherError, has_errors, note, spelled
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request, speaks_for_all
+from launcher.launch.request import find_accelerate_launch, gather_request, is_main_process
 from launcher.redaction import redact
 
 
@@ -27,11 +26,11 @@ def main(words: list[str]) -> int:
     except LauncherError as refusal:
         diagnostics = list(refusal.diagnostics)
 
-    if speaks_for_all() and "--json" in words:
+    if is_main_process() and "--json" in words:
         values = {part: each.to_json() for part, each in shown.items()}
         listed = [found.to_json() for found in diagnostics]
         print(redact(json.dumps({"settings": {}, **values, "diagnostics": listed}, indent=2)))
-    elif speaks_for_all():
+    elif is_main_process():
         for part, each in () if has_errors(diagnostics) else shown.items():
             print_values(each, only_given=part == "recipe")
         terminal.report(diagnostics)

@@ -24,8 +24,7 @@ from launcher.config.recipe_rules import (
 )
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.diagnostics import LauncherError, Source, did_you_mean_path, has_errors
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request
+from launcher.launch.request import find_accelerate_launch, gather_request
 from launcher.model.hub import refuse_a_wrong_path
 from launcher.runs.saved import (
     earlier_record,

@@ -5,9 +5,7 @@ from launcher.cli.parser import Arguments, Parser
 from launcher.config.recipe import RECIPE
 from launcher.config.resolve import resolve
 from launcher.diagnostics import LauncherError, error
-from launcher.launch.accelerate_launch import find_accelerate_launch
-from launcher.launch.request import gather_request
-from launcher.launch.slurm import adopt_slurm_task
+from launcher.launch.request import adopt_slurm_task, find_accelerate_launch, gather_request
 from launcher.streams import outliving_the_screen
 
 
@@ -25,12 +23,13 @@ def main(words: list[str]) -> int:
     if not (args.module or Path(args.rest[0]).exists()):
         raise LauncherError.of("no-script", f"there is no script at {args.rest[0]}")
 
-    from launcher.launch.scripting import run
-    from launcher.scripts.runner import Script
+    from launcher.scripts.runner import Script, launch_script
 
     with outliving_the_screen():
         wishes = bool(own.get("resume")), own.get("save_minutes") or 0.0
-        return run(Script(args.rest[0], tuple(args.rest[1:]), args.module, *wishes), request)
+        return launch_script(
+            Script(args.rest[0], tuple(args.rest[1:]), args.module, *wishes), request
+        )
 
 
 def parse(words: list[str]) -> Arguments:

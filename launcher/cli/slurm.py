@@ -11,9 +11,8 @@ from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, Task
 from launcher.config.resolve import Request
 from launcher.diagnostics import LauncherError, did_you_mean, warning
-from launcher.launch.allocation import RESERVED, allocate
-from launcher.launch.batch_script import batch_script
 from launcher.launch.request import gather_request
+from launcher.launch.sbatch import RESERVED, allocate, batch_script
 
 _COMMANDS = ("train", "pretrain", "run", "doctor")
 _USUAL = {  # for the help; any other option of sbatch is taken too

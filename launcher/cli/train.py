@@ -9,8 +9,7 @@ from launcher.cli.parser import Arguments, Parser
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, LauncherError
-from launcher.launch.request import speaks_for_all
-from launcher.launch.slurm import adopt_slurm_task
+from launcher.launch.request import adopt_slurm_task, is_main_process
 from launcher.process import without_garbage_collection
 from launcher.runs.files import check_can_be_made
 from launcher.streams import outliving_the_screen
@@ -46,7 +45,7 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
     done = dry_run(task, request, recipe, args.dry_run_rows, arranged_here)
     if args.json:
         _print_json(done.audit, done.diagnostics)
-    elif speaks_for_all():
+    elif is_main_process():
         terminal.report(done.diagnostics)
         show_audit(done.audit, done.run.tokenizer)
         print_values(done.run.placement.asked, only_given=True)
@@ -55,7 +54,7 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
 
 
 def _print_json(audit: dict[str, Any], diagnostics: Iterable[Diagnostic]) -> None:
-    if speaks_for_all():
+    if is_main_process():
         print(json.dumps({"diagnostics": [found.to_json() for found in diagnostics], **audit}))
 
 

@@ -1,22 +1,27 @@
-"""Our torch elastic agent. Elastic does the ranks' numbers and the restarts.
+"""Starting this machine's ranks on torch elastic, and waiting for them.
 
 Its stock agent ends a failed group with SIGTERM, which to our ranks means "save first", gives a
 stop 30 seconds, and keeps the cause of a failure to itself.
 """
 
+import logging
+import multiprocessing
 import os
 import pickle
 import signal
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -24,19 +29,18 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerSpec,
     WorkerState,
 )
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from launcher import terminal
 from launcher.diagnostics import error, note, warning
-from launcher.launch import failures
-from launcher.launch.lookout import Lookout
-from launcher.launch.machines import MeetingPoint
-from launcher.launch.neighbours import SECONDS_TO_SUSPECT, Neighbours
-from launcher.launch.rank import run_own_rank, tell
-from launcher.launch.work import Work
-from launcher.runs.failure import Failure
+from launcher.launch.hang_monitor import HangMonitor
+from launcher.launch.rank import Work, from_exit, kills_for_memory, run_own_rank, tell
+from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, Neighbours, Rendezvous
+from launcher.runs.failure import Failure, leave_report
 from launcher.session import close_record, record_warnings
-from launcher.signals import STOP_SIGNALS
+from launcher.signals import STOP_SIGNALS, catching_stop_signals
 from launcher.streams import tell_the_keyboard
 
 _SECONDS_FOR_LAST_WORDS = 1.0
@@ -48,7 +52,7 @@ class Agent(SimpleElasticAgent):
         spec: WorkerSpec,
         work: Work,
         leaner: Iterator[Work],
-        point: MeetingPoint,
+        point: Rendezvous,
         context: Any,
         reports: Path,
     ) -> None:
@@ -84,7 +88,7 @@ class Agent(SimpleElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
-        self.failure, self._kills_before = None, failures.kills_for_memory()
+        self.failure, self._kills_before = None, kills_for_memory()
         self._others = Neighbours(self._point, self._attempt)
         shared = {
             "MASTER_ADDR": worker_group.master_addr,
@@ -105,7 +109,7 @@ class Agent(SimpleElasticAgent):
             process.start()
             self._ranks[worker.global_rank] = process
         pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
-        self._lookout = Lookout(self._work, str(shared["MASTER_PORT"]), pids)
+        self._lookout = HangMonitor(self._work, str(shared["MASTER_PORT"]), pids)
         return {each.local_rank: pids[each.global_rank] for each in worker_group.workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -177,8 +181,8 @@ class Agent(SimpleElasticAgent):
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._report(rank).exists():
             return pickle.loads(self._report(rank).read_bytes())
-        is_starved = self._work.device == "cpu" and failures.kills_for_memory() > self._kills_before
-        return failures.from_exit(code, rank, self._work, is_starved=is_starved)
+        is_starved = self._work.device == "cpu" and kills_for_memory() > self._kills_before
+        return from_exit(code, rank, self._work, is_starved=is_starved)
 
     def _exit_barrier(self) -> None:
         """`_monitor_workers` has waited for the other machines, where a signal can end it."""
@@ -213,3 +217,79 @@ def _wait(condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    failure: Failure | None = None
+
+
+def start_ranks(work: Work, point: Rendezvous, leaner: Iterable[Work] = ()) -> Outcome:
+    """`leaner` is what to try, in turn, each time that a rank runs out of memory."""
+    settings = work.settings
+    if not settings.debug:
+        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.CRITICAL)
+    context = multiprocessing.get_context("fork" if _can_fork(work) else "spawn")
+    with tempfile.TemporaryDirectory() as reports:
+        agent = Agent(_worker_spec(work, point), work, iter(leaner), point, context, Path(reports))
+        point.gather("ready", True)
+        # Until now, a machine's pulse may have waited for its tokenizer.
+        point.line.patience = min(max(settings.join_timeout, 10), 120, settings.hang_timeout)
+        with catching_stop_signals(agent.request_stop):
+            result = agent.run()
+    if agent.failure or agent.signal or result.is_failed():
+        agent.close_record()
+    else:
+        agent.record_warnings()
+    if agent.failure:
+        tell(agent.failure)
+        leave_report(agent.failure)
+        return Outcome(agent.failure.status, agent.failure)
+    if agent.signal:
+        return Outcome(128 + agent.signal)
+    return Outcome(int(result.is_failed()))
+
+
+class _StaticRendezvous(StaticTCPRendezvous):
+    """The roll call has numbered the machines already."""
+
+    def __init__(self, point: Rendezvous) -> None:
+        super().__init__(point.host, point.port, point.machine, point.machines, "launcher", 0)
+        self._line: Any = point.line
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        first_rank = RendezvousStoreInfo(self.master_addr, self.master_port)
+        return RendezvousInfo(self._line, self.rank, self.world_size, first_rank)
+
+
+def _worker_spec(work: Work, point: Rendezvous) -> WorkerSpec:
+    return WorkerSpec(
+        role="rank",
+        local_world_size=work.settings.ranks_per_machine,
+        entrypoint=run_own_rank,
+        rdzv_handler=_StaticRendezvous(point),
+        max_restarts=work.settings.max_restarts,
+        monitor_interval=0.05,
+    )
+
+
+def _can_fork(work: Work) -> bool:
+    """Forked ranks need not import torch and transformers again. macOS does not fork safely."""
+    if not (work.inherits_imports and sys.platform == "linux"):
+        return False
+    if work.device == "cpu":
+        return True
+    probe = multiprocessing.get_context("fork").Process(target=_exit_unless_cuda_starts)
+    probe.start()
+    probe.join()
+    return probe.exitcode == 0
+
+
+def _exit_unless_cuda_starts() -> None:
+    """It cannot, if any import has touched CUDA in the parent."""
+    try:
+        torch.cuda.init()
+    except RuntimeError:
+        sys.exit(1)

@@ -23,11 +23,10 @@ from launcher.doctor.findings import Finding
 from launcher.doctor.memory import plan_the_peaks
 from launcher.doctor.patient import Patient
 from launcher.doctor.specimen import Specimen, for_the_specimen
-from launcher.launch.machines import meeting
-from launcher.launch.rank import run_as_anothers_rank
-from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import Outcome, start_ranks
-from launcher.launch.work import Work
+from launcher.launch.agent import Outcome, start_ranks
+from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.rendezvous import rendezvous
+from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.parallel.verify import check_ranks_agree
 from launcher.quiet import quiet_libraries
 
@@ -42,8 +41,8 @@ class Report:
 def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -> Report:
     asked = place_request(with_this_machines_gpus(request))
     settings, remarks = for_the_specimen(asked.asked)
-    placement, shows = replace(asked, asked=settings), shows_findings and speaks_for_all()
-    if speaks_for_all():
+    placement, shows = replace(asked, asked=settings), shows_findings and is_main_process()
+    if is_main_process():
         terminal.report([*settings.diagnostics, *remarks])
     torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
     with _scratch(output_dir or (Path() if settings.num_machines > 1 else None)) as folder:
@@ -63,13 +62,13 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
     def work() -> Work:
         with quiet_libraries(debug=settings.debug, progress=False):
             specimen = Specimen.write(folder, placement)
-            planned = plan_the_peaks(specimen) if speaks_for_all() else []
+            planned = plan_the_peaks(specimen) if is_main_process() else []
         main = partial(_examine_here, Patient(specimen, folder, planned), shows)
         return Work(main, settings, placement.device, inherits_imports=True)
 
     if ranks_are_running():
         return Outcome(run_as_anothers_rank(work()))
-    with meeting(settings) as point:
+    with rendezvous(settings) as point:
         return start_ranks(work(), point)
 
 

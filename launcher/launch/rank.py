@@ -1,26 +1,140 @@
-"""The life of a rank's process, under our launcher or another."""
+"""The life of a rank's process: the work that it is given, and how its failure is told."""
 
+import math
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from launcher import terminal
-from launcher.diagnostics import Diagnostic
-from launcher.launch.failures import from_exception
-from launcher.launch.work import Work
+from launcher.config.recipe import Recipe
+from launcher.config.recipe_rules import BEYOND_SPLITTING, GRAD_ACCUM, MICRO_BATCH
+from launcher.config.resolve import is_the_users
+from launcher.config.settings import OFFLOAD, RECOMPUTED_SHARE, STRATEGY, WRAP_POLICY, Settings
+from launcher.config.topology import Device
+from launcher.diagnostics import Diagnostic, error
 from launcher.process import follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
+from launcher.runs.folder import RunFolder
 from launcher.signals import STOP_SIGNALS
 from launcher.streams import flush_streams, outliving_the_screen
 
+_KERNEL_COUNTS = Path("/proc/vmstat")
+
 _SECONDS_FOR_RANK_0_TO_SPEAK = 20
+
+
+@dataclass(frozen=True)
+class Work:
+    main: Callable[[], int]  # returns the exit status
+    settings: Settings
+    device: Device
+    folder: Callable[[], RunFolder] | None = None  # a script's is known only once it runs
+    inherits_imports: bool = False  # whether ranks may be forked
+    advice: str | None = None  # for a lack of memory, if the settings alone cannot give it
+    backs_off: bool = False
+
+    def log_of(self, rank: int) -> Path | None:
+        return self.folder().log(rank) if self.folder else None
+
+    @property
+    def for_a_lack_of_memory(self) -> str:
+        return self.advice or leaner_flags(self.settings, self.device)
+
+
+def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = None) -> str:
+    """Without a recipe, they are for a script."""
+    flags = _leaner_settings(settings, device)
+    if recipe is None:
+        others = "a smaller batch with more accumulation, LoRA, or more ranks"
+        return f"try {flags}, or {others}" if flags else f"try {others}"
+    tries = [each for each in (flags, _smaller_passes(recipe, settings.data_ranks)) if each]
+    if not tries:
+        return f"try {BEYOND_SPLITTING}"
+    return f"try {', or '.join(tries)}; --profile auto finds what fits by itself"
+
+
+def _leaner_settings(settings: Settings, device: Device) -> str | None:
+    gathers_less = settings.mesh.replicas > 1 or not settings.fsdp_sharding_strategy.reshards
+    if gathers_less and settings.data_ranks > 1:
+        is_off = not settings.use_fsdp and settings.given("use_fsdp")
+        return "--use_fsdp true " * is_off + f"--{STRATEGY} FULL_SHARD"
+    wrapping = f"--{WRAP_POLICY} TRANSFORMER_BASED_WRAP " * (
+        settings.fsdp_auto_wrap_policy == "NO_WRAP"
+    )
+    if not settings.fsdp_activation_checkpointing:
+        return f"{wrapping}--gradient_checkpointing true"
+    if settings.fsdp_activation_checkpointing_fraction < 1:
+        return f"--{RECOMPUTED_SHARE} 1"
+    return f"--{OFFLOAD} true" if device == "cuda" and not settings.fsdp_offload_params else None
+
+
+def _smaller_passes(recipe: Recipe, data_ranks: int) -> str | None:
+    rows, passes = recipe.batch_size, recipe.gradient_accumulation_steps
+    if rows == 1:
+        return None
+    if recipe.global_batch_size and not is_the_users(recipe, GRAD_ACCUM):
+        return f"--{MICRO_BATCH} {rows // 2}"
+    if recipe.global_batch_size and not is_the_users(recipe, MICRO_BATCH):
+        own_rows = math.ceil(recipe.global_batch_size / data_ranks)
+        return f"--{GRAD_ACCUM} {math.ceil(own_rows / (rows // 2))}"
+    times = next(each for each in range(2, rows + 1) if rows % each == 0)
+    return f"--{MICRO_BATCH} {rows // times} --{GRAD_ACCUM} {times * passes}"
+
+
+def from_exception(raised: BaseException, rank: int, work: Work) -> Failure:
+    failure, log = Failure.of(raised, rank, work.settings.machine_of(rank)), work.log_of(rank)
+    if not failure.stack:
+        return failure
+    if log and log.exists():
+        try:
+            with log.open("a", encoding="utf-8") as file:
+                file.write(failure.stack)
+            failure = replace(failure, stack="")
+        except OSError:  # the disk is full, so the stack goes to the screen
+            log = None
+    hint = work.for_a_lack_of_memory if failure.code == "out-of-memory" else None
+    return replace(
+        failure, diagnostics=(error(failure.code, f"{failure}{see_the_log(log)}", hint=hint),)
+    )
+
+
+def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
+    """For a rank that ended without a word. `is_starved` if the system has killed for memory."""
+    settings, log = work.settings, work.log_of(rank)
+    machine = settings.machine_of(rank)
+    if code > 0:
+        found = error("rank-failed", f"rank {rank} exited with status {code}{see_the_log(log)}")
+        return Failure(code, (found,), rank, machine)
+    name = signal.Signals(-code).name
+    message = f"rank {rank} was killed by {name}{see_the_log(log)}"
+    found = error("rank-crashed", message)
+    if -code == signal.SIGKILL and is_starved:
+        message = f"the system killed rank {rank} for a lack of memory{see_the_log(log)}"
+        found = error("out-of-memory", message, hint=work.for_a_lack_of_memory)
+    elif -code == signal.SIGKILL:
+        hint = f"if the system ran out of memory, {work.for_a_lack_of_memory}"
+        found = error("rank-killed", message, hint=hint)
+    return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
+
+
+def kills_for_memory() -> int:
+    """Linux's count, since it started."""
+    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
+
+
+def see_the_log(log: Path | None) -> str:
+    return f"\n  log: {log}" if log and log.exists() else ""
 
 
 def run_own_rank(

@@ -1,17 +1,36 @@
-"""Collecting the layers of this process: its profile, its flags, its shell and its ranks."""
+"""Collecting this process's layers: profile, flags, shell, and `accelerate launch` or SLURM above it.
+
+Its workers get no path to the profile, and the same environment for a typed default as for an
+omitted key. So we read its command line, with its own parser.
+"""
 
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from launcher.config.layers import Layer
 from launcher.config.profile import is_auto, read_environment, read_profile, users_variables
 from launcher.config.resolve import Request, auto_layer
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Origin, Source, warning
-from launcher.launch.accelerate_launch import AccelerateLaunch, looks_launched_by_accelerate
-from launcher.launch.slurm import slurm_facts
+
+_ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli", "accelerate_cli.py")
+_ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
+# These concern accelerate's own process, which has applied them.
+_ITS_OWN = {"config_file", "quiet", "module", "no_python", "tee", "log_dir", "role", "rdzv_conf"}
+_FOR_THE_TRAINER = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+}
+
+_FIRST_PORT, _PORTS = 20_000, 10_000
+_PSEUDO_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell count from here
 
 _TORCHRUN_FACTS = {
     "num_processes": "WORLD_SIZE",
@@ -22,11 +41,136 @@ _TORCHRUN_FACTS = {
 }
 
 
+_ITS_OWN |= {"monitor_interval", "num_cpu_threads_per_process", "use_parallelism_config"}
+_ITS_OWN |= {"training_script", "training_script_args", "multi_gpu"}
+
+
+@dataclass(frozen=True)
+class AccelerateLaunch:
+    profile: Path | None
+    flags: Layer
+    training_flags: list[tuple[str, Any, str]]  # accelerate passes them to DeepSpeed alone
+    variables: dict[str, str]  # of the user's shell
+
+
+def looks_launched_by_accelerate() -> bool:
+    exported = ("BACKEND", "MODE", "USE_FULLGRAPH", "USE_REGIONAL_COMPILATION")
+    return all(f"ACCELERATE_DYNAMO_{name}" in os.environ for name in exported)
+
+
+def find_accelerate_launch() -> AccelerateLaunch | None:
+    try:
+        for process in psutil.Process().parents()[:2]:
+            if (arguments := _launch_arguments(process.cmdline())) is not None:
+                return read_launch(arguments, Path(process.cwd()), process.environ())
+    except psutil.Error:  # a parent that we may not inspect is not our launcher
+        pass
+    return None
+
+
+def _launch_arguments(command: list[str]) -> list[str] | None:
+    for index, (word, following) in enumerate(pairwise(command[:6])):
+        if Path(word).name in _ACCELERATE and following == "launch":
+            return command[index + 2 :]
+        if Path(word).name in _ACCELERATE_LAUNCH:
+            return command[index + 1 :]
+    return None
+
+
+def read_launch(arguments: list[str], folder: Path, variables: dict[str, str]) -> AccelerateLaunch:
+    from accelerate.commands.config.config_args import default_config_file
+    from accelerate.commands.launch import launch_command_parser
+
+    args = launch_command_parser().parse_args(arguments)
+    profile = args.config_file
+    if profile is None and Path(default_config_file).is_file() and not args.cpu:
+        profile = default_config_file
+
+    flags, training_flags = Layer(Source.COMMAND_LINE, KEYS_BY_ANY_NAME), []
+    for name in sorted(getattr(args, "nondefault", set()) - _ITS_OWN):
+        value, origin = getattr(args, name), Origin(Source.COMMAND_LINE, f"--{name}")
+        if name in _FOR_THE_TRAINER:
+            training_flags.append((_FOR_THE_TRAINER[name], value, origin.name))
+        elif name in KEYS_BY_ANY_NAME:
+            flags.read(name, value, origin)
+        else:
+            message = f"--{name} belongs to another back end, and would have no effect"
+            flags.refuse("unsupported", message, origin, hint="leave it out")
+    if args.multi_gpu and _asks_for_fsdp(profile, folder, flags):
+        message = "--multi_gpu makes accelerate drop FSDP, and FSDP is asked for"
+        hint = "leave it out to shard; to run unsharded, pass --use_fsdp false after our command"
+        flags.refuse("conflict", message, Origin(Source.COMMAND_LINE, "--multi_gpu"), hint=hint)
+    return AccelerateLaunch(profile and folder / profile, flags, training_flags, variables)
+
+
+def _asks_for_fsdp(profile: str | None, folder: Path, flags: Layer) -> bool:
+    in_profile = profile and read_profile(folder / profile).get("distributed_type") == "FSDP"
+    return bool(in_profile) or any(key.startswith("fsdp_") for key in flags.entries)
+
+
+def slurm_facts() -> dict[str, tuple[str, str]]:
+    """Settings that `srun` has fixed, each with the variable that says so."""
+    environ = os.environ
+    step = environ.get("SLURM_STEP_ID", "")
+    if not step.isdigit() or int(step) >= _PSEUDO_STEPS or "SLURM_STEP_NUM_NODES" not in environ:
+        return {}
+    if _is_typed_in_a_shell():
+        return {}
+    facts = {
+        "num_machines": (environ["SLURM_STEP_NUM_NODES"], "SLURM_STEP_NUM_NODES"),
+        "machine_rank": (environ["SLURM_NODEID"], "SLURM_NODEID"),
+    }
+    machines, tasks = int(facts["num_machines"][0]), int(environ.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1:
+        facts["main_process_ip"] = (
+            first_host(environ["SLURM_STEP_NODELIST"]),
+            "SLURM_STEP_NODELIST",
+        )
+    if tasks > machines:  # each task is a rank
+        facts["num_processes"] = (str(tasks), "SLURM_STEP_NUM_TASKS")
+    return facts
+
+
+def adopt_slurm_task() -> None:
+    """When `srun` starts one task for each rank, give this one torchrun's variables."""
+    facts = slurm_facts()
+    if "num_processes" in facts and "RANK" not in os.environ:
+        os.environ["RANK"] = os.environ["SLURM_PROCID"]
+        os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+        os.environ["WORLD_SIZE"] = facts["num_processes"][0]
+        os.environ.setdefault("MASTER_ADDR", facts["main_process_ip"][0])
+        os.environ.setdefault("MASTER_PORT", str(job_port()))
+
+
+def job_port() -> int | None:
+    """The same on every machine of a job, and unlikely to be another job's."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return _FIRST_PORT + int(job) % _PORTS if job else None
+
+
+def first_host(node_list: str) -> str:
+    """`gpu[03-05,09],login1` gives `gpu03`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _is_typed_in_a_shell() -> bool:
+    """As under `srun -n 4 --pty bash`, where no other task will run this command."""
+    if not ("SLURM_PTY_PORT" in os.environ or os.isatty(0)):
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        # An srun from that shell passes the variable on, and gives its tasks no terminal.
+        is_nested = "slurmstepd" in psutil.Process(task.ppid()).name() and not task.terminal()
+        return not (task.pid == os.getpid() or is_nested or "-c" in task.cmdline()[1:3])
+    except (KeyError, ValueError, psutil.Error):
+        return os.environ.get("SLURM_PROCID", "0") == "0"
+
+
 def ranks_are_running() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
 
 
-def speaks_for_all() -> bool:
+def is_main_process() -> bool:
     return not ranks_are_running() or os.environ["RANK"] == "0"
 
 

@@ -14,12 +14,10 @@ from launcher.config.resolve import Request, pinned_settings_hint
 from launcher.data.sampler import Position
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
-from launcher.launch.advice import leaner_flags
-from launcher.launch.machines import MeetingPoint, meeting
-from launcher.launch.rank import run_as_anothers_rank
-from launcher.launch.request import ranks_are_running, speaks_for_all
-from launcher.launch.start import start_ranks
-from launcher.launch.work import Work
+from launcher.launch.agent import start_ranks
+from launcher.launch.rank import Work, leaner_flags, run_as_anothers_rank
+from launcher.launch.rendezvous import Rendezvous, rendezvous
+from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.quiet import quiet_libraries
 from launcher.runs.folder import RunFolder
 from launcher.train.dry_run import audit, size_of_the_run
@@ -38,7 +36,7 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
         )
         return run_as_anothers_rank(preparing)
 
-    with meeting(placement.asked) as point:
+    with rendezvous(placement.asked) as point:
         if point.machines == 1:  # for a quick answer; the ranks check again under the lock
             check_folder_is_free(RunFolder(Path(recipe.output_dir)), intent_of(recipe))
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
@@ -47,7 +45,7 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
 
 
 def _tries(
-    task: Task, request: Request, placement: Placement, recipe: Recipe, point: MeetingPoint | None
+    task: Task, request: Request, placement: Placement, recipe: Recipe, point: Rendezvous | None
 ) -> Iterator[Work]:
     """The work as it was asked for. Under auto, each further one needs less memory."""
     run = _prepare(task, placement, recipe)
@@ -62,17 +60,17 @@ def _tries(
         machines = point.gather("hardware", astuple(hardware))
         hardware = Hardware.least_of([Hardware(*each) for each in machines])
     for arranged, summary in arrangements(request, run, hardware):
-        terminal.report([summary] * speaks_for_all())
+        terminal.report([summary] * is_main_process())
         advice = f"{pinned_settings_hint(placement.asked, recipe)}try {BEYOND_SPLITTING}"
         yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
 
 def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
-    if speaks_for_all():
+    if is_main_process():
         terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
-    with quiet_libraries(debug=placement.asked.debug, progress=speaks_for_all()):
+    with quiet_libraries(debug=placement.asked.debug, progress=is_main_process()):
         run = prepare_run(task, placement, recipe)
-    if speaks_for_all():
+    if is_main_process():
         terminal.report(run.remarks)
         terminal.err.print(size_of_the_run(audit(run, Position(), sample_rows=0)))
     return run

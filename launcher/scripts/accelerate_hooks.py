@@ -1,28 +1,147 @@
-"""Under `launcher run`, accelerate's classes answer to the settings."""
+"""Under `launcher run`, accelerate's classes read a script's arguments as settings, and obey them."""
 
 import inspect
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
 from typing import Any
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import InitProcessGroupKwargs
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 from wrapt import wrap_function_wrapper
 
+from launcher.config.layers import Layer
+from launcher.config.settings import KEYS_BY_ANY_NAME, WRAP_POLICY, Settings
+from launcher.config.spellings import AUTO_WRAP
+from launcher.diagnostics import LauncherError, Origin, Source
 from launcher.distributed.utils import init_distributed
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.plugin import build_plugin, is_building_a_plugin
 from launcher.parallel.verify import check_machines_agree, check_ranks_agree
-from launcher.scripts.plugin_reading import (
-    objects_for,
-    read_accelerator_arguments,
-    read_plugin,
-    script_layer,
-)
-from launcher.scripts.session import Session
+from launcher.scripts.runner import ScriptContext
+
+_NAMED_POLICIES = {
+    transformer_auto_wrap_policy: "TRANSFORMER_BASED_WRAP",
+    size_based_auto_wrap_policy: "SIZE_BASED_WRAP",
+}
+_ONLY_OBJECTS = ("state_dict_config", "optim_state_dict_config", "param_init_fn")
+_DTYPE_POLICY = "mixed_precision_policy"
 
 _ACCELERATOR_SIGNATURE = inspect.signature(Accelerator)
 
 
-def install(session: Session, accelerate: Any) -> None:
+def script_layer() -> Layer:
+    return Layer(Source.SCRIPT, KEYS_BY_ANY_NAME)
+
+
+def read_plugin(layer: Layer, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that only Python can express."""
+    layer.say("use_fsdp", True, _origin("FullyShardedDataParallelPlugin"))
+    objects: dict[str, Any] = {}
+    for name, value in arguments.items():
+        origin = _origin("FullyShardedDataParallelPlugin", name)
+        if value is None:
+            continue
+        if name in _ONLY_OBJECTS or (name == "ignored_modules" and not isinstance(value, str)):
+            objects[name] = list(value) if name == "ignored_modules" else value
+        elif name == "auto_wrap_policy" and callable(value) and value not in _NAMED_POLICIES:
+            objects[name] = value
+            layer.say(AUTO_WRAP, True, origin)
+        elif name == _DTYPE_POLICY:
+            objects[name] = _read_dtypes(layer, value, origin)
+        else:
+            layer.read(name if name.startswith("fsdp_") else f"fsdp_{name}", _plain(value), origin)
+    return objects
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, fsdp.CPUOffload):
+        return value.offload_params
+    if isinstance(value, fsdp.OffloadPolicy):
+        return isinstance(value, fsdp.CPUOffloadPolicy)
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return _NAMED_POLICIES[value] if callable(value) else value
+
+
+def _read_dtypes(layer: Layer, policy: Any, origin: Origin) -> dict[str, Any]:
+    """Returns the policy's other fields, as far as they were set."""
+    if is_dataclass(policy):
+        values = ((field, getattr(policy, field.name)) for field in fields(policy))
+        policy = {field.name: value for field, value in values if value != field.default}
+    said = dict(policy) if isinstance(policy, Mapping) else {"param_dtype": policy}
+    for name, key in {
+        "param_dtype": "mixed_precision",
+        "reduce_dtype": "fsdp_reduce_dtype",
+    }.items():
+        if dtype := said.pop(name, None):
+            layer.read(key, str(dtype).removeprefix("torch."), origin)
+    return said
+
+
+def objects_for(settings: Settings, plugin: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that hold under the final settings, as fields of `plugin`. The rest are refused."""
+    kept = dict(objects)
+    if settings.origin(WRAP_POLICY).source is Source.COMMAND_LINE:
+        kept.pop("auto_wrap_policy", None)
+    if settings.origin("fsdp_state_dict_type").source is Source.COMMAND_LINE:
+        kept = {name: value for name, value in kept.items() if "state_dict_config" not in name}
+    extras = kept.pop(_DTYPE_POLICY, {})
+    lacking = extras.keys() - {field.name for field in fields(plugin.mixed_precision_policy)}
+    lacking |= kept.keys() & {"param_init_fn"} if settings.fsdp_version == 2 else set()
+    if lacking:
+        raise LauncherError.of(
+            "cannot-work",
+            f"FSDP{settings.fsdp_version} has no {', '.join(sorted(lacking))}",
+            settings.origin("fsdp_version"),
+            hint=f"remove it, or pass --fsdp_version {3 - settings.fsdp_version}",
+        )
+    return kept | {_DTYPE_POLICY: replace(plugin.mixed_precision_policy, **extras)}
+
+
+def read_accelerator_arguments(layer: Layer, arguments: dict[str, Any]) -> None:
+    """Takes the arguments that are settings out of `arguments`."""
+    for name in ("mixed_precision", "dynamo_backend", "cpu"):
+        value = arguments.pop(name, None)
+        layer.read(name, getattr(value, "value", value) or None, _origin("Accelerator", name))
+    for handler in arguments.get("kwargs_handlers") or ():
+        if isinstance(handler, InitProcessGroupKwargs) and handler.timeout:
+            origin = _origin("InitProcessGroupKwargs", "timeout")
+            layer.read("hang_timeout", handler.timeout.total_seconds(), origin)
+    if dynamo := arguments.pop("dynamo_plugin", None):
+        prefixes = {"backend": "dynamo_", "mode": "dynamo_"}
+        for name, value in dynamo.to_kwargs().items():
+            key = f"{prefixes.get(name, 'dynamo_use_')}{name}"
+            layer.read(key, getattr(value, "value", value), _origin("TorchDynamoPlugin", name))
+    if parallelism := arguments.pop("parallelism_config", None):
+        read_parallelism(layer, parallelism)
+    for name in ("deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin"):
+        if arguments.pop(name, None) is not None:
+            hint = "remove it, or start the script without `launcher run`"
+            layer.refuse(
+                "unsupported", f"{name} is not supported", _origin("Accelerator", name), hint=hint
+            )
+
+
+def read_parallelism(layer: Layer, parallelism: Any) -> None:
+    """A size of 1 is its default, and so says nothing."""
+    for name in ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size"):
+        if (size := getattr(parallelism, name)) > 1:
+            layer.read(f"parallelism_config_{name}", size, _origin("ParallelismConfig", name))
+    if handler := parallelism.cp_handler:
+        origin = _origin("ParallelismConfig", "cp_handler")
+        layer.read("parallelism_config_cp_comm_strategy", handler.cp_comm_strategy, origin)
+
+
+def _origin(owner: str, argument: str = "") -> Origin:
+    return Origin(Source.SCRIPT, f"{owner}({argument}=...)" if argument else f"{owner}()")
+
+
+def install(session: ScriptContext, accelerate: Any) -> None:
     def make_plugin(original: Any, plugin: Any, args: Any, kwargs: Any) -> None:
         """Notes what was passed, and fills the plugin with what wins, instead of with defaults."""
         if is_building_a_plugin():
@@ -91,7 +210,7 @@ def _arguments_of(plugin: Any) -> dict[str, Any]:
     return said | {key: value for key, value in _fields_of(plugin).items() if value != as_made[key]}
 
 
-def hook_trl(_: Session, module: Any) -> None:
+def hook_trl(_: ScriptContext, module: Any) -> None:
     """TRL would shard a reference model itself: as one unit, and on no mesh."""
 
     def prepare(model: Any, accelerator: ShardingAccelerator) -> Any:

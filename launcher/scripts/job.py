@@ -22,7 +22,7 @@ import torch
 from launcher.diagnostics import Diagnostic, LauncherError, error, spelled, warning
 from launcher.redaction import HIDDEN, is_secret, redact_assignments, redact_words
 
-Job = dict[str, dict[str, Any]]
+JobDescription = dict[str, dict[str, Any]]
 
 _ROWS_COMPARED, _BYTES_COMPARED = 1024, 2**24  # about a second of reading
 _MOST_TOLD = 12
@@ -33,9 +33,9 @@ _INCIDENTAL = re.compile(
 )
 
 
-def describe(model: Any, output_dir: Path, known_flags: Collection[str] = ()) -> Job:
+def describe(model: Any, output_dir: Path, known_flags: Collection[str] = ()) -> JobDescription:
     """The model and the script's command line, without the flags that are compared otherwise."""
-    job: Job = {}
+    job: JobDescription = {}
     places = {output_dir: "OUTPUT_DIR"}
     source = model_source(model)
     if source:
@@ -116,7 +116,7 @@ def plain(value: Any) -> Any:
     return redact_assignments(value) if isinstance(value, str) else value
 
 
-def differences(then: Job, now: Job, *parts: str) -> Iterator[str]:
+def differences(then: JobDescription, now: JobDescription, *parts: str) -> Iterator[str]:
     """One line for each value that differs in these parts."""
     for part in parts:
         if part not in then or part not in now:
@@ -131,7 +131,9 @@ def differences(then: Job, now: Job, *parts: str) -> Iterator[str]:
                 yield f"{name}: {_shown(before[key])} -> {_shown(after[key])}"
 
 
-def another_model_or_data(checkpoint: Path, then: Job, now: Job) -> Diagnostic | None:
+def another_model_or_data(
+    checkpoint: Path, then: JobDescription, now: JobDescription
+) -> Diagnostic | None:
     """With steps left, dropout may change as any other hyperparameter may."""
     config, adapter = (
         {key: value for key, value in now.get(part, {}).items() if "drop" not in key}
@@ -144,7 +146,7 @@ def another_model_or_data(checkpoint: Path, then: Job, now: Job) -> Diagnostic |
     return None
 
 
-def require_the_same_job(then: Job, now: Job, step: int) -> list[Diagnostic]:
+def require_the_same_job(then: JobDescription, now: JobDescription, step: int) -> list[Diagnostic]:
     """With no step left, the old weights would pass for the result of the new command.
 
     A switch that is left out, such as one to overwrite a cache, only gives a warning.

@@ -1,8 +1,11 @@
-"""Running a script as `python script.py` would, with our hooks."""
+"""Running a user's script on the ranks as `python script.py` would, with our hooks installed."""
 
 import runpy
 import sys
-from dataclasses import dataclass
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -10,12 +13,21 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
+from launcher import terminal
+from launcher.config.layers import Layer
 from launcher.config.profile import export
 from launcher.config.resolve import Request, resolve
-from launcher.diagnostics import error, warning
+from launcher.diagnostics import Diagnostic, error, warning
+from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
+from launcher.distributed.utils import destroy_distributed
+from launcher.launch.agent import start_ranks
+from launcher.launch.rank import Work, run_as_anothers_rank
+from launcher.launch.rendezvous import rendezvous
+from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.parallel.verify import enforce
-from launcher.scripts import session as sessions
-from launcher.scripts.session import Session
+from launcher.runs.files import write_atomically
+from launcher.runs.folder import RunFolder
+from launcher.signals import Interruptions
 
 # Installed only once the script imports these, so that variables it sets first still count.
 _HOOKS = {
@@ -25,6 +37,52 @@ _HOOKS = {
     "transformers.trainer": ("trainer_hooks", "hook_trainer"),
     "trl.models.utils": ("accelerate_hooks", "hook_trl"),
 }
+
+
+@dataclass
+class ScriptContext:
+    request: Request
+    is_first_rank: bool
+    resumes: bool = False
+    save_minutes: float = 0.0
+    pointer: Path | None = None  # a file in which the launcher looks for the run folder's path
+    started: float = field(default_factory=time.time)
+    # The latest word of each speaker (Trainer's arguments, an accelerator), the newest last.
+    said: dict[str, Layer] = field(default_factory=dict)
+    plugin_objects: dict[str, Any] = field(default_factory=dict)
+    accelerators: list[Any] = field(default_factory=list)
+    _told: set[Diagnostic] = field(default_factory=set)
+    ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
+    # One for all its training: a signal that comes too late for one stretch stops the next.
+    interruptions: Interruptions = field(default_factory=Interruptions)
+    runs: dict[Path, tuple[RunFolder, int]] = field(default_factory=dict)
+
+    def run_in(self, output_dir: Path) -> tuple[RunFolder, int]:
+        """The run folder there, and how often the script has trained in it before."""
+        from launcher.scripts.supervision import script_folder
+
+        path = output_dir.resolve()
+        folder, stage = self.runs.get(path) or (self.ending.enter_context(script_folder(path)), -1)
+        self.runs[path] = folder, stage + 1
+        if self.pointer:
+            write_atomically(self.pointer, str(folder.path))
+        return self.runs[path]
+
+    def hear(self, speaker: str, layer: Layer) -> None:
+        self.said.pop(speaker, None)
+        self.said[speaker] = layer
+
+    def placement(self, *more: Layer) -> Placement:
+        return place_request(self.request.with_script(*self.said.values(), *more))
+
+    def tell(self, diagnostics: tuple[Diagnostic, ...]) -> None:
+        if self.is_first_rank:
+            terminal.report(found for found in diagnostics if found not in self._told)
+        self._told.update(diagnostics)
+
+
+# Set in the ranks of `launcher run`, and nowhere else.
+current: ScriptContext | None = None
 
 
 @dataclass(frozen=True)
@@ -38,8 +96,8 @@ class Script:
 
 def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank: bool) -> int:
     resumes = script.resumes or resolve(request).max_restarts > 0
-    session = Session(request, is_first_rank, resumes, script.save_minutes, pointer)
-    sessions.current = session
+    session = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
+    current = session
     export({})
     for library, hook in _HOOKS.items():
         register_post_import_hook(partial(_install, session, *hook), library)
@@ -65,11 +123,11 @@ def _run(script: Script) -> None:
             raise
 
 
-def _install(session: Session, module: str, function: str, library: Any) -> None:
+def _install(session: ScriptContext, module: str, function: str, library: Any) -> None:
     getattr(import_module(f"launcher.scripts.{module}"), function)(session, library)
 
 
-def _require_a_verified_model(script: Script, session: Session) -> None:
+def _require_a_verified_model(script: Script, session: ScriptContext) -> None:
     verdicts = [verdict for accelerator in session.accelerators for verdict in accelerator.verdicts]
     if not verdicts:
         missed = "preparing a model, so the settings"
@@ -82,3 +140,26 @@ def _require_a_verified_model(script: Script, session: Session) -> None:
     message = f"{script.target} ended without {missed} applied to nothing"
     found = error("nothing-prepared", message, hint=f"{hint}; --verify warn lets it pass")
     session.tell(enforce(session.placement().asked, found))
+
+
+def launch_script(script: Script, request: Request) -> int:
+    request = with_this_machines_gpus(request)
+    placement = place_request(request)
+    with tempfile.TemporaryDirectory() as scratch:
+        pointer = Path(scratch, "run")  # only the script knows its output_dir
+        main = partial(_run_rank, script, request, pointer)
+        work = Work(main, placement.asked, placement.device, partial(_folder, pointer))
+        if ranks_are_running():
+            return run_as_anothers_rank(work)
+        with rendezvous(placement.asked) as point:
+            return start_ranks(work, point).status
+
+
+def _folder(pointer: Path) -> RunFolder:
+    return RunFolder(Path(pointer.read_text(encoding="utf-8")) if pointer.exists() else pointer)
+
+
+def _run_rank(script: Script, request: Request, pointer: Path) -> int:
+    status = run_script(script, request, pointer, is_first_rank=is_main_process())
+    destroy_distributed()
+    return status

@@ -21,9 +21,15 @@ from launcher.diagnostics import LauncherError, Origin, Source, note
 from launcher.parallel.accelerator import restore_state, snapshot_state
 from launcher.parallel.parallelize import reshard
 from launcher.parallel.plugin import export_variables
-from launcher.scripts import trainer_optimizer, trainer_weights
-from launcher.scripts.plugin_reading import read_parallelism, script_layer
-from launcher.scripts.session import Session
+from launcher.scripts.accelerate_hooks import read_parallelism, script_layer
+from launcher.scripts.runner import ScriptContext
+from launcher.scripts.trainer_state import (
+    load_from_checkpoint,
+    load_model,
+    load_optimizer,
+    save_model,
+    save_optimizer,
+)
 
 _FIELDS = (
     *("fsdp", "fsdp_config", "bf16", "fp16", "use_cpu", "deepspeed", "parallelism_config"),
@@ -37,7 +43,7 @@ _read: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # what it said; wh
 _untyped: set[str] = set()  # while HfArgumentParser runs: fields that it fills with defaults
 
 
-def hook_arguments(session: Session, module: Any) -> None:
+def hook_arguments(session: ScriptContext, module: Any) -> None:
     def note_arguments(cls: type, *_: Any, **kwargs: Any) -> Any:
         arguments: Any = object.__new__(cls)
         passed = {name: kwargs[name] for name in _FIELDS if name in kwargs and name not in _untyped}
@@ -90,7 +96,7 @@ def _leave_checkpointing_to_fsdp(arguments: Any) -> None:
             setattr(arguments, name, False)
 
 
-def _unfuse_adamw(session: Session, arguments: Any) -> None:
+def _unfuse_adamw(session: ScriptContext, arguments: Any) -> None:
     """FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag."""
     if arguments.optim == "adamw_torch_fused":
         arguments.optim = type(arguments.optim)("adamw_torch")
@@ -141,7 +147,7 @@ def _config_items(layer: Layer, config: Any) -> Mapping[str, Any]:
     return document.items
 
 
-def hook_parser(_: Session, module: Any) -> None:
+def hook_parser(_: ScriptContext, module: Any) -> None:
     """HfArgumentParser passes every default as if it had been typed."""
 
     def note_untyped(original: Any, parser: Any, args: Any, kwargs: Any) -> Any:
@@ -168,8 +174,8 @@ def hook_parser(_: Session, module: Any) -> None:
     wrap_function_wrapper(module.HfArgumentParser, "parse_args_into_dataclasses", forget_untyped)
 
 
-def hook_trainer(session: Session, module: Any) -> None:
-    from launcher.scripts.trainer_training import train_supervised  # it imports that module
+def hook_trainer(session: ScriptContext, module: Any) -> None:
+    from launcher.scripts.trainer_callbacks import train_supervised  # it imports that module
 
     def keep_defaults_out(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if id(trainer.args) in _read:
@@ -220,13 +226,11 @@ def hook_trainer(session: Session, module: Any) -> None:
             return original(*args, **kwargs)
         return train_supervised(session, trainer, original, given)
 
-    wrap_function_wrapper(module, "save_fsdp_model", trainer_weights.save_model)
-    wrap_function_wrapper(module, "load_fsdp_model", trainer_weights.load_model)
-    wrap_function_wrapper(module, "save_fsdp_optimizer", trainer_optimizer.save_optimizer)
-    wrap_function_wrapper(module, "load_fsdp_optimizer", trainer_optimizer.load_optimizer)
-    wrap_function_wrapper(
-        module.Trainer, "_load_from_checkpoint", trainer_weights.load_from_checkpoint
-    )
+    wrap_function_wrapper(module, "save_fsdp_model", save_model)
+    wrap_function_wrapper(module, "load_fsdp_model", load_model)
+    wrap_function_wrapper(module, "save_fsdp_optimizer", save_optimizer)
+    wrap_function_wrapper(module, "load_fsdp_optimizer", load_optimizer)
+    wrap_function_wrapper(module.Trainer, "_load_from_checkpoint", load_from_checkpoint)
     wrap_function_wrapper(module.Trainer, "train", supervise)
     wrap_function_wrapper(module.Trainer, "create_accelerator_and_postprocess", introduce)
     wrap_function_wrapper(module.Trainer, "_build_accelerator_args", keep_defaults_out)

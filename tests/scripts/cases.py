@@ -18,7 +18,7 @@ import launcher  # noqa: F401
 from launcher.cli.run import parse
 from launcher.diagnostics import LauncherError
 from launcher.launch.request import gather_request
-from launcher.scripts import session
+from launcher.scripts import runner
 
 gc.freeze()  # each Trainer collects garbage, and would walk all that was imported
 cases_file, model_folder, out = sys.argv[1:]
@@ -99,14 +99,14 @@ def describe(accelerator):
     return observed.to_json() | facts | {"settings": accelerator.placement.asked.to_json()}
 
 
-DEVICE, results = session.current.placement().device, {}
+DEVICE, results = runner.current.placement().device, {}
 for name, (flags, code) in json.loads(Path(cases_file).read_text()).items():
     args = parse([*shlex.split(flags), "--device", DEVICE, "x.py"])
-    session.current.request = replace(
-        gather_request(args.profile, [args.settings_layer()]), gpus=session.current.request.gpus
+    runner.current.request = replace(
+        gather_request(args.profile, [args.settings_layer()]), gpus=runner.current.request.gpus
     )
-    session.current.said.clear()
-    session.current.plugin_objects = {}
+    runner.current.said.clear()
+    runner.current.plugin_objects = {}
     try:
         results[name] = eval(code)
     except LauncherError as refusal:

@@ -1,4 +1,4 @@
-"""`Trainer.train` under supervision: a callback that stops, seals and records."""
+"""`Trainer.train` under supervision: the callbacks that stop, save and record it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,33 +16,60 @@ from transformers.trainer_utils import has_length
 
 from launcher.checkpoint.manager import WatchedWriter, naming_the_cause
 from launcher.diagnostics import LauncherError
-from launcher.distributed.utils import io_group, run_on_rank0
-from launcher.scripts.health import Health
+from launcher.distributed.utils import all_gather_numbers, io_group, is_rank0, run_on_rank0
 from launcher.scripts.job import require_the_same_job
-from launcher.scripts.session import Session
-from launcher.scripts.supervision import Supervision
+from launcher.scripts.runner import ScriptContext
+from launcher.scripts.supervision import Health, Supervision
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints, prune
-from launcher.scripts.trainer_job import load_with_new_values
-from launcher.scripts.trainer_reference import (
+from launcher.scripts.trainer_resume import (
+    Start,
+    find_start,
+    find_the_best_beside,
+    load_with_new_values,
+    place_in_a_stream,
+    refuse_what_cannot_resume,
+    restore_early_stopping,
+)
+from launcher.scripts.trainer_state import (
     drop_gathered_reference,
     restore_reference,
     save_reference,
     syncs_its_reference,
 )
-from launcher.scripts.trainer_resuming import (
-    find_the_best_beside,
-    place_in_a_stream,
-    refuse_what_cannot_resume,
-    restore_early_stopping,
-)
-from launcher.scripts.trainer_start import Start, find_start
-from launcher.scripts.unsaved_end import UnsavedEnd
 from launcher.session import record
 from launcher.train.start import unshared
 
 
+class UnsavedEnd(TrainerCallback):
+    """Holds a stop signal back, so that the script goes on to save its model.
+
+    An evaluation may outlast the grace period. There the ranks are in step, and so they call
+    `save_and_stop` with the signal's number.
+    """
+
+    def __init__(
+        self, session: ScriptContext, trainer: Any, save_and_stop: Callable[[int], None]
+    ) -> None:
+        self._interruptions, self._save_and_stop = session.interruptions, save_and_stop
+        self._holding = session.ending.enter_context(ExitStack())
+        self._holding.enter_context(self._interruptions.caught())
+        trainer.add_callback(self)
+        trainer.save_model = partial(self._save_model, trainer.save_model)
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        (signals,) = all_gather_numbers(self._interruptions.signal)
+        if any(signals):
+            self._save_and_stop(int(max(signals)))
+
+    def _save_model(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        # Only rank 0 knows that the files are written, and its end is the end of all ranks.
+        if is_rank0() and not kwargs.get("_internal_call"):
+            self._holding.close()
+
+
 def train_supervised(
-    session: Session, trainer: Any, train: Callable[..., Any], given: dict[str, Any]
+    session: ScriptContext, trainer: Any, train: Callable[..., Any], given: dict[str, Any]
 ) -> Any:
     """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
     trainer.remove_callback(UnsavedEnd)
@@ -56,11 +83,11 @@ def train_supervised(
         health = Health(trainer.accelerator.scaler)
         if given.get("resume_from_checkpoint"):
             health.go_on_from({})
-        with _calling(trainer, _Guard(health)), health.counting_overflows():
+        with _calling(trainer, HealthCallback(health)), health.counting_overflows():
             return train(**given)
 
     start = find_start(session, trainer, given.get("resume_from_checkpoint"), folder, stage)
-    keeper = _Keeper(session, trainer, start, given.get("ignore_keys_for_eval"))
+    keeper = CheckpointCallback(session, trainer, start, given.get("ignore_keys_for_eval"))
     path = str(start.checkpoint.path) if start.checkpoint else None
     with keeper.supervising():
         result = train(**given | {"resume_from_checkpoint": path})
@@ -78,7 +105,7 @@ def _calling(trainer: Any, callback: TrainerCallback) -> Iterator[None]:
         trainer.remove_callback(callback)
 
 
-class _Guard(TrainerCallback):
+class HealthCallback(TrainerCallback):
     """Ends a run that has gone wrong, before Trainer saves it and prunes the good checkpoints."""
 
     def __init__(self, health: Health) -> None:
@@ -93,12 +120,14 @@ class _Guard(TrainerCallback):
         self._health.check_the_end(model, state.global_step)
 
 
-class _Keeper(TrainerCallback):
+class CheckpointCallback(TrainerCallback):
     """It comes last, so it has the last word, and seals what other callbacks have saved."""
 
     run: Supervision
 
-    def __init__(self, session: Session, trainer: Any, start: Start, ignore_keys: Any) -> None:
+    def __init__(
+        self, session: ScriptContext, trainer: Any, start: Start, ignore_keys: Any
+    ) -> None:
         self.session, self.trainer, self.start = session, trainer, start
         self._ignore_keys = ignore_keys  # in an evaluation
         self._folder, self._facts = Path(trainer.args.output_dir), start.facts(trainer.args)
@@ -128,7 +157,7 @@ class _Keeper(TrainerCallback):
             "_save_checkpoint": self._save,
         }
         with ExitStack() as stack:
-            stack.enter_context(_calling(trainer, _Guard(self.run.health)))
+            stack.enter_context(_calling(trainer, HealthCallback(self.run.health)))
             stack.enter_context(_calling(trainer, self))
             stack.enter_context(self.run.running())
             for name, wrapper in wrappers.items():

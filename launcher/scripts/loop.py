@@ -26,16 +26,16 @@ from launcher.runs.checkpoints import (
     remove_partial_checkpoints,
     settle_replacements,
 )
-from launcher.scripts import session as sessions
 from launcher.scripts.earlier_run import EarlierRun
 from launcher.scripts.job import (
-    Job,
+    JobDescription,
     another_model_or_data,
     describe,
     model_source,
     plain,
     require_the_same_job,
 )
+from launcher.scripts.runner import current
 from launcher.scripts.supervision import Supervision, script_folder, whole_state
 from launcher.session import record
 from launcher.signals import Interruptions
@@ -49,7 +49,7 @@ _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 def supervised_loop(
     accelerator: ShardingAccelerator, output_dir: Path, keep: int, parts: dict[str, Any]
 ) -> Iterator["Resumable"]:
-    session = sessions.current
+    session = current
     with ExitStack() as stack:
         if session:
             folder, stage = session.run_in(output_dir)
@@ -92,7 +92,7 @@ class Resumable:
         self._job = broadcast_object(self._describe(accelerator) if is_rank0() else {})
         self._step: int | None = None  # the latest that the loop has named
         # From a restore until the next step: the checkpoint's job, and run.json as it was.
-        self._untrained: tuple[Job, dict[str, Any]] | None = None
+        self._untrained: tuple[JobDescription, dict[str, Any]] | None = None
         self._run, self._others = (
             run,
             parts | ({"scaler": accelerator.scaler} if accelerator.scaler else {}),
@@ -189,7 +189,7 @@ class Resumable:
             self._require_the_same_job()
             self._run.health.check_the_end(self._model, self._step)
 
-    def _describe(self, accelerator: ShardingAccelerator) -> Job:
+    def _describe(self, accelerator: ShardingAccelerator) -> JobDescription:
         job = describe(accelerator.unwrap_model(self._model), self._earlier.output_dir)
         precision = {"mixed_precision": accelerator.placement.asked.mixed_precision}
         return job | {"arguments": precision | self._asked[0]}

@@ -1,8 +1,10 @@
-"""Weights between a Trainer checkpoint and a sharded model.
+"""Moving weights, optimizer state and a reference model between Trainer's checkpoints and FSDP.
 
 A gathered checkpoint is written as one plain process would, so that a plain Trainer can load it.
 Each form loads under any settings, and by name: accelerate's loader needs the form that the
 settings write, and peft's passes over an adapter on FSDP1.
+
+accelerate's own loader leaves a sharded optimizer empty on FSDP1.
 """
 
 import re
@@ -17,12 +19,32 @@ from unittest.mock import patch
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
+from torch.distributed.fsdp import FullyShardedDataParallel
 
-from launcher.checkpoint.stateful import ModelState, split_like
+from launcher.checkpoint.stateful import (
+    ModelState,
+    OptimizerState,
+    gathered,
+    own_shards,
+    split_like,
+    unwrapped,
+)
 from launcher.diagnostics import LauncherError
-from launcher.distributed.utils import broadcast_object
+from launcher.distributed.utils import broadcast_object, io_group, is_rank0
+from launcher.parallel.parallelize import reshard
+from launcher.parallel.units import plain_name
+from launcher.scripts.supervision import whole_state
 
 _SHARDS, _WHOLE = "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
+
+_PLAIN_OPTIMIZER, _WHOLE_OPTIMIZER, _OPTIMIZER_SHARDS = (
+    "optimizer.pt",
+    "optimizer.bin",
+    "optimizer_0",
+)
+_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
+
+REFERENCE = "reference"  # its folder in a checkpoint
 
 
 @dataclass(frozen=True)
@@ -159,3 +181,119 @@ def _converted(model: Any, folder: Path) -> dict[str, torch.Tensor]:
     loader: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         return loader.from_pretrained(folder, dtype=torch.float32).state_dict()
+
+
+def save_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+    _, accelerator, wrapped, model, folder = args
+    optimizer = unwrapped(wrapped)
+    if not (can_be_plain(accelerator, model, Path(folder)) and _is_torchs(optimizer)):
+        original(*args, **kwargs)
+        return
+    state = gathered(OptimizerState(model, optimizer).state_dict(), lambda: None)
+    if is_rank0():
+        names = enumerate(_names_in_order(model, optimizer))
+        by_number = {number: state[name] for number, name in names if name in state}
+        groups = optimizer.state_dict()["param_groups"]
+        torch.save({"state": by_number, "param_groups": groups}, Path(folder, _PLAIN_OPTIMIZER))
+
+
+def load_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+    plugin, accelerator, wrapped, model, path = args
+    folder, optimizer = Path(path), unwrapped(wrapped)
+    is_sharded = (folder / _OPTIMIZER_SHARDS).exists()
+    if accelerator.is_fsdp2 and not (_is_torchs(optimizer) or (folder / _PLAIN_OPTIMIZER).exists()):
+        with as_saved(plugin, sharded=is_sharded):
+            original(*args, **kwargs)
+        return
+    if is_sharded:
+        groups: list[Any] = [{} for _ in optimizer.param_groups]
+        fill = partial(_fill_optimizer_from_shards, folder / _OPTIMIZER_SHARDS, groups)
+    else:
+        saved, groups = _read_whole(folder, model, optimizer)
+        fill = partial(_fill_from_whole, saved)
+    OptimizerState(model, optimizer).restore(fill)
+    for group, then in zip(optimizer.param_groups, groups, strict=False):
+        # A scheduler sets these only after the next step.
+        group |= {key: then[key] for key in _SCHEDULED if key in then}
+
+
+def _fill_optimizer_from_shards(
+    folder: Path, groups: list[Any], entries: dict[str, Any]
+) -> dict[str, Any]:
+    paths = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
+    stored = {path[2] for path in paths if path[1] == "state"}
+    found = {name: entry for name, entry in entries.items() if name in stored}
+    if stored and not found:
+        raise LauncherError.of("other-job", f"{folder} is the optimizer of another model")
+    for _, _, index, key, *_ in (path for path in paths if path[1] == "param_groups"):
+        if key in _SCHEDULED and index < len(groups):
+            groups[index][key] = None
+    dcp.load({"optimizer": {"state": found, "param_groups": groups}}, checkpoint_id=folder)
+    return found
+
+
+def _fill_from_whole(saved: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {key: split_like(entry.get(key), value) for key, value in saved[name].items()}
+        for name, entry in entries.items()
+        if name in saved
+    }
+
+
+def _read_whole(folder: Path, model: Any, optimizer: Any) -> tuple[dict[str, Any], list[Any]]:
+    """Its state by name, and its groups. Each rank reads only its own rows of the file."""
+    path = folder / (_WHOLE_OPTIMIZER if (folder / _WHOLE_OPTIMIZER).exists() else _PLAIN_OPTIMIZER)
+    saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+    state, groups = saved["state"], saved["param_groups"]
+    if path.name == _WHOLE_OPTIMIZER:
+        return state, groups
+    then, now = ([len(group["params"]) for group in of] for of in (groups, optimizer.param_groups))
+    if then != now:
+        message = f"{path} has groups of {then} parameters, and the optimizer {now}"
+        raise LauncherError.of("other-job", message, hint="FSDP1 needs --fsdp_use_orig_params true")
+    names = _names_in_order(model, optimizer)
+    return {names[number]: each for number, each in state.items()}, groups
+
+
+def _names_in_order(model: Any, optimizer: Any) -> list[str]:
+    names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    """Another's state may have shapes of its own."""
+    classes = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
+    return any(each.__module__.startswith("torch.optim") for each in classes)
+
+
+def syncs_its_reference(trainer: Any) -> bool:
+    has_one = getattr(trainer, "ref_model", None) is not None
+    return has_one and bool(getattr(trainer.args, "sync_ref_model", False))
+
+
+def drop_gathered_reference(trainer: Any) -> None:
+    """With no backward pass to free them, FSDP keeps gathered copies of its root's weights.
+
+    TRL moves only the shards. FSDP2 would then crash, and FSDP1 go on with the stale copies.
+    """
+    reshard(trainer.ref_model)
+    for unit in FullyShardedDataParallel.fsdp_modules(trainer.ref_model):
+        if unit._handle and unit._handle.uses_sharded_strategy:
+            unit._handle.reshard(free_unsharded_flat_param=True)
+
+
+def save_reference(trainer: Any, checkpoint: Path) -> None:
+    reshard(trainer.ref_model)
+    state = own_shards(whole_state(trainer.ref_model, trainer.accelerator).state_dict())
+    writer = dcp.FileSystemWriter(checkpoint / REFERENCE)
+    dcp.save(state, storage_writer=writer, process_group=io_group())
+
+
+def restore_reference(trainer: Any, checkpoint: Path) -> None:
+    def fill(entries: dict[str, Any]) -> dict[str, Any]:
+        dcp.load(entries, checkpoint_id=checkpoint / REFERENCE)
+        return entries
+
+    if (checkpoint / REFERENCE).exists():
+        reshard(trainer.ref_model)
+        whole_state(trainer.ref_model, trainer.accelerator).restore(fill)

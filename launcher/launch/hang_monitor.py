@@ -1,13 +1,15 @@
 """The launcher's eye on ranks that stand still: a warning early, and the right rank at the end."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from launcher import terminal
+from launcher.config.settings import Settings
+from launcher.diagnostics import Diagnostic, error, warning
 from launcher.distributed.watchdog import (
     Blame,
     Stall,
@@ -16,15 +18,16 @@ from launcher.distributed.watchdog import (
     last_timeout_dump,
     read_stalls,
 )
-from launcher.launch import failures
-from launcher.launch.work import Work
+from launcher.launch.rank import Work, see_the_log
 from launcher.runs.failure import Failure
 
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report
 
+_FRAMES_SHOWN = 8
 
-class Lookout:
+
+class HangMonitor:
     """For one start of the ranks."""
 
     def __init__(self, work: Work, attempt: str, pids: Mapping[int, int]) -> None:
@@ -44,12 +47,12 @@ class Lookout:
         self._calm_at = self._calm_at if stalls else now
         self._running_at = self._running_at if self._all_are_stopped() else now
         if now - self._running_at > work.settings.hang_timeout + 5:
-            return failures.hang(self._culprit(stalls), work.settings, work.log_of)
+            return hang_failure(self._culprit(stalls), work.settings, work.log_of)
         stopped_for = now - self._running_at
         is_due = now - self._calm_at > _SECONDS_FOR_ALL_TO_REPORT or stopped_for > _SECONDS_STOPPED
         if is_due and not self._has_warned:
             seconds = max([stopped_for, *(stall.seconds for stall in stalls.values())])
-            said = failures.stall(self._culprit(stalls), seconds, work.settings, work.log_of)
+            said = stall_warning(self._culprit(stalls), seconds, work.settings, work.log_of)
             terminal.report([said])
         self._has_warned = is_due
         return None
@@ -59,13 +62,13 @@ class Lookout:
         work, stalls = self._work, self._stalls()
         if failure.rank is not None and failure.status == 1 and self._has_dumped(failure.rank):
             culprit = Blame([failure.rank], "its log has its stack", [])
-            failure = failures.hang(culprit, work.settings, work.log_of)
+            failure = hang_failure(culprit, work.settings, work.log_of)
         is_late = any(each.seconds > 0.7 * work.settings.hang_timeout for each in stalls.values())
         if is_late and (failure.timed_out or failure.code in ("rank-crashed", "rank-hung")):
-            return failures.hang(self._culprit(stalls), work.settings, work.log_of)
+            return hang_failure(self._culprit(stalls), work.settings, work.log_of)
         if failure.timed_out and alive:
             culprit = Blame(alive, "the others timed out waiting", [])
-            return failures.hang(culprit, work.settings, work.log_of)
+            return hang_failure(culprit, work.settings, work.log_of)
         return failure
 
     def _note_earlier_dumps(self) -> None:
@@ -100,3 +103,34 @@ class Lookout:
             states = {psutil.Process(pid).status() for pid in self._pids.values()}
             return states - {psutil.STATUS_ZOMBIE} == {psutil.STATUS_STOPPED}
         return False
+
+
+def hang_failure(
+    culprit: Blame, settings: Settings, log_of: Callable[[int], Path | None]
+) -> Failure:
+    rank = next(iter(culprit.ranks), None)
+    what = f"hung: no progress for {settings.hang_timeout:g} s"
+    message = _accusation(culprit, what, settings, log_of)
+    found = error("rank-hung", message, hint="if it is only slow, raise --hang_timeout")
+    return Failure(1, (found,), rank, None if rank is None else settings.machine_of(rank))
+
+
+def stall_warning(
+    culprit: Blame, seconds: float, settings: Settings, log_of: Callable[[int], Path | None]
+) -> Diagnostic:
+    message = _accusation(culprit, f"made no progress for {seconds:.0f} s", settings, log_of)
+    hint = f"the job ends after --hang_timeout, {settings.hang_timeout:g} s"
+    return warning("rank-stalled", message, hint=hint)
+
+
+def _accusation(
+    culprit: Blame, what: str, settings: Settings, log_of: Callable[[int], Path | None]
+) -> str:
+    who = f"rank {', '.join(map(str, culprit.ranks))}" if culprit.ranks else "all ranks"
+    if culprit.ranks and settings.num_machines > 1:
+        machines = sorted({settings.machine_of(rank) for rank in culprit.ranks})
+        who += f" on machine {', '.join(map(str, machines))}"
+    frames = "".join(f"\n    {frame}" for frame in culprit.stack[-_FRAMES_SHOWN:])
+    return (
+        f"{who} {what}; {culprit.reason}{frames}{see_the_log(log_of(next(iter(culprit.ranks), 0)))}"
+    )

@@ -1,4 +1,4 @@
-"""`launcher train` as a child of a script or a notebook.
+"""Running `launcher train` as a child process, for `launcher.fit`, `compare` and the server.
 
 A fresh interpreter, because one that has used torch cannot fork ranks.
 """
@@ -9,9 +9,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from types import NoneType
 from typing import Any
 
@@ -20,8 +22,15 @@ from launcher.config.options import as_flags
 from launcher.config.profile import steers_accelerate, users_variables
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.recipe_rules import read_recipe, resolve_recipe
-from launcher.diagnostics import LauncherError, RunError, Source, VerificationError, has_errors
-from launcher.runs.failure import REPORT_VARIABLE, take_report
+from launcher.diagnostics import (
+    LauncherError,
+    RunError,
+    Source,
+    VerificationError,
+    error,
+    has_errors,
+)
+from launcher.runs.failure import REPORT_VARIABLE, Failure, take_report
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run, RunSnapshot
 from launcher.signals import STOP_SIGNALS
@@ -37,7 +46,7 @@ sys.exit(main(sys.argv[2:]))
 _REFUSALS = {each.exit_status: each for each in (LauncherError, VerificationError)}
 
 
-def fit(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Run:
+def fit_in_a_child(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Run:
     said = {canonical(key): _plain(value) for key, value in options.items() if value is not None}
     files = {"profile": profile, "recipe": said.pop("recipe", None)}
     training = _checked(said | {"data": data})
@@ -120,3 +129,34 @@ def _relay_until_it_ends(process: "subprocess.Popen[str]") -> int:
     if interrupt:
         raise interrupt
     return process.returncode
+
+
+@dataclass(frozen=True)
+class Trial:
+    metrics: list[dict[str, Any]]
+    failure: Failure | None = None
+
+    @property
+    def tokens_per_second(self) -> float:
+        warm = self.metrics[1:] or self.metrics  # the first step allocates the optimizer's state
+        return median(row["tokens_per_second"] for row in warm)
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(row["peak_memory_bytes"] for row in self.metrics)
+
+    def loss_difference(self, other: "Trial") -> float:
+        pairs = zip(self.metrics, other.metrics, strict=True)
+        return max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
+
+
+def run_trial(data: Sequence[str], options: Mapping[str, Any], folder: RunFolder) -> Trial:
+    words = [*as_flags({**options, "output_dir": folder.path}), "--", *data]
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "failure.json")
+        command = [sys.executable, "-m", "launcher", "train", *words]
+        done = subprocess.run(command, env=os.environ | {REPORT_VARIABLE: str(report)}, check=False)
+        if done.returncode == 0:
+            return Trial(folder.metrics())
+        ended = error("launcher-ended", f"the launcher ended with status {done.returncode}")
+        return Trial([], take_report(report) or Failure(1, (ended,)))

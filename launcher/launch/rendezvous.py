@@ -1,0 +1,371 @@
+"""The rendezvous of the machines' launchers, and the store through which they stay in touch.
+
+Machine 0 relays what each says. torch's own store cannot serve: its calls block for ever, deaf to
+signals, once a machine drops off the network. Here only threads touch a socket.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
+from typing import Any
+from weakref import WeakSet
+
+from launcher import terminal
+from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError, RunError, error, warning
+from launcher.distributed.utils import address_towards, choose_interface
+from launcher.launch.request import job_port
+from launcher.runs.failure import Failure
+
+_PULSE_SECONDS = 0.25
+_LONGEST_MESSAGE = 2**20
+
+_sockets: WeakSet[socket.socket] = WeakSet()
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29500
+_SECONDS_TO_GREET = 3
+_SAME_COMMAND = "start the same command on every machine, each with its own --machine_rank"
+
+SECONDS_TO_SUSPECT = 3.0  # of silence: enough to explain a failure, though not to cause one
+_SECONDS_TO_WARN = 8.0
+
+
+def not_for_children(connection: socket.socket) -> socket.socket:
+    """A forked rank would hold it open after its launcher's death."""
+    _sockets.add(connection)
+    return connection
+
+
+def _close_in_a_child() -> None:
+    for connection in list(_sockets):
+        with suppress(OSError):
+            os.close(connection.detach())
+
+
+os.register_at_fork(after_in_child=_close_in_a_child)
+
+
+def send(connection: socket.socket, message: Any) -> None:
+    connection.sendall(json.dumps(message).encode() + b"\n")
+
+
+def receive(connection: socket.socket) -> Any:
+    """Raises OSError or ValueError if no message comes."""
+    with connection.makefile("rb", buffering=0) as file:  # what follows stays in the socket
+        return json.loads(file.readline(_LONGEST_MESSAGE))
+
+
+class _Peer:
+    def __init__(self, connection: socket.socket, hear: Callable[[Any, str, Any], None]) -> None:
+        self._connection, self._hear = connection, hear
+        self.outbox: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
+        self.silence = 0.0  # counted in our own pulses, so a suspended job accuses nobody
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        connection.settimeout(None)
+        self.listener.start()
+        threading.Thread(target=self._speak, daemon=True).start()
+
+    def _listen(self) -> None:
+        with suppress(OSError, ValueError):
+            while True:
+                message, self.silence = receive(self._connection), 0.0
+                if message:
+                    self._hear(self, *message)
+        self.outbox.put(None)
+
+    def _speak(self) -> None:
+        with suppress(OSError):
+            while (message := self._next_message()) is not None:
+                send(self._connection, message)
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def _next_message(self) -> tuple[Any, ...] | None:
+        try:
+            return self.outbox.get(timeout=_PULSE_SECONDS)
+        except Empty:
+            self.silence += _PULSE_SECONDS
+            return ()
+
+
+class NodeStore:
+    """Its `set`, `get`, `multi_set` and `multi_get` are what torch elastic asks of a store."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience  # seconds of silence after which a machine is lost
+        self._said: dict[str, Any] = {}
+        self._peers: dict[int, _Peer] = {}
+        self._lock = threading.Lock()
+
+    def attach(self, machine: int, connection: socket.socket) -> None:
+        with self._lock:
+            self._peers[machine] = peer = _Peer(connection, self._relay)
+            for message in self._said.items():
+                peer.outbox.put(message)
+
+    def set(self, key: str, value: Any) -> None:
+        self._relay(None, key, value.decode() if isinstance(value, bytes) else value)
+
+    def multi_set(self, keys: Iterable[str], values: Iterable[Any]) -> None:
+        for key, value in zip(keys, values, strict=True):
+            self.set(key, value)
+
+    def peek(self, key: str) -> Any:
+        return self._said.get(key)
+
+    def get(self, key: str) -> Any:
+        """Waits for it, unless a machine refuses to go on or is lost."""
+        while True:
+            causes = [self.peek("refusal"), *self.losses().values()]
+            if key in self._said:
+                return self._said[key]
+            if cause := self.peek("refusal") or next(filter(None, causes), None):
+                raise RunError.of("machine-lost", cause)
+            time.sleep(0.02)
+
+    def multi_get(self, keys: Iterable[str]) -> list[bytes]:
+        return [self.get(key).encode() for key in keys]
+
+    def losses(self, patience: float | None = None) -> dict[int, str]:
+        """What became of each machine that is lost. Only machine 0 sees them all."""
+        found = {}
+        for machine, peer in list(self._peers.items()):
+            name = f"machine {machine} ({self.peek(f'host/{machine}')})"
+            if not peer.listener.is_alive():
+                found[machine] = f"{name} went away: its launcher has ended"
+            elif peer.silence > (patience or self.patience):
+                found[machine] = f"{name} has not answered for {peer.silence:.0f} s"
+        return found
+
+    def hang_up(self) -> None:
+        """The others get a moment to hear our last words."""
+        peers, deadline = list(self._peers.values()), time.monotonic() + 2
+        for peer in peers:
+            peer.outbox.put(None)
+        for peer in peers:
+            peer.listener.join(max(deadline - time.monotonic(), 0))
+
+    def _relay(self, speaker: _Peer | None, key: str, value: Any) -> None:
+        with self._lock:
+            self._said[key] = value
+            for peer in self._peers.values():
+                if peer is not speaker:
+                    peer.outbox.put((key, value))
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    machine: int  # our number
+    machines: int
+    line: NodeStore
+
+    def gather(self, topic: str, mine: Any) -> list[Any]:
+        self.line.set(f"{topic}/{self.machine}", mine)
+        return [self.line.get(f"{topic}/{machine}") for machine in range(self.machines)]
+
+
+@contextmanager
+def rendezvous(settings: Settings) -> Iterator[Rendezvous]:
+    """An error inside it is told to the machines that wait for us."""
+    line, deadline = NodeStore(settings.hang_timeout), time.monotonic() + settings.join_timeout
+    host, port = _address(settings)
+    listener = _listen(host, port, settings) if _may_be_machine_0(host, settings) else None
+    try:
+        if listener:
+            machine, port = 0, listener.getsockname()[1]
+            line.set("host/0", socket.gethostname())
+            threading.Thread(target=_admit, args=(listener, line, settings), daemon=True).start()
+        else:
+            machine = _join(host, port, line, settings, deadline)
+        _call_the_roll(line, settings, deadline)
+        point = Rendezvous(host, port, machine, settings.num_machines, line)
+        try:
+            if point.machines > 1:
+                addresses = point.gather("address", address_towards(host))
+                choose_interface(addresses[machine], lambda: addresses)
+            yield point
+        except Exception as failure:
+            if not line.peek("refusal"):
+                line.set("refusal", f"on machine {machine} ({socket.gethostname()}): {failure}")
+            raise
+    finally:
+        line.hang_up()
+        if listener:
+            with listener, suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # which ends `accept`
+
+
+def _address(settings: Settings) -> tuple[str, int]:
+    if settings.num_machines == 1:
+        return LOOPBACK, settings.main_process_port or 0
+    if settings.main_process_ip is None:
+        message = f"num_machines: {settings.num_machines} needs main_process_ip"
+        hint = "give the address of machine 0, or pass --num_machines 1"
+        raise LauncherError.of("missing-key", message, settings.origin("num_machines"), hint=hint)
+    return settings.main_process_ip, settings.main_process_port or job_port() or DEFAULT_PORT
+
+
+def _may_be_machine_0(host: str, settings: Settings) -> bool:
+    if settings.num_machines == 1:
+        return True
+    return settings.machine_rank == 0 if settings.rdzv_backend == "static" else _is_local(host)
+
+
+def _listen(host: str, port: int, settings: Settings) -> socket.socket | None:
+    """None if another machine 0 is there already."""
+    if not _is_local(host) and _is_a_launcher(host, port):
+        return None
+    both: dict[str, Any] = {"family": socket.AF_INET6, "dualstack_ipv6": True}
+    options = both if host != LOOPBACK and socket.has_dualstack_ipv6() else {}
+    try:
+        address = (LOOPBACK if host == LOOPBACK else "", port)
+        return not_for_children(socket.create_server(address, backlog=4096, **options))
+    except OSError as failure:
+        if settings.num_machines > 1 and _is_a_launcher(host, port):
+            return None
+        message = f"main_process_port: {port} is busy or closed to us: {failure.strerror}"
+        hint = "choose another with --main_process_port; on one machine, 0 picks a free one"
+        origin = settings.origin("main_process_port")
+        raise RunError.of("port-busy", message, origin, hint=hint) from None
+
+
+def _admit(listener: socket.socket, line: NodeStore, settings: Settings) -> None:
+    """Machine 0's door. A latecomer is turned away, and the job does not notice."""
+    while listener.fileno() >= 0:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # as from a port scan
+            connection = not_for_children(listener.accept()[0])
+            connection.settimeout(_SECONDS_TO_GREET)
+            send(connection, "fsdp-launcher")
+            guest, absent = receive(connection), _absent(line, settings)
+            machine = guest["machine"] if guest["machine"] is not None else min(absent, default=0)
+            if refusal := _objection(guest["machines"], machine, absent, settings):
+                send(connection, {"refusal": refusal})
+                if absent:
+                    line.set("refusal", refusal)
+                continue
+            send(connection, {"machine": machine})
+            line.attach(machine, connection)
+            line.set(f"host/{machine}", guest["host"])
+
+
+def _objection(machines: int, machine: int, absent: list[int], settings: Settings) -> str | None:
+    if not absent:
+        return "another job is running at that address and port"
+    if machines != settings.num_machines:
+        return f"num_machines is {settings.num_machines} on one machine and {machines} on another"
+    return None if machine in absent else f"two machines have machine_rank {machine}"
+
+
+def _join(host: str, port: int, line: NodeStore, settings: Settings, deadline: float) -> int:
+    """Returns our number."""
+    number = settings.machine_rank if settings.rdzv_backend == "static" else None
+    ours = {"machine": number, "machines": settings.num_machines, "host": socket.gethostname()}
+    while True:
+        with suppress(OSError, ValueError):
+            send(connection := _greeted(host, port), ours)
+            answer = receive(connection)
+            break
+        if time.monotonic() > deadline:
+            raise RunError.of(
+                "machine-missing",
+                f"machine 0 did not answer at {host}:{port} within {settings.join_timeout:g} s",
+                hint="check that it runs with machine_rank 0, the address, and any firewall",
+            )
+        time.sleep(0.2)
+    if "refusal" in answer:
+        raise RunError.of("machine-missing", answer["refusal"], hint=_SAME_COMMAND)
+    line.attach(0, connection)
+    return answer["machine"]
+
+
+def _call_the_roll(line: NodeStore, settings: Settings, deadline: float) -> None:
+    while absent := _absent(line, settings):
+        losses = line.losses()
+        if cause := line.peek("refusal") or next(iter(losses.values()), None):
+            line.set("refusal", cause)
+            raise RunError.of("machine-missing", cause, hint=_SAME_COMMAND)
+        if time.monotonic() > deadline:
+            who, waited = ", ".join(map(str, absent)), f"{settings.join_timeout:g} s"
+            line.set("refusal", f"machine {who} did not arrive within {waited}")
+        time.sleep(0.02)
+
+
+def _absent(line: NodeStore, settings: Settings) -> list[int]:
+    return [each for each in range(settings.num_machines) if line.peek(f"host/{each}") is None]
+
+
+def _greeted(host: str, port: int) -> socket.socket:
+    """We send nothing to a port that another program holds."""
+    connection = not_for_children(socket.create_connection((host, port), _SECONDS_TO_GREET))
+    if receive(connection) != "fsdp-launcher":
+        raise ValueError("it is no launcher")
+    return connection
+
+
+def _is_a_launcher(host: str, port: int) -> bool:
+    with suppress(OSError, ValueError), _greeted(host, port):
+        return True
+    return False
+
+
+def _is_local(host: str) -> bool:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with suppress(OSError), socket.create_server((host, 0), family=family):
+        return True
+    return False
+
+
+class Neighbours:
+    """For one start of the ranks."""
+
+    def __init__(self, point: Rendezvous, attempt: int) -> None:
+        self._point, self._line, self._prefix = point, point.line, f"attempt/{attempt}"
+        self._warned_of: set[int] = set()
+
+    def share(self, name: str, value: str) -> str:
+        """Machine 0's."""
+        if self._point.machine == 0:
+            self._line.set(f"{self._prefix}/{name}", value)
+        return self._line.get(f"{self._prefix}/{name}")
+
+    def tell(self, failure: Failure) -> None:
+        self._line.set(f"{self._prefix}/failure", failure.to_json())
+
+    def failure(self, patience: float | None = None) -> Failure | None:
+        """That of another machine, or its loss."""
+        losses = self._losses(patience)  # first: a machine tells its failure, and then goes
+        if told := self._line.peek(f"{self._prefix}/failure"):
+            return replace(Failure.from_json(told), time=1)
+        for machine, cause in losses.items():
+            hint = "see its own output; once it is back, --resume continues"
+            return Failure(1, (error("machine-lost", cause, hint=hint),), machine=machine, time=1)
+        return None
+
+    def warn_of_silence(self) -> None:
+        silent = self._losses(_SECONDS_TO_WARN)
+        for machine in silent.keys() - self._warned_of:
+            hint = f"the job ends after {self._line.patience:g} s of it"
+            terminal.report([warning("machine-silent", silent[machine], hint=hint)])
+        self._warned_of = set(silent)
+
+    def finish(self) -> bool:
+        """Says that our ranks have ended well. Returns whether there is no more to wait for."""
+        if not self._is_done(self._point.machine):
+            self._line.set(f"{self._prefix}/done/{self._point.machine}", True)
+        has_no_relay = 0 in self._line.losses() and not self.failure()
+        return has_no_relay or all(map(self._is_done, range(self._point.machines)))
+
+    def _losses(self, patience: float | None) -> dict[int, str]:
+        losses = self._line.losses(patience).items()
+        return {machine: cause for machine, cause in losses if not self._is_done(machine)}
+
+    def _is_done(self, machine: int) -> bool:
+        return bool(self._line.peek(f"{self._prefix}/done/{machine}"))
