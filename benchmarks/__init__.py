@@ -1,5 +1,5 @@
 """Measurements that take too long for the tests. The Makefile has a target for each."""
 
-from launcher.extras import hide_from_transformers
+from launcher.libraries import hide_from_transformers
 
 hide_from_transformers("torchao")  # or each process pays for importing it

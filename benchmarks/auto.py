@@ -15,15 +15,14 @@ from transformers import LlamaConfig
 
 import launcher
 from benchmarks import materials
-from launcher.cli.job import read_job
-from launcher.cli.train import parse
+from launcher.cli.train import parse, read_job
 from launcher.config.profile import profile_text
 from launcher.config.resolve import resolve
 from launcher.config.settings import RECOMPUTED_SHARE, RECOMPUTES, STRATEGY
 from launcher.launch.subprocess import Trial
 from launcher.planning.auto import choose
-from launcher.planning.describing import Description
 from launcher.planning.hardware import Hardware
+from launcher.planning.job import Description
 from launcher.runs.folder import RunFolder
 
 BUDGETS_IN_MIB = (400, 200, 125)

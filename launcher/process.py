@@ -1,4 +1,4 @@
-"""What a worker process needs to know of its parent and its machine."""
+"""What a process needs to know of its parent, its cores, and the signals that ask it to stop."""
 
 import ctypes
 import gc
@@ -10,12 +10,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def follow(parent: int, die: Callable[[], None]) -> None:
@@ -73,3 +75,56 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def catching_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _wanted()}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+class Interruptions:
+    """Notes a request to stop. A script's own handlers still run, but cannot cut the save short."""
+
+    def __init__(self) -> None:
+        self.signal, self._pid = 0, os.getpid()
+        self._theirs: dict[int, Any] = {}
+
+    @contextmanager
+    def caught(self) -> Iterator[Self]:
+        self.catch_again()
+        try:
+            yield self
+        finally:
+            for number, theirs in self._theirs.items():
+                if signal.getsignal(number) == self._note:
+                    signal.signal(number, theirs or signal.SIG_DFL)
+
+    def catch_again(self) -> None:
+        """The script may have set a handler since."""
+        for number in _wanted() if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) != self._note:
+                self._theirs[number] = signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGTERM and os.getpid() != self._pid:  # a fork, which must still end
+            signal.signal(number, self._theirs.get(number) or signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
+        if number == self.signal == signal.SIGINT:
+            os._exit(128 + number)
+        self.signal = self.signal or number
+        # One that calls its predecessor calls us again.
+        if callable(theirs := self._theirs.pop(number, None)):
+            with suppress(SystemExit, KeyboardInterrupt):
+                theirs(number, frame)
+        self._theirs[number] = theirs
+
+
+def _wanted() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]

@@ -12,12 +12,12 @@ from launcher.config.options import Options
 from launcher.diagnostics import Diagnostic, LauncherError, VerificationError, note
 from launcher.distributed.device import Placement
 from launcher.distributed.utils import is_rank0
+from launcher.libraries import library_versions
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import Attempt
 from launcher.runs.saved import changed_values, changes_since, record_from_here
-from launcher.versions import library_versions
 
 
 def record(folder: RunFolder, **changes: Any) -> None:

@@ -1,15 +1,26 @@
-"""Everything we print goes through here. Users' text is never read as markup."""
+"""The terminal: rendering messages and tables, and where output goes. No text is read as markup."""
 
+import errno
+import logging
 import math
+import os
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
 
+import datasets
+import transformers
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+from wrapt import ObjectProxy
 
+from launcher import terminal
 from launcher.diagnostics import Diagnostic, Source
 from launcher.redaction import redact
 
@@ -100,3 +111,96 @@ def progress(task: str, total: str) -> Iterator[Callable[[float], None]]:
 
     with bar if err.is_terminal else nullcontext():
         yield show
+
+
+class Expendable(ObjectProxy):
+    """A stream that goes to /dev/null from its first failure on."""
+
+    def __init__(self, stream: Any, *, even_on_a_full_disk: bool = True) -> None:
+        super().__init__(stream)
+        self._self_forgives_all = even_on_a_full_disk  # wrapt keeps `_self_` names on the proxy
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self.__wrapped__.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self.__wrapped__.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as failure:
+            if not (self._self_forgives_all or failure.errno in (errno.EPIPE, errno.EIO)):
+                raise
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self.__wrapped__.fileno())
+
+
+@contextmanager
+def outliving_the_screen() -> Iterator[None]:
+    """A script's stdout may be its result, so there a full disk is still an error."""
+    before = sys.stdout, sys.stderr
+    sys.stdout = Expendable(sys.stdout, even_on_a_full_disk=False)
+    sys.stderr = Expendable(sys.stderr)
+    try:
+        yield
+    finally:
+        flush_streams()
+        sys.stdout, sys.stderr = before
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def tell_the_keyboard(text: str) -> None:
+    """Safe in a signal handler. The Ctrl-C that it answers may have ended a `tee` behind us."""
+    with suppress(OSError):
+        os.write(2, text.encode())
+    if not os.isatty(2):
+        with suppress(OSError), open("/dev/tty", "wb", buffering=0) as screen:  # noqa: PTH123
+            screen.write(text.encode())
+
+
+@contextmanager
+def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[None]:
+    if not (progress and sys.stderr.isatty()):
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
+    with warnings.catch_warnings():
+        if not debug:
+            warnings.simplefilter("ignore")
+            logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
+    """Libraries write to the log, even from C++. `terminal` keeps the screen."""
+    path.parent.mkdir(exist_ok=True)
+    streams = {1: terminal.out} if keep_stderr else {1: terminal.out, 2: terminal.err}
+    screens: dict[int, Any] = {
+        number: Expendable(os.fdopen(os.dup(number), "w", encoding="utf-8")) for number in streams
+    }
+    flush_streams()
+    with path.open("a", encoding="utf-8") as log:
+        for number, console in streams.items():
+            console.file = screens[number]
+            os.dup2(log.fileno(), number)
+    try:
+        yield
+    finally:
+        flush_streams()
+        for number, console in streams.items():
+            os.dup2(screens[number].fileno(), number)
+            console.file = None  # type: ignore[assignment]
+            screens[number].close()

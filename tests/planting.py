@@ -3,7 +3,7 @@
 import os
 import time
 
-from launcher.doctor import examination
+from launcher.doctor import runner
 from launcher.train.trainer import Trainer
 
 
@@ -42,7 +42,7 @@ class Only:
         self.names, self.fault = names, fault
 
     def __call__(self):
-        for name in examination.CHECKS.keys() - set(self.names):
-            del examination.CHECKS[name]
+        for name in runner.CHECKS.keys() - set(self.names):
+            del runner.CHECKS[name]
         if self.fault:
             self.fault()

@@ -4,7 +4,7 @@ import gc
 from functools import cache
 from importlib import import_module
 
-from launcher.extras import hide_from_transformers
+from launcher.libraries import hide_from_transformers
 
 gc.disable()
 # Importing these starts CUDA where there is a GPU, and no forked process could then use it.
@@ -14,11 +14,11 @@ else:
     import_module("bitsandbytes")  # peft imports it for any adapter
 for name in [
     "launcher.launch.training",
-    "launcher.launch.doctoring",
+    "launcher.doctor.runner",
     "launcher.scripts.runner",
     "launcher.cli.train",
     "launcher.planning.auto",
-    "launcher.planning.describing",
+    "launcher.planning.job",
     "launcher.planning.plan",
     "peft",
     "pytest",

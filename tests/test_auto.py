@@ -28,7 +28,7 @@ from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
 from launcher.launch.rank import leaner_flags
 from launcher.planning.hardware import _host_memory
-from launcher.planning.measuring import tracking
+from launcher.planning.tracing import tracking
 from launcher.train.trainer import Trainer
 
 

@@ -15,7 +15,7 @@ from torch.torch_version import TorchVersion
 
 from launcher.data.loader import collate
 from launcher.distributed import device, utils
-from launcher.doctor import speed
+from launcher.doctor import machine
 from launcher.model import attention, fast_path
 from launcher.runs.failure import Failure
 from launcher.train.metrics import peak_flops
@@ -135,8 +135,8 @@ def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
 
 def test_islands_of_gpus_are_no_slow_links_and_an_a1000_is_no_a100():
     eight = settings_of("--num_processes 8")
-    assert speed._join_islands([(0, 7), (3, 4)], eight)
-    assert not speed._join_islands([(2, 3), (3, 4)], eight)
+    assert machine._join_islands([(0, 7), (3, 4)], eight)
+    assert not machine._join_islands([(2, 3), (3, 4)], eight)
     assert peak_flops("NVIDIA A100-SXM4-80GB") and not peak_flops("NVIDIA RTX A1000")
 
 

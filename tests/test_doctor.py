@@ -11,7 +11,7 @@ from pytest import approx
 
 from launcher.checkpoint.stateful import OptimizerState
 from launcher.config.profile import shipped_profiles
-from launcher.doctor import examination, numbers, speed
+from launcher.doctor import machine, runner, training
 from launcher.train.trainer import Trainer
 
 pytestmark = pytest.mark.ranks
@@ -38,7 +38,7 @@ def _on_one_core():
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_every_shipped_profile_passes(name):
     """Speeds are the machine's, so one profile measures them."""
-    others = [check for check in examination.CHECKS if check not in ("matrix_speed", "links")]
+    others = [check for check in runner.CHECKS if check not in ("matrix_speed", "links")]
     before = _on_one_core if name == "full_shard" else Only(*others)
     status, checks = doctor("--profile", name, before=before)
     assert checks["sharding"]["measured"]["parameter_share"] == approx(
@@ -62,25 +62,27 @@ def _a_wrong_gradient():
 
 
 def _a_rank_five_times_slower():
-    matmul = speed.torch.matmul
+    matmul = machine.torch.matmul
 
     def slowly(*matrices):
         for _ in range(4 * (os.environ["RANK"] == "1")):
             matmul(*matrices)
         return matmul(*matrices)
 
-    speed.torch.matmul = slowly
+    machine.torch.matmul = slowly
     _on_one_core()
 
 
 def _a_slow_link():
-    measure = speed._link_speed
-    speed._link_speed = lambda link, message: measure(link, message) / (50 if link == (1, 2) else 1)
+    measure = machine._link_speed
+    machine._link_speed = lambda link, message: (
+        measure(link, message) / (50 if link == (1, 2) else 1)
+    )
 
 
 def _a_kernel_that_is_not_causal():
     varlen.install(varlen.never_causal)
-    numbers.kernel_serves = lambda *_: True
+    training.kernel_serves = lambda *_: True
 
 
 def _a_resume_that_forgets_the_optimizer():
@@ -88,7 +90,7 @@ def _a_resume_that_forgets_the_optimizer():
 
 
 def _a_crash():
-    speed._flops = lambda _: os._exit(9) if os.environ["RANK"] == "1" else 1.0
+    machine._flops = lambda _: os._exit(9) if os.environ["RANK"] == "1" else 1.0
 
 
 TRAINING = ("packed_kernel", "sharding")

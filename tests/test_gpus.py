@@ -17,7 +17,7 @@ from training import assert_sharded
 import launcher as api
 from launcher.config.profile import shipped_profiles
 from launcher.distributed import device
-from launcher.doctor import examination
+from launcher.doctor import runner
 from launcher.planning import hardware
 from launcher.train import run as training
 from launcher.train import setup
@@ -47,7 +47,7 @@ def doctor(*words, before):
 def test_the_doctor_passes_every_shipped_profile(name):
     """Speeds are the machine's, and a simulated one has none to speak of."""
     need(ranks := max(api.resolve(name, device="cpu").num_processes, 2))
-    others = [check for check in examination.CHECKS if check not in SPEEDS]
+    others = [check for check in runner.CHECKS if check not in SPEEDS]
     status, checks = doctor("--profile", name, "--num_processes", ranks, before=Only(*others))
     assert checks["sharding"]["measured"]["parameter_share"] == approx(
         {"no_shard": 1, "tensor_parallel": 0.283}.get(name, 0.5), abs=0.02

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from scripting import Forked
 from training import assert_sharded
 
-from launcher import versions
+from launcher import libraries
 
 pytestmark = pytest.mark.ranks
 
@@ -111,8 +111,8 @@ def test_the_users_interface_is_kept_or_refused(cluster):
 
 
 def _another_torch():
-    real = versions.version
-    versions.version = lambda name: "2.12.0" if name == "torch" else real(name)
+    real = libraries.version
+    libraries.version = lambda name: "2.12.0" if name == "torch" else real(name)
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,8 @@ from launcher.model.build import build_model
 from launcher.model.load import meta_weights
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.stored import StoredModel
-from launcher.planning.estimate import Planner
-from launcher.planning.measuring import peak_of_a_step
-from launcher.planning.tracing import fake_ranks
+from launcher.planning.memory_model import Planner
+from launcher.planning.tracing import fake_ranks, peak_of_a_step
 from launcher.train.metrics import peak_flops
 from launcher.train.optimizer import check_state_fits, state_bytes
 

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.model.export import export
-from launcher.planning.measuring import peak_of_a_step
+from launcher.planning.tracing import peak_of_a_step
 
 TENSOR, CONTEXT = "parallelism_config_tp_size", "parallelism_config_cp_size"
 FRACTION = "fsdp_activation_checkpointing_fraction"

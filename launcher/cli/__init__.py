@@ -8,8 +8,7 @@ from importlib import import_module
 
 from launcher import terminal
 from launcher.diagnostics import LauncherError, did_you_mean
-from launcher.extras import hide_from_transformers
-from launcher.versions import __version__
+from launcher.libraries import __version__, hide_from_transformers
 
 COMMANDS = {
     "check": "validate profiles, and say where plain accelerate would differ",

@@ -1,14 +1,14 @@
-"""argparse, with a flag for each declared option, spelled with `-` or `_`."""
+"""argparse with a flag for each declared option, spelled with `-` or `_`, and its help pages."""
 
 import argparse
 import os
+from argparse import Action, ArgumentParser
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any, NoReturn
 
 from launcher.cli import COMMANDS
-from launcher.cli.expansions import check_are_one_pattern
-from launcher.cli.help import HelpAll, short_help
 from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import REPEATED_FLAGS, URL_SCHEME, USE_A_DISK, Option
@@ -16,7 +16,85 @@ from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, spelled
 
+_TELLING_CHARACTERS = 3  # that names must share at their start or their end
+
+# In the order in which they are shown.
+_MOST_NEEDED = {
+    "training": """model output_dir epochs max_steps learning_rate batch_size global_batch_size
+        max_length packing lora_rank load_in_4bit eval_fraction eval_steps save_steps resume""",
+    "running": "profile num_processes mixed_precision gradient_checkpointing gpu_memory",
+}
+
 _TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
+
+
+def check_are_one_pattern(words: Sequence[str], data: Sequence[str]) -> None:
+    """Refuses `words` unless they have something in common that sets them apart from `data`."""
+    from launcher.data.files import split_named_in  # numpy and pyarrow take a moment to import
+
+    paths, others = ([Path(os.path.abspath(w)) for w in each] for each in (words, data))  # noqa: PTH100
+    folder = Path(os.path.commonpath(paths))
+    if folder != Path.cwd() and split_named_in(folder.name) in ("validation", "test"):
+        return
+    is_their_own = not any(each.is_relative_to(folder) for each in (Path.cwd(), *others))
+    is_like_training_data = any(split_named_in(path.name) == "train" for path in paths[1:])
+    if others and not is_like_training_data and (is_their_own or _share_a_name(paths, others)):
+        return
+    raise LauncherError.of(
+        "usage",
+        f"{words[1]} follows --eval_data {words[0]}, and may be to train on or to evaluate on",
+        hint="put DATA before the flags, and repeat --eval_data for each set or quote the pattern",
+    )
+
+
+def _share_a_name(paths: list[Path], others: list[Path]) -> bool:
+    """Whether the names begin or end alike, as `val_*` and `*_val` do, and unlike the others."""
+    for direction in (1, -1):
+        ours, theirs = (
+            [path.name.partition(".")[0][::direction] for path in each] for each in (paths, others)
+        )
+        shared = os.path.commonprefix(ours)  # noqa: RUF071
+        if len(shared) >= _TELLING_CHARACTERS and not any(n.startswith(shared) for n in theirs):
+            return True
+    return False
+
+
+class HelpAll(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        print(ArgumentParser.format_help(parser))
+        parser.exit()
+
+
+def short_help(
+    parser: ArgumentParser, actions: Sequence[Action], declared: Mapping[str, Action]
+) -> str:
+    """`declared` are those of the `actions` that stand for an option, by its name."""
+    own = [action for action in actions if action not in declared.values()]
+    parts = {
+        title: [_without_aliases(declared[name]) for name in names.split() if name in declared]
+        for title, names in _MOST_NEEDED.items()
+    }
+    if "model" not in declared:  # then its few training options are its own
+        own += [each for name, each in declared.items() if name in RECIPE_KEYS]
+        budget = declared.get("gpu_memory")  # which only planning reads
+        parts = {"running": [each for each in parts["running"] if each is not budget]}
+    operands = {"operands": [each for each in own if not each.option_strings]}
+    parts["this command"] = [each for each in own if each.option_strings]
+    formatter = parser.formatter_class(prog=parser.prog)
+    formatter.add_usage(parser.usage, [], [])
+    formatter.add_text(parser.description)
+    for title, shown in (operands | parts).items():
+        formatter.start_section(title)
+        formatter.add_arguments(shown)
+        formatter.end_section()
+    formatter.add_text(parser.epilog)
+    return formatter.format_help()
+
+
+def _without_aliases(action: Action) -> Action:
+    short = copy(action)
+    short.option_strings = action.option_strings[:1]
+    return short
 
 
 class _Say(argparse.Action):

@@ -1,40 +1,59 @@
+"""The commands that compare profiles for a job: plan estimates, and compare measures."""
+
 import json
 import shlex
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from rich.progress import track
 
 from launcher import terminal
-from launcher.cli.job import check_paths, read_job
 from launcher.cli.parser import Arguments, Parser, local_path
-from launcher.cli.plan_report import show_plan
+from launcher.cli.train import check_paths, read_job
 from launcher.config.options import as_flags
 from launcher.config.profile import is_auto, profile_text, shipped_profiles
 from launcher.config.recipe import Recipe
-from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH
+from launcher.config.recipe_rules import BEYOND_SPLITTING, GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.settings import GRADIENT_CHECKPOINTING, Settings
-from launcher.config.topology import Device, choose_device, count_gpus_without_torch
+from launcher.config.topology import (
+    EMULATED_BF16,
+    USE_FP16,
+    Device,
+    choose_device,
+    count_gpus_without_torch,
+)
 from launcher.diagnostics import LauncherError
+from launcher.launch.subprocess import Trial, run_trial
+from launcher.libraries import import_extra
 from launcher.process import without_garbage_collection
 from launcher.runs.files import write_new
+from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import draw
+from launcher.terminal import counted, size
 
 _BUDGETS = ("gpu_memory", "host_memory")
 
+_PARTS = ("params", "grads", "optim", "gathered", "activ", "loss")
+_UNITS = ((3600, "h", 3600), (120, "min", 60), (1, "s", 1), (0, "ms", 1e-3))  # and from when
 
-def main(words: list[str]) -> int:
+_DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "false"}
+_RESULTS = {"out-of-memory": "out of memory", "rank-killed": "killed, probably out of memory"}
+
+
+def plan_command(words: list[str]) -> int:
     args = _parse(words)
     requests, recipe, refused = _requests(args)
     check_paths(recipe)
     settings = resolve_leniently(next(iter(requests.values())))
     device, is_here = _device(settings)
     with without_garbage_collection():
-        from launcher.planning.describing import Description
         from launcher.planning.hardware import USABLE_SHARE, Hardware
+        from launcher.planning.job import Description
         from launcher.planning.plan import make_plan
-        from launcher.quiet import quiet_libraries
+        from launcher.terminal import quiet_libraries
 
     @cache  # asked once the data is read, and before tracing has grown this process
     def hardware() -> Hardware:
@@ -139,3 +158,141 @@ def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None)
     command = _command(args, str(args.output), chosen)
     write_new(args.output, profile_text(settings, f"Planned for:\n{command}"))
     terminal.err.print(f"wrote {args.output}, for\n  {command}")
+
+
+def show_plan(plan: dict[str, Any], usable_share: float) -> None:
+    rows, say = plan["profiles"], terminal.out.print
+    is_large = max(row["peak_bytes"] for row in rows.values()) >= 2**32
+    unit, scale = ("GiB", 2**30) if is_large else ("MiB", 2**20)
+    rank = "GPU" if plan["device"] == "cuda" else "CPU rank"
+    say(f"{plan['parameters']:,} parameters. {unit} on each {rank}; parts peak at different times:")
+    terminal.print_table(
+        ("profile", *_PARTS, "peak", "sent", "fits"),
+        [
+            (name, *_of_a_rank(row, scale), "yes" if row["fits"] else "no")
+            for name, row in rows.items()
+        ],
+    )
+    say("\nThe whole job:")
+    terminal.print_table(
+        ("profile", "host memory", "disk", "largest batch", "steps", "tokens", "time"),
+        [(name, *_of_the_job(row)) for name, row in rows.items()],
+    )
+    say("")
+    for name, cause in plan["refused"].items():
+        say(f"{name} is left out: {cause}")
+    for name, row in rows.items():
+        if gathered := row["gathered_checkpoint_bytes"]:
+            say(f"{name} gathers {size(gathered)} on rank 0's CPU at each checkpoint")
+    if any(row["emulates_bf16"] for row in rows.values()):
+        say(f"The figures count that {EMULATED_BF16}; {USE_FP16}.")
+    elif plan["device"] == "cuda" and plan["gpu_has_bf16"] is None:
+        say(f"The GPUs are taken to have bf16. A T4 or V100 has not: for those, {USE_FP16}.")
+    say(_assumptions(plan, rank, usable_share), end="\n\n")
+    say(_verdict(plan))
+
+
+def _of_a_rank(row: dict[str, Any], scale: int) -> list[str]:
+    counts = (*row["memory_bytes"].values(), row["peak_bytes"], row["sent_bytes"])
+    return [f"{count / scale:.{2 if 0 < count < scale else 1}f}" for count in counts]
+
+
+def _of_the_job(row: dict[str, Any]) -> list[str]:
+    steps, (fast, slow) = row["steps"], row["step_seconds"]
+    time = f"{_span(steps * fast, steps * slow)}" if steps else f"{_span(fast, slow)} a step"
+    return [
+        size(row["host_peak_bytes"]),
+        f"{size(row['disk_bytes'])} ({counted(row['checkpoints'], 'checkpoint')})",
+        f"{row['largest_batch_size'] or 'none'}",
+        f"{steps:,} of {row['global_batch_size']:,}" if steps else "",
+        f"{row['tokens']:,}" if steps else "",
+        time,
+    ]
+
+
+def _span(fast: float, slow: float) -> str:
+    unit, seconds = next((unit, seconds) for least, unit, seconds in _UNITS if slow >= least)
+    low, high = (f"{each / seconds:,.{0 if fast >= 10 * seconds else 1}f}" for each in (fast, slow))
+    return f"{low} to {high} {unit}"
+
+
+def _assumptions(plan: dict[str, Any], rank: str, usable_share: float) -> str:
+    (poor, good), flops = plan["assumed"]["utilisation"], plan["assumed"]["flops"]
+    host = plan["host_memory_bytes"]
+    limits = size(plan["gpu_memory_bytes"]) + (f", and a machine of {size(host)}" if host else "")
+    return (
+        "These are estimates, which no GPU has confirmed yet.\n"
+        f"A profile fits if a {rank} stays within {usable_share:.0%} of {limits}.\n"
+        "The largest batch is traced for the recommended profile, and extrapolated for the rest.\n"
+        "Host memory is that of each machine at the most, with offload and saves"
+        + (".\n" if host else "; --host_memory holds it to a limit.\n")
+        + f"The time assumes {poor:.0%} to {good:.0%} of {flops / 1e12:.3g} TFLOP/s a {rank} "
+        "(--tflops) plus the traffic, and leaves out evaluations."
+    )
+
+
+def _verdict(plan: dict[str, Any]) -> str:
+    if not (name := plan["recommended"]):
+        return f"None of these fits. Try --profile auto, or {BEYOND_SPLITTING}."
+    why = plan["profiles"][name]["choice"]
+    why = why or "Of those that fit, it offloads, recomputes and sends the least"
+    return f"Recommended: {name}. {why}.\n  {plan['command']}"
+
+
+def compare_command(words: list[str]) -> int:
+    parser = Parser(
+        "compare", "DATA... --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
+    )
+    parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
+    parser.add_data()
+    parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
+    parser.add_recipe()
+    parser.add_settings(profile=False)
+    args = parser.read(words)
+    import_extra("matplotlib", extra="plot")
+    args.profile = args.profiles[0]
+    _, recipe = read_job(args, "train")
+    check_paths(recipe)
+    for key, value in _DEFAULTS.items():
+        if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
+            args.said[key] = (value, f"--{key}")
+    for profile in args.profiles:  # all are checked before any runs
+        args.profile = profile
+        request, recipe = read_job(args, "train")
+        ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
+        args.said.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
+
+    folder, trials = Path(recipe.output_dir), {}
+    for index, profile in enumerate(args.profiles):
+        name = Path(profile).stem
+        name += f"-{index + 1}" * (name in trials)
+        trials[name] = _try(args, profile, RunFolder(folder / name))
+    done = {name: trial for name, trial in trials.items() if not trial.failure}
+    rows = [
+        (name, *_cells(trial, next(iter(done.values()), trial))) for name, trial in trials.items()
+    ]
+    terminal.print_table(("profile", "tokens/s", "peak memory", "loss differs by", "result"), rows)
+    if done:
+        draw({name: trial.metrics for name, trial in done.items()}, folder / "compare.png")
+        terminal.out.print(f"wrote {folder / 'compare.png'}")
+    return 0 if done else 1
+
+
+def _try(args: Arguments, profile: str, folder: RunFolder) -> Trial:
+    terminal.err.print(f"training under {profile}", style="bold")
+    options = args.typed() | {"profile": profile} | ({"recipe": args.recipe} if args.recipe else {})
+    trial = run_trial(options.pop("data") or [], options, folder)
+    if trial.failure and trial.failure.code == "folder-taken":
+        hint = "choose another --output_dir, or pass --overwrite_output_dir"
+        raise LauncherError.of("folder-taken", f"{folder.path} holds another run", hint=hint)
+    if trial.failure and trial.failure.status == LauncherError.exit_status:
+        raise LauncherError.of("refused", f"{profile} cannot run: {trial.failure}")
+    return trial
+
+
+def _cells(trial: Trial, first: Trial) -> tuple[str, ...]:
+    if failure := trial.failure:
+        cause = f"failed: {str(failure).splitlines()[0]}"
+        return "", "", "", _RESULTS.get(failure.code, cause)
+    speed, memory = f"{trial.tokens_per_second:,.0f}", terminal.size(trial.peak_memory_bytes)
+    return speed, memory, f"{trial.loss_difference(first):.1e}", "ok"

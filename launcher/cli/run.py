@@ -1,16 +1,64 @@
-from dataclasses import replace
+"""The commands that start ranks for a script or the doctor, and slurm, which does so in a job."""
+
+import re
+import sys
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict, replace
+from difflib import get_close_matches
 from pathlib import Path
 
-from launcher.cli.parser import Arguments, Parser
-from launcher.config.recipe import RECIPE
-from launcher.config.resolve import resolve
-from launcher.diagnostics import LauncherError, error
-from launcher.launch.request import adopt_slurm_task, find_accelerate_launch, gather_request
-from launcher.streams import outliving_the_screen
+from launcher import terminal
+from launcher.cli import train
+from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.config.layers import canonical
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
+from launcher.config.resolve import Request, resolve
+from launcher.diagnostics import LauncherError, did_you_mean, error, warning
+from launcher.launch.request import (
+    adopt_slurm_task,
+    find_accelerate_launch,
+    gather_request,
+    is_main_process,
+)
+from launcher.launch.sbatch import RESERVED, allocate, batch_script
+from launcher.process import without_garbage_collection
+from launcher.runs.files import as_json
+from launcher.terminal import outliving_the_screen
+
+_COMMANDS = ("train", "pretrain", "run", "doctor")
+_USUAL = {  # for the help; any other option of sbatch is taken too
+    "nodes": "machines; by default the settings' num_machines",
+    "gpus_per_node": "GPUs on each, such as 8 or h100:8",
+    "cpus_per_task": "cores on each; by default to suit the GPUs",
+    "mem": "memory on each, such as 200G; by default to suit the GPUs",
+    "time": "the limit of one allocation, such as 4:00:00",
+    "output": "the file for the job's output",
+    **dict.fromkeys(["partition", "account", "qos", "job_name"], "as for sbatch"),
+}
+_SHORT = {
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "J": "job_name",
+    "N": "nodes",
+    "a": "array",
+    "c": "cpus_per_task",
+    "d": "dependency",
+    "e": "error",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
+_OUR_OWN = ("warning_seconds", "setup")
 
 
-def main(words: list[str]) -> int:
-    args = parse(words)
+def run_command(words: list[str]) -> int:
+    args = parse_run(words)
     adopt_slurm_task()
     outer, typed = find_accelerate_launch(), args.settings_layer()
     for _, _, flag in outer.training_flags if outer else []:
@@ -32,7 +80,7 @@ def main(words: list[str]) -> int:
         )
 
 
-def parse(words: list[str]) -> Arguments:
+def parse_run(words: list[str]) -> Arguments:
     parser = Parser("run", "[SETTINGS] (SCRIPT | -m MODULE) [ARGS...]")
     parser.add_argument("-m", "--module", action="store_true", help="the script is a module")
     options = [RECIPE["resume"], replace(RECIPE["save_minutes"], default=None)]
@@ -42,3 +90,139 @@ def parse(words: list[str]) -> Arguments:
     if not args.rest and not args.unknown:
         parser.error("no script is given")
     return args
+
+
+def parse_doctor(words: list[str]) -> Arguments:
+    parser = Parser("doctor", "[SETTINGS] [--json]")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    help = "where to write, and then delete, a few MB; several machines must share it"
+    parser.add_argument("--output_dir", type=local_path, metavar="FOLDER", help=help)
+    parser.add_settings()
+    return parser.read(words)
+
+
+def doctor_command(words: list[str]) -> int:
+    try:
+        args = parse_doctor(words)
+        adopt_slurm_task()
+        request = gather_request(args.profile, [args.settings_layer()], find_accelerate_launch())
+        resolve(request)  # torch is imported only after it, so that bad input is refused at once
+        with without_garbage_collection():
+            from launcher.doctor.runner import doctor
+        report = doctor(request, args.output_dir, shows_findings=not args.json)
+    except LauncherError as refusal:
+        if "--json" in words and is_main_process():
+            print(
+                as_json({"checks": [], "diagnostics": [d.to_json() for d in refusal.diagnostics]})
+            )
+        raise
+    settings = report.placement.asked
+    if args.json and is_main_process():
+        said = {
+            "checks": [{"name": name, **asdict(each)} for name, each in report.findings.items()],
+            "diagnostics": [each.to_json() for each in settings.diagnostics],
+            "device": report.placement.device,
+            "settings": settings.values(),
+        }
+        print(as_json(said, indent=2))
+    elif is_main_process():
+        counts = Counter(each.status for each in report.findings.values())
+        terminal.out.print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")))
+    return report.status
+
+
+def slurm_command(words: list[str]) -> int:
+    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
+    for name, help in _USUAL.items():
+        parser.add_argument(f"--{name}", metavar="X", help=help)
+    help = "seconds before the time limit at which to save and requeue [600]"
+    parser.add_argument("--warning_seconds", type=int, default=600, metavar="N", help=help)
+    help = "shell lines to run first, such as `module load` and NCCL's variables"
+    parser.add_argument("--setup", type=Path, metavar="FILE", help=help)
+    options, command = _split(words)
+    ours = [f"--{name}={options.pop(name) or ''}" for name in _OUR_OWN if name in options]
+    args = parser.read([*ours, *["--help"] * ("help" in options)])
+    if not command or command[0] not in _COMMANDS:
+        parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
+    if not 0 < args.warning_seconds < 65536:
+        parser.error("--warning_seconds must be from 1 to 65535")
+
+    name, *rest = command
+    rest = ["--resume", *rest] if name != "doctor" else rest
+    given = {key.replace("_", "-"): value for key, value in options.items()}
+    allocation = allocate(given, _request_of(name, rest), args.warning_seconds)
+    rest = ["--device=cuda", *rest] if allocation.gpus else rest
+    script = batch_script([name, *rest], allocation.directives, args.warning_seconds, args.setup)
+    terminal.report(allocation.remarks)
+    sys.stdout.write(script)
+    return 0
+
+
+def _split(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
+    """The options before the command, and the command."""
+    options: dict[str, str | None] = {}
+    pending = list(words)
+    while pending and pending[0].startswith("-") and (word := pending.pop(0)) != "--":
+        name, value = _option(word)
+        following = pending[0] if pending else "-"
+        needs_one = name in (*_USUAL, *_OUR_OWN, "reservation")
+        is_a_value = not following.startswith("-") and (needs_one or following not in _COMMANDS)
+        if value is None and is_a_value:
+            value = pending.pop(0)
+        if options.get(name, value) != value:
+            message = f"--{name} is given twice: {options[name]} and {value}"
+            raise LauncherError.of("conflict", message, hint="give it once")
+        if value != "" or name == "nodes":  # as from a variable that is not set
+            options[name] = "" if value is None and needs_one else value
+    return options, pending
+
+
+def _option(word: str) -> tuple[str, str | None]:
+    if word == "-h":
+        return "help", None
+    if not word.startswith("--"):
+        if word[1:2] not in _SHORT:
+            raise LauncherError.of(
+                "unknown-flag", f"{word} is not a flag", hint="use its long name"
+            )
+        return _SHORT[word[1]], word[2:] or None
+    typed, equals, value = word[2:].partition("=")
+    name, known = canonical(typed), (*_USUAL, *_OUR_OWN)
+    if name in (*OPTIONS_BY_ANY_NAME, "profile", "config_file", "recipe"):
+        message = f"--{typed} is the launcher's, and not sbatch's"
+        raise LauncherError.of("misplaced-key", message, hint="put it after the command")
+    is_real = name in known or name.replace("_", "-") in RESERVED
+    if not is_real and get_close_matches(name, known, cutoff=0.88):
+        raise LauncherError.of(
+            "unknown-flag", f"--{typed} is not a flag", hint=did_you_mean(name, known)
+        )
+    return name, value if equals else None
+
+
+def _request_of(command: str, words: list[str]) -> Request:
+    """Bad input is refused now, not after the wait in the queue."""
+    if command in ("run", "doctor"):
+        inner = (run if command == "run" else doctor).parse(words)
+        if command == "run" and inner.rest and not _seems_resumable(inner.rest[0], inner.module):
+            message = f"a resume cannot be promised: {inner.rest[0]} names no Trainer"
+            hint = "without one, or launcher.resumable, each requeue starts it from its beginning"
+            terminal.report([warning("no-resume", message, hint=hint)])
+        return gather_request(inner.profile, [inner.settings_layer()])
+    task: Task = "train" if command == "train" else "pretrain"
+    request, recipe = train.read_job(train.parse(words, task), task)
+    if not recipe.resume:
+        raise LauncherError.of("conflict", "a job that requeues itself must resume")
+    if not (recipe.given("output_dir") or recipe.run_name):
+        message = f"this job would resume whatever run is in {recipe.output_dir} when it starts"
+        raise LauncherError.of("default-folder", message, hint="pass --output_dir or --run_name")
+    return request
+
+
+def _seems_resumable(target: str, is_module: bool) -> bool:
+    """By its text. A module is found without importing its packages."""
+    stem = target.replace(".", "/")
+    places = [Path(root, stem + end) for root in ("", *sys.path) for end in (".py", "/__main__.py")]
+    for path in places if is_module else [Path(target)]:
+        with suppress(OSError):
+            return bool(re.search(rb"Trainer\b|\bresumable\(", path.read_bytes()))
+    return False

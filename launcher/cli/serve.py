@@ -9,10 +9,10 @@ from launcher import terminal
 from launcher.cli.parser import Parser, local_path
 from launcher.config.topology import count_gpus_without_torch
 from launcher.diagnostics import LauncherError
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 
 
-def main(words: list[str]) -> int:
+def serve_command(words: list[str]) -> int:
     parser = Parser("serve", "--root DIR [--port N] [--model MODEL]")
     help = "requests may name paths in here only, and jobs are kept in its jobs/"
     parser.add_argument("--root", type=local_path, required=True, metavar="DIR", help=help)

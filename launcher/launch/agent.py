@@ -38,10 +38,10 @@ from launcher.diagnostics import error, note, warning
 from launcher.launch.hang_monitor import HangMonitor
 from launcher.launch.rank import Work, from_exit, kills_for_memory, run_own_rank, tell
 from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, Neighbours, Rendezvous
+from launcher.process import STOP_SIGNALS, catching_stop_signals
 from launcher.runs.failure import Failure, leave_report
 from launcher.session import close_record, record_warnings
-from launcher.signals import STOP_SIGNALS, catching_stop_signals
-from launcher.streams import tell_the_keyboard
+from launcher.terminal import tell_the_keyboard
 
 _SECONDS_FOR_LAST_WORDS = 1.0
 

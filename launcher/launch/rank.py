@@ -22,11 +22,10 @@ from launcher.config.resolve import is_the_users
 from launcher.config.settings import OFFLOAD, RECOMPUTED_SHARE, STRATEGY, WRAP_POLICY, Settings
 from launcher.config.topology import Device
 from launcher.diagnostics import Diagnostic, error
-from launcher.process import follow, usable_cores
+from launcher.process import STOP_SIGNALS, follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.runs.folder import RunFolder
-from launcher.signals import STOP_SIGNALS
-from launcher.streams import flush_streams, outliving_the_screen
+from launcher.terminal import flush_streams, outliving_the_screen
 
 _KERNEL_COUNTS = Path("/proc/vmstat")
 

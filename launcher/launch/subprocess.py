@@ -30,10 +30,10 @@ from launcher.diagnostics import (
     error,
     has_errors,
 )
+from launcher.process import STOP_SIGNALS
 from launcher.runs.failure import REPORT_VARIABLE, Failure, take_report
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run, RunSnapshot
-from launcher.signals import STOP_SIGNALS
 
 # If we end without a word, as a kernel does when it is restarted, the run saves and stops.
 _CHILD = """

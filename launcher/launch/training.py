@@ -18,8 +18,8 @@ from launcher.launch.agent import start_ranks
 from launcher.launch.rank import Work, leaner_flags, run_as_anothers_rank
 from launcher.launch.rendezvous import Rendezvous, rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
-from launcher.quiet import quiet_libraries
 from launcher.runs.folder import RunFolder
+from launcher.terminal import quiet_libraries
 from launcher.train.dry_run import audit, size_of_the_run
 from launcher.train.resume import intent_of
 from launcher.train.run import run_on_this_rank

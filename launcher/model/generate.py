@@ -15,7 +15,7 @@ from launcher.data.chat.turns import Chat, Turn
 from launcher.data.dataset import check_template_arguments
 from launcher.data.rows import Pair, alpaca_prompt, plain_prompt
 from launcher.diagnostics import LauncherError
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 from launcher.model.assets import Provenance
 from launcher.model.build import build_model
 from launcher.model.hub import wrap_load_errors

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 
 from launcher.diagnostics import LauncherError, note
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 from launcher.model.safetensors_io import TensorFiles
 from launcher.model.spec import MERGE_THE_ADAPTER, ModelBuild, SavedState
 from launcher.model.state_dict_adapter import Layout, TextPart, all_outside, path_of

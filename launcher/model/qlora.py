@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.diagnostics import LauncherError, note
 from launcher.distributed.device import DTYPES
 from launcher.distributed.torch_internals import gather_as_bytes
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 from launcher.model.safetensors_io import TensorFiles, TensorInfo
 from launcher.model.spec import ModelBuild, Rows
 from launcher.parallel.claims import Claim

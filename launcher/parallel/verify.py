@@ -27,10 +27,10 @@ from launcher.diagnostics import (
 )
 from launcher.distributed.device import Placement
 from launcher.distributed.utils import all_gather_object
+from launcher.libraries import versions_that_compute
 from launcher.parallel.claims import CLAIMS, NOT_YET, Claim, Live
 from launcher.parallel.observe import Observation, observe
 from launcher.terminal import counted
-from launcher.versions import versions_that_compute
 
 _HINTS = {
     "parallelism_config_tp_size": "only a model that is already split over those ranks uses them; "

@@ -1,7 +1,11 @@
-"""All that a job would need under each of several profiles, and the one to take."""
+"""All that a job would need under each of several profiles, and the one to take.
 
+The rows are as long as those of the heaviest pass. 0 means that not even one fits.
+"""
+
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.recipe import Recipe
@@ -10,13 +14,48 @@ from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_on
 from launcher.planning.auto import choose
-from launcher.planning.duration import UTILISATION
-from launcher.planning.estimate import Estimate
-from launcher.planning.job import Job
-from launcher.planning.largest_batch import about_the_largest_batch, largest_batch
+from launcher.planning.job import PlannedJob
+from launcher.planning.memory_model import Estimate, Sketch
+from launcher.planning.time_model import UTILISATION, traffic_of
 from launcher.planning.tracing import fake_ranks
-from launcher.planning.traffic import traffic_of
+from launcher.planning.workload import Load, rows_of
 from launcher.train.saving import DiskNeed, most_new_at_once
+
+_MOST_ROWS, _MOST_TRACES = 1024, 4
+
+
+def about_the_largest_batch(job: PlannedJob, known: Estimate) -> int:
+    """It grows a traced peak by what sketches add."""
+
+    def early_peak(load: Load) -> float:
+        sketch = Sketch.of(job.planner, known.settings, load)
+        return sketch.with_activations(known.settings.recomputed(sketch.blocks))
+
+    buffers = known.early_peak - early_peak(known.load)
+
+    def peak(rows: int) -> float:
+        return max(early_peak(_with_rows(known.load, rows)) + buffers, known.late_peak)
+
+    return bisect_right(range(1, _MOST_ROWS + 1), job.hardware.usable, key=peak)
+
+
+def largest_batch(job: PlannedJob, known: Estimate) -> int:
+    """One that a trace has shown to fit."""
+    load, fitting = known.load, [0]
+    for traces in range(_MOST_TRACES + 1):
+        fits = known.peak <= job.hardware.usable
+        fitting += [known.load.batch_size] * fits
+        rows = about_the_largest_batch(job, known)
+        rows = rows if fits else min(rows, known.load.batch_size - 1)
+        if rows <= max(fitting) or traces == _MOST_TRACES:
+            break
+        known = job.planner.estimate(known.settings, _with_rows(load, rows))
+    return max(fitting)
+
+
+def _with_rows(load: Load, rows: int) -> Load:
+    tokens = max(rows * load.tokens // load.batch_size, longest := max(load.lengths))
+    return replace(load, batch_size=rows, lengths=rows_of(tokens, longest))
 
 
 @dataclass(frozen=True)
@@ -27,7 +66,7 @@ class Plan:
 
 def make_plan(
     requests: Mapping[str, Request],
-    job_under: Callable[[Settings], Job],
+    job_under: Callable[[Settings], PlannedJob],
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> Plan:
     """The requests must have one rank count. Without a global batch, each has its own steps."""
@@ -63,7 +102,7 @@ def make_plan(
 
 @dataclass(frozen=True)
 class _Planned:
-    job: Job
+    job: PlannedJob
     asked: Settings
     recipe: Recipe
     estimate: Estimate
@@ -84,7 +123,7 @@ class _Planned:
         )
 
 
-def _plan(request: Request, job: Job) -> _Planned:
+def _plan(request: Request, job: PlannedJob) -> _Planned:
     recipe, summary = job.blueprint.recipe, None
     if request.is_auto:
         choice = choose(request, job)
@@ -95,7 +134,7 @@ def _plan(request: Request, job: Job) -> _Planned:
         return _Planned(job, asked, recipe, estimate, _row(job, estimate) | {"choice": summary})
 
 
-def _row(job: Job, estimate: Estimate) -> dict[str, Any]:
+def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
     settings, load = estimate.settings, estimate.load
     blueprint, hardware, steps = job.blueprint.under(settings), job.hardware, job.workload.steps
     recipe = blueprint.recipe

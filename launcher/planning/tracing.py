@@ -1,8 +1,8 @@
-"""The trainer's own step, on fake tensors and fake ranks, under torch's memory tracker."""
+"""The trainer's own step under torch's memory tracker, on fake tensors and ranks or on real ones."""
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -96,7 +96,7 @@ def trace_step(blueprint: ModelSpec, lengths: Sequence[int], passes: int) -> Tra
     alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
     with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
         built = build_model(replace(blueprint, settings=settings), _fake_weights)
-        watch = _Watch(built.draft.base, ends_at_the_head=not passes)
+        watch = _PhaseTracker(built.draft.base, ends_at_the_head=not passes)
         with patch.object(torch, "chunk", _first_chunk_for_all):
             learner = Trainer(built, accelerator)
         batches = batches_of(learner, lengths, passes or 1)
@@ -172,7 +172,7 @@ class _AtTheHead(Exception):
     pass
 
 
-class _Watch(MemTracker):
+class _PhaseTracker(MemTracker):
     """Counts what is allocated from here on, and keeps the peak of each phase of the step."""
 
     def __init__(self, model: Any, *, ends_at_the_head: bool) -> None:
@@ -191,11 +191,11 @@ class _Watch(MemTracker):
             blocks[-3].register_forward_hook(partial(self._in_its_backward_pass, "between"))
         blocks[0].register_forward_hook(partial(self._in_its_backward_pass, "late"))
 
-    def following(self, tokens: torch.Tensor) -> "_Watch":
+    def following(self, tokens: torch.Tensor) -> "_PhaseTracker":
         self._from_tokens[tokens.untyped_storage()] = tokens.nbytes
         return self
 
-    def __enter__(self) -> "_Watch":
+    def __enter__(self) -> "_PhaseTracker":
         self.track_external(*(parameter.detach() for parameter in self._model.parameters()))
         self._resting = self._bytes()
         super().__enter__()
@@ -239,3 +239,32 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
     for each in tree_leaves(values):
         if isinstance(each, torch.Tensor) and not isinstance(each, DTensor):
             yield each.untyped_storage()
+
+
+def peak_of_a_step(learner: Trainer) -> int:
+    """In bytes, on rows of the greatest length, once the optimizer has its state."""
+    lengths = [learner.feed.shaping.max_length] * learner.recipe.batch_size
+    batches = batches_of(learner, lengths, learner.recipe.gradient_accumulation_steps)
+    labels = sum(len(batch.targets) for batch in batches) * learner.roles.data_size
+    for _ in range(20):  # fp16 skips steps until its loss scale has settled
+        if not learner.step(batches, labels, rate=0.0).is_skipped:
+            break
+    if learner.accelerator.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        learner.step(batches, labels, rate=0.0)
+        return torch.cuda.max_memory_allocated()
+    with tracking(learner) as peak:
+        learner.step(batches, labels, rate=0.0)
+    return peak()
+
+
+@contextmanager
+def tracking(learner: Trainer) -> Iterator[Callable[[], int]]:
+    """Yields what tells the peak of all the learner's tensors, on CPUs."""
+    tracker = MemTracker()
+    # Its hooks allow one pass only.
+    tracker._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
+    weights = (parameter.detach() for parameter in learner.model.parameters())
+    tracker.track_external(*weights, learner.optimizer)
+    with tracker:
+        yield lambda: sum(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.diagnostics import LauncherError
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 
 Row = dict[str, Any]
 

@@ -19,6 +19,7 @@ from launcher.checkpoint.stateful import OptimizerState, unwrapped
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
 from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.process import Interruptions
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     Checkpoint,
@@ -38,7 +39,6 @@ from launcher.scripts.job import (
 from launcher.scripts.runner import current
 from launcher.scripts.supervision import Supervision, script_folder, whole_state
 from launcher.session import record
-from launcher.signals import Interruptions
 from launcher.train.start import unshared
 
 _REST = "rest.pt"

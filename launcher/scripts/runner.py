@@ -25,9 +25,9 @@ from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.rendezvous import rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.parallel.verify import enforce
+from launcher.process import Interruptions
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
-from launcher.signals import Interruptions
 
 # Installed only once the script imports these, so that variables it sets first still count.
 _HOOKS = {

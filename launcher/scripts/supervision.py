@@ -29,11 +29,11 @@ from launcher.distributed.utils import (
 from launcher.distributed.watchdog import Watchdog
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.units import plain_name
+from launcher.process import Interruptions
 from launcher.runs.failure import Failure
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
 from launcher.session import open_record, record
-from launcher.signals import Interruptions
 
 # The usual first scale comes down to this after 30 overflows in a row.
 _LEAST_LOSS_SCALE = 2**-14

@@ -1,6 +1,8 @@
-"""The routes."""
+"""The routes, and the token and limits that each request must pass first."""
 
-from collections.abc import AsyncIterator
+import json
+import secrets
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import takewhile
@@ -9,20 +11,30 @@ from typing import Annotated, Any
 from fastapi import APIRouter, FastAPI, Query, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.config.check import check_file
+from launcher.config.document import MAX_DEPTH
 from launcher.config.profile import shipped_profiles
 from launcher.config.recipe import Task
-from launcher.diagnostics import LauncherError, error
+from launcher.diagnostics import Diagnostic, LauncherError, error
+from launcher.libraries import __version__
 from launcher.runs.metrics import page
-from launcher.server import models, views
+from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.guard import TOO_DEEP, TOO_LARGE, Guard, refusal, sent_in
-from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState
+from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState, view
 from launcher.server.models import JobRequest
 from launcher.server.worker import Worker
-from launcher.versions import __version__
+
+MAX_BODY_BYTES = 64 * 1024
+TOO_LARGE = error("too-large", f"a request may hold {MAX_BODY_BYTES // 1024} KiB")
+TOO_DEEP = error("too-deep", f"a request may be nested {MAX_DEPTH} levels deep")
+OPEN_PATHS = ("/docs", "/openapi.json")
 
 PAGE_ROWS, PAGE_BYTES = 10_000, 2**20
 
@@ -39,6 +51,42 @@ _REFUSALS = {
     422: "The request is refused, with the command line's diagnostics.",
     429: "The queue is full.",
 }
+
+
+def refusal(status: int, diagnostics: Iterable[Diagnostic], headers: Any = None) -> Response:
+    body = json.dumps({"diagnostics": [found.to_json() for found in diagnostics]})
+    return Response(body, status, headers, media_type="application/json")
+
+
+def sent_in(body: BaseModel) -> dict[str, Any]:
+    sent = {name: value for name, value in body if name in body.model_fields_set}
+    level: list[Any] = [sent]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for values in inner for each in values if isinstance(each, dict | list)]
+    if level:
+        raise LauncherError(TOO_DEEP)
+    return sent
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES), token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._token):
+            hint = "send the header `Authorization: Bearer TOKEN`"
+            found = error("unauthorized", "the bearer token is missing or wrong", hint=hint)
+            return await refusal(401, [found], {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+        # starlette's limit catches a body of unknown length. This case it would answer in prose.
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return await refusal(413, [TOO_LARGE])(scope, receive, send)
+        return await self._app(scope, receive, send)
 
 
 def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
@@ -131,7 +179,7 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
 def _jobs(store: JobStore) -> APIRouter:
     router = APIRouter(prefix="/jobs", responses=_refusals(404))
 
-    view = partial(views.view, store)
+    view = partial(view, store)
 
     @router.get("", response_model=models.JobList)
     def list_jobs(name: str | None = None, status: models.Status | None = None) -> Any:

@@ -18,8 +18,7 @@ from launcher.data.findings import STOP
 from launcher.data.sampler import Position
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place, with_this_machines_gpus
-from launcher.quiet import quiet_libraries
-from launcher.terminal import counted
+from launcher.terminal import counted, quiet_libraries
 from launcher.train.resume import intent_of, resume_errors, start_of
 from launcher.train.setup import PreparedRun, prepare_run
 from launcher.train.start import check_folder_is_free, choose_start

@@ -19,9 +19,9 @@ from launcher import terminal
 from launcher.data.corpus import IGNORED_LABEL, Corpus, TokenRow
 from launcher.diagnostics import Diagnostic, error
 from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
+from launcher.process import Interruptions
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.files import append_line
-from launcher.signals import Interruptions
 from launcher.train.optimizer import is_due
 from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from launcher.extras import import_extra
+from launcher.libraries import import_extra
 
 _BLOCK, _SMALLEST_BLOCK = 64, 16
 _ELEMENTS_AT_ONCE = 2**18  # uncompiled, a step makes some twenty copies of what it works on

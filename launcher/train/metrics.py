@@ -28,7 +28,6 @@ from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.session import record
-from launcher.streams import Expendable, flush_streams
 from launcher.train.optimizer import is_due
 from launcher.train.setup import PreparedRun
 
@@ -138,29 +137,6 @@ def _set_up(
         "comet_ml": (usual, {"COMET_EXPERIMENT_NAME": name, "COMET_OFFLINE_DIRECTORY": here}),
     }
     return known.get(kind, (usual, {}))
-
-
-@contextmanager
-def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
-    """Libraries write to the log, even from C++. `terminal` keeps the screen."""
-    path.parent.mkdir(exist_ok=True)
-    streams = {1: terminal.out} if keep_stderr else {1: terminal.out, 2: terminal.err}
-    screens: dict[int, Any] = {
-        number: Expendable(os.fdopen(os.dup(number), "w", encoding="utf-8")) for number in streams
-    }
-    flush_streams()
-    with path.open("a", encoding="utf-8") as log:
-        for number, console in streams.items():
-            console.file = screens[number]
-            os.dup2(log.fileno(), number)
-    try:
-        yield
-    finally:
-        flush_streams()
-        for number, console in streams.items():
-            os.dup2(screens[number].fileno(), number)
-            console.file = None  # type: ignore[assignment]
-            screens[number].close()
 
 
 def summary(metrics: dict[str, Any]) -> str:

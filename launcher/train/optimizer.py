@@ -13,7 +13,7 @@ from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
 from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.distributed.device import DTYPES
-from launcher.extras import require_extra
+from launcher.libraries import require_extra
 from launcher.model.spec import ModelBuild, ModelSpec, ModelStats, block_matrices
 from launcher.parallel.units import class_names
 from launcher.terminal import size

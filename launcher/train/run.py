@@ -14,12 +14,12 @@ from launcher.model.build import build_model
 from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
+from launcher.process import Interruptions
 from launcher.runs.folder import RunFolder
 from launcher.session import record
-from launcher.signals import Interruptions
-from launcher.terminal import counted
+from launcher.terminal import counted, output_to_log
 from launcher.train.evaluation import Evaluation
-from launcher.train.metrics import Reporter, output_to_log, profiling
+from launcher.train.metrics import Reporter, profiling
 from launcher.train.optimizer import check_state_fits
 from launcher.train.resume import intent_of, resume_errors, start_of
 from launcher.train.saving import Checkpointer, check_disk_holds, save_result

@@ -15,7 +15,7 @@ from torch.distributed import fsdp  # noqa: F401
 from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
 
 import launcher  # noqa: F401
-from launcher.cli.run import parse
+from launcher.cli.run import parse_run
 from launcher.diagnostics import LauncherError
 from launcher.launch.request import gather_request
 from launcher.scripts import runner
@@ -101,7 +101,7 @@ def describe(accelerator):
 
 DEVICE, results = runner.current.placement().device, {}
 for name, (flags, code) in json.loads(Path(cases_file).read_text()).items():
-    args = parse([*shlex.split(flags), "--device", DEVICE, "x.py"])
+    args = parse_run([*shlex.split(flags), "--device", DEVICE, "x.py"])
     runner.current.request = replace(
         gather_request(args.profile, [args.settings_layer()]), gpus=runner.current.request.gpus
     )

@@ -1,10 +1,10 @@
-"""Launching the doctor: write its specimen once a machine, then start or be a rank."""
+"""The checks in their order, and running them on the ranks."""
 
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,29 +18,114 @@ from launcher.config.resolve import Request
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import broadcast_object, destroy_distributed, init_distributed
-from launcher.doctor.examination import examine, unfinished
-from launcher.doctor.findings import Finding
-from launcher.doctor.memory import plan_the_peaks
-from launcher.doctor.patient import Patient
-from launcher.doctor.specimen import Specimen, for_the_specimen
+from launcher.doctor import machine
+from launcher.doctor.context import (
+    CheckContext,
+    CheckResult,
+    TinyJob,
+    failed,
+    for_the_tiny_job,
+    skipped,
+)
+from launcher.doctor.machine import bandwidth, links, matrix_speed
+from launcher.doctor.training import (
+    attention,
+    checkpoint,
+    export,
+    gradients,
+    memory,
+    packed_kernel,
+    plan_the_peaks,
+    sharding,
+    tuned_path,
+)
 from launcher.launch.agent import Outcome, start_ranks
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.rendezvous import rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.parallel.verify import check_ranks_agree
-from launcher.quiet import quiet_libraries
+from launcher.runs.failure import Failure
+from launcher.terminal import quiet_libraries
+
+
+@dataclass(frozen=True)
+class Check:
+    """All ranks run it together, and the first one's finding counts."""
+
+    run: Callable[[CheckContext], CheckResult]
+    needs: str | None = None  # a check that must have passed
+    spoilt_by: str | None = None  # one that must not have failed
+
+
+CHECKS = {
+    "versions": Check(machine.versions),
+    "devices": Check(machine.devices),
+    "precision": Check(machine.precision),
+    "compiler": Check(machine.compiler),
+    "interfaces": Check(machine.interfaces),
+    "shared_memory": Check(machine.shared_memory),
+    "matrix_speed": Check(matrix_speed),
+    "bandwidth": Check(bandwidth),
+    "links": Check(links),
+    "attention": Check(attention),
+    "packed_kernel": Check(packed_kernel),
+    "sharding": Check(sharding, spoilt_by="packed_kernel"),
+    "gradients": Check(gradients, needs="sharding"),
+    "tuned_path": Check(tuned_path, needs="gradients"),
+    "checkpoint": Check(checkpoint, needs="sharding"),
+    "export": Check(export, needs="checkpoint"),
+    "memory": Check(memory, needs="sharding", spoilt_by="precision"),
+}
+
+
+def run_checks(patient: CheckContext) -> Iterator[tuple[str, CheckResult]]:
+    found: dict[str, CheckResult] = {}
+    for name, check in CHECKS.items():
+        found[name] = _prevented(check, found) or broadcast_object(_attempt(check, patient))
+        yield name, found[name]
+
+
+def unfinished(found: Mapping[str, CheckResult], failure: Failure | None) -> dict[str, CheckResult]:
+    """After the ranks have ended: the check that they failed in, and those they did not reach."""
+    left = [name for name in CHECKS if name not in found]
+    rest = dict.fromkeys(left, skipped("the ranks ended before it"))
+    return rest | dict.fromkeys(left[:1], _failed_with(failure)) if failure else rest
+
+
+def _prevented(check: Check, found: Mapping[str, CheckResult]) -> CheckResult | None:
+    if check.needs and found[check.needs].status != "passed":
+        return skipped(f"it needs {check.needs} to pass")
+    if check.spoilt_by and found[check.spoilt_by].status == "failed":
+        return skipped(f"{check.spoilt_by} has failed")
+    return None
+
+
+def _attempt(check: Check, patient: CheckContext) -> CheckResult:
+    """Ranks raise our refusals together. After any other error they are out of step."""
+    survivable = Exception if patient.settings.num_processes == 1 else LauncherError
+    try:
+        return check.run(patient)
+    except survivable as raised:
+        failure = Failure.of(raised, 0, 0)
+        return _failed_with(failure, **({"stack": failure.stack} if failure.stack else {}))
+
+
+def _failed_with(failure: Failure, **measured: str) -> CheckResult:
+    errors = [each for each in failure.diagnostics if each.severity == "error"]
+    fix = errors[0].hint or "run it again with --debug, and report that output"
+    return failed("; ".join(each.message for each in errors), fix, **measured)
 
 
 @dataclass(frozen=True)
 class Report:
     placement: Placement
-    findings: dict[str, Finding]
+    findings: dict[str, CheckResult]
     status: int
 
 
 def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -> Report:
     asked = place_request(with_this_machines_gpus(request))
-    settings, remarks = for_the_specimen(asked.asked)
+    settings, remarks = for_the_tiny_job(asked.asked)
     placement, shows = replace(asked, asked=settings), shows_findings and is_main_process()
     if is_main_process():
         terminal.report([*settings.diagnostics, *remarks])
@@ -61,9 +146,9 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
 
     def work() -> Work:
         with quiet_libraries(debug=settings.debug, progress=False):
-            specimen = Specimen.write(folder, placement)
+            specimen = TinyJob.write(folder, placement)
             planned = plan_the_peaks(specimen) if is_main_process() else []
-        main = partial(_examine_here, Patient(specimen, folder, planned), shows)
+        main = partial(_examine_here, CheckContext(specimen, folder, planned), shows)
         return Work(main, settings, placement.device, inherits_imports=True)
 
     if ranks_are_running():
@@ -72,14 +157,14 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
         return start_ranks(work(), point)
 
 
-def _examine_here(patient: Patient, shows: bool) -> int:
+def _examine_here(patient: CheckContext, shows: bool) -> int:
     placement, notes, found = patient.specimen.run.placement, patient.folder / "findings", {}
     takes_notes = os.environ["LOCAL_RANK"] == "0"
     with _only_findings_on_screen(placement.asked.debug) as show:
         init_distributed(placement.settings, placement.device)
         check_ranks_agree(placement.asked)
         folder, planned = broadcast_object((patient.folder, patient.planned_peaks))
-        for name, finding in examine(Patient(patient.specimen, folder, planned)):
+        for name, finding in run_checks(CheckContext(patient.specimen, folder, planned)):
             found[name] = finding
             if takes_notes:
                 notes.write_bytes(pickle.dumps(found))

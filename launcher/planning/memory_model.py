@@ -1,21 +1,31 @@
-"""The memory of one rank under given settings, from a model's config alone."""
+"""The memory of a rank and of a machine under given settings, from a model's config alone.
 
+It leaves out the buffers of collectives. What it lets through, a trace then has to confirm.
+"""
+
+import math
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
-from launcher.distributed.device import DTYPES
+from launcher.distributed.device import DTYPES, bytes_lost_to_rounding
 from launcher.model.build import build_model
 from launcher.model.load import meta_weights
+from launcher.model.loss import BYTES_A_LOGIT, chunk_rows
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.tracing import Trace, trace_step, with_depth
 from launcher.planning.workload import Load, Workload
-from launcher.train.optimizer import check_optimizer, state_bytes
+from launcher.train.optimizer import check_optimizer, checkpoint_bytes, state_bytes
 
 _BLOCKS_TO_CALIBRATE = 2
+
+_GRADIENTS_OF_ACTIVATIONS = 0.4  # that a block holds at once, as a share of what it keeps
+
+_FOR_CUDA = 2 * 2**30  # its libraries and NCCL's buffers in a process: an allowance
 
 
 @dataclass(frozen=True)
@@ -153,3 +163,111 @@ def _unreduced(settings: Settings, census: ModelStats, passes: int) -> tuple[int
         return 0, 0
     has_sums = passes > 2 and settings.mixed_precision != "no"
     return census.trained * DTYPES[settings.compute_dtype].itemsize, 4 * census.trained * has_sums
+
+
+@dataclass(frozen=True)
+class Sketch:
+    blocks: int
+    before_activations: float
+    at_the_end: float  # of the backward pass, with all gradients
+    loss: float
+    kept: float  # by a block
+    block_input: float  # all that a recomputed block keeps
+    offloaded: int
+
+    @classmethod
+    def of(cls, planner: Planner, settings: Settings, load: Load) -> Self:
+        blueprint, census = planner.blueprint.under(settings), planner.census(settings)
+        state, offloaded = state_bytes(blueprint, census), 0
+        if settings.fsdp_offload_params:
+            state, offloaded = dict.fromkeys(state, 0), sum(state.values())
+        held = sum(state.values()) + gathered_bytes(settings, census)
+        tokens = load.tokens / settings.parallelism_config_cp_size
+        width = blueprint.stored.config.get_text_config().hidden_size
+        return cls(
+            blocks=len(census.blocks),
+            before_activations=held - state["gradients"] * (load.passes == 1),
+            at_the_end=held if settings.fsdp_sharding_strategy.reshards else 0,
+            loss=_of_the_loss(blueprint, census, tokens),
+            kept=tokens * planner.kept_for_a_token(settings, load),
+            block_input=tokens * width * DTYPES[settings.compute_dtype].itemsize,
+            offloaded=offloaded,
+        )
+
+    def peak(self, recomputed: int) -> float:
+        return max(self.with_activations(recomputed), self.at_the_end)
+
+    def with_activations(self, recomputed: int) -> float:
+        """The peak while they are alive: at the head, or in the last block's backward pass."""
+        kept = (self.blocks - recomputed) * self.kept
+        in_a_block = max(kept, self.kept) + _GRADIENTS_OF_ACTIVATIONS * self.kept
+        at_the_most = max(kept + self.loss, in_a_block)
+        return self.before_activations + recomputed * self.block_input + at_the_most
+
+
+def _of_the_loss(blueprint: ModelSpec, census: ModelStats, tokens: float) -> float:
+    logits, size = tokens * census.vocabulary, DTYPES[blueprint.settings.compute_dtype].itemsize
+    if not census.fast_path["chunked_loss"]:
+        return logits * (size + 8)
+    gradient = 0 if blueprint.recipe.lora_rank else 4 * census.head
+    rows = min(tokens, chunk_rows(census.vocabulary, blueprint.device))
+    return gradient + rows * census.vocabulary * BYTES_A_LOGIT
+
+
+def host_memory(
+    blueprint: ModelSpec,
+    census: ModelStats,
+    whole: ModelStats,
+    *,
+    peak: float,
+    offloaded: int,
+    process: int,
+    saves_on_the_way: bool,
+) -> dict[str, int]:
+    """In parts that add up, for machine 0, which needs the most.
+
+    `census` is that of one tensor rank, and `peak` that of a rank's tensors in a step. `process`
+    is what a rank holds before it has a model.
+    """
+    settings, recipe = blueprint.settings, blueprint.recipe
+    ranks, on_cpus = settings.ranks_per_machine, blueprint.device == "cpu"
+    state = state_bytes(blueprint, census)
+    rounding = _lost_to_rounding(blueprint, census) if offloaded and not on_cpus else 0
+    stepping = ranks * (peak * on_cpus + offloaded)
+    resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
+    copies: float = checkpoint_bytes(blueprint, whole)
+    is_sharded = settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
+    if is_sharded:  # of each shard one, which stays while the next steps run
+        copies *= min(ranks / (settings.num_processes // settings.mesh.replicas), 1)
+    saving: float = resting + 4 * whole.largest
+    if saves_on_the_way and is_sharded:
+        saving = stepping + copies
+    elif saves_on_the_way or recipe.save_at_end:
+        saving = resting + copies
+    loads_whole = not settings.fsdp_cpu_ram_efficient_loading
+    loading = ranks * (whole.frozen_bytes + 4 * whole.trained) * loads_whole
+    return {
+        "processes": ranks * (process + _FOR_CUDA * (not on_cpus)),
+        "tensors": int(stepping),
+        "pinned_rounding": ranks * rounding,
+        "saving_or_loading": int(max(saving, loading, stepping) - stepping),
+    }
+
+
+def _lost_to_rounding(blueprint: ModelSpec, census: ModelStats) -> int:
+    """Returns one rank's loss on its offloaded weights and gradients. Moments are not pinned."""
+    settings, itemsize = blueprint.settings, DTYPES[blueprint.recipe.param_dtype].itemsize
+    blocks: Counter[float] = Counter()  # by their bytes before sharding
+    if settings.is_fsdp1:  # it pins a unit whole, and a gradient for it even if it is frozen
+        units = census.blocks if settings.fsdp_auto_wrap_policy != "NO_WRAP" else ()
+        an_element = (census.frozen_bytes + itemsize * census.trained) / census.elements
+        for elements in (*units, census.elements - sum(units)):
+            blocks[elements * an_element] += 2
+    else:
+        blocks.update(census.frozen_tensors)
+        for elements, count in census.trained_tensors.items():
+            blocks[elements * itemsize] += 2 * count
+    return sum(
+        count * bytes_lost_to_rounding(math.ceil(size / settings.mesh.shards), settings)
+        for size, count in blocks.items()
+    )

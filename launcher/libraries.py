@@ -1,11 +1,25 @@
-"""Optional dependencies."""
+"""The libraries that we use: the versions that decide what a run computes, and optional extras."""
 
 import sys
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, cast
 
 from launcher.diagnostics import LauncherError
+
+__version__ = "0.1.0"
+_LIBRARIES = ("torch", "accelerate", "transformers", "tokenizers", "datasets")
+
+
+def library_versions() -> dict[str, str]:
+    return {"fsdp-launcher": __version__, **{name: version(name) for name in _LIBRARIES}}
+
+
+def versions_that_compute() -> dict[str, str]:
+    """Those that machines must share. Of the others only the tokens count."""
+    found = {name: version(name) for name in ("torch", "accelerate", "transformers")}
+    return {"fsdp-launcher": __version__, **found}
 
 
 def hide_from_transformers(package: str) -> None:

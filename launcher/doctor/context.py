@@ -1,14 +1,15 @@
-"""The tiny model and data that the doctor trains. Every machine writes the same."""
+"""What each check is given, with the tiny model and data that it trains, and what it returns."""
 
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from rich.text import Text
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -17,8 +18,10 @@ from launcher.config.recipe import RECIPE_BY_ANY_NAME
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.config.settings import MODEL_PARALLEL_SIZES, WRAP_CLASSES, WRAP_THRESHOLD, Settings
 from launcher.diagnostics import Diagnostic, Source, note
-from launcher.distributed.device import Placement
+from launcher.distributed.device import DTYPES, Placement
 from launcher.train.setup import PreparedRun, prepare_run
+
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 HEAD_SIZE = 32
 _WORDS = ["<eos>", *(f"w{number}" for number in range(1, 512))]
@@ -39,7 +42,31 @@ _STAND_INS = {WRAP_CLASSES: (), WRAP_THRESHOLD: 30_000, "fsdp_ignored_modules": 
 _HANG_TIMEOUT = 300.0
 
 
-def for_the_specimen(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
+@dataclass(frozen=True)
+class CheckResult:
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    fix: str | None = None
+    measured: dict[str, Any] = field(default_factory=dict)
+
+    def render(self, name: str) -> Text:
+        line = Text.assemble((f"{self.status:8}", _STYLES[self.status]), f"{name:15}{self.detail}")
+        return line.append(f"\n{'':23}fix: {self.fix}") if self.fix else line
+
+
+def passed(detail: str, **measured: Any) -> CheckResult:
+    return CheckResult("passed", detail, None, measured)
+
+
+def failed(detail: str, fix: str, **measured: Any) -> CheckResult:
+    return CheckResult("failed", detail, fix, measured)
+
+
+def skipped(reason: str, **measured: Any) -> CheckResult:
+    return CheckResult("skipped", reason, None, measured)
+
+
+def for_the_tiny_job(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
     changes: dict[str, Any] = _STAND_INS | {"max_restarts": 0}
     remarks = [
         note("not-examined", f"{key} is left out: the doctor trains its own model, once")
@@ -52,7 +79,7 @@ def for_the_specimen(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
 
 
 @dataclass(frozen=True)
-class Specimen:
+class TinyJob:
     run: PreparedRun
 
     @classmethod
@@ -102,3 +129,32 @@ def _rows(count: int) -> Iterator[dict[str, str]]:
     for lengths in generator.integers(2, 22, (count, 2)):
         prompt, completion = (" ".join(generator.choice(_WORDS[1:], each)) for each in lengths)
         yield {"prompt": prompt, "completion": f" {completion}"}
+
+
+@dataclass(frozen=True)
+class CheckContext:
+    specimen: TinyJob
+    folder: Path  # for runs: the first rank's, which all must see
+    planned_peaks: list[int] | str  # or why there are none
+
+    @property
+    def settings(self) -> Settings:
+        return self.specimen.run.placement.settings
+
+    @property
+    def device(self) -> str:
+        return self.specimen.run.placement.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.settings.compute_dtype]
+
+    @property
+    def tolerance(self) -> float:
+        """Of a gradient, relative to its norm: several times what rounding does."""
+        dtypes = (self.settings.compute_dtype, self.settings.reduce_dtype)
+        return max({"fp32": 1e-4, "fp16": 0.01, "bf16": 0.06}[each] for each in dtypes)
+
+    def name_of(self, rank: int) -> str:
+        where = f" on machine {self.settings.machine_of(rank)}" * (self.settings.num_machines > 1)
+        return f"rank {rank}{where}"

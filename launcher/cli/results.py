@@ -1,0 +1,202 @@
+"""The commands that use what a run has left: list, plot, export and generate."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from launcher import terminal
+from launcher.cli.parser import Parser, local_path
+from launcher.config.recipe import RECIPE
+from launcher.config.recipe_rules import resolve_recipe
+from launcher.diagnostics import LauncherError, has_errors, spelled, warning
+from launcher.model.hub import refuse_a_wrong_path
+from launcher.runs.checkpoints import no_checkpoint_at
+from launcher.runs.files import finish_replacing
+from launcher.runs.listing import Run, differences, find_runs
+from launcher.runs.metrics import draw
+
+_LONGEST_VALUE = 40
+
+_OPTIONS = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
+
+
+def list_command(words: list[str]) -> int:
+    parser = Parser("list", "[DIR] [--json]")
+    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="of runs [runs]")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.read(words)
+    if args.folder and not args.folder.is_dir():
+        raise LauncherError.of("no-path", f"there is no folder at {args.folder}")
+    folder = args.folder or Path("runs")
+    rows = {run: _row(run) for run in find_runs(folder)}
+    for run, differing in differences([run for run in rows if not rows[run]["fault"]]).items():
+        rows[run]["options"] = differing
+    if args.json:
+        print(json.dumps({"runs": list(rows.values())}, indent=2))
+    elif rows:
+        headers = ("run", "folder", "status", "step", "best eval loss", "warnings", "differs in")
+        terminal.print_table(headers, map(_cells, rows.values()))
+    else:
+        terminal.out.print(f"there are no runs in {folder}")
+    return 0
+
+
+def _row(run: Run) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": run.folder.name, "folder": str(run.folder), "status": "damaged"}
+    row |= dict.fromkeys(["step", "last_step", "best_eval_loss", "failure_code", "fault"])
+    row["warnings"] = []
+    try:
+        row |= {"name": run.name, "status": run.status, "step": run.step}
+        row |= {key: run.record.get(key) for key in ("last_step", "failure_code")}
+        row |= {"best_eval_loss": run.best_eval_loss, "warnings": run.warnings}
+    except (LauncherError, OSError) as fault:
+        row["fault"] = str(fault)
+        if isinstance(fault, LauncherError) and fault.diagnostics[0].code == "newer-format":
+            row["status"] = "unknown"
+    return row | {"options": {}}
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    steps = [str(row[key]) for key in ("step", "last_step") if row[key] is not None]
+    options = " ".join(f"{key}={_short(spelled(value))}" for key, value in row["options"].items())
+    return [
+        row["name"],
+        row["folder"],
+        row["status"] + (f" ({row['failure_code']})" if row["failure_code"] else ""),
+        "/".join(steps),
+        "" if row["best_eval_loss"] is None else f"{row['best_eval_loss']:.4f}",
+        ",".join(dict.fromkeys(each["code"] for each in row["warnings"])),
+        row["fault"] or options,
+    ]
+
+
+def _short(text: str) -> str:
+    """Paths differ at their end."""
+    return text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"
+
+
+def plot_command(words: list[str]) -> int:
+    parser = Parser("plot", "RUN... [--output FILE]")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run's folder, its name in runs/, or a folder of runs",
+    )
+    help = "a .png, .svg or .pdf file [runs.png]"
+    parser.add_argument(
+        "--output", "-o", type=local_path, default="runs.png", metavar="FILE", help=help
+    )
+    args = parser.read(words)
+    found = {label: run for word in args.runs for label, run in _find(word).items()}
+    names = [_given_name(run) or word for word, run in found.items()]
+    runs = {
+        name if names.count(name) == 1 else word: _rows(run)
+        for name, (word, run) in zip(names, found.items(), strict=True)
+    }
+    if empty := [name for name, rows in runs.items() if not rows]:
+        raise LauncherError.of("no-metrics", f"there are no metrics in {', '.join(empty)}")
+    draw(runs, args.output)
+    terminal.out.print(f"wrote {args.output}")
+    return 0
+
+
+def _find(word: str) -> dict[str, Run]:
+    itself = Run(Path(word))
+    if os.path.exists(word):
+        inside = [] if itself.metrics else [run for run in find_runs(Path(word)) if run.metrics]
+        return {str(run.folder): run for run in inside} or {word: itself}
+    named = [run for run in find_runs(Path("runs")) if word in (_given_name(run), run.folder.name)]
+    if len(named) > 1:
+        message = f"{word} is the name of {' and of '.join(str(run.folder) for run in named)}"
+        raise LauncherError.of("conflict", message, hint="give the folder")
+    return {word: named[0] if named else itself}
+
+
+def _rows(run: Run) -> list[dict[str, Any]]:
+    with suppress(LauncherError):
+        if run.metrics and (before := run.record.get("eval_on_start")):
+            return [{"step": 0, **before}, *run.metrics]
+    return run.metrics
+
+
+def _given_name(run: Run) -> str | None:
+    with suppress(LauncherError):  # metrics are all that a plot needs
+        return run.given_name
+    return None
+
+
+def export_command(words: list[str]) -> int:
+    parser = Parser("export", "CHECKPOINT OUT [--merge] [--save_dtype DTYPE]")
+    help = "a checkpoint, a run folder (its best or newest), or with --merge an adapter"
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
+    parser.add_argument("out", type=local_path, metavar="OUT", help="a new folder")
+    parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
+    parser.add_argument(
+        *("--save_dtype", "--dtype"),
+        type=str.lower,
+        choices=["fp32", "bf16", "fp16"],
+        help="by default that of the run, or of the adapter's model",
+    )
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
+    args = parser.read(words)
+    with suppress(OSError):
+        finish_replacing(args.checkpoint)
+    if not os.path.exists(args.checkpoint):
+        raise no_checkpoint_at(args.checkpoint)
+
+    from launcher.model.export import export
+    from launcher.terminal import quiet_libraries
+
+    with quiet_libraries():
+        source, remarks = export(
+            args.checkpoint,
+            args.out,
+            merge=args.merge,
+            dtype_name=args.save_dtype,
+            trust_remote_code=args.trust_remote_code,
+        )
+    terminal.report(remarks)
+    terminal.out.print(f"exported {source} to {args.out}")
+    return 0
+
+
+def generate_command(words: list[str]) -> int:
+    parser = Parser("generate", "MODEL --prompt TEXT [OPTIONS]")
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a model or an adapter")
+    help = "a user's turn; give it again for more answers"
+    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help=help)
+    parser.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--max_new_tokens", type=int, default=256, metavar="N", help="[256]")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each answer")
+    parser.add_options("as for train", map(RECIPE.__getitem__, _OPTIONS))
+    args = parser.read(words)
+    if args.max_new_tokens < 1 or not all(args.prompt):
+        parser.error("--prompt cannot be empty, nor --max_new_tokens below 1")
+    recipe = resolve_recipe("train", [args.recipe_layer()])
+    if has_errors(recipe.diagnostics):
+        raise LauncherError(*recipe.diagnostics)
+    refuse_a_wrong_path(args.model)
+
+    from launcher.model.generate import Generator
+    from launcher.terminal import quiet_libraries
+
+    with quiet_libraries():
+        generator = Generator(args.model, recipe)
+        for prompt in args.prompt:
+            answer = generator.answer(prompt, args.system, args.max_new_tokens)
+            print(json.dumps(asdict(answer)) if args.json else answer.answer, flush=True)
+            tokens = terminal.counted(answer.tokens, "token")
+            if answer.stopped:
+                terminal.err.print(
+                    f"stopped by itself at {answer.stop_token}, after {tokens}", style="dim"
+                )
+            else:
+                is_ours = answer.tokens == args.max_new_tokens
+                limit = "raise --max_new_tokens" if is_ours else "the model has no more positions"
+                hint = f"{limit}; a model that never stops has not learned its end token"
+                terminal.report([warning("no-stop", f"it did not stop within {tokens}", hint=hint)])
+    return 0
