@@ -12,15 +12,12 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import datasets
-import transformers
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 from wrapt import ObjectProxy
 
-from launcher import terminal
 from launcher.diagnostics import Diagnostic, Source
 from launcher.redaction import redact
 
@@ -170,6 +167,9 @@ def tell_the_keyboard(text: str) -> None:
 
 @contextmanager
 def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[None]:
+    import datasets
+    import transformers
+
     if not (progress and sys.stderr.isatty()):
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
@@ -187,7 +187,7 @@ def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[N
 def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
     """Libraries write to the log, even from C++. `terminal` keeps the screen."""
     path.parent.mkdir(exist_ok=True)
-    streams = {1: terminal.out} if keep_stderr else {1: terminal.out, 2: terminal.err}
+    streams = {1: out} if keep_stderr else {1: out, 2: err}
     screens: dict[int, Any] = {
         number: Expendable(os.fdopen(os.dup(number), "w", encoding="utf-8")) for number in streams
     }

@@ -12,7 +12,7 @@ from training import attempt, learner_of, load, prepared, train
 
 from launcher.checkpoint.stateful import gathered
 from launcher.distributed.watchdog import Watchdog
-from launcher.model import load
+from launcher.model import load as loading
 from launcher.model.build import build_model
 from launcher.model.safetensors_io import TensorFiles, write_tensor_files
 from launcher.parallel.accelerator import ShardingAccelerator
@@ -67,7 +67,7 @@ def _peaks(text, options, task):
     run = prepared(text, options, task)
     run.folder.log(0).parent.mkdir(parents=True, exist_ok=True)
     accelerator, starting, saving = ShardingAccelerator(run.placement), MemTracker(), MemTracker()
-    with starting, patch.object(load, "_SMALLEST_GROUP", 1):
+    with starting, patch.object(loading, "_SMALLEST_GROUP", 1):
         learner = Trainer(build_model(run.blueprint, run.weights), accelerator)
     saving.track_external(*(each.detach() for each in learner.model.parameters()))
     with saving, Watchdog(run.folder.log(accelerator.process_index), 60) as watch:
@@ -89,7 +89,7 @@ def test_starting_and_saving_add_two_blocks_at_most(groups, text, tmp_path, fami
 
 
 def _draw_in_small_groups(size):
-    load._SMALLEST_GROUP = size
+    loading._SMALLEST_GROUP = size
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
@@ -100,7 +100,7 @@ def test_drawn_weights_depend_on_the_seed_alone(groups, text, tmp_path, family):
     for name, (size, options) in (runs | {"other": (1, {"seed": 1})}).items():
         groups(size).run(_draw_in_small_groups, 1)
         train(groups(size), text, tmp_path / name, **job, **options)
-        groups(size).run(_draw_in_small_groups, load._SMALLEST_GROUP)
+        groups(size).run(_draw_in_small_groups, loading._SMALLEST_GROUP)
         found[name] = load(tmp_path / name / "model").state_dict()
     torch.testing.assert_close(found["one"], found["four"], atol=0, rtol=0)
     torch.testing.assert_close(found["one"], found["flat"], atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""The `launcher` command. Each command is a module here, loaded only when it is asked for."""
+"""The `launcher` command. A command's module is imported only when it is asked for."""
 
 import os
 import signal
@@ -29,6 +29,15 @@ COMMANDS = {
     "slurm": "print a batch script that requeues and resumes",
     "serve": "take training jobs over HTTP",
 }
+# The module here that holds each command, as the function `NAME_command`.
+_MODULES = {
+    **dict.fromkeys(["check", "explain", "migrate", "convert", "schema"], "profiles"),
+    **dict.fromkeys(["train", "pretrain"], "train"),
+    **dict.fromkeys(["run", "doctor", "slurm"], "run"),
+    **dict.fromkeys(["list", "plot", "export", "generate"], "results"),
+    **dict.fromkeys(["plan", "compare"], "plan"),
+    "serve": "serve",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise LauncherError.of("unknown-command", f"{name} is not a command", hint=hint)
         if name != "run":  # a script's libraries are its own
             hide_from_transformers("torchao")
-        return import_module(f"launcher.cli.{name}").main(arguments)
+        return getattr(import_module(f"launcher.cli.{_MODULES[name]}"), f"{name}_command")(
+            arguments
+        )
     except LauncherError as refusal:
         _tell(refusal)
         return refusal.exit_status

@@ -202,7 +202,7 @@ def _option(word: str) -> tuple[str, str | None]:
 def _request_of(command: str, words: list[str]) -> Request:
     """Bad input is refused now, not after the wait in the queue."""
     if command in ("run", "doctor"):
-        inner = (run if command == "run" else doctor).parse(words)
+        inner = parse_run(words) if command == "run" else parse_doctor(words)
         if command == "run" and inner.rest and not _seems_resumable(inner.rest[0], inner.module):
             message = f"a resume cannot be promised: {inner.rest[0]} names no Trainer"
             hint = "without one, or launcher.resumable, each requeue starts it from its beginning"

@@ -1,4 +1,4 @@
-"""Reading an accelerate config file or accelerate's environment variables as a layer, and writing one."""
+"""Reading accelerate's config files and environment variables as layers, and writing a profile."""
 
 import json
 import os

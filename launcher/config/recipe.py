@@ -1,4 +1,4 @@
-"""The options of the built-in trainer, declared once, and the parsers of their structured values."""
+"""The options of the built-in trainer, declared once, and the parsers of structured values."""
 
 import json
 import os

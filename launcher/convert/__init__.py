@@ -1,4 +1,4 @@
-"""Converting an axolotl or TRL config into a profile and a recipe. No key goes without a verdict."""
+"""Converting an axolotl or TRL config into a profile and a recipe, with a verdict on each key."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A row as it was read, which of its columns say what, and the text or tokens that it stands for."""
+"""A row as it was read, which of its columns say what, and the text or tokens it stands for."""
 
 import json
 import re

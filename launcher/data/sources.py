@@ -1,4 +1,4 @@
-"""The sources that a run trains and evaluates on: files, saved datasets, and datasets on the Hub."""
+"""The sources that a run trains and evaluates on: files, saved datasets, and Hub datasets."""
 
 import hashlib
 import os

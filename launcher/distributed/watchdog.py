@@ -1,4 +1,4 @@
-"""Hang detection: each rank's watchdog, the reports of stalled ranks, and which rank is to blame."""
+"""Hang detection: each rank's watchdog, the reports of stalled ranks, and who is to blame."""
 
 import faulthandler
 import json

@@ -1,4 +1,4 @@
-"""Collecting this process's layers: profile, flags, shell, and `accelerate launch` or SLURM above it.
+"""Collecting this process's layers: profile, flags, shell, `accelerate launch` and SLURM.
 
 Its workers get no path to the profile, and the same environment for a typed default as for an
 omitted key. So we read its command line, with its own parser.

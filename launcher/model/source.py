@@ -1,4 +1,4 @@
-"""Finding the model that `--model` names: in a folder, in a run, beneath an adapter, or on the Hub."""
+"""Finding the model that `--model` names: in a folder, a run, an adapter, or on the Hub."""
 
 import json
 import os

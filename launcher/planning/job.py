@@ -36,7 +36,7 @@ class PlannedJob:
     def planner(self) -> Planner:
         return Planner(self.blueprint, lacks_bf16=self.hardware.has_bf16 is False)
 
-    def with_rows_cut_to(self, length: int) -> "Job":
+    def with_rows_cut_to(self, length: int) -> "PlannedJob":
         other = replace(self, workload=self.workload.cut_to(length))
         vars(other)["planner"] = self.planner  # with all that it has traced
         return other

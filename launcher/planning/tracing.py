@@ -1,4 +1,4 @@
-"""The trainer's own step under torch's memory tracker, on fake tensors and ranks or on real ones."""
+"""The trainer's own step under torch's memory tracker, on fake tensors and ranks or real ones."""
 
 import math
 import os

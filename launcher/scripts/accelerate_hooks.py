@@ -1,4 +1,4 @@
-"""Under `launcher run`, accelerate's classes read a script's arguments as settings, and obey them."""
+"""Under `launcher run`, accelerate's classes read their arguments as settings, and obey those."""
 
 import inspect
 from collections.abc import Mapping

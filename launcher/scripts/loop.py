@@ -27,6 +27,7 @@ from launcher.runs.checkpoints import (
     remove_partial_checkpoints,
     settle_replacements,
 )
+from launcher.scripts import runner
 from launcher.scripts.earlier_run import EarlierRun
 from launcher.scripts.job import (
     JobDescription,
@@ -36,7 +37,6 @@ from launcher.scripts.job import (
     plain,
     require_the_same_job,
 )
-from launcher.scripts.runner import current
 from launcher.scripts.supervision import Supervision, script_folder, whole_state
 from launcher.session import record
 from launcher.train.start import unshared
@@ -49,7 +49,7 @@ _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 def supervised_loop(
     accelerator: ShardingAccelerator, output_dir: Path, keep: int, parts: dict[str, Any]
 ) -> Iterator["Resumable"]:
-    session = current
+    session = runner.current
     with ExitStack() as stack:
         if session:
             folder, stage = session.run_in(output_dir)

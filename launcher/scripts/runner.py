@@ -96,8 +96,8 @@ class Script:
 
 def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank: bool) -> int:
     resumes = script.resumes or resolve(request).max_restarts > 0
-    session = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
-    current = session
+    global current
+    current = session = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
     export({})
     for library, hook in _HOOKS.items():
         register_post_import_hook(partial(_install, session, *hook), library)

@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.config.check import check_file
@@ -27,7 +26,7 @@ from launcher.libraries import __version__
 from launcher.runs.metrics import page
 from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState, view
+from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState, view_of
 from launcher.server.models import JobRequest
 from launcher.server.worker import Worker
 
@@ -179,7 +178,7 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
 def _jobs(store: JobStore) -> APIRouter:
     router = APIRouter(prefix="/jobs", responses=_refusals(404))
 
-    view = partial(view, store)
+    view = partial(view_of, store)
 
     @router.get("", response_model=models.JobList)
     def list_jobs(name: str | None = None, status: models.Status | None = None) -> Any:

@@ -154,7 +154,7 @@ class JobStore:
         return job
 
 
-def view(store: JobStore, job: Job) -> JobView:
+def view_of(store: JobStore, job: Job) -> JobView:
     folder = store.run_folder(job)
     known: dict[str, Any] = vars(job) | {
         "name": job.name,

@@ -1,4 +1,4 @@
-"""What the trainer saves and when: checkpoints, the final model, and the disk space that they need."""
+"""What the trainer saves and when: checkpoints, the final model, and the disk space for them."""
 
 import re
 import shutil
