@@ -47,20 +47,20 @@ def _measure(task: Any, model: Path, scratch: Path) -> str:
     run = prepare_run(task, place_request(request), recipe)
     run.folder.log(0).parent.mkdir(parents=True, exist_ok=True)
     accelerator = ShardingAccelerator(run.placement)
-    learner, loading = _peak_during(
-        lambda: Trainer(build_model(run.blueprint, run.weights), accelerator)
+    trainer, loading = _peak_during(
+        lambda: Trainer(build_model(run.spec, run.weights), accelerator)
     )
     with Watchdog(run.folder.log(accelerator.process_index), 600) as watch:
-        _, saving = _peak_during(lambda: save_result(run, learner, watch))
-    census, config = run.census, run.blueprint.stored.config
-    bound = 4 * (2 * max(census.blocks) + census.vocabulary * config.hidden_size)
+        _, saving = _peak_during(lambda: save_result(run, trainer, watch))
+    stats, config = run.stats, run.spec.stored.config
+    bound = 4 * (2 * max(stats.blocks) + stats.vocabulary * config.hidden_size)
     figures = {
-        "start": loading - 4 * census.parameters // RANKS,
+        "start": loading - 4 * stats.parameters // RANKS,
         "save": saving,
         "the bound": bound,
     }
     said = ", ".join(f"{name} {count / 2**20:.0f} MiB" for name, count in figures.items())
-    return f"{model.name} of {census.parameters / 1e9:.2f}B, {task}: {said}"
+    return f"{model.name} of {stats.parameters / 1e9:.2f}B, {task}: {said}"
 
 
 def _rank(rank: int, scratch: Path) -> None:

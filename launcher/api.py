@@ -66,10 +66,10 @@ def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
 
     if not settings.use_fsdp:
         raise LauncherError.of("no-fsdp", "these settings have FSDP off", hint="pass use_fsdp=True")
-    if session := _session():  # its accelerators apply everything
+    if context := _script_context():  # its accelerators apply everything
         said = {key: entries[-1] for key, entries in settings.history.items()}
         mine = {key: entry for key, entry in said.items() if entry.origin.source is Source.SCRIPT}
-        session.hear("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
+        context.hear("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
     else:
         refuse_what_a_plugin_cannot_hold(settings)
     return build_plugin(place(settings, count_gpus()))
@@ -90,16 +90,16 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
     arguments = {name: overrides.pop(name) for name in theirs & overrides.keys()}
     request = _request(profile, overrides)
-    if session := _session():
-        session.request = replace(session.request, base=request.base)
-        session.hear("api", request.script[-1])
+    if context := _script_context():
+        context.request = replace(context.request, base=request.base)
+        context.hear("api", request.script[-1])
         return Accelerator(**arguments)
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
     if is_main_process():
-        terminal.report(placement.asked.diagnostics)
+        terminal.report(placement.requested.diagnostics)
     made = ShardingAccelerator(placement, **arguments)
-    check_ranks_agree(placement.asked)
-    check_machines_agree(placement.asked, {}, {})
+    check_ranks_agree(placement.requested)
+    check_machines_agree(placement.requested, {}, {})
     return made
 
 
@@ -144,9 +144,9 @@ def resumable(
 def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:
     said = ((canonical(key), value, f"{key}=...") for key, value in overrides.items())
     layer = Layer.of(Source.SCRIPT, KEYS_BY_ANY_NAME, said)
-    if (session := _session()) is None:
+    if (context := _script_context()) is None:
         return gather_request(profile, outer=find_accelerate_launch()).with_script(layer)
-    request = session.request
+    request = context.request
     if profile and not any(each.source is Source.PROFILE for each in request.base):
         request = replace(request, base=[read_profile(profile)])
     elif profile:
@@ -155,6 +155,6 @@ def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolutio
     return request.with_script(layer)
 
 
-def _session() -> Any:
+def _script_context() -> Any:
     """That of `launcher run`, if we are in one. Importing its module would import torch."""
     return getattr(sys.modules.get("launcher.scripts.runner"), "current", None)

@@ -31,7 +31,7 @@ def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any
     attempt, saved = Attempt.of_this_rank(), record_from_here(folder) or {}
     changed = {
         key: {"from": then, "to": value}
-        for part, now in {"settings": placement.asked, **facts}.items()
+        for part, now in {"settings": placement.requested, **facts}.items()
         if isinstance(now, Options)
         for key, then, value in changed_values(saved.get(part, {}), now)
     }
@@ -41,7 +41,7 @@ def open_record(folder: RunFolder, placement: Placement, facts: Mapping[str, Any
         launch_id=attempt.launch_id,
         attempts=attempt.opened_in(saved, changed),
         working_directory=str(Path.cwd()),
-        settings=placement.asked.to_json(),
+        settings=placement.requested.to_json(),
         adapted=[asdict(each) for each in placement.adapted],
         device=placement.device,
         observed=None,

@@ -70,9 +70,9 @@ class NotingPeaks:
     def __call__(self):
         original = Trainer.step
 
-        def step(learner, *arguments):
-            with tracking(learner) as peak:
-                result = original(learner, *arguments)
+        def step(trainer, *arguments):
+            with tracking(trainer) as peak:
+                result = original(trainer, *arguments)
             with self.file.open("a") as file:
                 print(peak(), file=file)
             return result
@@ -125,13 +125,13 @@ class FailingFrom:
     def __call__(self):
         original = Trainer._losses
 
-        def losses(learner, batch):
+        def losses(trainer, batch):
             is_a_rank = "TORCHELASTIC_RESTART_COUNT" in os.environ  # and not the planner
             torch.empty(
                 2**60 * is_a_rank * (batch.inputs["input_ids"].numel() >= self.tokens),
                 dtype=torch.uint8,
             )
-            return original(learner, batch)
+            return original(trainer, batch)
 
         Trainer._losses = losses
 

@@ -203,8 +203,8 @@ def test_context_parallelism_is_judged_in_the_first_pass(groups, in_context, exc
 def _with_a_stage_undone(data, options, key):
     run = prepared(data, options)
     accelerator = ShardingAccelerator(run.placement)
-    built = build_model(run.blueprint, run.weights)
-    base = built.draft.base
+    built = build_model(run.spec, run.weights)
+    base = built.build.base
     if key == "lora_rank":
         base.model.layers[1].mlp.up_proj.r["default"] = 3
     elif key == "attn_implementation":

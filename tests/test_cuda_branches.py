@@ -31,12 +31,12 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # it refuses meta
 
     def make(family="llama", **changes):
-        draft = draft_of(model := tiny.model(family, num_hidden_layers=2, **changes))
+        build = draft_of(model := tiny.model(family, num_hidden_layers=2, **changes))
         model.to("meta", torch.bfloat16)
 
         def one_pass(*lengths):
-            batch = collate(rows_of(*lengths), draft.shaping).to(torch.device("meta"))
-            (objective := draft.loss(model, batch)[0]).backward()
+            batch = collate(rows_of(*lengths), build.collate_config).to(torch.device("meta"))
+            (objective := build.loss(model, batch)[0]).backward()
             return objective
 
         return model, one_pass
@@ -97,10 +97,10 @@ def test_the_kernel_is_inside_the_compiled_block_for_any_lengths(on_meta):
 
 def test_dropout_takes_the_loop(monkeypatch):
     varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
-    draft = draft_of(model := tiny.model(attention_dropout=0.5))
+    build = draft_of(model := tiny.model(attention_dropout=0.5))
     monkeypatch.setattr(attention, "varlen_attn", None)
-    batch = collate(rows_of(9, 20), draft.shaping)
-    assert draft.loss(model.train(), batch)[1] != draft.loss(model, batch)[1]
+    batch = collate(rows_of(9, 20), build.collate_config)
+    assert build.loss(model.train(), batch)[1] != build.loss(model, batch)[1]
 
 
 def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one():
@@ -120,9 +120,9 @@ def test_an_exit_does_not_wait_for_nccl(monkeypatch, device, left):
 
 
 def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
-    draft = draft_of(model := tiny.model())
-    batch, heads = collate(rows_of(9, 20), draft.shaping), set()
-    expected, sdpa = draft.loss(model, batch)[1], torch.nn.functional.scaled_dot_product_attention
+    build = draft_of(model := tiny.model())
+    batch, heads = collate(rows_of(9, 20), build.collate_config), set()
+    expected, sdpa = build.loss(model, batch)[1], torch.nn.functional.scaled_dot_product_attention
 
     def counting(*states, **options):
         heads.update(each.shape[1] for each in states)
@@ -130,7 +130,7 @@ def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
 
     monkeypatch.setattr(attention, "_lacks_flash", lambda _: True)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
-    assert draft.loss(model, batch)[1] == pytest.approx(expected) and heads == {4}
+    assert build.loss(model, batch)[1] == pytest.approx(expected) and heads == {4}
 
 
 def test_islands_of_gpus_are_no_slow_links_and_an_a1000_is_no_a100():

@@ -55,7 +55,7 @@ def _a_wrong_gradient():
     def spoil(self, *arguments):
         loss = accumulate(self, *arguments)
         if os.environ["RANK"] == "1":
-            self.draft.base.model.layers[1].mlp.up_proj.weight.grad.mul_(1.5)
+            self.build.base.model.layers[1].mlp.up_proj.weight.grad.mul_(1.5)
         return loss
 
     Trainer.accumulate = spoil

@@ -106,7 +106,7 @@ def signal_in_evaluation(number):
     """Rank 1 alone gets SIGTERM in that evaluation. Yields each one's count of micro-batches."""
     evaluate, counts = Trainer.evaluate, []
 
-    def counting(learner, corpus, after_a_batch):
+    def counting(trainer, corpus, after_a_batch):
         counts.append(0)
 
         def count():
@@ -115,7 +115,7 @@ def signal_in_evaluation(number):
                 os.kill(os.getpid(), signal.SIGTERM)
             after_a_batch()
 
-        return evaluate(learner, corpus, count)
+        return evaluate(trainer, corpus, count)
 
     with patch.object(Trainer, "evaluate", counting):
         yield counts

@@ -34,16 +34,16 @@ def rows_of(*lengths):
 
 def draft_of(model, *, tuned=True, **settings):
     stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=32)
-    blueprint = ModelSpec.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
-    return build_model(blueprint, lambda _: BaseModel(model)).draft
+    spec = ModelSpec.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
+    return build_model(spec, lambda _: BaseModel(model)).build
 
 
 def loss_and_gradients(model, rows, **options):
-    draft = draft_of(model, **options)
-    objective, loss = draft.loss(model, collate(rows, draft.shaping))
+    build = draft_of(model, **options)
+    objective, loss = build.loss(model, collate(rows, build.collate_config))
     (objective / 7).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return draft.fast_path, loss, gradients
+    return build.fast_path, loss, gradients
 
 
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
@@ -119,17 +119,17 @@ def test_a_kernel_that_sees_the_future_stops_the_start(monkeypatch):
 def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
     varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
     model, rng = tiny.model(), np.random.default_rng(0)
-    draft = draft_of(model, tuned=tuned)
-    shaping, shapes = replace(draft.shaping, few_shapes=True), set()
+    build = draft_of(model, tuned=tuned)
+    collate_config, shapes = replace(build.collate_config, few_shapes=True), set()
     for lengths in rng.integers(2, 32, (12, 3)):
         rows = rows_of(*lengths)
-        batch = collate(rows, shaping)
+        batch = collate(rows, collate_config)
         packing = batch.inputs.get("row_lengths")
         shapes.add(
             (batch.inputs["input_ids"].shape, packing and (packing.longest, len(packing.starts)))
         )
         torch.testing.assert_close(
-            draft.loss(model, batch), draft.loss(model, collate(rows, draft.shaping))
+            build.loss(model, batch), build.loss(model, collate(rows, build.collate_config))
         )
     assert len(shapes) <= (3 if tuned else 1)
 

@@ -15,9 +15,9 @@ from launcher.train.trainer import Trainer
 def _train_from_a_scale(data, options, scale):
     start = Trainer.__init__
 
-    def starting(learner, *arguments):
-        start(learner, *arguments)
-        learner.scaler.load_state_dict(learner.scaler.state_dict() | {"scale": scale})
+    def starting(trainer, *arguments):
+        start(trainer, *arguments)
+        trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": scale})
 
     with patch.object(Trainer, "__init__", starting):
         return _train(data, options, "train")

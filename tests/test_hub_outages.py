@@ -64,7 +64,7 @@ def prepare(pairs, tmp_path):
     def prepare_and_write(**options):
         usual = {"model": NAME, "device": "cpu", "num_processes": 1, "cache_dir": tmp_path / "data"}
         run = prepared(pairs, usual | options)
-        run.belongings.write(out := tmp_path / "out", with_config=True)
+        run.assets.write(out := tmp_path / "out", with_config=True)
         return run, out
 
     return prepare_and_write
@@ -121,7 +121,7 @@ def test_what_the_hub_does_not_list_is_absent(hub, prepare):
     for name in ("generation_config.json", "LICENSE", "chat_template.jinja"):
         del hub.files[name]
     run, out = prepare()
-    assert run.belongings.stop_ids == (0,) and not (out / "LICENSE").exists()
+    assert run.assets.stop_ids == (0,) and not (out / "LICENSE").exists()
 
 
 def test_only_a_model_without_weights_is_said_to_have_none(hub):
@@ -145,7 +145,7 @@ def test_offline_a_cache_that_transformers_filled_will_do(hub, prepare):
     AutoModelForCausalLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
     hub.go_offline()
     run, _ = prepare()
-    assert list(run.belongings.stop_ids) == STOPS
+    assert list(run.assets.stop_ids) == STOPS
     assert "such as a licence" in str(run.remarks)
 
 
@@ -180,7 +180,7 @@ def test_a_generation_config_is_never_passed_over(prepare, tmp_path):
     source = tiny.save(tmp_path / "source", num_hidden_layers=1)
     path = source / "generation_config.json"
     path.write_text(json.dumps({"eos_token_id": STOPS, "max_new_tokens": -1}))
-    assert list(prepare(model=source)[0].belongings.stop_ids) == STOPS
+    assert list(prepare(model=source)[0].assets.stop_ids) == STOPS
     path.write_text('{"eos_token_id": [2, 5')
     with pytest.raises(LauncherError, match=r"cannot load .*generation_config\.json"):
         prepare(model=source)

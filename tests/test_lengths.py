@@ -100,7 +100,7 @@ def test_cuda_graphs_shapes_hold_the_longest_row_of_any_set(long_model, tmp_path
     (tmp_path / "b.jsonl").write_text(jsonl(PAIRS[:3]))
     options = {"model": long_model, "eval_data": tmp_path / "b.jsonl", "device": "cpu"}
     run = prepared(tmp_path / "a.jsonl", options)
-    length = run.rearranged(run.placement, run.recipe).blueprint.max_length
+    length = run.rearranged(run.placement, run.recipe).spec.max_length
     batch = collate(
         run.data.evaluation[""].read(range(3)), CollateConfig(False, length, few_shapes=True)
     )

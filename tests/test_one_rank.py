@@ -4,7 +4,7 @@ import pytest
 import torch
 from processes import metrics, record
 from pytest import approx
-from training import STRATEGIES, batches_of, cut_back, learner_of, plain_training, train
+from training import STRATEGIES, batches_of, cut_back, plain_training, train, trainer_of
 
 versions = pytest.mark.parametrize("version", [1, 2])
 SIZES = {"batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 4, "save_steps": 2}
@@ -63,11 +63,11 @@ def test_a_gpu_compiles_the_kernel(groups, model, pairs, tmp_path, mode):
 
 
 def _backends_seen_by_a_block(data, options):
-    run, learner = learner_of(data, options)
+    run, trainer = trainer_of(data, options)
     seen = [torch.backends.cuda.matmul.allow_tf32]
-    block = learner.draft.base.model.norm
+    block = trainer.build.base.model.norm
     block.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    learner.step(batches_of(run, learner, 4), 100, rate=0.0)
+    trainer.step(batches_of(run, trainer, 4), 100, rate=0.0)
     return seen
 
 

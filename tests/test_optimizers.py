@@ -7,7 +7,7 @@ import torch
 from audits import dry_run
 from processes import metrics, record
 from pytest import approx
-from training import attempt, batches_of, cut_back, encode_pairs, learner_of, summed_loss, train
+from training import attempt, batches_of, cut_back, encode_pairs, summed_loss, train, trainer_of
 from transformers import AutoModelForCausalLM
 
 from launcher.checkpoint.stateful import gathered
@@ -78,15 +78,15 @@ def test_muon_is_torchs_on_the_blocks_matrices(groups, job, pairs, tmp_path, siz
 
 def _after_tiny_steps(pairs, options):
     """The norm's mean movement, the state's bytes a parameter, and every rank's own weights."""
-    run, learner = learner_of(pairs, options)
+    run, trainer = trainer_of(pairs, options)
     for _ in range(10):
-        learner.step(batches_of(run, learner, 8), 100, rate=2e-4)
-    weights = dict(learner.model.named_parameters())
+        trainer.step(batches_of(run, trainer, 8), 100, rate=2e-4)
+    weights = dict(trainer.model.named_parameters())
     norms = {name: each for name, each in weights.items() if "norm" in name}
     moved = [(each.float() - 1).abs().mean() for each in gathered(norms, lambda: None).values()]
-    state = [each for entry in learner.optimizer.state.values() for each in entry.values()]
+    state = [each for entry in trainer.optimizer.state.values() for each in entry.values()]
     own = torch.cat([each.to_local().flatten().cpu() for each in weights.values()]).tolist()
-    size = sum(each.nbytes for each in state) / run.census.parameters
+    size = sum(each.nbytes for each in state) / run.stats.parameters
     return float(sum(moved) / max(len(moved), 1)), size, all_gather_object(own)
 
 

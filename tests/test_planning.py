@@ -13,7 +13,7 @@ from processes import Ranks, launcher, metrics, python
 from pytest import approx
 from resolving import recipe_of
 from torch.torch_version import TorchVersion
-from training import STRATEGIES, assert_sharded, learner_of, prepared, sharding
+from training import STRATEGIES, assert_sharded, prepared, sharding, trainer_of
 
 import launcher as api
 from launcher.cli import main
@@ -44,18 +44,18 @@ def planner():
 def _planned(data, options):
     with fake_ranks(4):
         run = prepared(data, options)
-        return Planner(run.blueprint).estimate(run.placement.settings).peak
+        return Planner(run.spec).estimate(run.placement.settings).peak
 
 
 def _measured(data, options):
     """The peak of all of rank 0's tensors in its second step, optimizer included."""
     gc.collect()
     earlier = torch.cuda.memory_allocated() if options["device"] == "cuda" else 0
-    run, learner = learner_of(data, options)
-    seen = learner.accelerator.verdicts[-1].observed
+    run, trainer = trainer_of(data, options)
+    seen = trainer.accelerator.verdicts[-1].observed
     return (
         seen.parameter_share / seen.tensor_share * run.placement.settings.mesh.shards,
-        peak_of_a_step(learner) - earlier,
+        peak_of_a_step(trainer) - earlier,
     )
 
 
@@ -195,7 +195,7 @@ def test_offload_counts_the_rounding_of_pinned_blocks(tmp_path, version, gibibyt
 def _activations(data, options, lacks_bf16):
     with fake_ranks(2):
         run = prepared(data, options)
-        planner = Planner(run.blueprint, lacks_bf16=lacks_bf16)
+        planner = Planner(run.spec, lacks_bf16=lacks_bf16)
         return planner.estimate(run.placement.settings).memory["activations"]
 
 
@@ -299,11 +299,11 @@ def _starve():
 def test_the_state_counts_frozen_weights_as_they_are_loaded(precision, frozen_size):
     stored = StoredModel("tiny", tiny.config(dtype="bfloat16"), None)
     settings = api.resolve(use_fsdp=True, num_processes=2, mixed_precision=precision)
-    blueprint = ModelSpec.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
-    census = ModelStats.of(build_model(blueprint, meta_weights).draft)
-    expected = (16 * census.trained + frozen_size * 39_360) // 2
-    assert sum(state_bytes(blueprint, census).values()) == expected
-    assert [len(list(check_state_fits(blueprint, census, expected - d))) for d in (0, 1)] == [0, 1]
+    spec = ModelSpec.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
+    stats = ModelStats.of(build_model(spec, meta_weights).build)
+    expected = (16 * stats.trained + frozen_size * 39_360) // 2
+    assert sum(state_bytes(spec, stats).values()) == expected
+    assert [len(list(check_state_fits(spec, stats, expected - d))) for d in (0, 1)] == [0, 1]
 
 
 def test_known_gpus():

@@ -73,9 +73,9 @@ def _delete_the_cache_in_each_step():
 
     step = Trainer.step
 
-    def deleting(learner, *arguments, **options):
-        shutil.rmtree(learner.recipe.cache_dir, ignore_errors=True)
-        return step(learner, *arguments, **options)
+    def deleting(trainer, *arguments, **options):
+        shutil.rmtree(trainer.recipe.cache_dir, ignore_errors=True)
+        return step(trainer, *arguments, **options)
 
     Trainer.step = deleting
 

@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training import batches_of, learner_of, sharding
+from training import batches_of, sharding, trainer_of
 
 from launcher.checkpoint.manager import CheckpointManager
 from launcher.checkpoint.stateful import OptimizerState
@@ -47,13 +47,13 @@ class Allocations(TorchDispatchMode):
 
 def _allocated_by_a_save(data, options, folder):
     """As shares of the whole state: weights and two moments, in fp32."""
-    run, learner = learner_of(data, options)
-    learner.step(batches_of(run, learner, 4), 100, rate=0.0)
-    parts = {"model": learner.weights, "adam": OptimizerState(learner.model, learner.optimizer)}
+    run, trainer = trainer_of(data, options)
+    trainer.step(batches_of(run, trainer, 4), 100, rate=0.0)
+    parts = {"model": trainer.weights, "adam": OptimizerState(trainer.model, trainer.optimizer)}
     store = CheckpointManager(folder, parts, {}, Watchdog(folder / "log", 60))
     with store, Allocations() as counted:
         store.save(1, {})
-    observed = learner.accelerator.verdicts[-1].observed
+    observed = trainer.accelerator.verdicts[-1].observed
     return observed.parameter_share, *(
         counted.peak[place] / (12 * observed.parameters) for place in ("host", "device")
     )

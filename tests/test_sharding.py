@@ -13,11 +13,11 @@ from training import (
     Collectives,
     attempt,
     batches_of,
-    learner_of,
     plain_training,
     prepared,
     sharding,
     train,
+    trainer_of,
 )
 
 from launcher.diagnostics import VerificationError
@@ -101,12 +101,12 @@ def test_mixed_precision_keeps_fp32_masters(groups, model, pairs, tmp_path, prec
 
 
 def _overflowing_step(data, options):
-    run, learner = learner_of(data, options)
-    learner.scaler.load_state_dict(learner.scaler.state_dict() | {"scale": 2.0**40})
-    before = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
-    learner.step(batches_of(run, learner, 8), 100, rate=0.1)
-    after = get_model_state_dict(learner.model, options=StateDictOptions(full_state_dict=True))
-    return learner.scaler.get_scale(), all(
+    run, trainer = trainer_of(data, options)
+    trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**40})
+    before = get_model_state_dict(trainer.model, options=StateDictOptions(full_state_dict=True))
+    trainer.step(batches_of(run, trainer, 8), 100, rate=0.1)
+    after = get_model_state_dict(trainer.model, options=StateDictOptions(full_state_dict=True))
+    return trainer.scaler.get_scale(), all(
         torch.equal(before[name], after[name]) for name in before
     )
 
@@ -124,12 +124,12 @@ def test_fp16_overflow_skips_the_step_on_every_rank(groups, model, pairs, versio
 
 
 def _collectives(data, options, passes=1):
-    run, learner = learner_of(data, options | {"batch_size": 1})
-    batches = batches_of(run, learner, dist.get_world_size() * passes)
-    learner.step(batches, 100, rate=0.0)
+    run, trainer = trainer_of(data, options | {"batch_size": 1})
+    batches = batches_of(run, trainer, dist.get_world_size() * passes)
+    trainer.step(batches, 100, rate=0.0)
     with Collectives() as seen:
-        learner.step(batches, 100, rate=0.0)
-    share = learner.accelerator.verdicts[-1].observed.parameter_share
+        trainer.step(batches, 100, rate=0.0)
+    share = trainer.accelerator.verdicts[-1].observed.parameter_share
     return share, tuple(
         seen.order.count(kind) for kind in ("allgather", "reduce_scatter", "allreduce")
     )
@@ -174,12 +174,12 @@ def test_accumulation_adds_no_needless_traffic(
 
 def _gathers_ahead(data, options):
     """Gathers that are under way when the first block starts, and before the first reduction."""
-    run, learner = learner_of(data, options)
+    run, trainer = trainer_of(data, options)
     at_first_block = []
     with Collectives() as seen:
-        mlp = learner.model.model.layers[0].mlp
+        mlp = trainer.model.model.layers[0].mlp
         mlp.register_forward_pre_hook(lambda *_: at_first_block.append(len(seen.order)))
-        learner.step(batches_of(run, learner, 8), 100, rate=0.0)
+        trainer.step(batches_of(run, trainer, 8), 100, rate=0.0)
     return at_first_block[0] - 2, seen.order.index("reduce_scatter") - 6
 
 
@@ -269,11 +269,11 @@ def test_other_ranks_get_rank_0s_weights_and_buffers(groups, model, pairs, versi
 
 def _error_of_many_passes(data, options):
     """The same pass 64 times must give 64 times its gradient."""
-    run, learner = learner_of(data, options)
-    batches, norms = batches_of(run, learner, dist.get_world_size()), []
+    run, trainer = trainer_of(data, options)
+    batches, norms = batches_of(run, trainer, dist.get_world_size()), []
     for passes in (1, 64):
-        norms.append(learner.step(batches * passes, 128 * passes, rate=0.0).grad_norm)
-    observed = learner.accelerator.verdicts[-1].observed.to_json()
+        norms.append(trainer.step(batches * passes, 128 * passes, rate=0.0).grad_norm)
+    observed = trainer.accelerator.verdicts[-1].observed.to_json()
     return observed["parameter_share"], observed["reduce_dtype"], abs(norms[1] / norms[0] - 1)
 
 

@@ -13,11 +13,11 @@ from training import (
     batches_of,
     cut_back,
     encode_pairs,
-    learner_of,
     load,
     mean_loss,
     plain_training,
     summed_loss,
+    trainer_of,
 )
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -129,7 +129,7 @@ def test_what_a_model_cannot_do_is_refused(
 
 
 def _peak(text, options):
-    return peak_of_a_step(learner_of(text, options)[1])
+    return peak_of_a_step(trainer_of(text, options)[1])
 
 
 def test_context_ranks_share_a_long_rows_activations(groups, text, tmp_path):
@@ -193,9 +193,9 @@ def test_qlora_is_that_of_bitsandbytes_and_peft(groups, pairs, tmp_path, family)
 
 
 def _dtypes_of_gathers(pairs, options):
-    run, learner = learner_of(pairs, options)
+    run, trainer = trainer_of(pairs, options)
     with Collectives() as seen:
-        learner.accumulate(batches_of(run, learner, 2), 1)
+        trainer.accumulate(batches_of(run, trainer, 2), 1)
     return seen.dtypes["allgather"]
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training import batches_of, learner_of
+from training import batches_of, trainer_of
 
 from launcher.data.loader import MicroBatch
 from launcher.data.sampler import Position
@@ -33,35 +33,35 @@ def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def share_of(learner):
-    return learner.accelerator.verdicts[-1].observed.parameter_share
+def share_of(trainer):
+    return trainer.accelerator.verdicts[-1].observed.parameter_share
 
 
 def _spoiled_step(data, options, value):
     """Whether a sound step changes the state, and whether one with a spoiled gradient does."""
-    run, learner = learner_of(data, options)
-    batches, accumulate = batches_of(run, learner, 4), learner.accumulate
+    run, trainer = trainer_of(data, options)
+    batches, accumulate = batches_of(run, trainer, 4), trainer.accumulate
 
     def state():
-        tensors = tree_leaves([*learner.model.parameters(), *learner.optimizer.state.values()])
+        tensors = tree_leaves([*trainer.model.parameters(), *trainer.optimizer.state.values()])
         return [local(each).detach().cpu().clone() for each in tensors]
 
     def spoiling(*arguments):
         loss = accumulate(*arguments)
-        gradients = (local(p.grad) for p in learner.model.parameters() if p.grad is not None)
+        gradients = (local(p.grad) for p in trainer.model.parameters() if p.grad is not None)
         if dist.get_rank() == 1:
             next(each for each in gradients if each.numel()).view(-1)[0] = value
         return loss
 
     def changes():
-        before, result = state(), learner.step(batches, 100, rate=0.1)
+        before, result = state(), trainer.step(batches, 100, rate=0.1)
         return not all(map(torch.equal, before, state())), result.is_skipped
 
-    while learner.step(batches, 100, rate=0.0).is_skipped:  # until fp16's loss scale has settled
+    while trainer.step(batches, 100, rate=0.0).is_skipped:  # until fp16's loss scale has settled
         pass
-    with patch.object(learner, "accumulate", spoiling):
+    with patch.object(trainer, "accumulate", spoiling):
         spoiled = changes()
-    return share_of(learner), spoiled, changes()
+    return share_of(trainer), spoiled, changes()
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -87,8 +87,8 @@ class HostCollectives(TorchDispatchMode):
 
 def _events_of_two_steps(data, options):
     """In order: each micro-batch that is sent to the GPU, and each wait of the host."""
-    run, learner = learner_of(data, options)
-    steps = train_steps(run, learner, Position(), lambda: Requests(0, False, False))
+    run, trainer = trainer_of(data, options)
+    steps = train_steps(run, trainer, Position(), lambda: Requests(0, False, False))
     next(steps)
     events, to, synchronize = [], MicroBatch.to, torch.cuda.Event.synchronize
 
@@ -115,7 +115,7 @@ def _events_of_two_steps(data, options):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     others = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchro" in str(w.message)]
-    return share_of(learner), events, others, on_the_host.count
+    return share_of(trainer), events, others, on_the_host.count
 
 
 @pytest.mark.parametrize("way", ["fused", "fsdp1", "unsharded", "muon", "8-bit", "fp16"])

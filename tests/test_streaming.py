@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from torch.distributed._tools.mem_tracker import MemTracker
-from training import attempt, learner_of, load, prepared, train
+from training import attempt, load, prepared, train, trainer_of
 
 from launcher.checkpoint.stateful import gathered
 from launcher.distributed.watchdog import Watchdog
@@ -29,9 +29,12 @@ def _read_and_loaded(data, options):
         return rows
 
     with patch.object(TensorFiles, "read", counting):
-        run, learner = learner_of(data, options)
-    state, names = gathered(learner.weights.state_dict(), lambda: None), learner.draft.product.names
-    return sum(sizes) / run.census.parameters, {
+        run, trainer = trainer_of(data, options)
+    state, names = (
+        gathered(trainer.weights.state_dict(), lambda: None),
+        trainer.build.saved_state.names,
+    )
+    return sum(sizes) / run.stats.parameters, {
         k: state[v].tolist() for k, v in names.items() if state
     }
 
@@ -68,15 +71,15 @@ def _peaks(text, options, task):
     run.folder.log(0).parent.mkdir(parents=True, exist_ok=True)
     accelerator, starting, saving = ShardingAccelerator(run.placement), MemTracker(), MemTracker()
     with starting, patch.object(loading, "_SMALLEST_GROUP", 1):
-        learner = Trainer(build_model(run.blueprint, run.weights), accelerator)
-    saving.track_external(*(each.detach() for each in learner.model.parameters()))
+        trainer = Trainer(build_model(run.spec, run.weights), accelerator)
+    saving.track_external(*(each.detach() for each in trainer.model.parameters()))
     with saving, Watchdog(run.folder.log(accelerator.process_index), 60) as watch:
-        save_result(run, learner, watch)
+        save_result(run, trainer, watch)
     peaks = (
-        each.get_tracker_snapshot("peak")[next(learner.model.parameters()).device]["Total"]
+        each.get_tracker_snapshot("peak")[next(trainer.model.parameters()).device]["Total"]
         for each in (starting, saving)
     )
-    return [(peak / 4 - run.census.parameters / 4) / max(run.census.blocks) for peak in peaks]
+    return [(peak / 4 - run.stats.parameters / 4) / max(run.stats.blocks) for peak in peaks]
 
 
 @pytest.mark.parametrize(("family", "task"), [("llama", "pretrain"), ("mixtral", "train")])

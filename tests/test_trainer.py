@@ -13,12 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import (
     STRATEGIES,
     attempt,
-    learner_of,
     load,
     mean_loss,
     plain_training,
     sharding,
     train,
+    trainer_of,
 )
 from transformers import AutoTokenizer
 
@@ -81,10 +81,10 @@ def _parameters_read(data, options):
         rows,
     )[1]
     try:
-        run, _ = learner_of(data, options)
+        run, _ = trainer_of(data, options)
     finally:
         StoredWeights.read = read
-    return sum(sizes) / run.census.parameters
+    return sum(sizes) / run.stats.parameters
 
 
 def test_each_rank_reads_only_its_own_shard(groups, model, pairs):
@@ -125,8 +125,8 @@ def test_lora_under_every_strategy(groups, model, pairs, lora_alone, tmp_path, s
 
 
 def _dtypes(data, options):
-    _, learner = learner_of(data, options)
-    return {(parameter.requires_grad, parameter.dtype) for parameter in learner.model.parameters()}
+    _, trainer = trainer_of(data, options)
+    return {(parameter.requires_grad, parameter.dtype) for parameter in trainer.model.parameters()}
 
 
 @pytest.mark.parametrize("version", [1, 2])

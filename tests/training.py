@@ -47,14 +47,14 @@ def prepared(data, options, task="train"):
     return prepare_run(task, place_request(with_this_machines_gpus(request)), recipe)
 
 
-def learner_of(data, options):
+def trainer_of(data, options):
     run = prepared(data, options)
     accelerator = ShardingAccelerator(run.placement)
-    return run, Trainer(build_model(run.blueprint, run.weights), accelerator)
+    return run, Trainer(build_model(run.spec, run.weights), accelerator)
 
 
-def batches_of(run, learner, rows):
-    return learner.feed.portion(run.data.train, [np.arange(rows)]).batches
+def batches_of(run, trainer, rows):
+    return trainer.feed.portion(run.data.train, [np.arange(rows)]).batches
 
 
 def _train(data, options, task):

@@ -84,7 +84,7 @@ class CheckpointManager:
     folder: Path
     parts: Mapping[str, Stateful]
     identity: Identity
-    watch: Watchdog
+    watchdog: Watchdog
     sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
     keep: int = 0  # the newest so many; 0 keeps all
     describe: Callable[[Path], None] = Path.mkdir  # on rank 0: adds files that hold no state
@@ -109,10 +109,10 @@ class CheckpointManager:
         self.wait()
         state = {name: part.state_dict() for name, part in self.parts.items()}
         if self.sharded:
-            with self.watch.at_the_disk():
+            with self.watchdog.io_in_progress():
                 state = own_shards(state)
         else:
-            state = gathered(state, self.watch.beat_for_all)
+            state = gathered(state, self.watchdog.beat_for_all)
         self._writing = self._thread.submit(
             self._write, Checkpoint.at(self.folder, step), state, facts, spare
         )
@@ -149,18 +149,18 @@ class CheckpointManager:
     ) -> None:
         folder = checkpoint.partial
         with naming_the_cause(checkpoint):
-            writer = WatchedWriter(folder / TENSORS, self.watch)
+            writer = WatchedWriter(folder / TENSORS, self.watchdog)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
             elif is_rank0():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
-            with self.watch.at_the_disk():
+            with self.watchdog.io_in_progress():
                 own_files = self._finish_own_files(folder)
             listed = all_gather_object(own_files, self._group)
             if is_rank0():
                 files = {name: entry for part in listed for name, entry in part.items()}
-                with self.watch.at_the_disk():
+                with self.watchdog.io_in_progress():
                     checkpoint.commit(files, **facts, identity=self.identity)
                     self._prune(spare)
             dist.barrier(self._group)
@@ -182,13 +182,13 @@ class CheckpointManager:
 
 
 class WatchedWriter(dcp.FileSystemWriter):
-    def __init__(self, folder: Path | str, watch: Watchdog) -> None:
+    def __init__(self, folder: Path | str, watchdog: Watchdog) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
-        self._watch = watch
+        self._watchdog = watchdog
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:
-            with self._watch.at_the_disk():
+            with self._watchdog.io_in_progress():
                 return super().write_data(plan, planner)
         except RuntimeError as failure:  # torch.save buries a failed write under its own check
             raise (

@@ -53,9 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise LauncherError.of("unknown-command", f"{name} is not a command", hint=hint)
         if name != "run":  # a script's libraries are its own
             hide_from_transformers("torchao")
-        return getattr(import_module(f"launcher.cli.{_MODULES[name]}"), f"{name}_command")(
-            arguments
-        )
+        module = import_module(f"launcher.cli.{_MODULES[name]}")
+        return getattr(module, f"{name}_command")(arguments)
     except LauncherError as refusal:
         _tell(refusal)
         return refusal.exit_status

@@ -116,7 +116,7 @@ def doctor_command(words: list[str]) -> int:
                 as_json({"checks": [], "diagnostics": [d.to_json() for d in refusal.diagnostics]})
             )
         raise
-    settings = report.placement.asked
+    settings = report.placement.requested
     if args.json and is_main_process():
         said = {
             "checks": [{"name": name, **asdict(each)} for name, each in report.findings.items()],

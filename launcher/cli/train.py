@@ -137,7 +137,7 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
     elif is_main_process():
         terminal.report(done.diagnostics)
         show_audit(done.audit, done.run.tokenizer)
-        print_values(done.run.placement.asked, only_given=True)
+        print_values(done.run.placement.requested, only_given=True)
         print_values(done.run.recipe, only_given=True)
     return 0
 

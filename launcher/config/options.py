@@ -49,7 +49,7 @@ class Option:
     means: Literal["input", "input or Hub name", "output", "checkpoint", "words"] = "input"
     per_start: bool = False  # a resumed run does not inherit it
     per_machine: bool = False  # the machines of one job may differ in it
-    steers: bool = False  # going back to a checkpoint with another value is another try
+    affects_training: bool = False  # going back to a checkpoint with another value is another try
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:

@@ -286,11 +286,14 @@ class Recipe(DataOptions):
         "By default ranks x batch_size x gradient_accumulation_steps.",
     )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(
-        42, "Of the data order, dropout and new weights.", steers=True
+        42, "Of the data order, dropout and new weights.", affects_training=True
     )
 
     learning_rate: NonNegativeFloat = option(
-        5e-5, "The peak. LoRA defaults to 2e-4, and pretrain to 6e-4.", aliases=("lr",), steers=True
+        5e-5,
+        "The peak. LoRA defaults to 2e-4, and pretrain to 6e-4.",
+        aliases=("lr",),
+        affects_training=True,
     )
     lr_scheduler_type: Literal[
         "linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -298,17 +301,19 @@ class Recipe(DataOptions):
         "linear",
         "How the learning rate falls after the warm-up.",
         spellings={"cosine_with_min_lr": "cosine"},
-        steers=True,
+        affects_training=True,
     )
-    min_lr: NonNegativeFloat = option(0.0, "The learning rate falls to this floor.", steers=True)
+    min_lr: NonNegativeFloat = option(
+        0.0, "The learning rate falls to this floor.", affects_training=True
+    )
     min_lr_rate: Annotated[float, Field(ge=0, le=1)] = option(
-        0.0, "The floor as a share of the peak.", aliases=("min_lr_ratio",), steers=True
+        0.0, "The floor as a share of the peak.", aliases=("min_lr_ratio",), affects_training=True
     )
     warmup_steps: NonNegativeFloat | Literal["all"] = option(
         0.03,
         "Steps of warm-up, below 1 their share of the run, or all.",
         spellings={"all": "all"},
-        steers=True,
+        affects_training=True,
     )
     optim: Literal["adamw", "adamw_8bit", "muon"] = option(
         "adamw",
@@ -325,24 +330,26 @@ class Recipe(DataOptions):
         "fp32",
         "The dtype of trained weights. bf16 keeps no master copy, and rounds stochastically.",
         spellings={"float32": "fp32", "bfloat16": "bf16"},
-        steers=True,
+        affects_training=True,
     )
     weight_decay: NonNegativeFloat = option(
-        0.0, "AdamW's. Norms and biases are spared.", steers=True
+        0.0, "AdamW's. Norms and biases are spared.", affects_training=True
     )
-    adam_beta1: Fraction = option(0.9, "AdamW's first beta.", steers=True)
-    adam_beta2: Fraction = option(0.999, "AdamW's second beta.", steers=True)
-    adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.", steers=True)
+    adam_beta1: Fraction = option(0.9, "AdamW's first beta.", affects_training=True)
+    adam_beta2: Fraction = option(0.999, "AdamW's second beta.", affects_training=True)
+    adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.", affects_training=True)
     max_grad_norm: NonNegativeFloat = option(
-        1.0, "Clip the global gradient norm; 0 does not.", steers=True
+        1.0, "Clip the global gradient norm; 0 does not.", affects_training=True
     )
 
     lora_rank: NonNegativeInt = option(
         0, "Train a LoRA adapter of this rank; 0 trains all weights.", aliases=("lora_r",)
     )
     load_in_4bit: bool = option(False, "QLoRA: keep the blocks' frozen matrices in 4-bit NF4.")
-    lora_alpha: PositiveFloat | None = option(None, "By default twice the rank.", steers=True)
-    lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", steers=True)
+    lora_alpha: PositiveFloat | None = option(
+        None, "By default twice the rank.", affects_training=True
+    )
+    lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", affects_training=True)
     lora_target_modules: tuple[str, ...] = option(
         (),
         "Names such as q_proj,v_proj. By default every linear layer but the head.",

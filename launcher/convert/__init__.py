@@ -25,21 +25,21 @@ class Conversion:
 
 
 def convert(path: Path, folder: Path) -> Conversion:
-    ledger = _read(path)
-    files = {folder / f"{key}.jinja": text for key, (text, _) in ledger.files.items()}
-    for file, (key, (_, origin)) in zip(files, ledger.files.items(), strict=True):
-        ledger.recipe.read(key, str(file.absolute()), origin)
-    settings = resolve_leniently(Request(typed=[ledger.settings]))
-    recipe = resolve_recipe("train", [ledger.recipe])
+    report = _read(path)
+    files = {folder / f"{key}.jinja": text for key, (text, _) in report.files.items()}
+    for file, (key, (_, origin)) in zip(files, report.files.items(), strict=True):
+        report.recipe.read(key, str(file.absolute()), origin)
+    settings = resolve_leniently(Request(typed=[report.settings]))
+    recipe = resolve_recipe("train", [report.recipe])
     found = [*settings.diagnostics, *recipe.diagnostics, *check_trainable(settings, recipe)]
-    if not has_errors([*ledger.diagnostics, *found]):
+    if not has_errors([*report.diagnostics, *found]):
         found += (replace(each, hint=None) for each in check_complete(recipe, ("model", "data")))
     refused = {place.line for each in found if each.severity == "error" for place in each.places}
     lines = [
         replace(line, verdict="refused") if line.line and line.line in refused else line
-        for line in sorted(ledger.lines, key=lambda line: line.line or 10**9)
+        for line in sorted(report.lines, key=lambda line: line.line or 10**9)
     ]
-    if has_errors(diagnostics := [*ledger.diagnostics, *found]):
+    if has_errors(diagnostics := [*report.diagnostics, *found]):
         return Conversion(lines, diagnostics, {})
     said = {key: getattr(recipe, key) for key in RECIPE if recipe.given(key)}
     said = {
@@ -59,8 +59,8 @@ def _read(path: Path) -> ConversionReport:
         message = f"{path} has neither axolotl's base_model nor TRL's model_name_or_path"
         hint = "an accelerate config is a profile already; `launcher check` reads it"
         raise LauncherError.of("not-convertible", message, hint=hint)
-    ledger = ConversionReport(document.top, diagnostics=list(document.diagnostics))
-    dialect(ledger, keys := Section(ledger, document.items))
+    report = ConversionReport(document.top, diagnostics=list(document.diagnostics))
+    dialect(report, keys := Section(report, document.items))
     keys.judge_the_rest()
-    ledger.assume("sharding changes no number", use_fsdp=True)
-    return ledger
+    report.assume("sharding changes no number", use_fsdp=True)
+    return report

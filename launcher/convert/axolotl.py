@@ -37,235 +37,235 @@ _KERNEL_PLUGINS = re.compile(r".*\.(LigerPlugin|CutCrossEntropyPlugin)")
 _TEXT_PART = re.compile(r"\^?(model\.)?(language_model|lm_head)\.?\*?")
 
 
-def convert_data(ledger: ConversionReport, keys: Section) -> bool:
+def convert_data(report: ConversionReport, keys: Section) -> bool:
     """Returns whether anything is held out."""
     if listed := keys.take("datasets"):
-        ledger.carry(listed, data=_listed(ledger, keys, listed))
-        if ledger.has("text_column") and ledger.has("prompt_format"):
-            ledger.differs("Alpaca data that has the text column too is read as plain text", listed)
+        report.carry(listed, data=_listed(report, keys, listed))
+        if report.has("text_column") and report.has("prompt_format"):
+            report.differs("Alpaca data that has the text column too is read as plain text", listed)
     if key := keys.take("train_on_inputs"):
-        ledger.carry(key, assistant_only_loss=not key.is_on, completion_only_loss=not key.is_on)
+        report.carry(key, assistant_only_loss=not key.is_on, completion_only_loss=not key.is_on)
     share, tests = keys.take("val_set_size"), keys.take("test_datasets")
     if share and share.number:
-        ledger.carry(share, **{"eval_rows" if share.number > 1 else "eval_fraction": share.value})
+        report.carry(share, **{"eval_rows" if share.number > 1 else "eval_fraction": share.value})
     elif share:
-        ledger.note(share, "so already", "nothing is held out of the training data")
+        report.note(share, "so already", "nothing is held out of the training data")
     if tests:
-        _test_data(ledger, tests, _listed(ledger, keys, tests))
+        _test_data(report, tests, _listed(report, keys, tests))
     return bool(tests or (share and share.number))
 
 
-def convert_template(ledger: ConversionReport, keys: Section) -> None:
+def convert_template(report: ConversionReport, keys: Section) -> None:
     if key := keys.take("chat_template_kwargs"):
-        ledger.carry(key, chat_template_kwargs=key.item.plain(typed_scalar))
+        report.carry(key, chat_template_kwargs=key.item.plain(typed_scalar))
     text, named = keys.take("chat_template_jinja"), keys.take("chat_template")
     if text and (named is None or named.word == "jinja"):
-        _own_template(ledger, text)
+        _own_template(report, text)
     elif text:
-        ledger.note(text, "no bearing", "chat_template names another")
+        report.note(text, "no bearing", "chat_template names another")
     if named and named.word in ("jinja", "tokenizer_default"):
-        ledger.note(named, "so already", "the given template, or else the tokenizer's, is used")
+        report.note(named, "so already", "the given template, or else the tokenizer's, is used")
     elif named:
-        _named_template(ledger, named, ledger.recipe.get("model") or "")
+        _named_template(report, named, report.recipe.get("model") or "")
 
 
-def _own_template(ledger: ConversionReport, key: Key) -> None:
+def _own_template(report: ConversionReport, key: Key) -> None:
     """Its text, or the path of its file."""
     if "{" in str(key.value):
-        ledger.carry_as_a_file(key, "chat_template", str(key.value))
+        report.carry_as_a_file(key, "chat_template", str(key.value))
     else:
-        ledger.carry(key, chat_template=key.value)
+        report.carry(key, chat_template=key.value)
 
 
-def _named_template(ledger: ConversionReport, key: Key, model: str) -> None:
+def _named_template(report: ConversionReport, key: Key, model: str) -> None:
     """They are axolotl's files, so we have them only where it is installed."""
     package = find_spec("axolotl")
     files = Path(package.origin).parent.rglob("*.jinja") if package and package.origin else ()
     if file := next((each for each in files if each.stem == key.word), None):
-        ledger.carry_as_a_file(key, "chat_template", file.read_text(encoding="utf-8"))
+        report.carry_as_a_file(key, "chat_template", file.read_text(encoding="utf-8"))
     elif _letters(Path(model).name).removeprefix("meta").startswith(_letters(key.word)):
-        ledger.note(key, "so already", "by its name, the model's own template has this format")
+        report.note(key, "so already", "by its name, the model's own template has this format")
         hint = "see it with --dry_run; for another, or if it has none, pass --chat_template FILE"
-        ledger.differs(f"the template of {model} stands for axolotl's {key.value}", key, hint)
+        report.differs(f"the template of {model} stands for axolotl's {key.value}", key, hint)
     else:
-        ledger.refuse(key, "convert where axolotl is installed, or give chat_template_jinja")
+        report.refuse(key, "convert where axolotl is installed, or give chat_template_jinja")
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _listed(ledger: ConversionReport, keys: Section, key: Key) -> list[dict[str, Any]]:
-    return [source for entry in keys.inside(key) for source in _sources(ledger, entry)]
+def _listed(report: ConversionReport, keys: Section, key: Key) -> list[dict[str, Any]]:
+    return [source for entry in keys.inside(key) for source in _sources(report, entry)]
 
 
-def _sources(ledger: ConversionReport, keys: Section) -> list[dict[str, Any]]:
-    source = convert_source(ledger, keys)
+def _sources(report: ConversionReport, keys: Section) -> list[dict[str, Any]]:
+    source = convert_source(report, keys)
     if kind := keys.take("type"):
-        _format(ledger, kind, keys)
+        _format(report, kind, keys)
     if file_type := keys.take("ds_type"):
-        ledger.note(file_type, "no bearing", "a file's name tells its format")
+        report.note(file_type, "no bearing", "a file's name tells its format")
     for key in keys.take_all("chat_template chat_template_jinja"):
-        if key.word == "tokenizer_default" and not ledger.has("chat_template"):
-            ledger.note(key, "so already", "the tokenizer's template is used")
+        if key.word == "tokenizer_default" and not report.has("chat_template"):
+            report.note(key, "so already", "the tokenizer's template is used")
         else:
-            ledger.refuse(key, "a run has one template; move it to the top level")
+            report.refuse(key, "a run has one template; move it to the top level")
     sources = [source]
     if (files := keys.take("data_files")) and source.get("path") in ("json", "csv", "parquet"):
         sources = [{"path": each} for each in spelled(files.value).split(",")]
-        ledger.note(files, "carried over", "each is a source")
+        report.note(files, "carried over", "each is a source")
     elif files:
-        ledger.refuse(files, "download those files, and list each as a path")
+        report.refuse(files, "download those files, and list each as a path")
     inner = [*keys.inside(keys.take("message_property_mappings")), *keys.inside(keys.take("roles"))]
     for section in (keys, *inner):
         for key in section.take_all(" ".join(_FOUND)):
             if set(key.word.split(",")) <= set(known := _FOUND[key.own_name]):
-                ledger.note(key, "so already", "it is found unasked")
+                report.note(key, "so already", "it is found unasked")
             else:
-                ledger.refuse(key, f"rename it in the data to {' or '.join(known)}")
+                report.refuse(key, f"rename it in the data to {' or '.join(known)}")
         section.judge_the_rest()
     return sources
 
 
-def _format(ledger: ConversionReport, kind: Key, keys: Section) -> None:
+def _format(report: ConversionReport, kind: Key, keys: Section) -> None:
     if kind.word == "alpaca":
-        ledger.carry(kind, prompt_format="alpaca")
+        report.carry(kind, prompt_format="alpaca")
     elif kind.word == "chat_template":
-        ledger.note(kind, "so already", "chats are written by the template")
+        report.note(kind, "so already", "chats are written by the template")
     elif kind.word == "completion":
-        ledger.differs(
+        report.differs(
             "documents are joined into full blocks here, with an end token between", kind
         )
         if column := keys.take("field"):
-            ledger.note(column, "carried over", "text_column")
-        ledger.carry(kind, text_column=column.value if column else "text")
+            report.note(column, "carried over", "text_column")
+        report.carry(kind, text_column=column.value if column else "text")
     else:
-        ledger.refuse(kind, "the formats here are alpaca, chat_template and completion")
+        report.refuse(kind, "the formats here are alpaca, chat_template and completion")
 
 
-def _test_data(ledger: ConversionReport, key: Key, sources: list[dict[str, Any]]) -> None:
+def _test_data(report: ConversionReport, key: Key, sources: list[dict[str, Any]]) -> None:
     for source in sources:
         split = source.pop("split", "train")
         is_a_file = bool(Path(str(source.get("path", ""))).suffix)
         if not (is_a_file and split == "train"):  # which is their name for a file's one split
             source["split"] = split
     if len(sources) == 1 and sources[0].keys() == {"path", "split"}:
-        ledger.carry(key, eval_data=sources[0]["path"], dataset_test_split=sources[0]["split"])
+        report.carry(key, eval_data=sources[0]["path"], dataset_test_split=sources[0]["split"])
     else:
-        ledger.carry(key, eval_data=sources)
+        report.carry(key, eval_data=sources)
 
 
-def convert_axolotl(ledger: ConversionReport, keys: Section) -> None:
-    convert_common(ledger, keys)
-    _model(ledger, keys)
+def convert_axolotl(report: ConversionReport, keys: Section) -> None:
+    convert_common(report, keys)
+    _model(report, keys)
     for renamed in keys.take_all("sequence_len micro_batch_size num_epochs lr_scheduler"):
-        ledger.judge(renamed)
-    ledger.assume("axolotl's default", max_length=512, batch_size=1, lr_scheduler_type="cosine")
-    check_schedule(ledger, keys)
-    if not (ledger.has("warmup_steps") or ledger.has("warmup_ratio")):
-        ledger.differs("the warm-up is 3% of the run here, and axolotl ends it after 100 steps")
+        report.judge(renamed)
+    report.assume("axolotl's default", max_length=512, batch_size=1, lr_scheduler_type="cosine")
+    check_schedule(report, keys)
+    if not (report.has("warmup_steps") or report.has("warmup_ratio")):
+        report.differs("the warm-up is 3% of the run here, and axolotl ends it after 100 steps")
     if key := keys.take("batch_size"):
-        passes = key.number / (ledger.recipe.get("batch_size") or 1)
-        ledger.carry(key, "theirs is of a rank's step", gradient_accumulation_steps=passes)
+        passes = key.number / (report.recipe.get("batch_size") or 1)
+        report.carry(key, "theirs is of a rank's step", gradient_accumulation_steps=passes)
     if key := keys.take("sample_packing"):
-        ledger.carry(key, "batch_size then counts packs" * key.is_on, packing=key.value)
+        report.carry(key, "batch_size then counts packs" * key.is_on, packing=key.value)
     if "excess_length_strategy" not in keys.names():
         hint = "--dry_run counts them"
-        ledger.differs("rows past max_length are cut here, and axolotl drops them", hint=hint)
-    _adapter(ledger, keys)
-    convert_template(ledger, keys)
-    _tokens(ledger, keys)
-    _spacings(ledger, keys, evaluates=convert_data(ledger, keys))
-    _extras(ledger, keys)
+        report.differs("rows past max_length are cut here, and axolotl drops them", hint=hint)
+    _adapter(report, keys)
+    convert_template(report, keys)
+    _tokens(report, keys)
+    _spacings(report, keys, evaluates=convert_data(report, keys))
+    _extras(report, keys)
 
 
-def _model(ledger: ConversionReport, keys: Section) -> None:
+def _model(report: ConversionReport, keys: Section) -> None:
     base, earlier = keys.take("base_model"), keys.take("lora_model_dir")
     if earlier:
-        ledger.carry(earlier, model=earlier.value)
+        report.carry(earlier, model=earlier.value)
     if base:
-        ledger.note(base, "so already", "the adapter names it") if earlier else ledger.judge(base)
+        report.note(base, "so already", "the adapter names it") if earlier else report.judge(base)
 
 
-def _adapter(ledger: ConversionReport, keys: Section) -> None:
+def _adapter(report: ConversionReport, keys: Section) -> None:
     adapter, every = keys.take("adapter"), None
     if adapter and adapter.word not in ("lora", "qlora"):
-        ledger.refuse(adapter, "only lora and qlora are built in; see `launcher run`")
+        report.refuse(adapter, "only lora and qlora are built in; see `launcher run`")
     elif adapter and "lora_r" not in keys.names():
-        ledger.refuse(adapter, "it needs lora_r")
+        report.refuse(adapter, "it needs lora_r")
     elif adapter:
-        ledger.note(adapter, "carried over", "lora_rank")
+        report.note(adapter, "carried over", "lora_rank")
         every = keys.take("lora_target_linear")
     if every and every.is_on:
-        ledger.judge(every)
+        report.judge(every)
         if named := keys.take("lora_target_modules"):
             if re.search("embed|lm_head", named.word):
-                ledger.refuse(named, "list the linear layers too, in place of lora_target_linear")
+                report.refuse(named, "list the linear layers too, in place of lora_target_linear")
             else:
-                ledger.note(named, "so already", "every linear layer is adapted")
+                report.note(named, "so already", "every linear layer is adapted")
     elif adapter and "lora_target_modules" not in keys.names():
-        assume_pefts_targets(ledger)
+        assume_pefts_targets(report)
     if every and not every.is_on:
-        ledger.note(every, "so already", "only the named modules are adapted")
-    convert_lora(ledger, keys, is_on=bool(adapter))
-    carry_the_same(ledger, keys, "load_in_4bit")
+        report.note(every, "so already", "only the named modules are adapted")
+    convert_lora(report, keys, is_on=bool(adapter))
+    carry_the_same(report, keys, "load_in_4bit")
 
 
-def _tokens(ledger: ConversionReport, keys: Section) -> None:
+def _tokens(report: ConversionReport, keys: Section) -> None:
     for section in keys.inside(keys.take("special_tokens")):
         if key := section.take("eos_token"):
-            ledger.carry(key, eos_token=key.value)
+            report.carry(key, eos_token=key.value)
         for key in section.take_all("bos_token unk_token additional_special_tokens"):
-            ledger.refuse(key, "the tokenizer keeps its own; remove it if that is the same")
+            report.refuse(key, "the tokenizer keeps its own; remove it if that is the same")
         section.judge_the_rest()
 
 
-def _spacings(ledger: ConversionReport, keys: Section, *, evaluates: bool) -> None:
+def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> None:
     for key in () if evaluates else keys.take_all("evals_per_epoch eval_steps eval_strategy"):
-        ledger.note(key, "no bearing", "nothing is held out")
-    carry_the_same(ledger, keys, "eval_steps save_steps")
+        report.note(key, "no bearing", "nothing is held out")
+    carry_the_same(report, keys, "eval_steps save_steps")
     for theirs, ours in {"evals_per_epoch": "eval_steps", "saves_per_epoch": "save_steps"}.items():
         if found := keys.take(theirs):
-            convert_spacing(ledger, found, ours, found.number)
-    evals, saves = map(ledger.recipe.get, ("eval_steps", "save_steps"))
+            convert_spacing(report, found, ours, found.number)
+    evals, saves = map(report.recipe.get, ("eval_steps", "save_steps"))
     if evals and saves and saves % evals == 0:
-        ledger.assume(
+        report.assume(
             "axolotl's default when saves fall on evaluations", load_best_model_at_end=True
         )
     for key in keys.take_all("eval_strategy save_strategy"):
         if key.word == "epoch":
-            convert_spacing(ledger, key, key.name.replace("strategy", "steps"), per_epoch=1)
+            convert_spacing(report, key, key.name.replace("strategy", "steps"), per_epoch=1)
         elif key.word == "steps":
-            ledger.note(key, "so already", "the steps that are given space it")
+            report.note(key, "so already", "the steps that are given space it")
         elif (key.name, key.is_on) == ("save_strategy", False):
-            ledger.carry(key, save_minutes=0, save_at_end=False)
+            report.carry(key, save_minutes=0, save_at_end=False)
         elif not (key.is_on or evals):
-            ledger.note(key, "no bearing", "what is held out is evaluated once, at the end")
+            report.note(key, "no bearing", "what is held out is evaluated once, at the end")
         else:
-            ledger.refuse(key, "remove it, and space evaluations and saves by their steps")
+            report.refuse(key, "remove it, and space evaluations and saves by their steps")
 
 
-def _extras(ledger: ConversionReport, keys: Section) -> None:
+def _extras(report: ConversionReport, keys: Section) -> None:
     if key := keys.take("plugins"):
         if all(map(_KERNEL_PLUGINS.fullmatch, spelled(key.value).split(","))):
-            ledger.note(key, "no bearing", A_KERNEL)
+            report.note(key, "no bearing", A_KERNEL)
         else:
-            ledger.refuse(key, "axolotl's plugins do not run here")
+            report.refuse(key, "axolotl's plugins do not run here")
     if key := keys.take("unfrozen_parameters"):
         patterns = key.word.split(",")
         if "language_model" in key.word and all(map(_TEXT_PART.fullmatch, patterns)):
-            ledger.note(key, "so already", "only a model's text part is trained")
+            report.note(key, "so already", "only a model's text part is trained")
         else:
-            ledger.judge(key)
+            report.judge(key)
     wanted = {"wandb": "wandb_project" in keys.names()}
     for key in keys.take_all("use_wandb use_tensorboard use_mlflow"):
         wanted[key.name.removeprefix("use_")] = key.is_on
-        ledger.note(key, "carried over", "report_to")
+        report.note(key, "carried over", "report_to")
     if (mode := keys.take("wandb_mode")) and mode.word != "online":
         wanted["wandb"] = False
-        ledger.note(mode, "carried over", "no wandb; offline, use WANDB_MODE and report_to")
+        report.note(mode, "carried over", "no wandb; offline, use WANDB_MODE and report_to")
     elif mode:
-        ledger.judge(mode)
+        report.judge(mode)
     trackers = [name for name, is_on in wanted.items() if is_on]
     if trackers:
-        ledger.assume("the trackers that the file names", report_to=trackers)
+        report.assume("the trackers that the file names", report_to=trackers)

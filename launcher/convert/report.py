@@ -124,16 +124,16 @@ class ConversionReport:
 class Section:
     """Keys that are yet to be judged. `take` hands each out once."""
 
-    def __init__(self, ledger: ConversionReport, items: Mapping[str, Item], path: str = "") -> None:
-        self._ledger, self._keys = ledger, dict[str, Key]()
+    def __init__(self, report: ConversionReport, items: Mapping[str, Item], path: str = "") -> None:
+        self._ledger, self._keys = report, dict[str, Key]()
         for name, item in items.items():
             key = Key(path + canonical(name), item)
             if item.value is None and key.name in ("max_length", "max_seq_length"):
-                ledger.refuse(key, "null means rows of any length; give the longest to allow")
+                report.refuse(key, "null means rows of any length; give the longest to allow")
             elif item.value in (None, "", [], {}):
-                ledger.note(key, "no bearing", "it has no value")
+                report.note(key, "no bearing", "it has no value")
             elif self._keys.setdefault(canonical(name), key) is not key:
-                ledger.refuse(key, "it is given twice, in two spellings")
+                report.refuse(key, "it is given twice, in two spellings")
 
     def take(self, name: str) -> Key | None:
         return self._keys.pop(name, None)

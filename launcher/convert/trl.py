@@ -19,136 +19,136 @@ _THE_SAME = """model_name_or_path per_device_train_batch_size num_train_epochs
 _OUR_COLUMNS = {"messages", "text", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 
-def convert_trl(ledger: ConversionReport, keys: Section) -> None:
-    convert_common(ledger, keys)
-    carry_the_same(ledger, keys, _THE_SAME)
+def convert_trl(report: ConversionReport, keys: Section) -> None:
+    convert_common(report, keys)
+    carry_the_same(report, keys, _THE_SAME)
     if (key := keys.take("model_revision")) and key.value != "main":
-        ledger.carry(key, model_revision=key.value)
+        report.carry(key, model_revision=key.value)
     elif key:
-        ledger.note(key, "so already", "main is taken unasked")
-    ledger.assume("TRL's default", batch_size=8, learning_rate=2e-5, max_length=1024)
-    ledger.assume("TRL's default", fsdp_activation_checkpointing=True)
-    if not ledger.recipe.get("max_steps"):
-        ledger.assume("TRL's default", epochs=3)
-    if not ledger.has("warmup_ratio"):
-        ledger.assume("TRL's default", warmup_steps=0)
-    if not ledger.recipe.get("assistant_only_loss"):
-        ledger.assume("TRL trains on all turns of a chat", assistant_only_loss=False)
-        ledger.assume("and on no prompt that has a completion", completion_only_loss=True)
+        report.note(key, "so already", "main is taken unasked")
+    report.assume("TRL's default", batch_size=8, learning_rate=2e-5, max_length=1024)
+    report.assume("TRL's default", fsdp_activation_checkpointing=True)
+    if not report.recipe.get("max_steps"):
+        report.assume("TRL's default", epochs=3)
+    if not report.has("warmup_ratio"):
+        report.assume("TRL's default", warmup_steps=0)
+    if not report.recipe.get("assistant_only_loss"):
+        report.assume("TRL trains on all turns of a chat", assistant_only_loss=False)
+        report.assume("and on no prompt that has a completion", completion_only_loss=True)
     if key := keys.take("chat_template"):
-        ledger.carry_as_a_file(key, "chat_template", str(key.value))
+        report.carry_as_a_file(key, "chat_template", str(key.value))
     for key in keys.take_all("dtype torch_dtype"):
-        ledger.note(key, "no bearing", "trained weights keep an fp32 copy; see --param_dtype")
-    check_schedule(ledger, keys)
-    _adapter(ledger, keys)
-    _saving(ledger, keys)
-    _data(ledger, keys, evaluates=_evaluation(ledger, keys))
+        report.note(key, "no bearing", "trained weights keep an fp32 copy; see --param_dtype")
+    check_schedule(report, keys)
+    _adapter(report, keys)
+    _saving(report, keys)
+    _data(report, keys, evaluates=_evaluation(report, keys))
 
 
-def _adapter(ledger: ConversionReport, keys: Section) -> None:
+def _adapter(report: ConversionReport, keys: Section) -> None:
     switch = keys.take("use_peft")
     if switch:
-        ledger.note(switch, "carried over", "lora_rank" if switch.is_on else "no adapter")
-    convert_lora(ledger, keys, is_on=(is_on := bool(switch and switch.is_on)))
+        report.note(switch, "carried over", "lora_rank" if switch.is_on else "no adapter")
+    convert_lora(report, keys, is_on=(is_on := bool(switch and switch.is_on)))
     if not is_on:
         return
-    ledger.assume("TRL's default", lora_rank=16, lora_alpha=32, lora_dropout=0.05)
-    assume_pefts_targets(ledger)
-    if ledger.recipe.get("lora_target_modules") == ("all-linear",):
-        del ledger.recipe.entries["lora_target_modules"]
+    report.assume("TRL's default", lora_rank=16, lora_alpha=32, lora_dropout=0.05)
+    assume_pefts_targets(report)
+    if report.recipe.get("lora_target_modules") == ("all-linear",):
+        del report.recipe.entries["lora_target_modules"]
 
 
-def _saving(ledger: ConversionReport, keys: Section) -> None:
+def _saving(report: ConversionReport, keys: Section) -> None:
     strategy, steps = keys.take("save_strategy"), keys.take("save_steps")
     if strategy and not strategy.is_on:
-        ledger.carry(strategy, save_minutes=0, save_at_end=False)
+        report.carry(strategy, save_minutes=0, save_at_end=False)
         if steps:
-            ledger.note(steps, "no bearing", "nothing is saved")
+            report.note(steps, "no bearing", "nothing is saved")
     else:
-        _spacing(ledger, strategy, steps, "save_steps")
+        _spacing(report, strategy, steps, "save_steps")
     if key := keys.take("logging_strategy"):
-        ledger.note(key, "no bearing", "metrics.jsonl has every step")
+        report.note(key, "no bearing", "metrics.jsonl has every step")
 
 
-def _evaluation(ledger: ConversionReport, keys: Section) -> bool:
+def _evaluation(report: ConversionReport, keys: Section) -> bool:
     strategy = keys.take("eval_strategy") or keys.take("evaluation_strategy")
     if key := keys.take("do_eval"):
-        ledger.note(key, "no bearing", "eval_strategy decides")
+        report.note(key, "no bearing", "eval_strategy decides")
     if strategy and strategy.is_on:
-        _spacing(ledger, strategy, keys.take("eval_steps"), "eval_steps")
+        _spacing(report, strategy, keys.take("eval_steps"), "eval_steps")
         if strategy.word == "steps":
-            ledger.assume("that of logging", eval_steps=ledger.recipe.get("logging_steps") or 10)
+            report.assume("that of logging", eval_steps=report.recipe.get("logging_steps") or 10)
         return True
     for key in filter(None, [strategy, keys.take("eval_steps")]):
-        ledger.note(key, "so already", "there is no evaluation")
+        report.note(key, "so already", "there is no evaluation")
     return False
 
 
-def _spacing(ledger: ConversionReport, strategy: Key | None, steps: Key | None, ours: str) -> None:
+def _spacing(report: ConversionReport, strategy: Key | None, steps: Key | None, ours: str) -> None:
     if strategy and strategy.word == "epoch":
-        convert_spacing(ledger, strategy, ours, per_epoch=1)
+        convert_spacing(report, strategy, ours, per_epoch=1)
         if steps:
-            ledger.note(steps, "no bearing", "the strategy is epoch")
+            report.note(steps, "no bearing", "the strategy is epoch")
         return
     if strategy and strategy.word != "steps":
-        ledger.refuse(strategy, "it takes no, steps or epoch")
+        report.refuse(strategy, "it takes no, steps or epoch")
     elif strategy:
-        ledger.note(strategy, "so already", f"{ours} counts steps")
+        report.note(strategy, "so already", f"{ours} counts steps")
     if steps:
-        ledger.carry(steps, **{ours: steps.value})
+        report.carry(steps, **{ours: steps.value})
 
 
-def _data(ledger: ConversionReport, keys: Section, *, evaluates: bool) -> None:
+def _data(report: ConversionReport, keys: Section, *, evaluates: bool) -> None:
     mixture, listed = keys.take("dataset_mixture"), keys.take("datasets")
     own = "dataset_config dataset_config_name dataset_train_split dataset_test_split"
     if not (mixture or listed) and (name := keys.take("dataset_name")):
-        ledger.carry(name, data=name.value)
+        report.carry(name, data=name.value)
         if not evaluates and (key := keys.take("dataset_test_split")):
-            ledger.note(key, "no bearing", "there is no evaluation")
-        carry_the_same(ledger, keys, own)
+            report.note(key, "no bearing", "there is no evaluation")
+        carry_the_same(report, keys, own)
         if evaluates:
-            ledger.assume("TRL's default", dataset_test_split="test")
+            report.assume("TRL's default", dataset_test_split="test")
         return
     for key in keys.take_all(f"dataset_name {own}"):
-        ledger.note(key, "no bearing", "the list of datasets names the data")
+        report.note(key, "no bearing", "the list of datasets names the data")
     for section in keys.inside(mixture) or [keys]:
         if listed := listed or section.take("datasets"):
-            ledger.carry(listed, data=[_source(ledger, each) for each in section.inside(listed)])
+            report.carry(listed, data=[_source(report, each) for each in section.inside(listed)])
         if key := section.take("test_split_size"):
-            ledger.carry(key, **{"eval_rows" if key.word.isdigit() else "eval_fraction": key.value})
+            report.carry(key, **{"eval_rows" if key.word.isdigit() else "eval_fraction": key.value})
         if section is not keys:
             if key := section.take("seed"):
-                ledger.note(key, "no bearing", "it only draws which rows are held out or left out")
+                report.note(key, "no bearing", "it only draws which rows are held out or left out")
             section.judge_the_rest()
 
 
-def _source(ledger: ConversionReport, keys: Section) -> dict[str, Any]:
-    source = convert_source(ledger, keys, id="path", config="config")
+def _source(report: ConversionReport, keys: Section) -> dict[str, Any]:
+    source = convert_source(report, keys, id="path", config="config")
     if columns := keys.take("columns"):
         if (names_kept := set(columns.word.split(","))) == {"text"}:
-            ledger.carry(columns, text_column="text")
+            report.carry(columns, text_column="text")
         elif names_kept == {"prompt", "completion"}:
-            ledger.carry(columns, prompt_column="prompt", completion_column="completion")
+            report.carry(columns, prompt_column="prompt", completion_column="completion")
         elif names_kept <= _OUR_COLUMNS:
-            ledger.note(columns, "so already", "a row's shape tells which columns are read")
+            report.note(columns, "so already", "a row's shape tells which columns are read")
         else:
-            ledger.refuse(columns, "supervised data has none of these; for DPO, `launcher run`")
+            report.refuse(columns, "supervised data has none of these; for DPO, `launcher run`")
     if weight := keys.take("weight"):
-        _share(ledger, weight, source)
+        _share(report, weight, source)
     keys.judge_the_rest()
     return source
 
 
-def _share(ledger: ConversionReport, key: Key, source: dict[str, Any]) -> None:
+def _share(report: ConversionReport, key: Key, source: dict[str, Any]) -> None:
     """Theirs is the part of a dataset that is kept. Our weight is a share of the mixture."""
     percent = round(100 * key.number, 6)
     if percent == 100:
-        ledger.note(key, "so already", "each row comes once an epoch")
+        report.note(key, "so already", "each row comes once an epoch")
     elif percent in range(1, 100) and "[" not in (split := source.get("split", "train")):
         source["split"] = f"{split}[:{percent:.0f}%]"
-        ledger.note(key, "carried over", f"split: {source['split']}")
-        ledger.differs(
+        report.note(key, "carried over", f"split: {source['split']}")
+        report.differs(
             f"the first {percent:.0f}% of {split} stand for a random {percent:.0f}%", key
         )
     else:
-        ledger.refuse(key, "only whole percents below 100 make a slice; use a source's max_rows")
+        report.refuse(key, "only whole percents below 100 make a slice; use a source's max_rows")

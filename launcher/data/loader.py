@@ -100,19 +100,22 @@ class MicroBatch:
         )
 
 
-def collate(rows: list[TokenRow], shaping: CollateConfig) -> MicroBatch:
+def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
     rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
-    is_full = shaping.slices == 1 and all(len(ids) == shaping.max_length for ids, _ in rows)
-    ids, labels, extras = (_collate_packed if shaping.packed and not is_full else _collate_padded)(
-        rows, shaping
+    is_full = config.slices == 1 and all(len(ids) == config.max_length for ids, _ in rows)
+    ids, labels, extras = (_collate_packed if config.packed and not is_full else _collate_padded)(
+        rows, config
     )
     # Never a row's first token, so the one before is in its row.
     trained = np.flatnonzero(labels != IGNORED_LABEL)
     positions, targets = trained - 1, labels.ravel()[trained]
     inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
-    if shaping.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
-        length = ids.size // shaping.slices
-        start, is_own = shaping.own_slice * length, positions // length == shaping.own_slice
+    if config.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
+        length = ids.size // config.slices
+        start, is_own = (
+            config.own_slice * length,
+            positions // length == config.own_slice,
+        )
         inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
         positions, targets = positions[is_own] - start, targets[is_own]
     return MicroBatch(
@@ -120,26 +123,22 @@ def collate(rows: list[TokenRow], shaping: CollateConfig) -> MicroBatch:
     )
 
 
-def _collate_packed(
-    rows: list[TokenRow], shaping: CollateConfig
-) -> tuple[Any, Any, dict[str, Any]]:
-    for multiple in [shaping.max_length] * shaping.few_shapes + [shaping.slices]:
+def _collate_packed(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
+    for multiple in [config.max_length] * config.few_shapes + [config.slices]:
         if rest := -sum(len(ids) for ids, _ in rows) % multiple:
             rows = [*rows, _idle_row(rest)]
-    if shaping.few_shapes:
+    if config.few_shapes:
         rows = rows + [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
     lengths = [len(ids) for ids, _ in rows]
     ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
     positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])
-    longest = shaping.max_length if shaping.few_shapes else max(lengths)
+    longest = config.max_length if config.few_shapes else max(lengths)
     return ids, labels, {"position_ids": positions, "row_lengths": RowLengths(lengths, longest)}
 
 
-def _collate_padded(
-    rows: list[TokenRow], shaping: CollateConfig
-) -> tuple[Any, Any, dict[str, Any]]:
+def _collate_padded(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
     lengths = np.array([len(ids) for ids, _ in rows])
-    real = np.arange(shaping.max_length if shaping.few_shapes else lengths.max()) < lengths[:, None]
+    real = np.arange(config.max_length if config.few_shapes else lengths.max()) < lengths[:, None]
     ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
     ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
     return ids, labels, {} if real.all() else {"attention_mask": torch.tensor(real).long()}
@@ -174,17 +173,17 @@ class DataLoader:
     data_rank: int
     data_size: int
     batch_size: int
-    shaping: CollateConfig
+    config: CollateConfig
 
     def portion(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> StepBatch:
         rows, ranks, size = np.concatenate(items), self.data_size, self.batch_size
         if not pack_tokens:
-            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.shaping.packed)
-        elif self.shaping.packed:
+            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.config.packed)
+        elif self.config.packed:
             shares = spread_packs(items, ranks, size)
         else:
             shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
-        batches = [collate(corpus.read(share), self.shaping) for share in shares[self.data_rank]]
+        batches = [collate(corpus.read(share), self.config) for share in shares[self.data_rank]]
         return StepBatch(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
     def steps(

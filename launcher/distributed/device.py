@@ -33,14 +33,14 @@ class Adaptation:
 
 @dataclass(frozen=True)
 class Placement:
-    asked: Settings
+    requested: Settings
     device: Device
     adapted: tuple[Adaptation, ...] = ()
 
     @property
     def settings(self) -> Settings:
         """What runs: the settings as asked, with the adaptations."""
-        return replace(self.asked, **{each.setting: each.runs_as for each in self.adapted})
+        return replace(self.requested, **{each.setting: each.runs_as for each in self.adapted})
 
     @property
     def emulates_bf16(self) -> bool:

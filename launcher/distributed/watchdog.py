@@ -113,7 +113,7 @@ class Watchdog:
         self._disk_sign, self._last_sign = log.with_name(".at-the-disk"), b""
         self._steps: deque[float] = deque(maxlen=9)
         self._last_beat, self._last_report = time.monotonic(), 0.0
-        self._is_at_the_disk = self._has_news = False
+        self._is_in_io = self._has_news = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_watch, daemon=True)
 
@@ -143,13 +143,13 @@ class Watchdog:
         self.beat()
 
     @contextmanager
-    def at_the_disk(self) -> Iterator[None]:
+    def io_in_progress(self) -> Iterator[None]:
         """However long this takes, no rank counts it as a hang while the disk still answers."""
-        self._is_at_the_disk = True
+        self._is_in_io = True
         try:
             yield
         finally:
-            self._is_at_the_disk = False
+            self._is_in_io = False
 
     def _keep_watch(self) -> None:
         while not self._ended.wait(min(self._timeout / 10, 1)):
@@ -171,7 +171,7 @@ class Watchdog:
     def _give_a_sign(self) -> None:
         """It lies in the run folder, which all machines share."""
         is_long = self._still_for() > self._patience() / 2
-        if self._has_news or (self._is_at_the_disk and is_long):
+        if self._has_news or (self._is_in_io and is_long):
             self._has_news = False
             with suppress(OSError):
                 self._disk_sign.write_text(str(time.time()))

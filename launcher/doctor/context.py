@@ -95,7 +95,7 @@ class TinyJob:
 
     def run_with(self, **options: Any) -> PreparedRun:
         recipe = replace(self.run.recipe, **options)
-        return replace(self.run, blueprint=replace(self.run.blueprint, recipe=recipe))
+        return replace(self.run, spec=replace(self.run.spec, recipe=recipe))
 
 
 def divisible(shape: dict[str, int], settings: Settings) -> dict[str, int]:
@@ -133,17 +133,17 @@ def _rows(count: int) -> Iterator[dict[str, str]]:
 
 @dataclass(frozen=True)
 class CheckContext:
-    specimen: TinyJob
+    job: TinyJob
     folder: Path  # for runs: the first rank's, which all must see
     planned_peaks: list[int] | str  # or why there are none
 
     @property
     def settings(self) -> Settings:
-        return self.specimen.run.placement.settings
+        return self.job.run.placement.settings
 
     @property
     def device(self) -> str:
-        return self.specimen.run.placement.device
+        return self.job.run.placement.device
 
     @property
     def dtype(self) -> torch.dtype:

@@ -44,12 +44,12 @@ _SECONDS_A_ROUND, _MOST_ROUNDS = 0.3, 6
 _SLOW_RANK, _SLOW_LINK, _OF_THE_DATA_SHEET = {"cpu": 0.4, "cuda": 0.75}, 0.3, 0.4
 
 
-def versions(patient: CheckContext) -> CheckResult:
+def versions(context: CheckContext) -> CheckResult:
     mine = library_versions() | {"python": platform.python_version()}
-    if patient.device == "cuda":
+    if context.device == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         mine |= {"cuda": str(torch.version.cuda), "nccl": nccl}
-    first, *others = machines = _of_each_machine(patient, mine)
+    first, *others = machines = _of_each_machine(context, mine)
     for number, theirs in enumerate(others, start=1):
         for name in (name for name in first if theirs.get(name) != first[name]):
             detail = f"{name} is {first[name]} on machine 0 and {theirs.get(name)} on {number}"
@@ -64,33 +64,33 @@ def versions(patient: CheckContext) -> CheckResult:
     return passed(", ".join(" ".join(each) for each in first.items()), machines=machines)
 
 
-def devices(patient: CheckContext) -> CheckResult:
-    ranks = all_gather_object(_gpu() if patient.device == "cuda" else _cpu())
+def devices(context: CheckContext) -> CheckResult:
+    ranks = all_gather_object(_gpu() if context.device == "cuda" else _cpu())
     for rank, each in enumerate(ranks):
-        if problem := _wrong_with(each, ranks[:rank], patient):
-            return failed(f"{patient.name_of(rank)} {problem[0]}", problem[1], ranks=ranks)
+        if problem := _wrong_with(each, ranks[:rank], context):
+            return failed(f"{context.name_of(rank)} {problem[0]}", problem[1], ranks=ranks)
     kinds = Counter(f"{each['name']} with {size(each['memory_bytes'])}" for each in ranks)
     return passed("; ".join(f"{counted(n, 'rank')} on {k}" for k, n in kinds.items()), ranks=ranks)
 
 
-def precision(patient: CheckContext) -> CheckResult:
-    if patient.device == "cpu":
+def precision(context: CheckContext) -> CheckResult:
+    if context.device == "cpu":
         return skipped("only a GPU can lack it unnoticed; `sharding` says what CPU ranks use")
-    emulating = all_gather_object(patient.specimen.run.placement.emulates_bf16)
+    emulating = all_gather_object(context.job.run.placement.emulates_bf16)
     if any(emulating):
-        return failed(f"on {patient.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
-    return passed(f"every GPU computes in {patient.settings.compute_dtype} natively")
+        return failed(f"on {context.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
+    return passed(f"every GPU computes in {context.settings.compute_dtype} natively")
 
 
-def compiler(patient: CheckContext) -> CheckResult:
-    if patient.settings.dynamo_backend != "inductor":
+def compiler(context: CheckContext) -> CheckResult:
+    if context.settings.dynamo_backend != "inductor":
         return skipped("these settings compile nothing with inductor")
-    check_compiler(patient.specimen.run.blueprint)
+    check_compiler(context.job.run.spec)
     return passed("inductor compiles and runs a kernel on every rank")
 
 
-def interfaces(patient: CheckContext) -> CheckResult:
-    machines = _of_each_machine(patient, _network())
+def interfaces(context: CheckContext) -> CheckResult:
+    machines = _of_each_machine(context, _network())
     if len(machines) == 1:
         up = machines[0]["interfaces"]
         if not any(address.startswith("127.") for each in up.values() for address in each["ipv4"]):
@@ -111,11 +111,11 @@ def interfaces(patient: CheckContext) -> CheckResult:
     return passed(detail, machines=machines)
 
 
-def shared_memory(patient: CheckContext) -> CheckResult:
+def shared_memory(context: CheckContext) -> CheckResult:
     has_it = _SHARED_MEMORY.is_dir()
-    free = _of_each_machine(patient, shutil.disk_usage(_SHARED_MEMORY).free if has_it else 0)
+    free = _of_each_machine(context, shutil.disk_usage(_SHARED_MEMORY).free if has_it else 0)
     detail = f"{size(min(free))} free in {_SHARED_MEMORY}"
-    if patient.device == "cpu" or patient.settings.ranks_per_machine == 1:
+    if context.device == "cpu" or context.settings.ranks_per_machine == 1:
         return skipped(f"only GPUs that share a machine need it; {detail}", free_bytes=free)
     if min(free) < _LEAST_SHARED:
         fix = "start the container with --shm-size 8g, or mount a memory-backed emptyDir there"
@@ -123,8 +123,8 @@ def shared_memory(patient: CheckContext) -> CheckResult:
     return passed(detail, free_bytes=free)
 
 
-def _of_each_machine(patient: CheckContext, mine: T) -> list[T]:
-    return all_gather_object(mine)[:: patient.settings.ranks_per_machine]
+def _of_each_machine(context: CheckContext, mine: T) -> list[T]:
+    return all_gather_object(mine)[:: context.settings.ranks_per_machine]
 
 
 def _gpu() -> dict[str, Any]:
@@ -142,9 +142,9 @@ def _cpu() -> dict[str, Any]:
 
 
 def _wrong_with(
-    device: dict[str, Any], earlier: list[dict[str, Any]], patient: CheckContext
+    device: dict[str, Any], earlier: list[dict[str, Any]], context: CheckContext
 ) -> tuple[str, str] | None:
-    if device.get("unused_gpus") and patient.settings.device == "auto":
+    if device.get("unused_gpus") and context.settings.device == "auto":
         fix = "install a build of torch that suits the driver, or pass --device cpu"
         return "runs on the CPU, because torch sees none of nvidia-smi's GPUs", fix
     if "uuid" not in device:
@@ -178,11 +178,11 @@ def _network() -> dict[str, Any]:
     }
 
 
-def matrix_speed(patient: CheckContext) -> CheckResult:
+def matrix_speed(context: CheckContext) -> CheckResult:
     """All at once, as in training: heat and power limits show only then."""
-    device, least = patient.device, _SLOW_RANK[patient.device]
-    matrix = _matrix_for(patient)
-    knows_peak = device == "cuda" and patient.dtype is not torch.float32
+    device, least = context.device, _SLOW_RANK[context.device]
+    matrix = _matrix_for(context)
+    knows_peak = device == "cuda" and context.dtype is not torch.float32
     peaks = all_gather_object(peak_flops(torch.cuda.get_device_name()) if knows_peak else None)
 
     def measure() -> dict[int, float]:
@@ -196,7 +196,7 @@ def matrix_speed(patient: CheckContext) -> CheckResult:
     speeds, slow = _best_of_rounds(measure, slow_among)
     flops, usual = list(speeds.values()), f"{median_high(speeds.values()) / 1e9:,.0f} GFLOP/s"
     if slow:
-        who = ", ".join(f"{patient.name_of(rank)} ({flops[rank] / 1e9:,.0f})" for rank in slow)
+        who = ", ".join(f"{context.name_of(rank)} ({flops[rank] / 1e9:,.0f})" for rank in slow)
         fix = "look for another process on it, and for heat or a power limit in `nvidia-smi -q`"
         sheet = f", and its data sheet {peak / 1e9:,.0f}" if (peak := peaks[slow[0]]) else ""
         return failed(f"slow: {who}; the median is {usual}{sheet}", fix, flops=flops, slow=slow)
@@ -205,9 +205,9 @@ def matrix_speed(patient: CheckContext) -> CheckResult:
     return passed(f"{usual} a rank, the slowest {min(flops) / 1e9:,.0f}", flops=flops)
 
 
-def bandwidth(patient: CheckContext) -> CheckResult:
+def bandwidth(context: CheckContext) -> CheckResult:
     """Bus bandwidth, as nccl-tests count it. The values that arrive are checked too."""
-    ranks, rank, device = dist.get_world_size(), dist.get_rank(), patient.device
+    ranks, rank, device = dist.get_world_size(), dist.get_rank(), context.device
     if ranks == 1:
         return skipped("there is one rank")
     part = torch.empty(_MESSAGE_BYTES[device] // 4 // ranks, device=device)
@@ -228,18 +228,18 @@ def bandwidth(patient: CheckContext) -> CheckResult:
         wrong = all_gather_object(bool((expected != result.view(expected.numel(), -1).T).any()))
         if any(wrong):
             fix = "try NCCL_P2P_DISABLE=1; if that helps, turn PCI ACS or the IOMMU off"
-            return failed(f"{name} gave {patient.name_of(wrong.index(True))} wrong values", fix)
+            return failed(f"{name} gave {context.name_of(wrong.index(True))} wrong values", fix)
         (seconds,) = all_gather_numbers(min(_seconds(collective, device) for _ in range(3)))
         speeds[name] = trips * whole.nbytes * (ranks - 1) / ranks / max(seconds)
     detail = ", ".join(f"{name} {speed / 1e9:.2f} GB/s" for name, speed in speeds.items())
     return passed(detail, bytes_per_second=speeds)
 
 
-def links(patient: CheckContext) -> CheckResult:
-    kinds = [kind for kind in _links_by_kind(patient.settings) if len(kind) > 1]
+def links(context: CheckContext) -> CheckResult:
+    kinds = [kind for kind in _links_by_kind(context.settings) if len(kind) > 1]
     if not kinds:
         return skipped("there are no two links of a kind to compare")
-    message = torch.zeros(_MESSAGE_BYTES[patient.device] // 4, device=patient.device)
+    message = torch.zeros(_MESSAGE_BYTES[context.device] // 4, device=context.device)
 
     def measure() -> dict[Link, float]:
         mine: dict[Link, float] = {}
@@ -255,13 +255,13 @@ def links(patient: CheckContext) -> CheckResult:
         ]
         pairs = zip(kinds, usual, strict=True)
         slow = [link for kind, speed in pairs for link in kind if speeds[link] < _SLOW_LINK * speed]
-        return [] if patient.device == "cuda" and _join_islands(slow, patient.settings) else slow
+        return [] if context.device == "cuda" and _join_islands(slow, context.settings) else slow
 
     speeds, slow = _best_of_rounds(measure, slow_among)
     measured = {f"{a}-{b}": speed for (a, b), speed in speeds.items()}
     span = f"{min(speeds.values()) / 1e9:.2f} to {max(speeds.values()) / 1e9:.2f} GB/s"
     if slow:
-        which = ", ".join(" to ".join(map(patient.name_of, link)) for link in slow)
+        which = ", ".join(" to ".join(map(context.name_of, link)) for link in slow)
         fix = "check its cable and adapter with `nvidia-smi topo -m`, `ibstat` or `ethtool`"
         return failed(f"slow: {which}; all carry {span}", fix, bytes_per_second=measured)
     return passed(f"{len(speeds)} links carry {span}", bytes_per_second=measured)
@@ -279,16 +279,16 @@ def _best_of_rounds(
     return best, slow_among(best)
 
 
-def slowest_flops(patient: CheckContext) -> float:
+def slowest_flops(context: CheckContext) -> float:
     """Returns the FLOP/s of the slowest rank's matrix products."""
-    return min(all_gather_numbers(_flops(_matrix_for(patient)))[0])
+    return min(all_gather_numbers(_flops(_matrix_for(context)))[0])
 
 
-def _matrix_for(patient: CheckContext) -> torch.Tensor:
+def _matrix_for(context: CheckContext) -> torch.Tensor:
     """Returns a matrix that keeps the fastest device busy, and is no larger than that needs."""
-    size, device = _SMALLEST_MATRIX, patient.device
+    size, device = _SMALLEST_MATRIX, context.device
     while True:
-        matrix = torch.randn(size, size, device=device, dtype=patient.dtype)
+        matrix = torch.randn(size, size, device=device, dtype=context.dtype)
         if size == _LARGEST_MATRIX[device]:
             return matrix
         seconds = min(_seconds(partial(torch.matmul, matrix, matrix), device) for _ in range(3))

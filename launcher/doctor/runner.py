@@ -78,10 +78,10 @@ CHECKS = {
 }
 
 
-def run_checks(patient: CheckContext) -> Iterator[tuple[str, CheckResult]]:
+def run_checks(context: CheckContext) -> Iterator[tuple[str, CheckResult]]:
     found: dict[str, CheckResult] = {}
     for name, check in CHECKS.items():
-        found[name] = _prevented(check, found) or broadcast_object(_attempt(check, patient))
+        found[name] = _prevented(check, found) or broadcast_object(_attempt(check, context))
         yield name, found[name]
 
 
@@ -100,11 +100,11 @@ def _prevented(check: Check, found: Mapping[str, CheckResult]) -> CheckResult | 
     return None
 
 
-def _attempt(check: Check, patient: CheckContext) -> CheckResult:
+def _attempt(check: Check, context: CheckContext) -> CheckResult:
     """Ranks raise our refusals together. After any other error they are out of step."""
-    survivable = Exception if patient.settings.num_processes == 1 else LauncherError
+    survivable = Exception if context.settings.num_processes == 1 else LauncherError
     try:
-        return check.run(patient)
+        return check.run(context)
     except survivable as raised:
         failure = Failure.of(raised, 0, 0)
         return _failed_with(failure, **({"stack": failure.stack} if failure.stack else {}))
@@ -125,8 +125,8 @@ class Report:
 
 def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -> Report:
     asked = place_request(with_this_machines_gpus(request))
-    settings, remarks = for_the_tiny_job(asked.asked)
-    placement, shows = replace(asked, asked=settings), shows_findings and is_main_process()
+    settings, remarks = for_the_tiny_job(asked.requested)
+    placement, shows = replace(asked, requested=settings), shows_findings and is_main_process()
     if is_main_process():
         terminal.report([*settings.diagnostics, *remarks])
     torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
@@ -142,13 +142,13 @@ def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -
 
 
 def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
-    settings = placement.asked
+    settings = placement.requested
 
     def work() -> Work:
         with quiet_libraries(debug=settings.debug, progress=False):
-            specimen = TinyJob.write(folder, placement)
-            planned = plan_the_peaks(specimen) if is_main_process() else []
-        main = partial(_examine_here, CheckContext(specimen, folder, planned), shows)
+            job = TinyJob.write(folder, placement)
+            planned = plan_the_peaks(job) if is_main_process() else []
+        main = partial(_examine_here, CheckContext(job, folder, planned), shows)
         return Work(main, settings, placement.device, inherits_imports=True)
 
     if ranks_are_running():
@@ -157,14 +157,14 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
         return start_ranks(work(), point)
 
 
-def _examine_here(patient: CheckContext, shows: bool) -> int:
-    placement, notes, found = patient.specimen.run.placement, patient.folder / "findings", {}
+def _examine_here(context: CheckContext, shows: bool) -> int:
+    placement, notes, found = context.job.run.placement, context.folder / "findings", {}
     takes_notes = os.environ["LOCAL_RANK"] == "0"
-    with _only_findings_on_screen(placement.asked.debug) as show:
+    with _only_findings_on_screen(placement.requested.debug) as show:
         init_distributed(placement.settings, placement.device)
-        check_ranks_agree(placement.asked)
-        folder, planned = broadcast_object((patient.folder, patient.planned_peaks))
-        for name, finding in run_checks(CheckContext(patient.specimen, folder, planned)):
+        check_ranks_agree(placement.requested)
+        folder, planned = broadcast_object((context.folder, context.planned_peaks))
+        for name, finding in run_checks(CheckContext(context.job, folder, planned)):
             found[name] = finding
             if takes_notes:
                 notes.write_bytes(pickle.dumps(found))

@@ -71,11 +71,11 @@ _ON_A_GPU = {
 _LEAST_FLOPS = 1e12  # for that model's step to take seconds
 
 
-def sharding(patient: CheckContext) -> CheckResult:
-    run, settings = patient.specimen.run, patient.settings
+def sharding(context: CheckContext) -> CheckResult:
+    run, settings = context.job.run, context.settings
     if refusals := check_trainable(settings, run.recipe):
         return skipped(refusals[0].message)
-    verdict = _learner(run).accelerator.verdicts[-1]
+    verdict = _trainer(run).accelerator.verdicts[-1]
     observed = verdict.observed.to_json()
     if verdict.differences:  # `--verify warn` lets them get this far
         raise LauncherError.of("differs", "; ".join(each.message for each in verdict.differences))
@@ -85,58 +85,58 @@ def sharding(patient: CheckContext) -> CheckResult:
     return passed("; ".join([detail, *(each.reason for each in run.placement.adapted)]), **observed)
 
 
-def attention(patient: CheckContext) -> CheckResult:
-    return _on_every_device(patient, "sdpa", try_sdpa)
+def attention(context: CheckContext) -> CheckResult:
+    return _on_every_device(context, "sdpa", try_sdpa)
 
 
-def packed_kernel(patient: CheckContext) -> CheckResult:
-    if not all(all_gather_object(kernel_serves(patient.device, patient.dtype, HEAD_SIZE))):
+def packed_kernel(context: CheckContext) -> CheckResult:
+    if not all(all_gather_object(kernel_serves(context.device, context.dtype, HEAD_SIZE))):
         return skipped("varlen_attn needs 16 bits on a recent GPU, so rows are attended one by one")
-    return _on_every_device(patient, "varlen_attn", try_the_kernel)
+    return _on_every_device(context, "varlen_attn", try_the_kernel)
 
 
-def gradients(patient: CheckContext) -> CheckResult:
+def gradients(context: CheckContext) -> CheckResult:
     fix = "do not train with these settings here: try the other --fsdp_version, and report this"
-    splits_rows = patient.settings.parallelism_config_cp_size > 1  # which only the tuned path can
-    return _against_one_process(patient, fix, tuned=splits_rows)
+    splits_rows = context.settings.parallelism_config_cp_size > 1  # which only the tuned path can
+    return _against_one_process(context, fix, tuned=splits_rows)
 
 
-def tuned_path(patient: CheckContext) -> CheckResult:
-    return _against_one_process(patient, "pass --tuned false, and please report this", tuned=True)
+def tuned_path(context: CheckContext) -> CheckResult:
+    return _against_one_process(context, "pass --tuned false, and please report this", tuned=True)
 
 
 def _on_every_device(
-    patient: CheckContext, name: str, trial: Callable[[str, torch.dtype, int], float]
+    context: CheckContext, name: str, trial: Callable[[str, torch.dtype, int], float]
 ) -> CheckResult:
     try:
-        mine: float | LauncherError = trial(patient.device, patient.dtype, HEAD_SIZE)
+        mine: float | LauncherError = trial(context.device, context.dtype, HEAD_SIZE)
     except LauncherError as wrong:
         mine = wrong
     errors = []
     for rank, outcome in enumerate(all_gather_object(mine)):
         if isinstance(outcome, LauncherError):
             (found,) = outcome.diagnostics
-            return failed(f"on {patient.name_of(rank)}, {found.message}", found.hint or "")
+            return failed(f"on {context.name_of(rank)}, {found.message}", found.hint or "")
         errors.append(outcome)
     return passed(f"{name} is causal, and within {max(errors):.1e} of the formula", errors=errors)
 
 
-def _learner(run: PreparedRun) -> Trainer:
+def _trainer(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
-    return Trainer(build_model(run.blueprint, run.weights), accelerator)
+    return Trainer(build_model(run.spec, run.weights), accelerator)
 
 
-def _against_one_process(patient: CheckContext, fix: str, *, tuned: bool) -> CheckResult:
+def _against_one_process(context: CheckContext, fix: str, *, tuned: bool) -> CheckResult:
     # With these, AdamW's first moment is the gradient, and is named and gathered as in a save.
-    run = patient.specimen.run_with(tuned=tuned, adam_beta1=0.0, max_grad_norm=0.0)
-    learner, (items, _) = _learner(run), next(run.data.order.steps_from(Position()))
-    portion = learner.feed.portion(run.data.train, items)
-    for _ in range(_MOST_OVERFLOWS if learner.scaler.is_enabled() else 1):
-        result = learner.step(portion.batches, portion.labels, rate=0.0)
+    run = context.job.run_with(tuned=tuned, adam_beta1=0.0, max_grad_norm=0.0)
+    trainer, (items, _) = _trainer(run), next(run.data.order.steps_from(Position()))
+    portion = trainer.feed.portion(run.data.train, items)
+    for _ in range(_MOST_OVERFLOWS if trainer.scaler.is_enabled() else 1):
+        result = trainer.step(portion.batches, portion.labels, rate=0.0)
         if not result.is_skipped:
             break
     (norms,) = all_gather_numbers(result.grad_norm)
-    state = gathered(OptimizerState(learner.model, learner.optimizer).state_dict(), lambda: None)
+    state = gathered(OptimizerState(trainer.model, trainer.optimizer).state_dict(), lambda: None)
     if not is_rank0():
         return skipped("the first rank judges")
     rows = [row for item in items for row in run.data.train.read(item)]
@@ -150,10 +150,10 @@ def _against_one_process(patient: CheckContext, fix: str, *, tuned: bool) -> Che
         **{f"the gradient of {k}": relative_error(state[k]["exp_avg"], plain[k]) for k in plain},
     }
     worst = max(errors, key=errors.__getitem__)
-    measured = {"loss": expected.item(), "error": errors[worst], "tolerance": patient.tolerance}
-    if errors[worst] > patient.tolerance:
+    measured = {"loss": expected.item(), "error": errors[worst], "tolerance": context.tolerance}
+    if errors[worst] > context.tolerance:
         return failed(f"{worst} is {errors[worst]:.2%} off one plain process's", fix, **measured)
-    path = ", ".join(name for name, is_on in learner.draft.fast_path.items() if is_on) or "untuned"
+    path = ", ".join(name for name, is_on in trainer.build.fast_path.items() if is_on) or "untuned"
     detail = f"{path}: loss and gradients within {errors[worst]:.1e} of one plain process"
     return passed(detail, **measured)
 
@@ -175,44 +175,44 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return ((found - expected).norm() / expected.norm()).nan_to_num(nan=math.inf).item()
 
 
-def checkpoint(patient: CheckContext) -> CheckResult:
-    unbroken = _train(patient, "unbroken", save_steps=_SAVED_STEP)
+def checkpoint(context: CheckContext) -> CheckResult:
+    unbroken = _train(context, "unbroken", save_steps=_SAVED_STEP)
     saved = Checkpoint.at(unbroken.checkpoints, _SAVED_STEP).path
-    resumed = _train(patient, "resumed", resume=True, resume_from_checkpoint=str(saved))
+    resumed = _train(context, "resumed", resume=True, resume_from_checkpoint=str(saved))
     if not is_rank0():
         return skipped("the first rank judges")
     if resumed.metrics()[:_SAVED_STEP] != unbroken.metrics()[:_SAVED_STEP]:  # timings and all
         return failed("the resumed run trained its first steps again", _REPORT)
-    start = _weights(Path(patient.specimen.run.recipe.model))
+    start = _weights(Path(context.job.run.recipe.model))
     error = relative_error(_weights(resumed.model) - start, _weights(unbroken.model) - start)
     outcome = f"{error:.1e} off the unbroken run's update" if error else "as the unbroken run"
     detail = f"resumed after step {_SAVED_STEP}, it ends {outcome}"
-    if error > max(patient.tolerance, 0.01):  # AdamW magnifies a GPU's rounding
+    if error > max(context.tolerance, 0.01):  # AdamW magnifies a GPU's rounding
         return failed(detail, _REPORT, error=error)
     return passed(detail, error=error)
 
 
-def export(patient: CheckContext) -> CheckResult:
+def export(context: CheckContext) -> CheckResult:
     if not is_rank0():
         return skipped("the first rank judges")
-    run, out = RunFolder(patient.folder / "unbroken"), patient.folder / "exported"
+    run, out = RunFolder(context.folder / "unbroken"), context.folder / "exported"
     export_model(run.path, out, merge=False, dtype_name=None, trust_remote_code=False)
     if not torch.equal(_weights(out), _weights(run.model)):
         return failed("the last checkpoint's export is not the run's model", _REPORT)
-    (held_out,) = patient.specimen.run.data.evaluation.values()
+    (held_out,) = context.job.run.data.evaluation.values()
     with torch.no_grad():
         loss = mean_loss(plain_model(out), held_out.read(np.arange(len(held_out)))).item()
     reported = run.latest_metrics()["eval_loss"]
     detail = f"plain transformers gives it a loss of {loss:.4f}, and the run {reported:.4f}"
-    if not abs(loss - reported) <= patient.tolerance / 10 * reported:
+    if not abs(loss - reported) <= context.tolerance / 10 * reported:
         return failed(detail, _REPORT, loss=loss, eval_loss=reported)
     return passed(detail, loss=loss, eval_loss=reported)
 
 
-def _train(patient: CheckContext, name: str, **options: Any) -> RunFolder:
-    recipe = patient.specimen.run.recipe
+def _train(context: CheckContext, name: str, **options: Any) -> RunFolder:
+    recipe = context.job.run.recipe
     same_paths = broadcast_object({"model": recipe.model, "data": recipe.data})
-    run = patient.specimen.run_with(output_dir=str(patient.folder / name), **same_paths, **options)
+    run = context.job.run_with(output_dir=str(context.folder / name), **same_paths, **options)
     if status := run_on_this_rank(run):
         raise SystemExit(status)  # it took a stop signal
     return run.folder
@@ -222,31 +222,31 @@ def _weights(folder: Path) -> torch.Tensor:
     return parameters_to_vector(plain_model(folder).parameters()).detach()
 
 
-def plan_the_peaks(specimen: TinyJob) -> list[int] | str:
+def plan_the_peaks(job: TinyJob) -> list[int] | str:
     """Returns the peak of each model that the check may use, or the cause of a failure."""
     try:  # in a process of its own, because it starts fake ranks
-        return in_a_process_of_its_own(_plan, _blueprints(specimen))
+        return in_a_process_of_its_own(_plan, _specs(job))
     except Exception as raised:
         return repr(raised)
 
 
-def memory(patient: CheckContext) -> CheckResult:
-    settings, peaks = patient.settings, patient.planned_peaks
-    if settings.fsdp_offload_params and patient.device == "cpu":
+def memory(context: CheckContext) -> CheckResult:
+    settings, peaks = context.settings, context.planned_peaks
+    if settings.fsdp_offload_params and context.device == "cpu":
         return skipped("on CPUs, what is offloaded cannot be told from the rest")
     if isinstance(peaks, str):
         return failed(f"`plan` failed: {peaks}", "please report this")
     gc.collect()
-    choice = int(patient.device == "cuda" and _every_gpu_suits(patient, peaks[1]))
-    blueprint, planned = _blueprints(patient.specimen)[choice], peaks[choice]
-    others = torch.cuda.memory_allocated() if patient.device == "cuda" else 0
-    accelerator = ShardingAccelerator(patient.specimen.run.placement)
-    learner = Trainer(build_model(blueprint, random_weights), accelerator)
+    choice = int(context.device == "cuda" and _every_gpu_suits(context, peaks[1]))
+    spec, planned = _specs(context.job)[choice], peaks[choice]
+    others = torch.cuda.memory_allocated() if context.device == "cuda" else 0
+    accelerator = ShardingAccelerator(context.job.run.placement)
+    trainer = Trainer(build_model(spec, random_weights), accelerator)
     for _ in range(3):  # on a busy machine, gloo's threads are late to free their buffers
-        peak = int(max(all_gather_numbers(peak_of_a_step(learner) - others)[0]))
+        peak = int(max(all_gather_numbers(peak_of_a_step(trainer) - others)[0]))
         if peak <= (1 + _TOLERANCE) * planned:
             break
-    counter = "the allocator" if patient.device == "cuda" else "torch's tensor tracker"
+    counter = "the allocator" if context.device == "cuda" else "torch's tensor tracker"
     detail = (
         f"planned {size(planned)}, and {counter} counts {size(peak)} ({peak / planned - 1:+.1%})"
     )
@@ -259,20 +259,20 @@ def memory(patient: CheckContext) -> CheckResult:
     return passed(detail, **measured)
 
 
-def _every_gpu_suits(patient: CheckContext, peak: int) -> bool:
+def _every_gpu_suits(context: CheckContext, peak: int) -> bool:
     """Whether they have the room and the speed for the larger model."""
     (sizes,) = all_gather_numbers(torch.cuda.get_device_properties().total_memory)
-    return min(sizes) > 2 * peak and slowest_flops(patient) > _LEAST_FLOPS
+    return min(sizes) > 2 * peak and slowest_flops(context) > _LEAST_FLOPS
 
 
-def _plan(blueprints: list[ModelSpec]) -> list[int]:
-    with fake_ranks(blueprints[0].settings.num_processes):
-        return [Planner(each).estimate(each.settings).peak for each in blueprints]
+def _plan(specs: list[ModelSpec]) -> list[int]:
+    with fake_ranks(specs[0].settings.num_processes):
+        return [Planner(each).estimate(each.settings).peak for each in specs]
 
 
-def _blueprints(specimen: TinyJob) -> list[ModelSpec]:
+def _specs(job: TinyJob) -> list[ModelSpec]:
     """Returns that of the doctor's own model and, for GPUs, that of a larger one."""
-    own = specimen.run.blueprint
+    own = job.run.spec
     own = replace(own, recipe=replace(own.recipe, gradient_accumulation_steps=1))
     if own.device == "cpu":
         return [own]

@@ -109,7 +109,7 @@ class Agent(SimpleElasticAgent):
             process.start()
             self._ranks[worker.global_rank] = process
         pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
-        self._lookout = HangMonitor(self._work, str(shared["MASTER_PORT"]), pids)
+        self._hang_monitor = HangMonitor(self._work, str(shared["MASTER_PORT"]), pids)
         return {each.local_rank: pids[each.global_rank] for each in worker_group.workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -127,7 +127,7 @@ class Agent(SimpleElasticAgent):
             return self._fail(elsewhere)
         if None in codes:
             self._others.warn_of_silence()
-            hang = self._lookout.look()
+            hang = self._hang_monitor.look()
             return self._fail(hang) if hang else RunResult(WorkerState.HEALTHY)
         if not self._others.finish() and not self.signal:
             return RunResult(WorkerState.HEALTHY)
@@ -176,7 +176,7 @@ class Agent(SimpleElasticAgent):
             _wait(elsewhere, SECONDS_TO_SUSPECT + 1)
         if first.status in (2, 3):  # every machine has it, and with its hint
             return first
-        return elsewhere() or self._lookout.explain(first, list(self._alive()))
+        return elsewhere() or self._hang_monitor.explain(first, list(self._alive()))
 
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._report(rank).exists():

@@ -32,11 +32,11 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
     if ranks_are_running():  # every rank prepares; the caches' locks let one do the work
         tries = _tries(task, request, placement, recipe, None)
         preparing = Work(
-            lambda: run_as_anothers_rank(next(tries)), placement.asked, placement.device
+            lambda: run_as_anothers_rank(next(tries)), placement.requested, placement.device
         )
         return run_as_anothers_rank(preparing)
 
-    with rendezvous(placement.asked) as point:
+    with rendezvous(placement.requested) as point:
         if point.machines == 1:  # for a quick answer; the ranks check again under the lock
             check_folder_is_free(RunFolder(Path(recipe.output_dir)), intent_of(recipe))
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
@@ -55,20 +55,20 @@ def _tries(
     from launcher.planning.auto import arrangements  # the tracer takes a moment to import
     from launcher.planning.hardware import Hardware
 
-    hardware = Hardware.here(placement.asked, placement.device)
+    hardware = Hardware.here(placement.requested, placement.device)
     if point:
         machines = point.gather("hardware", astuple(hardware))
         hardware = Hardware.least_of([Hardware(*each) for each in machines])
     for arranged, summary in arrangements(request, run, hardware):
         terminal.report([summary] * is_main_process())
-        advice = f"{pinned_settings_hint(placement.asked, recipe)}try {BEYOND_SPLITTING}"
+        advice = f"{pinned_settings_hint(placement.requested, recipe)}try {BEYOND_SPLITTING}"
         yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
 
 def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
     if is_main_process():
-        terminal.report([*placement.asked.diagnostics, *recipe.diagnostics])
-    with quiet_libraries(debug=placement.asked.debug, progress=is_main_process()):
+        terminal.report([*placement.requested.diagnostics, *recipe.diagnostics])
+    with quiet_libraries(debug=placement.requested.debug, progress=is_main_process()):
         run = prepare_run(task, placement, recipe)
     if is_main_process():
         terminal.report(run.remarks)
@@ -77,7 +77,7 @@ def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
 
 
 def _work(run: PreparedRun) -> Work:
-    settings, device = run.placement.asked, run.placement.device
+    settings, device = run.placement.requested, run.placement.device
     folder, advice = partial(RunFolder, run.folder.path), leaner_flags(settings, device, run.recipe)
     return Work(partial(_run, run), settings, device, folder, inherits_imports=True, advice=advice)
 

@@ -23,18 +23,20 @@ from launcher.parallel.weights import ReadRows, read_whole
 Stage = Callable[[ModelBuild], Iterable[Claim]]
 
 
-def freeze_non_text_modules(draft: ModelBuild) -> Iterable[Claim]:
+def freeze_non_text_modules(build: ModelBuild) -> Iterable[Claim]:
     """Text gives a vision tower no gradient, and weight decay would still wear it away."""
-    for name, parameter in draft.base.named_parameters():
-        parameter.requires_grad_(parameter.requires_grad and draft.text_part.holds(name))
+    for name, parameter in build.base.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and build.text_part.holds(name))
     return ()
 
 
-def keep_weights_in_bf16(draft: ModelBuild) -> Iterator[Claim]:
-    if draft.blueprint.recipe.param_dtype == "bf16":
-        for parameter in filter(attrgetter("requires_grad"), draft.model.parameters()):
+def keep_weights_in_bf16(build: ModelBuild) -> Iterator[Claim]:
+    if build.spec.recipe.param_dtype == "bf16":
+        for parameter in filter(attrgetter("requires_grad"), build.model.parameters()):
             parameter.data = parameter.data.bfloat16()
-        yield Claim(("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.seen.master_dtype))
+        yield Claim(
+            ("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.observed.master_dtype)
+        )
 
 
 # `parallel/parallelize.py` has the stages after these, which scripts' models pass too.
@@ -55,33 +57,33 @@ STAGES: tuple[Stage, ...] = (
 class Built:
     """A model that is ready to be sharded."""
 
-    draft: ModelBuild
+    build: ModelBuild
     claims: list[Claim]
     aliases: dict[str, str]  # the second name of each tied weight, and its first
     read_rows: ReadRows | None
 
     def shard(self, accelerator: ShardingAccelerator) -> nn.Module:
         """Also recomputes, compiles and verifies."""
-        for step in self.draft.on_the_mesh:
+        for step in self.build.on_the_mesh:
             step(accelerator.torch_device_mesh)
-        keeps_masters = self.draft.blueprint.recipe.param_dtype == "fp32"
+        keeps_masters = self.build.spec.recipe.param_dtype == "fp32"
         making = Making(self.claims, self.read_rows, keeps_masters, splits_itself=True)
-        return accelerator.prepare_built_model(self.draft.model.train(), making)
+        return accelerator.prepare_built_model(self.build.model.train(), making)
 
 
-def build_model(blueprint: ModelSpec, weights: Weights) -> Built:
-    base = weights(blueprint)
-    model, text_part = base.model, TextPart.of(blueprint.stored, base.model)
+def build_model(spec: ModelSpec, weights: Weights) -> Built:
+    base = weights(spec)
+    model, text_part = base.model, TextPart.of(spec.stored, base.model)
     saved = filter(text_part.holds, model.state_dict().keys() - tied_names(model).keys())
-    product = SavedState("model", {text_part.own_name(name): name for name in saved})
+    saved_state = SavedState("model", {text_part.own_name(name): name for name in saved})
     loss = PlainLoss(model.config)
-    draft = ModelBuild(
-        blueprint, model, model, base.has_values, loss, text_part, product, base.unread
+    build = ModelBuild(
+        spec, model, model, base.has_values, loss, text_part, saved_state, base.lazy_weights
     )
-    claims = [claim for stage in STAGES for claim in stage(draft)]
-    read_rows = by_name(draft.unread, draft.model)
-    draft.unread.clear()  # the draft outlives the loading, and a reader may hold tensors
-    if read_rows and not blueprint.settings.fsdp_cpu_ram_efficient_loading:
-        read_whole(draft.model, read_rows, only=[draft.model])
+    claims = [claim for stage in STAGES for claim in stage(build)]
+    read_rows = by_name(build.lazy_weights, build.model)
+    build.lazy_weights.clear()  # the build outlives the loading, and a reader may hold tensors
+    if read_rows and not spec.settings.fsdp_cpu_ram_efficient_loading:
+        read_whole(build.model, read_rows, only=[build.model])
         read_rows = None
-    return Built(draft, claims, tied_names(draft.model), read_rows)
+    return Built(build, claims, tied_names(build.model), read_rows)

@@ -61,8 +61,8 @@ def merge_adapter(
     merger = _Merger(stored, layout, reduce(torch.promote_types, dtypes))
 
     tokenizer = own_tokenizer(stored)
-    belongings = ModelAssets(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
-    belongings.write(folder, with_config=True)
+    assets = ModelAssets(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
+    assets.write(folder, with_config=True)
     replace(Provenance.read(adapter), base_weights=None, trained_to=None).write(folder)
     changed, remarks = set(merger.changed), []
     for alias, name in layout.aliases.items():
@@ -227,7 +227,9 @@ def _from_checkpoint(
         _refuse_a_part_of_a_model(folder, manifest["identity"]["model"], trust_remote_code)
         return remarks
     require_room(folder, layout.size(dtype))
-    names = build_model(ModelSpec.plain(stored, torch.float32), meta_weights).draft.product.names
+    names = build_model(
+        ModelSpec.plain(stored, torch.float32), meta_weights
+    ).build.saved_state.names
     weights = _weights_of(checkpoint)
     own = OnDemand(names, lambda name: weights[names[name]])
     return write_like_the_source(folder, own, layout, dtype)

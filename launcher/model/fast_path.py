@@ -37,18 +37,18 @@ TUNED_FAMILIES = frozenset(
 )
 
 
-def pack_attention(draft: ModelBuild) -> Iterator[Claim]:
-    config = draft.base.config
-    draft.fast_path["packed"] = (
-        _is_served(draft)
+def pack_attention(build: ModelBuild) -> Iterator[Claim]:
+    config = build.base.config
+    build.fast_path["packed"] = (
+        _is_served(build)
         and config._attn_implementation == "sdpa"
         and not getattr(config, "use_bidirectional_attention", False)
-        and not _forbids_graph_breaks(draft.blueprint.settings)
+        and not _forbids_graph_breaks(build.spec.settings)
     )
-    expected: str | None = draft.blueprint.recipe.attn_implementation
-    if draft.packs_rows:
-        if with_kernel := _has_a_sound_kernel(draft):
-            draft.fast_path["varlen"] = True
+    expected: str | None = build.spec.recipe.attn_implementation
+    if build.packs_rows:
+        if with_kernel := _has_a_sound_kernel(build):
+            build.fast_path["varlen"] = True
         config._attn_implementation = expected = register_packed_attention(with_kernel=with_kernel)
     if expected:
         yield attention_claim(expected)
@@ -60,28 +60,28 @@ def attention_claim(name: str) -> Claim:
     )
 
 
-def chunk_loss(draft: ModelBuild) -> Iterator[Claim]:
-    head, settings = draft.base.get_output_embeddings(), draft.blueprint.settings
-    draft.fast_path["chunked_loss"] = (
-        _is_served(draft)
+def chunk_loss(build: ModelBuild) -> Iterator[Claim]:
+    head, settings = build.base.get_output_embeddings(), build.spec.settings
+    build.fast_path["chunked_loss"] = (
+        _is_served(build)
         and type(head) is nn.Linear
         and head.bias is None
-        and not getattr(draft.base.config, "final_logit_softcapping", None)
+        and not getattr(build.base.config, "final_logit_softcapping", None)
         and (settings.dynamo_use_regional_compilation or not _forbids_graph_breaks(settings))
     )
-    if draft.fast_path["chunked_loss"]:
-        draft.loss = loss = ChunkedLoss(head, draft.blueprint.device, settings.dynamo_backend)
+    if build.fast_path["chunked_loss"]:
+        build.loss = loss = ChunkedLoss(head, build.spec.device, settings.dynamo_backend)
         yield Claim(("tuned",), "the loss in the head", lambda live: (True, loss.is_in(live.model)))
 
 
-def recompute_norms(draft: ModelBuild) -> Iterable[Claim]:
+def recompute_norms(build: ModelBuild) -> Iterable[Claim]:
     """An RMS norm stores up to three copies of its input, and costs almost nothing to redo.
 
     It changes no number and no setting asks for it, so there is nothing to claim.
     """
-    settings = draft.blueprint.settings
-    blocks = repeated_blocks(draft.base)
-    applies = _is_served(draft) and settings.dynamo_backend == "no"
+    settings = build.spec.settings
+    blocks = repeated_blocks(build.base)
+    applies = _is_served(build) and settings.dynamo_backend == "no"
     for block in blocks[settings.recomputed(len(blocks)) :] if applies else ():
         for module in block.modules():
             if type(module).__name__.endswith("RMSNorm"):
@@ -90,22 +90,22 @@ def recompute_norms(draft: ModelBuild) -> Iterable[Claim]:
     return ()
 
 
-def _has_a_sound_kernel(draft: ModelBuild) -> bool:
+def _has_a_sound_kernel(build: ModelBuild) -> bool:
     """Only a rank may ask: the process that forks them must leave CUDA alone."""
-    config, blueprint = draft.base.config, draft.blueprint
+    config, spec = build.base.config, build.spec
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    case = (blueprint.device, DTYPES[blueprint.settings.compute_dtype], size)
-    if serves := draft.has_values and kernel_serves(*case):
+    case = (spec.device, DTYPES[spec.settings.compute_dtype], size)
+    if serves := build.has_values and kernel_serves(*case):
         try_the_kernel(*case)
     return serves
 
 
-def _is_served(draft: ModelBuild) -> bool:
-    config = draft.base.config
+def _is_served(build: ModelBuild) -> bool:
+    config = build.base.config
     return (
-        draft.blueprint.recipe.tuned
+        build.spec.recipe.tuned
         and config.model_type in TUNED_FAMILIES
-        and type(draft.base).__module__.startswith("transformers.")
+        and type(build.base).__module__.startswith("transformers.")
         and not getattr(config, "output_router_logits", False)
     )
 

@@ -149,35 +149,35 @@ def _stacks(converter: Any) -> bool:
 class BaseModel:
     model: Any
     has_values: bool = True  # now, or once it is sharded
-    unread: LazyWeights = field(default_factory=dict)
+    lazy_weights: LazyWeights = field(default_factory=dict)
 
 
 Weights = Callable[[ModelSpec], BaseModel]
 
 
-def meta_weights(blueprint: ModelSpec) -> BaseModel:
+def meta_weights(spec: ModelSpec) -> BaseModel:
     with no_init_weights():
-        return BaseModel(_empty(blueprint), has_values=False)
+        return BaseModel(_empty(spec), has_values=False)
 
 
-def random_weights(blueprint: ModelSpec) -> BaseModel:
-    make = partial(blueprint.stored.random_model, blueprint.dtype, **_options(blueprint))
-    drawn = RandomWeights(make, blueprint.recipe.seed)
-    return BaseModel(drawn.empty, unread=lazy_weights_of(drawn.empty, drawn.read))
+def random_weights(spec: ModelSpec) -> BaseModel:
+    make = partial(spec.stored.random_model, spec.dtype, **_options(spec))
+    drawn = RandomWeights(make, spec.recipe.seed)
+    return BaseModel(drawn.empty, lazy_weights=lazy_weights_of(drawn.empty, drawn.read))
 
 
-def stored_weights(layout: Layout, blueprint: ModelSpec) -> BaseModel:
+def stored_weights(layout: Layout, spec: ModelSpec) -> BaseModel:
     """Each rank reads its own rows. What only transformers can read, rank 0 loads whole."""
-    settings = blueprint.settings
-    if settings.fsdp_cpu_ram_efficient_loading or blueprint.recipe.load_in_4bit:
-        stored = StoredWeights(layout, empty := _empty(blueprint))
-        if stored.obstacle() is None or blueprint.stored.is_4bit:
+    settings = spec.settings
+    if settings.fsdp_cpu_ram_efficient_loading or spec.recipe.load_in_4bit:
+        stored = StoredWeights(layout, empty := _empty(spec))
+        if stored.obstacle() is None or spec.stored.is_4bit:
             stored.load_buffers()
-            return BaseModel(empty, unread=lazy_weights_of(empty, stored.read))
+            return BaseModel(empty, lazy_weights=lazy_weights_of(empty, stored.read))
     leaves_it_to_rank_0 = settings.fsdp_cpu_ram_efficient_loading and settings.rank_0_can_load_alone
     if leaves_it_to_rank_0 and not is_rank0():
-        return BaseModel(_empty(blueprint))
-    return whole_weights(blueprint)
+        return BaseModel(_empty(spec))
+    return whole_weights(spec)
 
 
 def lazy_weights_of(model: nn.Module, read: ReadRows) -> LazyWeights:
@@ -190,20 +190,18 @@ def lazy_weights_of(model: nn.Module, read: ReadRows) -> LazyWeights:
     }
 
 
-def by_name(unread: LazyWeights, model: nn.Module) -> ReadRows | None:
+def by_name(lazy_weights: LazyWeights, model: nn.Module) -> ReadRows | None:
     paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
-    readers = {paths[module] + name: rows for (module, name), rows in unread.items()}
+    readers = {paths[module] + name: rows for (module, name), rows in lazy_weights.items()}
     return (lambda name, rows: readers[name](rows)) if readers else None
 
 
-def whole_weights(blueprint: ModelSpec, *, in_own_class: bool = False) -> BaseModel:
-    stored = blueprint.stored
-    torch.manual_seed(blueprint.recipe.seed)  # for a part that is not for text, if files lack it
-    options = _options(blueprint) | {"use_safetensors": blueprint.recipe.safetensors_only or None}
+def whole_weights(spec: ModelSpec, *, in_own_class: bool = False) -> BaseModel:
+    stored = spec.stored
+    torch.manual_seed(spec.recipe.seed)  # for a part that is not for text, if files lack it
+    options = _options(spec) | {"use_safetensors": spec.recipe.safetensors_only or None}
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # decided by the caller
-        model, made_up = stored.pretrained_model(
-            blueprint.dtype, in_own_class=in_own_class, **options
-        )
+        model, made_up = stored.pretrained_model(spec.dtype, in_own_class=in_own_class, **options)
     # The layout was checked for the model's own class, and this may be its text part's.
     parameters = made_up.intersection(name for name, _ in model.named_parameters())
     if lacking := sorted(filter(TextPart.of(stored, model).holds, parameters)):
@@ -211,9 +209,9 @@ def whole_weights(blueprint: ModelSpec, *, in_own_class: bool = False) -> BaseMo
     return BaseModel(model)
 
 
-def _empty(blueprint: ModelSpec) -> Any:
-    return blueprint.stored.empty_model(blueprint.dtype, **_options(blueprint))
+def _empty(spec: ModelSpec) -> Any:
+    return spec.stored.empty_model(spec.dtype, **_options(spec))
 
 
-def _options(blueprint: ModelSpec) -> dict[str, Any]:
-    return {"attn_implementation": blueprint.recipe.attn_implementation}
+def _options(spec: ModelSpec) -> dict[str, Any]:
+    return {"attn_implementation": spec.recipe.attn_implementation}

@@ -85,31 +85,31 @@ def load_adapter_weights(
         materialize(state[name], grown(value, len(state[name])))
 
 
-def add_adapter(draft: ModelBuild) -> Iterator[Claim]:
-    recipe, earlier = draft.blueprint.recipe, draft.blueprint.stored.adapter
+def add_adapter(build: ModelBuild) -> Iterator[Claim]:
+    recipe, earlier = build.spec.recipe, build.spec.stored.adapter
     if not recipe.lora_rank:
         return
     peft = import_extra("peft", extra="lora")
-    whole = _trained_whole(draft)
+    whole = _trained_whole(build)
     config = (
-        config_for_training(peft, earlier, draft.text_part) if earlier else _new_config(peft, draft)
+        config_for_training(peft, earlier, build.text_part) if earlier else _new_config(peft, build)
     )
     config.lora_dropout = recipe.lora_dropout
-    outside = [all_outside(draft.text_part.paths)] * bool(draft.text_part.paths)
+    outside = [all_outside(build.text_part.paths)] * bool(build.text_part.paths)
     if excluded := [*outside, *(rf"{re.escape(path)}(\..*)?" for path in whole)]:
         config.exclude_modules = _or_excluded(config, excluded)
-    draft.model = model = _wrap(peft, draft, config)
-    _refuse_bare_parameters_on_fsdp1(draft, model.peft_config["default"])
-    _refuse_what_is_adapted_and_saved(draft, whole)
-    if draft.has_values:
+    build.model = model = _wrap(peft, build, config)
+    _refuse_bare_parameters_on_fsdp1(build, model.peft_config["default"])
+    _refuse_what_is_adapted_and_saved(build, whole)
+    if build.has_values:
         _initialize(model, recipe.seed)
     for path in whole:
-        draft.base.get_submodule(path).requires_grad_(True)
-    draft.product = SavedState(
-        "adapter", _saved_names(peft, draft, whole), _saved_config(draft, whole)
+        build.base.get_submodule(path).requires_grad_(True)
+    build.saved_state = SavedState(
+        "adapter", _saved_names(peft, build, whole), _saved_config(build, whole)
     )
     if earlier:
-        load_adapter_weights(earlier, model, draft.product.names, has_values=draft.has_values)
+        load_adapter_weights(earlier, model, build.saved_state.names, has_values=build.has_values)
     own_ranks = set((earlier.config.get("rank_pattern") or {}).values()) if earlier else set()
     yield Claim(
         ("lora_rank",),
@@ -118,17 +118,17 @@ def add_adapter(draft: ModelBuild) -> Iterator[Claim]:
     )
 
 
-def _trained_whole(draft: ModelBuild) -> list[str]:
+def _trained_whole(build: ModelBuild) -> list[str]:
     """The paths of the modules that are saved beside the adapter. A tied pair goes together."""
-    blueprint, base = draft.blueprint, draft.base
-    recipe, modules, earlier = blueprint.recipe, _modules(draft), blueprint.stored.adapter
+    spec, base = build.spec, build.base
+    recipe, modules, earlier = spec.recipe, _modules(build), spec.stored.adapter
     named = [
         *(recipe.lora_modules_to_save or ()),
         *((earlier and earlier.config.get("modules_to_save")) or ()),
     ]
-    paths = [path for name in named for path in _matches(draft, name)]
+    paths = [path for name in named for path in _matches(build, name)]
     if earlier and named:  # older peft took any suffix of a path, so "norm" was every norm
-        held, own_name = TensorFiles.open([earlier.weights_file]).entries, draft.text_part.own_name
+        held, own_name = TensorFiles.open([earlier.weights_file]).entries, build.text_part.own_name
         suffixed = (path for path in modules if path.endswith(tuple(named)))
         paths += [path for path in suffixed if f"{_AROUND}{own_name(path)}.weight" in held]
     edges = [
@@ -138,7 +138,7 @@ def _trained_whole(draft: ModelBuild) -> list[str]:
         _is_called(path, name) for path in edges for name in recipe.lora_target_modules
     )
     is_ours_to_say = recipe.lora_modules_to_save is None and not is_targeted
-    if blueprint.stored.vocabulary_in_files or (blueprint.has_new_tokens and is_ours_to_say):
+    if spec.stored.vocabulary_in_files or (spec.has_new_tokens and is_ours_to_say):
         if not set(edges) <= set(paths) and (is_targeted or recipe.lora_modules_to_save == ()):
             key = "lora_target_modules" if is_targeted else "lora_modules_to_save"
             message = f"{' and '.join(edges)} grow, so they are trained whole, against {key}"
@@ -148,15 +148,15 @@ def _trained_whole(draft: ModelBuild) -> list[str]:
             message = (
                 f"the model has new tokens to learn, so {' and '.join(edges)} are trained whole"
             )
-            draft.remarks.append(note("modules-to-save", message))
+            build.remarks.append(note("modules-to-save", message))
         paths += edges
     if modules[edges[0]].weight is modules[edges[1]].weight and set(edges) & set(paths):
         paths += edges
     return sorted(set(paths))
 
 
-def _new_config(peft: Any, draft: ModelBuild) -> Any:
-    recipe = draft.blueprint.recipe
+def _new_config(peft: Any, build: ModelBuild) -> Any:
+    recipe = build.spec.recipe
     named = [name for name in recipe.lora_target_modules if name != _ALL_LINEAR]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -167,9 +167,7 @@ def _new_config(peft: Any, draft: ModelBuild) -> Any:
         else named,
     )
     if named and _ALL_LINEAR in recipe.lora_target_modules:  # peft takes that word only alone
-        config = peft.get_peft_model(draft.blueprint.stored.empty_model(), config).peft_config[
-            "default"
-        ]
+        config = peft.get_peft_model(build.spec.stored.empty_model(), config).peft_config["default"]
         config.target_modules = {*config.target_modules, *named}
     return config
 
@@ -180,28 +178,28 @@ def _or_excluded(config: Any, patterns: list[str]) -> str:
     return "|".join(f"(?:{each})" for each in (*earlier, *patterns))
 
 
-def _wrap(peft: Any, draft: ModelBuild, config: Any) -> Any:
-    names = [name for name in draft.blueprint.recipe.lora_target_modules if name != _ALL_LINEAR]
-    modules, hint = _modules(draft), _layers(draft)
+def _wrap(peft: Any, build: ModelBuild, config: Any) -> Any:
+    names = [name for name in build.spec.recipe.lora_target_modules if name != _ALL_LINEAR]
+    modules, hint = _modules(build), _layers(build)
     unmatched = [name for name in names if not any(_is_called(path, name) for path in modules)]
     try:
-        model, refusal = peft.get_peft_model(draft.base, config), None
+        model, refusal = peft.get_peft_model(build.base, config), None
         config = model.peft_config["default"]
     except ValueError as raised:
         refusal = str(raised)
     # peft is content when any one matches. Experts' names it takes out, and finds itself.
-    for name in unmatched if not draft.blueprint.stored.adapter else ():
+    for name in unmatched if not build.spec.stored.adapter else ():
         if name in config.target_modules and "fused" not in (refusal or ""):
             refusal = f"{name} matches no module"
     if refusal:
-        origin = draft.blueprint.recipe.origin("lora_target_modules")
+        origin = build.spec.recipe.origin("lora_target_modules")
         raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}", origin, hint=hint)
     return model
 
 
-def _refuse_bare_parameters_on_fsdp1(draft: ModelBuild, config: Any) -> None:
+def _refuse_bare_parameters_on_fsdp1(build: ModelBuild, config: Any) -> None:
     """peft adapts those by parametrizing them, and FSDP1 has put plain views in their place."""
-    settings = draft.blueprint.settings
+    settings = build.spec.settings
     if settings.is_fsdp1 and config.target_parameters:
         names = sorted({".".join(name.split(".")[-2:]) for name in config.target_parameters})
         raise LauncherError.of(
@@ -213,36 +211,36 @@ def _refuse_bare_parameters_on_fsdp1(draft: ModelBuild, config: Any) -> None:
         )
 
 
-def _refuse_what_is_adapted_and_saved(draft: ModelBuild, whole: list[str]) -> None:
+def _refuse_what_is_adapted_and_saved(build: ModelBuild, whole: list[str]) -> None:
     """peft adapts a router as a bare parameter, excluded or not, and then cannot load it."""
     for path in whole:
-        if any("LoraLayer" in class_names(m) for m in draft.base.get_submodule(path).modules()):
-            origin = draft.blueprint.recipe.origin("lora_modules_to_save")
+        if any("LoraLayer" in class_names(m) for m in build.base.get_submodule(path).modules()):
+            origin = build.spec.recipe.origin("lora_modules_to_save")
             message = f"{path} cannot be both adapted and in lora_modules_to_save"
             hint = "name the other layers in --lora_target_modules"
             raise LauncherError.of("cannot-work", message, origin, hint=hint)
 
 
-def _saved_names(peft: Any, draft: ModelBuild, whole: list[str]) -> dict[str, str]:
-    state = draft.model.state_dict(keep_vars=True)
+def _saved_names(peft: Any, build: ModelBuild, whole: list[str]) -> dict[str, str]:
+    state = build.model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    saved = peft.get_peft_model_state_dict(draft.model, state, save_embedding_layers=False)
+    saved = peft.get_peft_model_state_dict(build.model, state, save_embedding_layers=False)
     saved |= {
         name: each
         for name, each in state.items()
         if name.startswith(tuple(f"{_AROUND}{p}." for p in whole))
     }
-    own_name = draft.text_part.own_name
+    own_name = build.text_part.own_name
     return {
         _AROUND + own_name(name.removeprefix(_AROUND)): first_names[id(each)]
         for name, each in saved.items()
     }
 
 
-def _saved_config(draft: ModelBuild, whole: list[str]) -> Any:
+def _saved_config(build: ModelBuild, whole: list[str]) -> Any:
     """For the model in its own class."""
-    stored, part = draft.blueprint.stored, draft.text_part
-    config = deepcopy(cast(Any, draft.model).peft_config["default"])
+    stored, part = build.spec.stored, build.text_part
+    config = deepcopy(cast(Any, build.model).peft_config["default"])
     config.base_model_name_or_path, config.revision, config.inference_mode = (
         stored.address,
         stored.commit,
@@ -265,9 +263,9 @@ def _ranks(model: torch.nn.Module, asked: int, own_ranks: set[int]) -> list[int]
     return sorted({asked if each in is_as_asked else each[1] for each in found})
 
 
-def _modules(draft: ModelBuild) -> dict[str, Any]:
+def _modules(build: ModelBuild) -> dict[str, Any]:
     return {
-        path: module for path, module in draft.base.named_modules() if draft.text_part.holds(path)
+        path: module for path, module in build.base.named_modules() if build.text_part.holds(path)
     }
 
 
@@ -275,23 +273,23 @@ def _is_called(path: str, name: str) -> bool:
     return path == name or path.endswith(f".{name}")
 
 
-def _matches(draft: ModelBuild, name: str) -> list[str]:
-    key, own_name = "lora_modules_to_save", draft.text_part.own_name
+def _matches(build: ModelBuild, name: str) -> list[str]:
+    key, own_name = "lora_modules_to_save", build.text_part.own_name
     found = [
         path
-        for path in _modules(draft)
+        for path in _modules(build)
         if _is_called(path, name) or _is_called(own_name(path), name)
     ]
     if not found:
-        origin = draft.blueprint.recipe.origin(key)
+        origin = build.spec.recipe.origin(key)
         raise LauncherError.of(
-            "bad-value", f"{key}: {name} matches no module", origin, hint=_layers(draft)
+            "bad-value", f"{key}: {name} matches no module", origin, hint=_layers(build)
         )
     return found
 
 
-def _layers(draft: ModelBuild) -> str:
-    layers = (path for path, module in _modules(draft).items() if _is_layer(module))
+def _layers(build: ModelBuild) -> str:
+    layers = (path for path, module in _modules(build).items() if _is_layer(module))
     return (
         f"this model's layers are {', '.join(dict.fromkeys(p.rpartition('.')[2] for p in layers))}"
     )

@@ -141,30 +141,30 @@ def covering(start: int, stop: int, size: int) -> tuple[slice, int]:
     return slice(start // size, -(-stop // size)), start % size
 
 
-def quantize(draft: ModelBuild) -> Iterator[Claim]:
-    recipe, stored = draft.blueprint.recipe, draft.blueprint.stored
+def quantize(build: ModelBuild) -> Iterator[Claim]:
+    recipe, stored = build.spec.recipe, build.spec.stored
     if not recipe.load_in_4bit:
         return
     cause = f"{stored.name}, which is 4-bit," if stored.is_4bit else "load_in_4bit"
-    if not (recipe.lora_rank and draft.blueprint.settings.is_fsdp2):
+    if not (recipe.lora_rank and build.spec.settings.is_fsdp2):
         message = f"{cause} needs an adapter to train, and FSDP2"
         hint = "pass --lora_rank 16 --fsdp_version 2"
         raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"), hint=hint)
     bitsandbytes()
-    inside = {module for block in repeated_blocks(draft.base) for module in block.modules()}
+    inside = {module for block in repeated_blocks(build.base) for module in block.modules()}
     layers = {
         path: layer
-        for path, layer in draft.base.named_modules()
-        if layer in inside and draft.text_part.holds(path) and _can_be_4bit(layer)
-        if draft.text_part.own_name(path.removesuffix(".base_layer")) not in stored.left_whole
+        for path, layer in build.base.named_modules()
+        if layer in inside and build.text_part.holds(path) and _can_be_4bit(layer)
+        if build.text_part.own_name(path.removesuffix(".base_layer")) not in stored.left_whole
     }
     if not layers:
         message = f"{cause} finds no frozen linear layer in the blocks of this model"
         raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"))
     for path, layer in layers.items():
-        draft.base.set_submodule(path, _as_4bit(draft, layer))
-    draft.on_the_mesh.append(lambda _: gather_as_bytes())  # as floats, some codes are NaNs
-    draft.remarks.append(note("unquantized", _what_stays(draft)))
+        build.base.set_submodule(path, _as_4bit(build, layer))
+    build.on_the_mesh.append(lambda _: gather_as_bytes())  # as floats, some codes are NaNs
+    build.remarks.append(note("unquantized", _what_stays(build)))
     yield Claim(
         ("load_in_4bit",),
         "the number of 4-bit matrices",
@@ -180,19 +180,19 @@ def _can_be_4bit(layer: Any) -> bool:
     return is_linear and not layer.weight.requires_grad and layer.weight.numel() % BLOCK == 0
 
 
-def _as_4bit(draft: ModelBuild, layer: Any) -> Linear4bit:
-    blueprint, weight = draft.blueprint, layer.weight
-    dtype, is_turned = DTYPES[blueprint.settings.compute_dtype], type(layer) is Conv1D
+def _as_4bit(build: ModelBuild, layer: Any) -> Linear4bit:
+    spec, weight = build.spec, layer.weight
+    dtype, is_turned = DTYPES[spec.settings.compute_dtype], type(layer) is Conv1D
     shape = tuple(weight.shape)[::-1] if is_turned else tuple(weight.shape)
     made = Linear4bit(shape, layer.bias, dtype, weight.device)
-    read = draft.unread.pop((layer, "weight"), weight.detach().__getitem__)
+    read = build.lazy_weights.pop((layer, "weight"), weight.detach().__getitem__)
     rows = (lambda rows: read(slice(None)).T[rows]) if is_turned else read
-    blocks = partial(_read_blocks, rows, shape, dtype, blueprint.device)
-    if bias := draft.unread.pop((layer, "bias"), None):
-        draft.unread[made, "bias"] = bias
-    if draft.unread:
-        draft.unread[made, "weight"] = blocks
-    elif draft.has_values and not weight.is_meta:
+    blocks = partial(_read_blocks, rows, shape, dtype, spec.device)
+    if bias := build.lazy_weights.pop((layer, "bias"), None):
+        build.lazy_weights[made, "bias"] = bias
+    if build.lazy_weights:
+        build.lazy_weights[made, "weight"] = blocks
+    elif build.has_values and not weight.is_meta:
         made.weight.data = blocks(slice(None)).cpu()
     return made
 
@@ -206,14 +206,14 @@ def _read_blocks(
     return packed(weights.to(device), dtype)
 
 
-def _what_stays(draft: ModelBuild) -> str:
+def _what_stays(build: ModelBuild) -> str:
     """Frozen matrices, that is. Norms and biases always do."""
-    packed = {id(m.weight) for m in draft.base.modules() if isinstance(m, Linear4bit)}
+    packed = {id(m.weight) for m in build.base.modules() if isinstance(m, Linear4bit)}
     stay = {
         name.replace(".base_layer", "").removesuffix(".weight").rpartition(".")[2]
-        if draft.text_part.holds(name)
+        if build.text_part.holds(name)
         else "all that is not for text": None
-        for name, each in draft.base.named_parameters()
+        for name, each in build.base.named_parameters()
         if each.ndim > 1 and not each.requires_grad and id(each) not in packed
     }
     return f"{len(packed)} matrices are 4-bit; not quantized: {', '.join([*stay, 'norms'])}"

@@ -113,14 +113,16 @@ class SavedState:
 class ModelBuild:
     """A stage changes these fields, and returns what the verifier must then find."""
 
-    blueprint: ModelSpec
+    spec: ModelSpec
     base: Any  # the transformers model
     model: nn.Module  # that, with whatever is around it
     has_values: bool  # false where only shapes count
     loss: Loss
     text_part: TextPart
-    product: SavedState
-    unread: LazyWeights  # where the values of the parameters on the meta device will come from
+    saved_state: SavedState
+    lazy_weights: (
+        LazyWeights  # where the values of the parameters on the meta device will come from
+    )
     on_the_mesh: list[Callable[[DeviceMesh], None]] = field(default_factory=list)  # still to do
     split: dict[Any, int] = field(
         default_factory=dict
@@ -133,13 +135,13 @@ class ModelBuild:
         return self.fast_path["packed"]
 
     @property
-    def shaping(self) -> CollateConfig:
-        blueprint = self.blueprint
+    def collate_config(self) -> CollateConfig:
+        spec = self.spec
         graphs, slices = (
-            blueprint.settings.records_graphs,
-            blueprint.settings.parallelism_config_cp_size,
+            spec.settings.records_graphs,
+            spec.settings.parallelism_config_cp_size,
         )
-        return CollateConfig(self.packs_rows, blueprint.max_length, graphs, slices)
+        return CollateConfig(self.packs_rows, spec.max_length, graphs, slices)
 
 
 @dataclass(frozen=True)
@@ -161,9 +163,9 @@ class ModelStats:
     idle_parts: tuple[str, ...]  # paths of the modules that text never reaches
 
     @classmethod
-    def of(cls, draft: ModelBuild, tensor_ranks: int = 1) -> Self:
+    def of(cls, build: ModelBuild, tensor_ranks: int = 1) -> Self:
         """With `tensor_ranks`, the numbers are those of one of them."""
-        split = {id(each) for layer in draft.split for each in layer.parameters() if each.ndim > 1}
+        split = {id(each) for layer in build.split for each in layer.parameters() if each.ndim > 1}
 
         def count(parameters: Iterable[nn.Parameter], *, in_bytes: bool = False) -> int:
             return sum(
@@ -172,27 +174,27 @@ class ModelStats:
                 for each in parameters
             )
 
-        named = dict(draft.model.named_parameters())
+        named = dict(build.model.named_parameters())
         trained = {name: each for name, each in named.items() if each.requires_grad}
         frozen = [each for each in named.values() if not each.requires_grad]
-        blocks = repeated_blocks(draft.base)
+        blocks = repeated_blocks(build.base)
         return cls(
-            parameters=count(named.values()) + packed_away(draft.model),
+            parameters=count(named.values()) + packed_away(build.model),
             elements=count(named.values()),
             trained=count(trained.values()),
-            trained_in_blocks=count(block_matrices(draft.base)),
+            trained_in_blocks=count(block_matrices(build.base)),
             frozen_bytes=count(frozen, in_bytes=True),
             trained_tensors=Counter(count([each]) for each in trained.values()),
             frozen_tensors=Counter(count([each], in_bytes=True) for each in frozen),
             in_experts=count(p for name, p in named.items() if ".experts." in name),
             largest=max(each.numel() for each in named.values()),
-            head=count(draft.base.get_output_embeddings().parameters()),
-            fast_path=draft.fast_path,
+            head=count(build.base.get_output_embeddings().parameters()),
+            fast_path=build.fast_path,
             blocks=tuple(count(block.parameters()) for block in blocks),
             idle_parts=tuple(
-                name for name, _ in draft.base.named_modules() if draft.text_part.is_idle(name)
+                name for name, _ in build.base.named_modules() if build.text_part.is_idle(name)
             ),
-            vocabulary=len(draft.base.get_input_embeddings().weight),
+            vocabulary=len(build.base.get_input_embeddings().weight),
             trained_layers=sorted({re.sub(r"\.\d+\.", ".N.", name) for name in trained}),
         )
 

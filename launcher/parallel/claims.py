@@ -66,13 +66,13 @@ class Live:
     """A prepared model on this rank, beside what was asked of it."""
 
     model: nn.Module
-    asked: Settings
-    seen: Observation
+    requested: Settings
+    observed: Observation
     mean_share: float  # of the parameters, over all ranks
 
     @property
     def is_sharded(self) -> bool:
-        return self.asked.use_fsdp and bool(self.seen.units)
+        return self.requested.use_fsdp and bool(self.observed.units)
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
@@ -81,18 +81,18 @@ class Live:
     @cached_property
     def inner_units(self) -> list[str]:
         edges = edge_modules(self.model)
-        return [name for name in self.seen.units if name not in edges]
+        return [name for name in self.observed.units if name not in edges]
 
     @cached_property
     def policy_units(self) -> set[str]:
         """Beside frozen weights, FSDP1 also needs each trained layer as a unit of its own."""
-        if self.asked.is_fsdp2 or all(each.requires_grad for each in self.model.parameters()):
+        if self.requested.is_fsdp2 or all(each.requires_grad for each in self.model.parameters()):
             return set(self.inner_units)
         return {name for name in self.inner_units if list(self.modules[name].children())}
 
     @cached_property
     def recomputable(self) -> set[str]:
-        if self.asked.use_fsdp:
+        if self.requested.use_fsdp:
             return self.policy_units
         names = {each: plain_name(name) for name, each in self.model.named_modules()}
         return {names[each] for each in blocks_of(self.model)}
@@ -100,11 +100,13 @@ class Live:
     @cached_property
     def blocks(self) -> set[str]:
         """The modules that TRANSFORMER_BASED_WRAP is to make units."""
-        wanted = set(self.asked.fsdp_transformer_layer_cls_to_wrap or declared_blocks(self.model))
+        wanted = set(
+            self.requested.fsdp_transformer_layer_cls_to_wrap or declared_blocks(self.model)
+        )
         return {name for name, each in self.modules.items() if name and class_names(each) & wanted}
 
     def wraps_by(self, policy: str) -> bool:
-        return self.is_sharded and self.asked.fsdp_auto_wrap_policy == policy
+        return self.is_sharded and self.requested.fsdp_auto_wrap_policy == policy
 
 
 @dataclass(frozen=True)
@@ -123,15 +125,19 @@ def claim(aspect: str, *keys: str) -> Callable[[Callable[[Live], Pair]], None]:
 
 @claim("the FSDP version", "fsdp_version", "use_fsdp", "distributed_type")
 def _version(live: Live) -> Pair:
-    expected = live.asked.fsdp_version if live.asked.use_fsdp else "none"
-    return expected, live.seen.fsdp_version or "none"
+    expected = live.requested.fsdp_version if live.requested.use_fsdp else "none"
+    return expected, live.observed.fsdp_version or "none"
 
 
 @claim("the device of the parameters", "device")
 def _device(live: Live) -> Pair:
-    if live.asked.device == "auto" or live.asked.fsdp_offload_params or "meta" in live.seen.device:
+    if (
+        live.requested.device == "auto"
+        or live.requested.fsdp_offload_params
+        or "meta" in live.observed.device
+    ):
         return None
-    return live.asked.device, live.seen.device
+    return live.requested.device, live.observed.device
 
 
 @claim(
@@ -139,33 +145,33 @@ def _device(live: Live) -> Pair:
     *(STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE, "num_processes"),
 )
 def _mesh(live: Live) -> Pair:
-    if not live.asked.use_fsdp and not any(p.requires_grad for p in live.model.parameters()):
+    if not live.requested.use_fsdp and not any(p.requires_grad for p in live.model.parameters()):
         return None  # DDP leaves a frozen model as it is
-    return str(live.asked.mesh), str(live.seen.mesh)
+    return str(live.requested.mesh), str(live.observed.mesh)
 
 
 @claim("the share of parameters on a rank", STRATEGY)
 def _share(live: Live) -> Pair:
-    expected = live.seen.tensor_share / live.asked.mesh.shards
+    expected = live.observed.tensor_share / live.requested.mesh.shards
     is_close = abs(live.mean_share - expected) <= _PADDING * expected
     return f"{expected:.0%}", f"{expected if is_close else live.mean_share:.0%}"
 
 
 @claim("the strategy", STRATEGY)
 def _strategy(live: Live) -> Pair:
-    if not live.is_sharded or (live.asked.is_fsdp2 and not live.inner_units):
+    if not live.is_sharded or (live.requested.is_fsdp2 and not live.inner_units):
         return None  # FSDP2 never reshards a lone root
-    return live.asked.effective_strategy, live.seen.fsdp_sharding_strategy
+    return live.requested.effective_strategy, live.observed.fsdp_sharding_strategy
 
 
 @claim("the number of ranks that split a layer", "parallelism_config_tp_size")
 def _tensor_parallel(live: Live) -> Pair:
-    return live.asked.parallelism_config_tp_size, live.seen.tensor_parallel_size
+    return live.requested.parallelism_config_tp_size, live.observed.tensor_parallel_size
 
 
 @claim("the number of ranks that split a row", "parallelism_config_cp_size")
 def _context_parallel(live: Live) -> Pair:
-    expected, split = live.asked.parallelism_config_cp_size, live.seen.context_split
+    expected, split = live.requested.parallelism_config_cp_size, live.observed.context_split
     if split is None:
         return (expected, NOT_YET) if expected > 1 else None
     return expected, split.ranks
@@ -173,32 +179,32 @@ def _context_parallel(live: Live) -> Pair:
 
 @claim(EXCHANGE, "parallelism_config_cp_comm_strategy")
 def _context_exchange(live: Live) -> Pair:
-    exchange = live.seen.context_split and live.seen.context_split.exchange
-    return (live.asked.parallelism_config_cp_comm_strategy, exchange) if exchange else None
+    exchange = live.observed.context_split and live.observed.context_split.exchange
+    return (live.requested.parallelism_config_cp_comm_strategy, exchange) if exchange else None
 
 
 @claim(MASTER_DTYPE, "mixed_precision")
 def _master_dtype(live: Live) -> Pair:
-    return None if live.asked.mixed_precision == "no" else ("fp32", live.seen.master_dtype)
+    return None if live.requested.mixed_precision == "no" else ("fp32", live.observed.master_dtype)
 
 
 @claim("the dtype of computation", "mixed_precision")
 def _compute_dtype(live: Live) -> Pair:
-    if not live.is_sharded and live.asked.mixed_precision == "no":
+    if not live.is_sharded and live.requested.mixed_precision == "no":
         return None  # any autocast is the model's own
-    return live.asked.compute_dtype, live.seen.param_dtype
+    return live.requested.compute_dtype, live.observed.param_dtype
 
 
 @claim("the dtype of the reduction", "fsdp_reduce_dtype")
 def _reduce_dtype(live: Live) -> Pair:
-    return live.asked.reduce_dtype, live.seen.reduce_dtype
+    return live.requested.reduce_dtype, live.observed.reduce_dtype
 
 
 @claim("the number of blocks left unwrapped", WRAP_POLICY, WRAP_CLASSES)
 def _unwrapped_blocks(live: Live) -> Pair:
     if not live.wraps_by("TRANSFORMER_BASED_WRAP"):
         return None
-    absent = live.blocks - set(live.seen.units) - set(live.seen.ignored_modules)
+    absent = live.blocks - set(live.observed.units) - set(live.observed.ignored_modules)
     # A block whose parameters all lie in inner units holds none itself.
     missed = [b for b in absent if not any(u.startswith(f"{b}.") for u in live.policy_units)]
     return 0, len(missed) + (not live.blocks)
@@ -212,8 +218,8 @@ def _other_units(live: Live) -> Pair:
 
 @claim("the number of smaller units", WRAP_THRESHOLD, WRAP_POLICY)
 def _small_units(live: Live) -> Pair:
-    least = live.asked.fsdp_min_num_params
-    small = [name for name in live.policy_units if live.seen.units[name] < least]
+    least = live.requested.fsdp_min_num_params
+    small = [name for name in live.policy_units if live.observed.units[name] < least]
     return (0, len(small)) if live.wraps_by("SIZE_BASED_WRAP") else None
 
 
@@ -223,8 +229,8 @@ def _wrapped_by_size(live: Live) -> Pair:
         return None
     # FSDP2 makes units of the edges under any policy, so those prove nothing beside a large block.
     sizes = (sum(p.numel() for p in block.parameters()) for block in repeated_blocks(live.model))
-    has_large_block = max(sizes, default=-1) >= live.asked.fsdp_min_num_params
-    return True, bool(live.inner_units) if has_large_block else len(live.seen.units) > 1
+    has_large_block = max(sizes, default=-1) >= live.requested.fsdp_min_num_params
+    return True, bool(live.inner_units) if has_large_block else len(live.observed.units) > 1
 
 
 @claim("the number of inner units", WRAP_POLICY)
@@ -234,39 +240,39 @@ def _no_wrap(live: Live) -> Pair:
 
 @claim("the number of such modules that are sharded", "fsdp_ignored_modules")
 def _ignored(live: Live) -> Pair:
-    if not (live.is_sharded and (pattern := live.asked.fsdp_ignored_modules)):
+    if not (live.is_sharded and (pattern := live.requested.fsdp_ignored_modules)):
         return None
     holders = {name for name, module in live.modules.items() if list(module.parameters())}
     named = {name for name in holders if re.fullmatch(pattern, name)}
-    return 0, len(named - set(live.seen.ignored_modules))
+    return 0, len(named - set(live.observed.ignored_modules))
 
 
 @claim("the number of units not recomputed", "fsdp_activation_checkpointing", RECOMPUTED_SHARE)
 def _recomputed(live: Live) -> Pair:
-    if not live.asked.fsdp_activation_checkpointing:
+    if not live.requested.fsdp_activation_checkpointing:
         return None
     units = live.recomputable
-    kept = len(units) - live.asked.recomputed(len(units))
-    return kept, len(units - set(live.seen.checkpointed_modules))
+    kept = len(units) - live.requested.recomputed(len(units))
+    return kept, len(units - set(live.observed.checkpointed_modules))
 
 
 @claim("the number of recomputed modules", "fsdp_activation_checkpointing")
 def _not_recomputed(live: Live) -> Pair:
-    applies = live.is_sharded and not live.asked.fsdp_activation_checkpointing
-    return (0, len(live.seen.checkpointed_modules)) if applies else None
+    applies = live.is_sharded and not live.requested.fsdp_activation_checkpointing
+    return (0, len(live.observed.checkpointed_modules)) if applies else None
 
 
 @claim("replaying dropout", "fsdp_activation_checkpointing")
 def _replayed(live: Live) -> Pair:
-    applies = live.asked.fsdp_activation_checkpointing
-    return (True, live.seen.checkpoints_replay_dropout) if applies else None
+    applies = live.requested.fsdp_activation_checkpointing
+    return (True, live.observed.checkpoints_replay_dropout) if applies else None
 
 
 def _claim_as_set(aspect: str, key: str, versions: tuple[int, ...] = (1, 2)) -> None:
     @claim(aspect, key)
     def _as_set(live: Live) -> Pair:
-        applies = live.is_sharded and live.asked.fsdp_version in versions
-        return (getattr(live.asked, key), getattr(live.seen, key)) if applies else None
+        applies = live.is_sharded and live.requested.fsdp_version in versions
+        return (getattr(live.requested, key), getattr(live.observed, key)) if applies else None
 
 
 _claim_as_set("offloading parameters", "fsdp_offload_params")
@@ -278,8 +284,8 @@ _claim_as_set("limiting the gathers", "fsdp_limit_all_gathers", versions=(1,))
 
 def _depths(live: Live, key: str, *, least: int) -> Pair:
     """No deeper than there are units ahead."""
-    reach = max(len(live.inner_units) - 1, least) if live.asked.is_fsdp2 else 1
-    depths = min(getattr(live.asked, key), reach), min(getattr(live.seen, key), reach)
+    reach = max(len(live.inner_units) - 1, least) if live.requested.is_fsdp2 else 1
+    depths = min(getattr(live.requested, key), reach), min(getattr(live.observed, key), reach)
     return depths if live.is_sharded else None
 
 
@@ -295,44 +301,52 @@ def _backward_depth(live: Live) -> Pair:
 
 def _compiled(live: Live, name: str, expected: Any) -> Pair:
     """A script may compile further modules in its own way."""
-    found = [getattr(each, name) for each in live.seen.compilations]
-    if live.asked.dynamo_backend == "no" or not found:
+    found = [getattr(each, name) for each in live.observed.compilations]
+    if live.requested.dynamo_backend == "no" or not found:
         return None
     return expected, expected if expected in found else found
 
 
 @claim("compilation", "dynamo_backend")
 def _is_compiled(live: Live) -> Pair:
-    return None if live.asked.dynamo_backend == "no" else (True, live.seen.compiled_modules > 0)
+    return (
+        None
+        if live.requested.dynamo_backend == "no"
+        else (True, live.observed.compiled_modules > 0)
+    )
 
 
 @claim("the compiler", "dynamo_backend")
 def _compiler(live: Live) -> Pair:
-    return _compiled(live, "backend", live.asked.dynamo_backend)
+    return _compiled(live, "backend", live.requested.dynamo_backend)
 
 
 @claim("the compiler's mode", "dynamo_mode")
 def _compiler_mode(live: Live) -> Pair:
-    has_modes = live.asked.dynamo_backend == "inductor"
-    return _compiled(live, "mode", live.asked.dynamo_mode) if has_modes else None
+    has_modes = live.requested.dynamo_backend == "inductor"
+    return _compiled(live, "mode", live.requested.dynamo_mode) if has_modes else None
 
 
 @claim("refusing graph breaks", "dynamo_use_fullgraph")
 def _fullgraph(live: Live) -> Pair:
-    return _compiled(live, "fullgraph", live.asked.dynamo_use_fullgraph)
+    return _compiled(live, "fullgraph", live.requested.dynamo_use_fullgraph)
 
 
 @claim("compiling for dynamic shapes", "dynamo_use_dynamic")
 def _dynamic(live: Live) -> Pair:
-    is_said = live.asked.dynamo_use_dynamic is not None
-    return _compiled(live, "dynamic", live.asked.dynamo_use_dynamic) if is_said else None
+    is_said = live.requested.dynamo_use_dynamic is not None
+    return _compiled(live, "dynamic", live.requested.dynamo_use_dynamic) if is_said else None
 
 
 @claim("compiling block by block", "dynamo_use_regional_compilation")
 def _regional(live: Live) -> Pair:
-    if live.asked.dynamo_backend == "no" or not live.seen.compiled_modules:
+    if live.requested.dynamo_backend == "no" or not live.observed.compiled_modules:
         return None
-    if not live.asked.dynamo_use_regional_compilation:
-        return False, not live.seen.compiled_whole
+    if not live.requested.dynamo_use_regional_compilation:
+        return False, not live.observed.compiled_whole
     has_blocks = len(repeated_blocks(live.model)) > 1  # a script may compile the whole as well
-    return (True, live.seen.compiled_modules > live.seen.compiled_whole) if has_blocks else None
+    return (
+        (True, live.observed.compiled_modules > live.observed.compiled_whole)
+        if has_blocks
+        else None
+    )

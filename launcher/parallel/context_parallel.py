@@ -24,11 +24,11 @@ from launcher.parallel.observe import ContextSplit
 _HEADS, _TOKENS = 1, 2  # of a query, a key or a value
 
 
-def split_rows(draft: ModelBuild) -> Iterator[Claim]:
-    settings, config = draft.blueprint.settings, draft.base.config
+def split_rows(build: ModelBuild) -> Iterator[Claim]:
+    settings, config = build.spec.settings, build.base.config
     if settings.parallelism_config_cp_size == 1:
         return
-    if obstacle := _obstacle(draft):
+    if obstacle := _obstacle(build):
         message = f"{CONTEXT_SIZE}: {settings.parallelism_config_cp_size} cannot work: {obstacle}"
         raise LauncherError.of("cannot-work", message, settings.origin(CONTEXT_SIZE))
     attention = _AcrossRanks(AttentionInterface()[config._attn_implementation])
@@ -38,15 +38,15 @@ def split_rows(draft: ModelBuild) -> Iterator[Claim]:
         attention.context_group = mesh["cp"].get_group()
         AttentionInterface.register(name, attention)
 
-    draft.on_the_mesh.append(join)
+    build.on_the_mesh.append(join)
     yield attention_claim(name)
     expected = ContextSplit(settings.parallelism_config_cp_size, "alltoall")
-    yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (expected, live.seen.context_split))
+    yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (expected, live.observed.context_split))
 
 
-def _obstacle(draft: ModelBuild) -> str | None:
-    settings, config = draft.blueprint.settings, draft.base.config
-    if not draft.packs_rows:
+def _obstacle(build: ModelBuild) -> str | None:
+    settings, config = build.spec.settings, build.base.config
+    if not build.packs_rows:
         return f"it needs packed rows, which are for {', '.join(sorted(TUNED_FAMILIES))}"
     ranks = settings.parallelism_config_cp_size * settings.parallelism_config_tp_size
     if config.num_attention_heads % ranks:

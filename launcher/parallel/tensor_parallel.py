@@ -30,20 +30,20 @@ _STYLES: dict[str, Callable[[], Any]] = {
 _PER_HEAD = "replicated_with_grad_allreduce"  # a norm that sees only this rank's heads
 
 
-def split_layers(draft: ModelBuild) -> Iterator[Claim]:
-    size = draft.blueprint.settings.parallelism_config_tp_size
+def split_layers(build: ModelBuild) -> Iterator[Claim]:
+    size = build.spec.settings.parallelism_config_tp_size
     if size == 1:
         return
-    plan = _plan(draft)
+    plan = _plan(build)
     layers = {
         part: style
         for module, style in plan.items()
         if style in _STYLES
         for part in _parts(module, style)
     }
-    _check(draft, layers, size)
-    _check_neighbours(draft, plan)
-    draft.split = {layer: int(style.startswith("rowwise")) for layer, style in layers.items()}
+    _check(build, layers, size)
+    _check_neighbours(build, plan)
+    build.split = {layer: int(style.startswith("rowwise")) for layer, style in layers.items()}
 
     def split(mesh: Any) -> None:
         for layer, style in layers.items():
@@ -54,7 +54,7 @@ def split_layers(draft: ModelBuild) -> Iterator[Claim]:
         for norm in (module for module, style in plan.items() if style == _PER_HEAD):
             _sum_gradients_of(norm, mesh["tp"].get_group())
 
-    draft.on_the_mesh.append(split)
+    build.on_the_mesh.append(split)
     yield Claim(
         (TENSOR_SIZE,),
         "the number of split matrices",
@@ -62,20 +62,20 @@ def split_layers(draft: ModelBuild) -> Iterator[Claim]:
     )
 
 
-def _plan(draft: ModelBuild) -> dict[nn.Module, str]:
+def _plan(build: ModelBuild) -> dict[nn.Module, str]:
     """Experts that a plan would split stay whole, since they come fused in one tensor."""
-    said = draft.base.config.get_text_config().base_model_tp_plan or {}
+    said = build.base.config.get_text_config().base_model_tp_plan or {}
     plan = {
         module: style
-        for path, module in draft.base.get_decoder().named_modules()
+        for path, module in build.base.get_decoder().named_modules()
         for pattern, style in said.items()
         if path.count(".") == pattern.count(".") and fnmatch(path, pattern)
         if pattern.startswith("layers.") and ".experts" not in pattern
     }
     if unknown := set(plan.values()) - {*_STYLES, _PER_HEAD}:
-        raise _refusal(draft, f"its plan has the style {min(unknown)}, which torch lacks")
+        raise _refusal(build, f"its plan has the style {min(unknown)}, which torch lacks")
     if not plan:
-        raise _refusal(draft, "its config has no base_model_tp_plan")
+        raise _refusal(build, "its config has no base_model_tp_plan")
     return plan
 
 
@@ -87,34 +87,34 @@ def _parts(module: Any, style: str) -> list[nn.Module]:
     return [module.base_layer, *side.values()]
 
 
-def _check(draft: ModelBuild, layers: dict[nn.Module, str], size: int) -> None:
-    config = draft.base.config.get_text_config()
-    if draft.blueprint.recipe.load_in_4bit:
-        raise _refusal(draft, "4-bit matrices cannot be split")
+def _check(build: ModelBuild, layers: dict[nn.Module, str], size: int) -> None:
+    config = build.base.config.get_text_config()
+    if build.spec.recipe.load_in_4bit:
+        raise _refusal(build, "4-bit matrices cannot be split")
     for key in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(config, key, None) or size) % size:
-            raise _refusal(draft, f"{size} does not divide its {key}: {heads}")
+            raise _refusal(build, f"{size} does not divide its {key}: {heads}")
     for layer, style in layers.items():
         if type(layer) is not nn.Linear:
-            raise _refusal(draft, f"its plan splits a {type(layer).__name__}, which is not linear")
+            raise _refusal(build, f"its plan splits a {type(layer).__name__}, which is not linear")
         width = layer.out_features if style.startswith("colwise") else layer.in_features
         if width % size:
-            raise _refusal(draft, f"{size} does not divide a layer's width of {width}")
+            raise _refusal(build, f"{size} does not divide a layer's width of {width}")
 
 
-def _check_neighbours(draft: ModelBuild, plan: dict[nn.Module, str]) -> None:
+def _check_neighbours(build: ModelBuild, plan: dict[nn.Module, str]) -> None:
     """A weight on split activations, unknown to the plan, would get part of a gradient."""
-    for module in draft.base.modules():
+    for module in build.base.modules():
         if any(plan.get(child) == "colwise" for child in module.children()):
             known = {
                 id(p) for child in module.children() if child in plan for p in child.parameters()
             }
             for name in (name for name, each in module.named_parameters() if id(each) not in known):
-                raise _refusal(draft, f"its plan says nothing of {name} in {type(module).__name__}")
+                raise _refusal(build, f"its plan says nothing of {name} in {type(module).__name__}")
 
 
-def _refusal(draft: ModelBuild, cause: str) -> LauncherError:
-    settings = draft.blueprint.settings
+def _refusal(build: ModelBuild, cause: str) -> LauncherError:
+    settings = build.spec.settings
     message = f"{TENSOR_SIZE}: {settings.parallelism_config_tp_size} cannot work for this model"
     return LauncherError.of("cannot-work", f"{message}: {cause}", settings.origin(TENSOR_SIZE))
 

@@ -97,7 +97,7 @@ def _difference(claim: Claim, expected: object, seen: object, settings: Settings
 
 
 def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -> Text:
-    settings, observed = placement.asked, verdict.observed
+    settings, observed = placement.requested, verdict.observed
     engine = f"FSDP{observed.fsdp_version}" if observed.fsdp_version else "DDP"
     ranks = counted(settings.num_processes, "GPU" if placement.device == "cuda" else "CPU rank")
     lines = [

@@ -117,7 +117,7 @@ def nothing_fits(request: Request, job: PlannedJob, leanest: Costed) -> Launcher
     hint = "it would fit with any one of these:" + "".join(f"\n    {each}" for each in found)
     if not found:
         hint = f"no one of these is enough, so combine them: {BEYOND_SPLITTING}"
-    tied = pinned_settings_hint(job.blueprint.settings, job.blueprint.recipe)
+    tied = pinned_settings_hint(job.spec.settings, job.spec.recipe)
     return LauncherError.of("will-not-fit", message, hint=tied + hint)
 
 
@@ -131,9 +131,9 @@ def _remedies(request: Request, job: PlannedJob) -> Iterator[str]:
 
 
 def _peak_if_it_fits(request: Request, job: PlannedJob) -> float | None:
-    if check_trainable(job.blueprint.settings, job.blueprint.recipe):
+    if check_trainable(job.spec.settings, job.spec.recipe):
         return None
-    with fake_ranks(job.blueprint.settings.num_processes):
+    with fake_ranks(job.spec.settings.num_processes):
         chooser = Chooser(request, job)
         if not chooser.fits(costed := chooser.leanest(traced=False)):
             return None
@@ -142,15 +142,15 @@ def _peak_if_it_fits(request: Request, job: PlannedJob) -> float | None:
 
 
 def _with_options(job: PlannedJob, **options: object) -> PlannedJob:
-    blueprint = job.blueprint
-    recipe = blueprint.recipe
+    spec = job.spec
+    recipe = spec.recipe
     for key, value in options.items():
         recipe = recipe.amended(key, value, because("a remedy"))
-    return replace(job, blueprint=blueprint.under(blueprint.settings, recipe))
+    return replace(job, spec=spec.under(spec.settings, recipe))
 
 
 def _qlora(request: Request, job: PlannedJob) -> _Tries:
-    recipe = job.blueprint.recipe
+    recipe = job.spec.recipe
     if not recipe.load_in_4bit:
         rank = recipe.lora_rank or 16
         other = _with_options(job, lora_rank=rank, load_in_4bit=True)
@@ -158,7 +158,7 @@ def _qlora(request: Request, job: PlannedJob) -> _Tries:
 
 
 def _eight_bits(request: Request, job: PlannedJob) -> _Tries:
-    if job.blueprint.recipe.optim != "adamw_8bit":
+    if job.spec.recipe.optim != "adamw_8bit":
         other = _with_options(job, optim="adamw_8bit")
         yield "an 8-bit optimizer (--optim adamw_8bit)", request, other
 
@@ -172,7 +172,7 @@ def _shorter_rows(request: Request, job: PlannedJob) -> _Tries:
 
 
 def _more_ranks(request: Request, job: PlannedJob) -> _Tries:
-    settings, device = job.blueprint.settings, job.hardware.device
+    settings, device = job.spec.settings, job.hardware.device
     ranks, machines = settings.num_processes, settings.num_machines
     for _ in range(_MOST_DOUBLINGS):
         ranks *= 2
@@ -180,10 +180,10 @@ def _more_ranks(request: Request, job: PlannedJob) -> _Tries:
         said = [("num_processes", ranks, "more ranks"), ("num_machines", machines, "more ranks")]
         more = Layer.of(Source.COMMAND_LINE, KEYS_BY_ANY_NAME, said)
         other = Request(request.base, typed=[*request.typed, more], gpus=request.gpus)
-        blueprint = job.blueprint.under(place_on(resolve(other), device).settings)
+        spec = job.spec.under(place_on(resolve(other), device).settings)
         words = counted(ranks, "GPU" if device == "cuda" else "rank")
         words += f" on {machines} machines" * (machines > 1)
-        yield f"more GPUs ({words})", other, replace(job, blueprint=blueprint)
+        yield f"more GPUs ({words})", other, replace(job, spec=spec)
 
 
 @dataclass(frozen=True)
@@ -206,11 +206,11 @@ def arrangements(
 
     Those share the way down evenly, so that the last is the leanest of all.
     """
-    job = _holding_the_batch(PlannedJob(run.blueprint, Workload.of(run), hardware))
+    job = _holding_the_batch(PlannedJob(run.spec, Workload.of(run), hardware))
     choice: AutoChoice | None = choose(request, job)
     tries_left = BACK_OFFS
     while choice:
-        with quiet_libraries(debug=run.placement.asked.debug):
+        with quiet_libraries(debug=run.placement.requested.debug):
             placement = place_on(resolve(choice.request), hardware.device)
             arranged = run.rearranged(placement, choice.recipe)
         yield arranged, choice.summary
@@ -221,22 +221,22 @@ def arrangements(
 
 
 def arranged_here(request: Request, run: PreparedRun) -> tuple[PreparedRun, Diagnostic]:
-    hardware = Hardware.of(run.placement.asked, run.placement.device)
+    hardware = Hardware.of(run.placement.requested, run.placement.device)
     return next(arrangements(request, run, hardware))
 
 
 def _holding_the_batch(job: PlannedJob) -> PlannedJob:
-    recipe = job.blueprint.recipe
+    recipe = job.spec.recipe
     if recipe.global_batch_size is None:
         origin = because(f"ranks x {MICRO_BATCH} x {GRAD_ACCUM}, as under full_shard")
         recipe = recipe.amended(GLOBAL_BATCH, job.workload.global_batch, origin)
-    return replace(job, blueprint=replace(job.blueprint, recipe=recipe))
+    return replace(job, spec=replace(job.spec, recipe=recipe))
 
 
 def _choose(request: Request, job: PlannedJob) -> AutoChoice:
     limit = job.hardware.usable
     with quiet_libraries():
-        with fake_ranks(job.blueprint.settings.num_processes):
+        with fake_ranks(job.spec.settings.num_processes):
             chooser = Chooser(request, job)
             costed = chooser.fastest(limit) or chooser.leanest()
             if chooser.fits(costed):
@@ -245,7 +245,7 @@ def _choose(request: Request, job: PlannedJob) -> AutoChoice:
 
 
 def _leaner(request: Request, job: PlannedJob, failed: float, tries_left: int) -> AutoChoice | None:
-    with quiet_libraries(), fake_ranks(job.blueprint.settings.num_processes):
+    with quiet_libraries(), fake_ranks(job.spec.settings.num_processes):
         chooser = Chooser(request, job)
         leanest = chooser.leanest()
         if leanest.peak > _WORTH_A_TRY * failed:
@@ -260,14 +260,14 @@ def _explained(request: Request, chooser: Chooser, costed: Costed, limit: float)
     candidate, reasons = costed.candidate, Reasons(chooser, costed, limit)
     entries = {key: Entry(value, because(reasons.of(key))) for key, value in candidate.said.items()}
     request = with_choices(request, entries)
-    recipe, settings, load = chooser.job.blueprint.recipe, resolve(request), candidate.load
+    recipe, settings, load = chooser.job.spec.recipe, resolve(request), candidate.load
     recipe = split_batch(recipe, settings.data_ranks)
     if not (is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM)):
         recipe = recipe.amended(MICRO_BATCH, load.batch_size, because(reasons.of(MICRO_BATCH)))
     if not is_the_users(recipe, GRAD_ACCUM):
         reason = f"the passes that make {recipe.global_batch_size:,} a step"
         recipe = recipe.amended(GRAD_ACCUM, load.passes, because(reason))
-    blocks = len(chooser.job.planner.census(candidate.settings).blocks)
+    blocks = len(chooser.job.planner.stats(candidate.settings).blocks)
     summary = (
         f"{described(candidate.settings, recipe, blocks)}. Its tensors are planned to peak at "
         f"{size(costed.peak)} a rank, of {size(chooser.job.hardware.memory)}"

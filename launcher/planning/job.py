@@ -28,13 +28,13 @@ _A_LONG_RUN = 10**6  # steps, where the data does not tell
 class PlannedJob:
     """Ask it for costs inside `fake_ranks`."""
 
-    blueprint: ModelSpec
+    spec: ModelSpec
     workload: Workload
     hardware: Hardware
 
     @cached_property
     def planner(self) -> Planner:
-        return Planner(self.blueprint, lacks_bf16=self.hardware.has_bf16 is False)
+        return Planner(self.spec, lacks_bf16=self.hardware.has_bf16 is False)
 
     def with_rows_cut_to(self, length: int) -> "PlannedJob":
         other = replace(self, workload=self.workload.cut_to(length))
@@ -46,11 +46,11 @@ class PlannedJob:
 
     def seconds(self, settings: Settings, load: Load, utilisation: float = UTILISATION[0]) -> float:
         """Of one step."""
-        blueprint, census = self.blueprint.under(settings), self.planner.census(settings)
-        return step_seconds(blueprint, census, load, self._flops, self.hardware, utilisation)
+        spec, stats = self.spec.under(settings), self.planner.stats(settings)
+        return step_seconds(spec, stats, load, self._flops, self.hardware, utilisation)
 
     def saves_by_the_clock(self, settings: Settings, load: Load) -> bool:
-        steps, minutes = self.workload.steps, self.blueprint.recipe.save_minutes
+        steps, minutes = self.workload.steps, self.spec.recipe.save_minutes
         if not (minutes and steps):
             return bool(minutes)
         return steps * self.seconds(settings, load, UTILISATION[1]) > 60 * minutes
@@ -59,9 +59,9 @@ class PlannedJob:
         self, settings: Settings, load: Load, peak: float, offloaded: int
     ) -> dict[str, int]:
         return host_memory(
-            self.blueprint.under(settings),
-            self.planner.census(settings),
-            self.planner.census(settings, of_all_ranks=True),
+            self.spec.under(settings),
+            self.planner.stats(settings),
+            self.planner.stats(settings, of_all_ranks=True),
             peak=peak,
             offloaded=offloaded,
             process=self.hardware.process,
@@ -73,13 +73,13 @@ class PlannedJob:
         return self.workload.steps or _A_LONG_RUN
 
     def _saves_by_steps(self) -> bool:
-        recipe, last = self.blueprint.recipe, self.steps
+        recipe, last = self.spec.recipe, self.steps
         return 0 < steps_between(recipe.save_steps, last) < last or recipe.load_best_model_at_end
 
     @cached_property
     def _flops(self) -> float:
-        census = self.planner.census(self.blueprint.settings, of_all_ranks=True)
-        return flops_of(self.blueprint, census, self.workload.typical)
+        stats = self.planner.stats(self.spec.settings, of_all_ranks=True)
+        return flops_of(self.spec, stats, self.workload.typical)
 
 
 class Description:
@@ -103,17 +103,17 @@ class Description:
         recipe = split_batch(self._recipe, settings.data_ranks)
         rows = global_batch(recipe, settings.data_ranks)
         if not recipe.data:
-            blueprint = ModelSpec.for_training(self._stored, recipe, settings, self._device)
-            workload = Workload.of_full_rows(rows, blueprint.max_length, recipe.max_steps)
-            return PlannedJob(blueprint, workload, self._hardware())
+            spec = ModelSpec.for_training(self._stored, recipe, settings, self._device)
+            workload = Workload.of_full_rows(rows, spec.max_length, recipe.max_steps)
+            return PlannedJob(spec, workload, self._hardware())
         self._run = self._run or prepare_run(self._task, placement, recipe, for_training=False)
         if rows not in self._workloads:
             data = replace(self._run.data, order=replace(self._run.data.order, global_batch=rows))
             if too_little := data.too_little():
                 raise LauncherError(too_little)
             self._workloads[rows] = Workload.of(replace(self._run, data=data))
-        blueprint = self._run.blueprint.under(settings, recipe)
-        return PlannedJob(blueprint, self._workloads[rows], self._hardware())
+        spec = self._run.spec.under(settings, recipe)
+        return PlannedJob(spec, self._workloads[rows], self._hardware())
 
     @cached_property
     def _stored(self) -> StoredModel:

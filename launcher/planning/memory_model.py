@@ -45,40 +45,40 @@ class Estimate:
 class Planner:
     """Use it inside `fake_ranks`."""
 
-    def __init__(self, blueprint: ModelSpec, *, lacks_bf16: bool = False) -> None:
-        self.blueprint, self._lacks_bf16 = blueprint, lacks_bf16
+    def __init__(self, spec: ModelSpec, *, lacks_bf16: bool = False) -> None:
+        self.spec, self._lacks_bf16 = spec, lacks_bf16
         self._traces: dict[Any, Trace] = {}
         self._censuses: dict[Any, ModelStats] = {}
         self._splits: set[tuple[int, int]] = set()  # that this model allows
         self._kept: dict[tuple[int, int], float] = {}
 
-    def census(self, settings: Settings, *, of_all_ranks: bool = False) -> ModelStats:
+    def stats(self, settings: Settings, *, of_all_ranks: bool = False) -> ModelStats:
         """That of one tensor rank. Building also refuses what this model cannot do."""
         tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
         key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
         if key not in self._censuses:
-            built = build_model(self.blueprint.under(settings), meta_weights)
-            check_optimizer(built.draft)
-            self._censuses[key] = ModelStats.of(built.draft, ranks)
+            built = build_model(self.spec.under(settings), meta_weights)
+            check_optimizer(built.build)
+            self._censuses[key] = ModelStats.of(built.build, ranks)
         elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
-            build_model(with_depth(self.blueprint.under(settings), 1), meta_weights)
+            build_model(with_depth(self.spec.under(settings), 1), meta_weights)
         self._splits.add((tensor, context))
         return self._censuses[key]
 
     def load(self, settings: Settings, workload: Workload, batch_size: int) -> Load:
-        packed = self.census(settings).fast_path["packed"]
+        packed = self.stats(settings).fast_path["packed"]
         return workload.load(settings.data_ranks, batch_size, packed=packed)
 
     def estimate(self, settings: Settings, load: Load | None = None) -> Estimate:
         """By default, for the recipe's passes with rows of the greatest length."""
-        blueprint, census = self.blueprint.under(settings), self.census(settings)
-        rows, passes = blueprint.recipe.batch_size, blueprint.recipe.gradient_accumulation_steps
-        load = load or Load(rows, passes, (blueprint.max_length,) * rows)
-        state, trace = state_bytes(blueprint, census), self._trace(settings, load)
+        spec, stats = self.spec.under(settings), self.stats(settings)
+        rows, passes = spec.recipe.batch_size, spec.recipe.gradient_accumulation_steps
+        load = load or Load(rows, passes, (spec.max_length,) * rows)
+        state, trace = state_bytes(spec, stats), self._trace(settings, load)
         accumulated = state["gradients"] * (load.passes > 1)
         resting, offloaded = state["parameters"] + state["optimizer"], 0
         early, late = max(trace.early_peak, trace.in_head), trace.late_peak
-        whole, sums = _unreduced(settings, census, load.passes)
+        whole, sums = _unreduced(settings, stats, load.passes)
         if settings.fsdp_offload_params:
             early, late = early - accumulated, late - state["gradients"]
             offloaded, resting, state = sum(state.values()) + sums, whole, dict.fromkeys(state, 0)
@@ -89,7 +89,7 @@ class Planner:
         if whole:
             state["gradients"] = whole + sums * (not settings.fsdp_offload_params)
         memory = state | {
-            "gathered_units": gathered_bytes(settings, census),
+            "gathered_units": gathered_bytes(settings, stats),
             "activations": int(trace.activations),
             "loss": int(trace.in_head - trace.before_head),
         }
@@ -102,9 +102,9 @@ class Planner:
         longest = load.lengths[0] if self._stores_scores(settings) else 0
         if (key := (settings.parallelism_config_tp_size, longest)) not in self._kept:
             plain = replace(settings, fsdp_activation_checkpointing=False)
-            blueprint = with_depth(self.blueprint.under(plain), _BLOCKS_TO_CALIBRATE)
+            spec = with_depth(self.spec.under(plain), _BLOCKS_TO_CALIBRATE)
             tokens = load.lengths[0] / settings.parallelism_config_cp_size
-            kept = self._trace_step(blueprint, load.lengths[:1], passes=0).activations
+            kept = self._trace_step(spec, load.lengths[:1], passes=0).activations
             self._kept[key] = kept / tokens / _BLOCKS_TO_CALIBRATE
         return self._kept[key]
 
@@ -112,10 +112,10 @@ class Planner:
         """Whether attention has only its math kernel, which keeps a score for each pair."""
         return self._lacks_bf16 and settings.compute_dtype == "bf16"
 
-    def _trace_step(self, blueprint: ModelSpec, lengths: tuple[int, ...], passes: int) -> Trace:
-        stores_scores = self._stores_scores(blueprint.settings)
+    def _trace_step(self, spec: ModelSpec, lengths: tuple[int, ...], passes: int) -> Trace:
+        stores_scores = self._stores_scores(spec.settings)
         with sdpa_kernel(SDPBackend.MATH) if stores_scores else nullcontext():
-            return trace_step(blueprint, lengths, passes)
+            return trace_step(spec, lengths, passes)
 
     def _trace(self, settings: Settings, load: Load) -> Trace:
         # The first pass and the last. One between differs only where unreduced sums are kept.
@@ -127,10 +127,10 @@ class Planner:
 
     def _extrapolate(self, settings: Settings, load: Load) -> Trace:
         def at(depth: int, how: Settings) -> Trace:
-            blueprint = with_depth(self.blueprint.under(how), depth)
-            return self._trace_step(blueprint, load.lengths, load.passes)
+            spec = with_depth(self.spec.under(how), depth)
+            return self._trace_step(spec, load.lengths, load.passes)
 
-        depth = len(self.census(settings).blocks)
+        depth = len(self.stats(settings).blocks)
         ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)
         shallow = ahead + 2  # deep enough for a block with neighbours on both sides
         if depth <= shallow + 1:
@@ -142,9 +142,9 @@ class Planner:
         return at(shallow, every).extended(at(shallow + 1, every), depth - shallow)
 
 
-def gathered_bytes(settings: Settings, census: ModelStats) -> int:
+def gathered_bytes(settings: Settings, stats: ModelStats) -> int:
     """The most that is held of units in their unsharded form."""
-    total, blocks = census.elements, census.blocks
+    total, blocks = stats.elements, stats.blocks
     # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
     strategy = settings.effective_strategy if settings.is_fsdp1 else settings.fsdp_sharding_strategy
     if strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
@@ -156,13 +156,13 @@ def gathered_bytes(settings: Settings, census: ModelStats) -> int:
     return total * DTYPES[settings.compute_dtype].itemsize
 
 
-def _unreduced(settings: Settings, census: ModelStats, passes: int) -> tuple[int, int]:
+def _unreduced(settings: Settings, stats: ModelStats, passes: int) -> tuple[int, int]:
     """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
     is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
     if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):
         return 0, 0
     has_sums = passes > 2 and settings.mixed_precision != "no"
-    return census.trained * DTYPES[settings.compute_dtype].itemsize, 4 * census.trained * has_sums
+    return stats.trained * DTYPES[settings.compute_dtype].itemsize, 4 * stats.trained * has_sums
 
 
 @dataclass(frozen=True)
@@ -177,18 +177,18 @@ class Sketch:
 
     @classmethod
     def of(cls, planner: Planner, settings: Settings, load: Load) -> Self:
-        blueprint, census = planner.blueprint.under(settings), planner.census(settings)
-        state, offloaded = state_bytes(blueprint, census), 0
+        spec, stats = planner.spec.under(settings), planner.stats(settings)
+        state, offloaded = state_bytes(spec, stats), 0
         if settings.fsdp_offload_params:
             state, offloaded = dict.fromkeys(state, 0), sum(state.values())
-        held = sum(state.values()) + gathered_bytes(settings, census)
+        held = sum(state.values()) + gathered_bytes(settings, stats)
         tokens = load.tokens / settings.parallelism_config_cp_size
-        width = blueprint.stored.config.get_text_config().hidden_size
+        width = spec.stored.config.get_text_config().hidden_size
         return cls(
-            blocks=len(census.blocks),
+            blocks=len(stats.blocks),
             before_activations=held - state["gradients"] * (load.passes == 1),
             at_the_end=held if settings.fsdp_sharding_strategy.reshards else 0,
-            loss=_of_the_loss(blueprint, census, tokens),
+            loss=_of_the_loss(spec, stats, tokens),
             kept=tokens * planner.kept_for_a_token(settings, load),
             block_input=tokens * width * DTYPES[settings.compute_dtype].itemsize,
             offloaded=offloaded,
@@ -205,18 +205,18 @@ class Sketch:
         return self.before_activations + recomputed * self.block_input + at_the_most
 
 
-def _of_the_loss(blueprint: ModelSpec, census: ModelStats, tokens: float) -> float:
-    logits, size = tokens * census.vocabulary, DTYPES[blueprint.settings.compute_dtype].itemsize
-    if not census.fast_path["chunked_loss"]:
+def _of_the_loss(spec: ModelSpec, stats: ModelStats, tokens: float) -> float:
+    logits, size = tokens * stats.vocabulary, DTYPES[spec.settings.compute_dtype].itemsize
+    if not stats.fast_path["chunked_loss"]:
         return logits * (size + 8)
-    gradient = 0 if blueprint.recipe.lora_rank else 4 * census.head
-    rows = min(tokens, chunk_rows(census.vocabulary, blueprint.device))
-    return gradient + rows * census.vocabulary * BYTES_A_LOGIT
+    gradient = 0 if spec.recipe.lora_rank else 4 * stats.head
+    rows = min(tokens, chunk_rows(stats.vocabulary, spec.device))
+    return gradient + rows * stats.vocabulary * BYTES_A_LOGIT
 
 
 def host_memory(
-    blueprint: ModelSpec,
-    census: ModelStats,
+    spec: ModelSpec,
+    stats: ModelStats,
     whole: ModelStats,
     *,
     peak: float,
@@ -226,16 +226,16 @@ def host_memory(
 ) -> dict[str, int]:
     """In parts that add up, for machine 0, which needs the most.
 
-    `census` is that of one tensor rank, and `peak` that of a rank's tensors in a step. `process`
+    `stats` is that of one tensor rank, and `peak` that of a rank's tensors in a step. `process`
     is what a rank holds before it has a model.
     """
-    settings, recipe = blueprint.settings, blueprint.recipe
-    ranks, on_cpus = settings.ranks_per_machine, blueprint.device == "cpu"
-    state = state_bytes(blueprint, census)
-    rounding = _lost_to_rounding(blueprint, census) if offloaded and not on_cpus else 0
+    settings, recipe = spec.settings, spec.recipe
+    ranks, on_cpus = settings.ranks_per_machine, spec.device == "cpu"
+    state = state_bytes(spec, stats)
+    rounding = _lost_to_rounding(spec, stats) if offloaded and not on_cpus else 0
     stepping = ranks * (peak * on_cpus + offloaded)
     resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
-    copies: float = checkpoint_bytes(blueprint, whole)
+    copies: float = checkpoint_bytes(spec, whole)
     is_sharded = settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
     if is_sharded:  # of each shard one, which stays while the next steps run
         copies *= min(ranks / (settings.num_processes // settings.mesh.replicas), 1)
@@ -254,18 +254,18 @@ def host_memory(
     }
 
 
-def _lost_to_rounding(blueprint: ModelSpec, census: ModelStats) -> int:
+def _lost_to_rounding(spec: ModelSpec, stats: ModelStats) -> int:
     """Returns one rank's loss on its offloaded weights and gradients. Moments are not pinned."""
-    settings, itemsize = blueprint.settings, DTYPES[blueprint.recipe.param_dtype].itemsize
+    settings, itemsize = spec.settings, DTYPES[spec.recipe.param_dtype].itemsize
     blocks: Counter[float] = Counter()  # by their bytes before sharding
     if settings.is_fsdp1:  # it pins a unit whole, and a gradient for it even if it is frozen
-        units = census.blocks if settings.fsdp_auto_wrap_policy != "NO_WRAP" else ()
-        an_element = (census.frozen_bytes + itemsize * census.trained) / census.elements
-        for elements in (*units, census.elements - sum(units)):
+        units = stats.blocks if settings.fsdp_auto_wrap_policy != "NO_WRAP" else ()
+        an_element = (stats.frozen_bytes + itemsize * stats.trained) / stats.elements
+        for elements in (*units, stats.elements - sum(units)):
             blocks[elements * an_element] += 2
     else:
-        blocks.update(census.frozen_tensors)
-        for elements, count in census.trained_tensors.items():
+        blocks.update(stats.frozen_tensors)
+        for elements, count in stats.trained_tensors.items():
             blocks[elements * itemsize] += 2 * count
     return sum(
         count * bytes_lost_to_rounding(math.ceil(size / settings.mesh.shards), settings)

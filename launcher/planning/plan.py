@@ -85,7 +85,7 @@ def make_plan(
     job, hardware = shown.job, shown.job.hardware
     with fake_ranks(shown.asked.num_processes):
         shown.row["largest_batch_size"] = largest_batch(job, shown.estimate)
-        parameters = job.planner.census(job.blueprint.settings, of_all_ranks=True).parameters
+        parameters = job.planner.stats(job.spec.settings, of_all_ranks=True).parameters
     figures = {
         "parameters": parameters,
         "device": hardware.device,
@@ -124,7 +124,7 @@ class _Planned:
 
 
 def _plan(request: Request, job: PlannedJob) -> _Planned:
-    recipe, summary = job.blueprint.recipe, None
+    recipe, summary = job.spec.recipe, None
     if request.is_auto:
         choice = choose(request, job)
         request, recipe, summary = choice.request, choice.recipe, choice.summary.message
@@ -136,14 +136,14 @@ def _plan(request: Request, job: PlannedJob) -> _Planned:
 
 def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
     settings, load = estimate.settings, estimate.load
-    blueprint, hardware, steps = job.blueprint.under(settings), job.hardware, job.workload.steps
-    recipe = blueprint.recipe
-    whole = job.planner.census(settings, of_all_ranks=True)
-    traffic = traffic_of(blueprint, job.planner.census(settings), load)
+    spec, hardware, steps = job.spec.under(settings), job.hardware, job.workload.steps
+    recipe = spec.recipe
+    whole = job.planner.stats(settings, of_all_ranks=True)
+    traffic = traffic_of(spec, job.planner.stats(settings), load)
     host = job.host_memory(settings, load, estimate.peak, estimate.offloaded)
     by_the_clock = job.saves_by_the_clock(settings, load)
     kept = most_new_at_once(recipe, range(job.steps), 0, by_the_clock=by_the_clock)
-    disk = DiskNeed.of(blueprint, whole, kept)
+    disk = DiskNeed.of(spec, whole, kept)
     gathers = settings.fsdp_state_dict_type == "FULL_STATE_DICT"
     seconds = [job.seconds(settings, load, each) for each in UTILISATION]
     return {

@@ -72,7 +72,7 @@ class Candidates:
 
     def recomputations(self) -> list[Said]:
         """From none to all."""
-        blocks = len(self._job.planner.census(self._job.blueprint.settings).blocks)
+        blocks = len(self._job.planner.stats(self._job.spec.settings).blocks)
         shares = {math.ceil(blocks * n / _SHARES): n / _SHARES for n in range(1, _SHARES + 1)}
         some = [{RECOMPUTES: True, RECOMPUTED_SHARE: share} for share in shares.values()]
         return self._allowed([{RECOMPUTES: False}, *some], RECOMPUTES)
@@ -103,7 +103,7 @@ class Candidates:
     def _sizes(self, key: str, ranks: int) -> list[int]:
         if not self._is_open(key):
             return [getattr(self._start, key)]
-        heads = self._job.blueprint.stored.config.get_text_config().num_attention_heads
+        heads = self._job.spec.stored.config.get_text_config().num_attention_heads
         return [size for size in range(1, heads + 1) if not (ranks % size or heads % size)]
 
     def _shard_groups(self, ranks: int) -> list[int]:
@@ -114,7 +114,7 @@ class Candidates:
 
     def _batch_sizes(self, settings: Settings) -> list[int]:
         """For 1, 2, 3, 4, 6, 8, 12 ... passes."""
-        recipe = split_batch(self._job.blueprint.recipe, settings.data_ranks)
+        recipe = split_batch(self._job.spec.recipe, settings.data_ranks)
         if is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM):
             return [recipe.batch_size]
         own = math.ceil(self._job.workload.global_batch / settings.data_ranks)
@@ -137,7 +137,7 @@ class Candidates:
         except LauncherError:
             return None
         is_whole = all(getattr(asked, key) == value for key, value in (self._users | said).items())
-        if not is_whole or check_trainable(asked, self._job.blueprint.recipe):
+        if not is_whole or check_trainable(asked, self._job.spec.recipe):
             return None
         return place_on(asked, self._job.hardware.device).settings
 

@@ -25,16 +25,16 @@ class Traffic(NamedTuple):
     scattered: int
 
 
-def traffic_of(blueprint: ModelSpec, census: ModelStats, load: Load) -> Traffic:
-    settings, passes = blueprint.settings, load.passes
+def traffic_of(spec: ModelSpec, stats: ModelStats, load: Load) -> Traffic:
+    settings, passes = spec.settings, load.passes
     replicas, shards = settings.mesh
     if settings.effective_strategy.reshards:
-        gathered = passes * (census.elements + sum(census.blocks))
+        gathered = passes * (stats.elements + sum(stats.blocks))
     else:
-        gathered = census.elements * (1 if settings.fsdp_version == 2 else passes)
+        gathered = stats.elements * (1 if settings.fsdp_version == 2 else passes)
     weights = gathered * DTYPES[settings.compute_dtype].itemsize
-    gradients = census.trained * DTYPES[settings.reduce_dtype].itemsize
-    activations = _of_activations(blueprint, len(census.blocks), load)
+    gradients = stats.trained * DTYPES[settings.reduce_dtype].itemsize
+    activations = _of_activations(spec, len(stats.blocks), load)
     within = (weights + passes * gradients) * (shards - 1) // shards + activations
     across = 2 * gradients // shards * (replicas - 1) // replicas
     group = shards * settings.parallelism_config_tp_size
@@ -43,13 +43,13 @@ def traffic_of(blueprint: ModelSpec, census: ModelStats, load: Load) -> Traffic:
     return Traffic(within + across, crossing * (settings.num_machines > 1), activations, scattered)
 
 
-def _of_activations(blueprint: ModelSpec, blocks: int, load: Load) -> int:
+def _of_activations(spec: ModelSpec, blocks: int, load: Load) -> int:
     """Tensor ranks reduce a block's two outputs, and context ranks trade its attention's."""
-    settings = blueprint.settings
+    settings = spec.settings
     tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
     if tensor * context == 1:
         return 0
-    config = blueprint.stored.config.get_text_config()
+    config = spec.stored.config.get_text_config()
     tokens = load.passes * load.tokens // context
     hidden = tokens * config.hidden_size * DTYPES[settings.compute_dtype].itemsize
     shared = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -79,22 +79,22 @@ SPEEDS = {
 
 
 def step_seconds(
-    blueprint: ModelSpec,
-    census: ModelStats,
+    spec: ModelSpec,
+    stats: ModelStats,
     load: Load,
     flops: float,
     hardware: Hardware,
     utilisation: float = UTILISATION[0],
 ) -> float:
-    """`flops` are those of the whole step, and `census` is that of one tensor rank."""
-    settings, speeds, blocks = blueprint.settings, SPEEDS[hardware.device], len(census.blocks)
+    """`flops` are those of the whole step, and `stats` is that of one tensor rank."""
+    settings, speeds, blocks = spec.settings, SPEEDS[hardware.device], len(stats.blocks)
     again = 1 + settings.recomputed(blocks) / blocks / 3  # a forward pass is a third of the work
     computing = flops * load.waste / settings.num_processes / (utilisation * hardware.flops)
     computing = again * (computing + load.passes * blocks * speeds.seconds_a_block)
     if settings.data_ranks < settings.num_processes:
         computing *= _SPLIT_LAYERS_SLOW_BY
 
-    traffic = traffic_of(blueprint, census, load)
+    traffic = traffic_of(spec, stats, load)
     near = traffic.sent - traffic.between_machines + traffic.scattered * speeds.scatters_twice
     sending = near / speeds.within_a_machine + traffic.between_machines / speeds.between_machines
     can_hide = sending * (1 - traffic.of_activations / max(traffic.sent, 1))
@@ -102,9 +102,9 @@ def step_seconds(
 
     shards, size = settings.mesh.shards, DTYPES[settings.compute_dtype].itemsize
     gathers = 2 * load.passes if settings.fsdp_sharding_strategy.reshards else 1
-    seconds += gathers * census.elements * size / speeds.memory  # copies, even on one rank
-    update = _BYTES_OF_AN_UPDATE * census.trained / shards
+    seconds += gathers * stats.elements * size / speeds.memory  # copies, even on one rank
+    update = _BYTES_OF_AN_UPDATE * stats.trained / shards
     if not settings.fsdp_offload_params:
         return seconds + update / speeds.memory
-    moved = (gathers * census.frozen_bytes + (gathers + load.passes) * 4 * census.trained) / shards
+    moved = (gathers * stats.frozen_bytes + (gathers + load.passes) * 4 * stats.trained) / shards
     return seconds + moved / _OFFLOAD_BYTES_A_SECOND + update / _HOST_BYTES_A_SECOND

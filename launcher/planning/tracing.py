@@ -64,22 +64,22 @@ def fake_ranks(count: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def with_depth(blueprint: ModelSpec, blocks: int) -> ModelSpec:
-    config = deepcopy(blueprint.stored.config)
+def with_depth(spec: ModelSpec, blocks: int) -> ModelSpec:
+    config = deepcopy(spec.stored.config)
     text = config.get_text_config()
     text.num_hidden_layers = blocks
     if vars(text).get("layer_types"):
         text.layer_types = text.layer_types[:blocks]
-    return replace(blueprint, stored=replace(blueprint.stored, config=config, adapter=None))
+    return replace(spec, stored=replace(spec.stored, config=config, adapter=None))
 
 
-def trace_step(blueprint: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
-    """The fake tensors lie on the CPU. The blueprint's device is the one whose chunks count.
+def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
+    """The fake tensors lie on the CPU. The spec's device is the one whose chunks count.
 
     With no passes it runs only as far as the head, which gives the activations.
     """
     settings = replace(
-        blueprint.settings,
+        spec.settings,
         fsdp_cpu_ram_efficient_loading=False,
         fsdp_sync_module_states=False,
         fsdp_offload_params=False,
@@ -95,36 +95,36 @@ def trace_step(blueprint: ModelSpec, lengths: Sequence[int], passes: int) -> Tra
     )
     alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
     with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
-        built = build_model(replace(blueprint, settings=settings), _fake_weights)
-        watch = _PhaseTracker(built.draft.base, ends_at_the_head=not passes)
+        built = build_model(replace(spec, settings=settings), _fake_weights)
+        watch = _PhaseTracker(built.build.base, ends_at_the_head=not passes)
         with patch.object(torch, "chunk", _first_chunk_for_all):
-            learner = Trainer(built, accelerator)
-        batches = batches_of(learner, lengths, passes or 1)
-        with watch.following(batches[0].inputs["input_ids"]), _told_plainly(blueprint):
-            learner.accumulate(batches, 1)
+            trainer = Trainer(built, accelerator)
+        batches = batches_of(trainer, lengths, passes or 1)
+        with watch.following(batches[0].inputs["input_ids"]), _told_plainly(spec):
+            trainer.accumulate(batches, 1)
     peaks = (watch.peaks[phase] for phase in ("head", "early", "late"))
     return Trace(watch.activations, watch.before_head, *peaks)
 
 
 @contextmanager
-def _told_plainly(blueprint: ModelSpec) -> Iterator[None]:
+def _told_plainly(spec: ModelSpec) -> Iterator[None]:
     try:
         with suppress(_AtTheHead):
             yield
     except (RuntimeError, NotImplementedError) as failure:  # as when shapes depend on values
         cause = str(failure).partition("\n")[0]
-        message = f"{blueprint.stored.name} cannot be traced without real values: {cause}"
+        message = f"{spec.stored.name} cannot be traced without real values: {cause}"
         hint = "train with a fixed --profile; `launcher compare` measures them"
         raise LauncherError.of("cannot-work", message, hint=hint) from None
 
 
-def batches_of(learner: Trainer, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
+def batches_of(trainer: Trainer, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
     """Each with rows of these lengths, in which every token is trained."""
     rows = [
         (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))
         for length in lengths
     ]
-    return [collate(rows, learner.feed.shaping) for _ in range(passes)]
+    return [collate(rows, trainer.feed.config) for _ in range(passes)]
 
 
 def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
@@ -132,11 +132,11 @@ def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> lis
     return [tensor.narrow(dim, 0, math.ceil(tensor.shape[dim] / chunks))] * chunks
 
 
-def _fake_weights(blueprint: ModelSpec) -> BaseModel:
+def _fake_weights(spec: ModelSpec) -> BaseModel:
     with no_init_weights():
-        model = blueprint.stored.random_model(blueprint.dtype)
+        model = spec.stored.random_model(spec.dtype)
     model.tie_weights()
-    if blueprint.device == "cuda":
+    if spec.device == "cuda":
         _drop_attention_dropout(model)
     return BaseModel(model, has_values=False)
 
@@ -241,30 +241,30 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
             yield each.untyped_storage()
 
 
-def peak_of_a_step(learner: Trainer) -> int:
+def peak_of_a_step(trainer: Trainer) -> int:
     """In bytes, on rows of the greatest length, once the optimizer has its state."""
-    lengths = [learner.feed.shaping.max_length] * learner.recipe.batch_size
-    batches = batches_of(learner, lengths, learner.recipe.gradient_accumulation_steps)
-    labels = sum(len(batch.targets) for batch in batches) * learner.roles.data_size
+    lengths = [trainer.feed.config.max_length] * trainer.recipe.batch_size
+    batches = batches_of(trainer, lengths, trainer.recipe.gradient_accumulation_steps)
+    labels = sum(len(batch.targets) for batch in batches) * trainer.dims.data_size
     for _ in range(20):  # fp16 skips steps until its loss scale has settled
-        if not learner.step(batches, labels, rate=0.0).is_skipped:
+        if not trainer.step(batches, labels, rate=0.0).is_skipped:
             break
-    if learner.accelerator.device.type == "cuda":
+    if trainer.accelerator.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        learner.step(batches, labels, rate=0.0)
+        trainer.step(batches, labels, rate=0.0)
         return torch.cuda.max_memory_allocated()
-    with tracking(learner) as peak:
-        learner.step(batches, labels, rate=0.0)
+    with tracking(trainer) as peak:
+        trainer.step(batches, labels, rate=0.0)
     return peak()
 
 
 @contextmanager
-def tracking(learner: Trainer) -> Iterator[Callable[[], int]]:
-    """Yields what tells the peak of all the learner's tensors, on CPUs."""
+def tracking(trainer: Trainer) -> Iterator[Callable[[], int]]:
+    """Yields what tells the peak of all the trainer's tensors, on CPUs."""
     tracker = MemTracker()
     # Its hooks allow one pass only.
     tracker._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
-    weights = (parameter.detach() for parameter in learner.model.parameters())
-    tracker.track_external(*weights, learner.optimizer)
+    weights = (parameter.detach() for parameter in trainer.model.parameters())
+    tracker.track_external(*weights, trainer.optimizer)
     with tracker:
         yield lambda: sum(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())

@@ -1,10 +1,10 @@
 """Running a user's own script under the settings.
 
 runner               runs it as `__main__`, with the hooks installed as it imports those libraries
-session              what the script has said so far, and what has been prepared
+context              what the script has said so far, and what has been prepared
 accelerate_hooks     reads its plugin and `Accelerator` arguments, and hands it our accelerator
 trainer_hooks        reads its `TrainingArguments`, and keeps Trainer's defaults out
-supervision          its training as a run: the folder, stop signals and the watch
+supervision          its training as a run: the folder, stop signals and the watchdog
 health               ends a run whose weights are not finite, or whose steps all overflow
 job                  what it trains, to compare with what a checkpoint was trained with
 earlier_run          moves aside what a new start would write over

@@ -141,7 +141,7 @@ def _origin(owner: str, argument: str = "") -> Origin:
     return Origin(Source.SCRIPT, f"{owner}({argument}=...)" if argument else f"{owner}()")
 
 
-def install(session: ScriptContext, accelerate: Any) -> None:
+def install(context: ScriptContext, accelerate: Any) -> None:
     def make_plugin(original: Any, plugin: Any, args: Any, kwargs: Any) -> None:
         """Notes what was passed, and fills the plugin with what wins, instead of with defaults."""
         if is_building_a_plugin():
@@ -149,7 +149,7 @@ def install(session: ScriptContext, accelerate: Any) -> None:
         else:
             said = inspect.signature(original).bind(*args, **kwargs).arguments
             read_plugin(layer := script_layer(), said)
-            vars(plugin).update(vars(build_plugin(session.placement(layer))))
+            vars(plugin).update(vars(build_plugin(context.placement(layer))))
             plugin.as_constructed = said, _fields_of(plugin)
 
     def make_state(original: Any, state: Any, args: Any, kwargs: Any) -> None:
@@ -157,7 +157,7 @@ def install(session: ScriptContext, accelerate: Any) -> None:
         if PartialState._shared_state:
             original(*args, **kwargs)
             return
-        placement = session.placement()
+        placement = context.placement()
         init_distributed(placement.settings, placement.device)
         original(**kwargs | {"cpu": placement.device == "cpu"})
 
@@ -168,22 +168,22 @@ def install(session: ScriptContext, accelerate: Any) -> None:
             arguments = _ACCELERATOR_SIGNATURE.bind(*args, **kwargs).arguments
             layer = script_layer()
             if plugin := arguments.pop("fsdp_plugin", None):
-                session.plugin_objects = read_plugin(layer, _arguments_of(plugin))
+                context.plugin_objects = read_plugin(layer, _arguments_of(plugin))
             read_accelerator_arguments(layer, arguments)
             if layer.entries or layer.diagnostics:
-                session.hear("accelerator", layer)
-            placement = session.placement()
-            session.tell(placement.asked.diagnostics)
+                context.hear("accelerator", layer)
+            placement = context.placement()
+            context.tell(placement.requested.diagnostics)
             objects = {}
             if placement.settings.use_fsdp:
                 objects = objects_for(
-                    placement.asked, build_plugin(placement), session.plugin_objects
+                    placement.requested, build_plugin(placement), context.plugin_objects
                 )
             super().__init__(placement, objects, **arguments)
-            if not session.accelerators:
-                check_ranks_agree(placement.asked)
-                check_machines_agree(placement.asked, {}, {})
-            session.accelerators.append(self)
+            if not context.accelerators:
+                check_ranks_agree(placement.requested)
+                check_machines_agree(placement.requested, {}, {})
+            context.accelerators.append(self)
 
         def prepare_model(
             self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False

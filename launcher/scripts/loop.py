@@ -49,20 +49,20 @@ _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 def supervised_loop(
     accelerator: ShardingAccelerator, output_dir: Path, keep: int, parts: dict[str, Any]
 ) -> Iterator["Resumable"]:
-    session = runner.current
+    context = runner.current
     with ExitStack() as stack:
-        if session:
-            folder, stage = session.run_in(output_dir)
+        if context:
+            folder, stage = context.run_in(output_dir)
         else:
             folder, stage = stack.enter_context(script_folder(output_dir)), 0
         if problem := unshared(folder):
             raise LauncherError(problem)
         shared = (
-            (session.save_minutes, session.interruptions) if session else (0.0, Interruptions())
+            (context.save_minutes, context.interruptions) if context else (0.0, Interruptions())
         )
         run = Supervision(folder, accelerator, *shared)
         source = model_source(accelerator.unwrap_model(parts["model"]))
-        started = session.started if session else time.time()
+        started = context.started if context else time.time()
         earlier = EarlierRun(output_dir.resolve(), folder, source, started)
         loop = Resumable(accelerator, run, keep, parts, earlier, stage)
         with run.running():
@@ -70,8 +70,8 @@ def supervised_loop(
                 yield loop
             loop.check_the_end()
         run.exit_if_stopped(loop.saved_step)
-        if session and not loop.has_saved_its_end:  # a stop signal waits for the script's own save
-            session.ending.enter_context(session.interruptions.caught())
+        if context and not loop.has_saved_its_end:  # a stop signal waits for the script's own save
+            context.ending.enter_context(context.interruptions.caught())
 
 
 class Resumable:
@@ -108,7 +108,7 @@ class Resumable:
                 "optimizer": OptimizerState(model, self._optimizer),
             },
             {"list of parts": sorted(self._others)},
-            run.watch,
+            run.watchdog,
             sharded=accelerator.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
             keep=keep,
         )
@@ -142,7 +142,7 @@ class Resumable:
         self._begin_afresh()
         self._untrained = None
         if not self._accelerator.sync_gradients:
-            self._run.watch.beat()
+            self._run.watchdog.beat()
             return False
         self._run.health.check(self._model, None)
         self._is_due, self.has_saved_its_end = self._run.after_step(), False
@@ -191,7 +191,7 @@ class Resumable:
 
     def _describe(self, accelerator: ShardingAccelerator) -> JobDescription:
         job = describe(accelerator.unwrap_model(self._model), self._earlier.output_dir)
-        precision = {"mixed_precision": accelerator.placement.asked.mixed_precision}
+        precision = {"mixed_precision": accelerator.placement.requested.mixed_precision}
         return job | {"arguments": precision | self._asked[0]}
 
     def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:

@@ -97,18 +97,18 @@ class Script:
 def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank: bool) -> int:
     resumes = script.resumes or resolve(request).max_restarts > 0
     global current
-    current = session = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
+    current = context = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
     export({})
     for library, hook in _HOOKS.items():
-        register_post_import_hook(partial(_install, session, *hook), library)
+        register_post_import_hook(partial(_install, context, *hook), library)
     sys.argv = [script.target, *script.arguments]
     sys.path[0] = str(Path.cwd() if script.is_module else Path(script.target).resolve().parent)
-    with session.ending:
+    with context.ending:
         _run(script)
-        _require_a_verified_model(script, session)
-    if (script.resumes or script.save_minutes) and not session.runs:
+        _require_a_verified_model(script, context)
+    if (script.resumes or script.save_minutes) and not context.runs:
         message = "--resume and --save_minutes act only through Trainer or launcher.resumable"
-        session.tell((warning("no-effect", message),))
+        context.tell((warning("no-effect", message),))
     return 0
 
 
@@ -123,12 +123,12 @@ def _run(script: Script) -> None:
             raise
 
 
-def _install(session: ScriptContext, module: str, function: str, library: Any) -> None:
-    getattr(import_module(f"launcher.scripts.{module}"), function)(session, library)
+def _install(context: ScriptContext, module: str, function: str, library: Any) -> None:
+    getattr(import_module(f"launcher.scripts.{module}"), function)(context, library)
 
 
-def _require_a_verified_model(script: Script, session: ScriptContext) -> None:
-    verdicts = [verdict for accelerator in session.accelerators for verdict in accelerator.verdicts]
+def _require_a_verified_model(script: Script, context: ScriptContext) -> None:
+    verdicts = [verdict for accelerator in context.accelerators for verdict in accelerator.verdicts]
     if not verdicts:
         missed = "preparing a model, so the settings"
         hint = "they apply in Trainer.train() and Accelerator.prepare()"
@@ -139,7 +139,7 @@ def _require_a_verified_model(script: Script, session: ScriptContext) -> None:
         return
     message = f"{script.target} ended without {missed} applied to nothing"
     found = error("nothing-prepared", message, hint=f"{hint}; --verify warn lets it pass")
-    session.tell(enforce(session.placement().asked, found))
+    context.tell(enforce(context.placement().requested, found))
 
 
 def launch_script(script: Script, request: Request) -> int:
@@ -148,10 +148,10 @@ def launch_script(script: Script, request: Request) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         pointer = Path(scratch, "run")  # only the script knows its output_dir
         main = partial(_run_rank, script, request, pointer)
-        work = Work(main, placement.asked, placement.device, partial(_folder, pointer))
+        work = Work(main, placement.requested, placement.device, partial(_folder, pointer))
         if ranks_are_running():
             return run_as_anothers_rank(work)
-        with rendezvous(placement.asked) as point:
+        with rendezvous(placement.requested) as point:
             return start_ranks(work, point).status
 
 

@@ -180,7 +180,7 @@ class Supervision:
     ) -> None:
         self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
         self._log = folder.log(dist.get_rank())
-        self.watch = Watchdog(self._log, accelerator.settings.hang_timeout)
+        self.watchdog = Watchdog(self._log, accelerator.settings.hang_timeout)
         self.health = Health(accelerator.scaler)
         self.signal = 0  # once all ranks have agreed on it
         self._interruptions, self._row = interruptions, dict[str, Any]()
@@ -190,7 +190,7 @@ class Supervision:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._interruptions.caught(), self.watch, self.health.counting_overflows():
+        with self._interruptions.caught(), self.watchdog, self.health.counting_overflows():
             try:
                 yield
             except RunError as raised:  # the script may catch it, and still end with status 0
@@ -213,7 +213,7 @@ class Supervision:
             self.folder.keep_history(step, of=self.folder)
         self._interruptions.catch_again()
         self._last_step = time.monotonic()
-        self.watch.beat()
+        self.watchdog.beat()
 
     def after_step(self) -> bool:
         """Whether a signal or the clock calls for a save. All ranks answer alike."""
@@ -225,12 +225,12 @@ class Supervision:
         seconds, self._last_step = time.monotonic() - self._last_step, time.monotonic()
         self.signal = int(max(signals))
         self._measured = {"step_seconds": seconds, "peak_memory_bytes": int(max(peaks))}
-        self.watch.beat(seconds)
+        self.watchdog.beat(seconds)
         return bool(self.signal or any(due))
 
     def has_waited_too_long(self) -> bool:
         """Whether an evaluation has kept a stop signal waiting. All ranks answer alike."""
-        self.watch.beat()
+        self.watchdog.beat()
         if self._interruptions.signal:
             self._signal_seen = min(self._signal_seen, time.monotonic())
         patience = min(_SECONDS_FOR_AN_EVALUATION, self._accelerator.settings.grace_period / 10)

@@ -48,10 +48,10 @@ class UnsavedEnd(TrainerCallback):
     """
 
     def __init__(
-        self, session: ScriptContext, trainer: Any, save_and_stop: Callable[[int], None]
+        self, context: ScriptContext, trainer: Any, save_and_stop: Callable[[int], None]
     ) -> None:
-        self._interruptions, self._save_and_stop = session.interruptions, save_and_stop
-        self._holding = session.ending.enter_context(ExitStack())
+        self._interruptions, self._save_and_stop = context.interruptions, save_and_stop
+        self._holding = context.ending.enter_context(ExitStack())
         self._holding.enter_context(self._interruptions.caught())
         trainer.add_callback(self)
         trainer.save_model = partial(self._save_model, trainer.save_model)
@@ -69,30 +69,30 @@ class UnsavedEnd(TrainerCallback):
 
 
 def train_supervised(
-    session: ScriptContext, trainer: Any, train: Callable[..., Any], given: dict[str, Any]
+    context: ScriptContext, trainer: Any, train: Callable[..., Any], given: dict[str, Any]
 ) -> Any:
     """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
     trainer.remove_callback(UnsavedEnd)
-    folder, stage = session.run_in(Path(trainer.args.output_dir))
-    refuse_what_cannot_resume(trainer, resumes_there_again=session.resumes and stage > 0)
+    folder, stage = context.run_in(Path(trainer.args.output_dir))
+    refuse_what_cannot_resume(trainer, resumes_there_again=context.resumes and stage > 0)
     if problem := unshared(folder):
-        if session.resumes or session.save_minutes:
+        if context.resumes or context.save_minutes:
             raise LauncherError(problem)
         hint = "so a stop signal will not save, and checkpoints are not sealed"
-        session.tell((replace(problem, severity="warning", hint=hint),))
+        context.tell((replace(problem, severity="warning", hint=hint),))
         health = Health(trainer.accelerator.scaler)
         if given.get("resume_from_checkpoint"):
             health.go_on_from({})
         with _calling(trainer, HealthCallback(health)), health.counting_overflows():
             return train(**given)
 
-    start = find_start(session, trainer, given.get("resume_from_checkpoint"), folder, stage)
-    keeper = CheckpointCallback(session, trainer, start, given.get("ignore_keys_for_eval"))
+    start = find_start(context, trainer, given.get("resume_from_checkpoint"), folder, stage)
+    keeper = CheckpointCallback(context, trainer, start, given.get("ignore_keys_for_eval"))
     path = str(start.checkpoint.path) if start.checkpoint else None
     with keeper.supervising():
         result = train(**given | {"resume_from_checkpoint": path})
     if not keeper.has_saved_the_result:
-        UnsavedEnd(session, trainer, keeper.stop_after_training)
+        UnsavedEnd(context, trainer, keeper.stop_after_training)
     return result
 
 
@@ -126,9 +126,9 @@ class CheckpointCallback(TrainerCallback):
     run: Supervision
 
     def __init__(
-        self, session: ScriptContext, trainer: Any, start: Start, ignore_keys: Any
+        self, context: ScriptContext, trainer: Any, start: Start, ignore_keys: Any
     ) -> None:
-        self.session, self.trainer, self.start = session, trainer, start
+        self.context, self.trainer, self.start = context, trainer, start
         self._ignore_keys = ignore_keys  # in an evaluation
         self._folder, self._facts = Path(trainer.args.output_dir), start.facts(trainer.args)
         self._saved_step = 0
@@ -143,12 +143,12 @@ class CheckpointCallback(TrainerCallback):
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
-        trainer, session = self.trainer, self.session
+        trainer, context = self.trainer, self.context
         self.run = Supervision(
             self.start.earlier.folder,
             trainer.accelerator,
-            session.save_minutes,
-            session.interruptions,
+            context.save_minutes,
+            context.interruptions,
         )
         wrappers: dict[str, Callable[..., Any]] = {
             "_init_training_state": self._find_the_place,
@@ -196,7 +196,7 @@ class CheckpointCallback(TrainerCallback):
         self._has_ended = has_run_out or state.global_step >= state.max_steps
         if self._has_ended:
             then, now = self.start.saved_job, self.start.job
-            self.session.tell(tuple(require_the_same_job(then, now, state.global_step)))
+            self.context.tell(tuple(require_the_same_job(then, now, state.global_step)))
         self.run.health.go_on_from(checkpoint.facts())
         find_the_best_beside(checkpoint, state)
         if syncs_its_reference(self.trainer):
@@ -223,7 +223,7 @@ class CheckpointCallback(TrainerCallback):
         self._is_evaluating = False
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self.run.watch.beat()
+        self.run.watchdog.beat()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         if syncs_its_reference(self.trainer):
@@ -231,7 +231,7 @@ class CheckpointCallback(TrainerCallback):
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if not self._is_evaluating:  # as at the start, when there is nothing new to save
-            self.run.watch.beat()
+            self.run.watchdog.beat()
         elif self.run.has_waited_too_long():
             self._owes_an_evaluation = True
             self._save_and_stop()
@@ -247,7 +247,7 @@ class CheckpointCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # The end is saved so that a resume does not train a finished run again.
         is_unsaved_end = control.should_training_stop and self._saved_step != state.global_step
-        self._is_due |= is_unsaved_end and self.session.resumes
+        self._is_due |= is_unsaved_end and self.context.resumes
         if self._is_due:
             self._ask_for_a_save(args, control)
         self._is_evaluating = control.should_evaluate
@@ -265,7 +265,7 @@ class CheckpointCallback(TrainerCallback):
         """Saves the last step, which `train` did not, and exits."""
         with self.supervising():
             self.run.signal, self.run.health.has_updated = signal, True
-            self.run.watch.beat()
+            self.run.watchdog.beat()
             self._save_and_stop()
 
     def _save_and_stop(self) -> None:
@@ -277,15 +277,17 @@ class CheckpointCallback(TrainerCallback):
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Without Trainer's pruning: ours waits until the new one is sealed."""
         trainer = self.trainer
-        is_the_end = trainer.control.should_training_stop and self.session.resumes
+        is_the_end = trainer.control.should_training_stop and self.context.resumes
         weights_only = trainer.args.save_only_model and not (self._is_due or is_the_end)
         self._is_evaluating = False
         self.run.before_save()
         run_on_rank0(self._current().begin)
         with (
-            self.run.watch.at_the_disk(),
+            self.run.watchdog.io_in_progress(),
             naming_the_cause(self._current()),
-            patch.object(dcp, "FileSystemWriter", partial(WatchedWriter, watch=self.run.watch)),
+            patch.object(
+                dcp, "FileSystemWriter", partial(WatchedWriter, watchdog=self.run.watchdog)
+            ),
             patch.object(trainer_module, "rotate_checkpoints", lambda *_, **__: None),
             patch.object(trainer.args, "save_only_model", weights_only),
         ):
@@ -303,7 +305,7 @@ class CheckpointCallback(TrainerCallback):
 
     def _seal(self) -> None:
         self._saved_step = self.trainer.state.global_step
-        with self.run.watch.at_the_disk():
+        with self.run.watchdog.io_in_progress():
             self._current().seal(
                 **self._facts,
                 has_updated=self.run.health.has_updated,

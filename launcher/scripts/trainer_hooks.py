@@ -43,7 +43,7 @@ _read: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # what it said; wh
 _untyped: set[str] = set()  # while HfArgumentParser runs: fields that it fills with defaults
 
 
-def hook_arguments(session: ScriptContext, module: Any) -> None:
+def hook_arguments(context: ScriptContext, module: Any) -> None:
     def note_arguments(cls: type, *_: Any, **kwargs: Any) -> Any:
         arguments: Any = object.__new__(cls)
         passed = {name: kwargs[name] for name in _FIELDS if name in kwargs and name not in _untyped}
@@ -56,8 +56,8 @@ def hook_arguments(session: ScriptContext, module: Any) -> None:
         said |= {
             name: value for name in ("fsdp", "fsdp_config") if (value := getattr(arguments, name))
         }
-        session.hear("trainer", _layer(said))
-        placement = session.placement()
+        context.hear("trainer", _layer(said))
+        placement = context.placement()
         settings = placement.settings
         arguments.bf16, arguments.fp16 = (settings.mixed_precision == p for p in ("bf16", "fp16"))
         arguments.use_cpu = placement.device == "cpu"
@@ -96,12 +96,12 @@ def _leave_checkpointing_to_fsdp(arguments: Any) -> None:
             setattr(arguments, name, False)
 
 
-def _unfuse_adamw(session: ScriptContext, arguments: Any) -> None:
+def _unfuse_adamw(context: ScriptContext, arguments: Any) -> None:
     """FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag."""
     if arguments.optim == "adamw_torch_fused":
         arguments.optim = type(arguments.optim)("adamw_torch")
         message = "optim: adamw_torch stands in for adamw_torch_fused, which fails in fp16 on FSDP1"
-        session.tell((note("set-aside", message),))
+        context.tell((note("set-aside", message),))
 
 
 def _fsdp_config(settings: Settings) -> dict[str, Any]:
@@ -174,20 +174,20 @@ def hook_parser(_: ScriptContext, module: Any) -> None:
     wrap_function_wrapper(module.HfArgumentParser, "parse_args_into_dataclasses", forget_untyped)
 
 
-def hook_trainer(session: ScriptContext, module: Any) -> None:
+def hook_trainer(context: ScriptContext, module: Any) -> None:
     from launcher.scripts.trainer_callbacks import train_supervised  # it imports that module
 
     def keep_defaults_out(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if id(trainer.args) in _read:
             said, left = _read[id(trainer.args)]
             now = {name: getattr(trainer.args, name) for name in _FIELDS}
-            session.hear("trainer", _layer(said | {k: v for k, v in now.items() if v != left[k]}))
-        settings = session.placement().settings
+            context.hear("trainer", _layer(said | {k: v for k, v in now.items() if v != left[k]}))
+        settings = context.placement().settings
         _refuse_model_parallelism(settings)
         if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(trainer.args)
         if settings.is_fsdp1 and settings.mixed_precision == "fp16":
-            _unfuse_adamw(session, trainer.args)
+            _unfuse_adamw(context, trainer.args)
         arguments = original(*args, **kwargs)
         for name in ("mixed_precision", "fsdp_plugin", "dynamo_plugin"):
             arguments.pop(name, None)
@@ -224,7 +224,7 @@ def hook_trainer(session: ScriptContext, module: Any) -> None:
         given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         if given.get("trial") is not None:  # a search makes a folder for each trial
             return original(*args, **kwargs)
-        return train_supervised(session, trainer, original, given)
+        return train_supervised(context, trainer, original, given)
 
     wrap_function_wrapper(module, "save_fsdp_model", save_model)
     wrap_function_wrapper(module, "load_fsdp_model", load_model)

@@ -340,7 +340,7 @@ class Start:
 
 
 def find_start(
-    session: ScriptContext, trainer: Any, named: Any, folder: RunFolder, stage: int
+    context: ScriptContext, trainer: Any, named: Any, folder: RunFolder, stage: int
 ) -> Start:
     """Refuses a resume that would go wrong, and tells of any other. Call it on every rank.
 
@@ -350,7 +350,7 @@ def find_start(
     run_on_rank0(partial(settle_replacements, output_dir, TrainerCheckpoint))
     record = broadcast_object(folder.record() or {})
     origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
-    resumes = session.resumes and stage == 0
+    resumes = context.resumes and stage == 0
     choice = ResumePoint()
     if resumes and (not named or origin == record.get("branched_from", ...)):
         choice = choose(output_dir, None, record, stage)  # a repeated command continues its branch
@@ -361,19 +361,19 @@ def find_start(
     output_dir = output_dir.resolve()
     job = broadcast_object(job_of(trainer, output_dir) if is_rank0() else {})
     batch = GlobalBatch.of(trainer.args, trainer.accelerator.settings.data_ranks)
-    earlier = EarlierRun(output_dir, folder, model_source(trainer.model), session.started)
+    earlier = EarlierRun(output_dir, folder, model_source(trainer.model), context.started)
     start = Start(choice, earlier, stage, _with(job, batch), batch, origin=origin)
     # A resume that finds no checkpoint here only takes the steps again that a failure has lost.
     has_a_result = broadcast_object(bool(earlier.model_files()))
     is_a_retry = resumes and record.get("status") not in (None, "succeeded") and not has_a_result
     if choice.checkpoint is None:
         if resumes:
-            session.tell((note("resume", "there is no checkpoint yet, so the run starts afresh"),))
+            context.tell((note("resume", "there is no checkpoint yet, so the run starts afresh"),))
         return replace(start, is_another_run=stage == 0 and not is_a_retry)
 
     checkpoint = TrainerCheckpoint(choice.checkpoint.path)
     start, said = _going_on_from(checkpoint, start, trainer, is_named=is_named)
-    session.tell((*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *said))
+    context.tell((*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *said))
     branch = record.get("branched_from")
     is_from_elsewhere = checkpoint.path.parent.resolve() != output_dir
     has_checkpoints = broadcast_object(bool(list_trainer_checkpoints(output_dir)))

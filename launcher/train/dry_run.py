@@ -146,9 +146,9 @@ def dry_run(
     """Needs no GPU, so the settings are not held to this machine's."""
     request = with_this_machines_gpus(request)
     placement, choice = place(resolve(request), request.gpus or 0), ResumePoint()
-    with quiet_libraries(debug=placement.asked.debug):
+    with quiet_libraries(debug=placement.requested.debug):
         run = prepare_run(task, placement, recipe, for_training=False)
-    diagnostics = [*placement.asked.diagnostics, *recipe.diagnostics, *run.remarks]
+    diagnostics = [*placement.requested.diagnostics, *recipe.diagnostics, *run.remarks]
     if request.is_auto and not run.data.too_little():
         run, summary = auto(request, run)
         diagnostics.append(summary)

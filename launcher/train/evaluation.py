@@ -105,25 +105,23 @@ def best_model_errors(
         yield damaged_best(best, damage)
 
 
-def show_samples(run: PreparedRun, learner: Trainer, step: int, beat: Callable[[], None]) -> None:
-    wanted, roles = run.recipe.eval_samples, learner.roles
+def show_samples(run: PreparedRun, trainer: Trainer, step: int, beat: Callable[[], None]) -> None:
+    wanted, dims = run.recipe.eval_samples, trainer.dims
     of_each = [each.read(range(min(wanted, len(each)))) for each in run.data.evaluation.values()]
     rows = [_prompt_and_reply(row) for row in chain(*zip_longest(*of_each)) if row][:wanted]
     answers: dict[int, list[int]] = {}
-    per_pass = roles.data_size * run.recipe.batch_size
-    with learner.evaluating():
+    per_pass = dims.data_size * run.recipe.batch_size
+    with trainer.evaluating():
         for first in range(0, len(rows), per_pass):
-            mine = range(first, min(first + per_pass, len(rows)))[
-                roles.data_rank :: roles.data_size
-            ]
+            mine = range(first, min(first + per_pass, len(rows)))[dims.data_rank :: dims.data_size]
             answers |= zip(
-                mine, _answers(run, learner, [rows[i][0] for i in mine], beat), strict=True
+                mine, _answers(run, trainer, [rows[i][0] for i in mine], beat), strict=True
             )
     answers = {index: each for ranks in all_gather_object(answers) for index, each in ranks.items()}
     for index, (prompt, reply) in enumerate(rows) if is_rank0() else ():
         tokens = {"prompt": prompt, "answer": answers[index], "expected": reply}
         sample: dict[str, Any] = {key: run.tokenizer.decode(ids) for key, ids in tokens.items()}
-        stopped = any(token in run.belongings.stop_ids for token in answers[index])
+        stopped = any(token in run.assets.stop_ids for token in answers[index])
         append_line(run.folder.samples_path, {"step": step, **sample, "stopped": stopped})
         if index == 0:
             terminal.err.print(f"step {step}: {sample['prompt'][-100:]!r} -> {sample['answer']!r}")
@@ -139,20 +137,20 @@ def _prompt_and_reply(row: TokenRow) -> tuple[list[int], list[int]]:
 
 
 def _answers(
-    run: PreparedRun, learner: Trainer, prompts: list[list[int]], beat: Callable[[], None]
+    run: PreparedRun, trainer: Trainer, prompts: list[list[int]], beat: Callable[[], None]
 ) -> list[list[int]]:
     texts = [list(prompt) for prompt in prompts] or [[0]]  # a rank without any still takes part
-    limit = run.blueprint.stored.max_positions or math.inf
+    limit = run.spec.stored.max_positions or math.inf
     going = {index for index, prompt in enumerate(prompts) if len(prompt) < limit}
     for _ in range(MAX_NEW_TOKENS):
         if not any(all_gather_numbers(len(going))[0]):
             break
         # The padding comes last, where a causal model's earlier tokens cannot see it.
         ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
-        logits = learner.model(input_ids=ids.to(learner.accelerator.device), use_cache=False).logits
+        logits = trainer.model(input_ids=ids.to(trainer.accelerator.device), use_cache=False).logits
         for index in sorted(going):
             texts[index].append(token := int(logits[index, len(texts[index]) - 1].argmax()))
-            if token in run.belongings.stop_ids or len(texts[index]) >= limit:
+            if token in run.assets.stop_ids or len(texts[index]) >= limit:
                 going.remove(index)
         beat()
     return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=False)]
@@ -165,7 +163,7 @@ class _Stopped(Exception):
 @dataclass
 class Evaluation:
     run: PreparedRun
-    learner: Trainer
+    trainer: Trainer
     beat: Callable[[], None]  # called after each micro-batch, to show that it goes on
     interruptions: Interruptions
     stop_signal: int = 0  # the one that has cut an evaluation short
@@ -183,7 +181,7 @@ class Evaluation:
         """Returns the metrics, or none if a stop signal came, since the save must not wait."""
         try:
             if self.run.recipe.eval_samples:
-                show_samples(self.run, self.learner, step, self._beat_or_stop)
+                show_samples(self.run, self.trainer, step, self._beat_or_stop)
             return self.metrics(self._beat_or_stop)
         except _Stopped:
             return {}
@@ -191,7 +189,7 @@ class Evaluation:
     def metrics(self, after_a_batch: Callable[[], None]) -> dict[str, float]:
         corpora = self.run.data.evaluation
         losses = {
-            name: self.learner.evaluate(corpus, after_a_batch) for name, corpus in corpora.items()
+            name: self.trainer.evaluate(corpus, after_a_batch) for name, corpus in corpora.items()
         }
         loss = fmean(losses.values(), [int(each.labels.sum()) for each in corpora.values()])
         metrics = {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}

@@ -54,15 +54,15 @@ def peak_flops(gpu_name: str) -> float | None:
     return next((1e12 * _PEAK_TERAFLOPS[name] for name in names), None)
 
 
-def flops_of(blueprint: ModelSpec, census: ModelStats, lengths: np.ndarray) -> float:
+def flops_of(spec: ModelSpec, stats: ModelStats, lengths: np.ndarray) -> float:
     """Of training on rows of these lengths, as the PaLM paper counts them."""
-    config, lengths = blueprint.stored.config.get_text_config(), lengths.astype(float)
+    config, lengths = spec.stored.config.get_text_config(), lengths.astype(float)
     tied = getattr(config, "tie_word_embeddings", False)
     lookup = 0 if tied else config.vocab_size * config.hidden_size
     experts = max(getattr(config, key, None) or 1 for key in _EXPERT_COUNTS)
     idle = 1 - (getattr(config, "num_experts_per_tok", None) or experts) / experts
-    multiplied = census.parameters - lookup - idle * census.in_experts
-    per_token = 4 * multiplied + 2 * min(census.trained, multiplied)
+    multiplied = stats.parameters - lookup - idle * stats.in_experts
+    per_token = 4 * multiplied + 2 * min(stats.trained, multiplied)
     per_pair = 12 * config.num_hidden_layers * config.hidden_size
     return per_token * lengths.sum() + per_pair * (lengths**2).sum()
 
@@ -70,13 +70,13 @@ def flops_of(blueprint: ModelSpec, census: ModelStats, lengths: np.ndarray) -> f
 class Utilisation:
     """Model FLOPs utilisation, for dense models on known GPUs."""
 
-    def __init__(self, blueprint: ModelSpec, census: ModelStats, device: torch.device) -> None:
-        config, settings = blueprint.stored.config.get_text_config(), blueprint.settings
+    def __init__(self, spec: ModelSpec, stats: ModelStats, device: torch.device) -> None:
+        config, settings = spec.stored.config.get_text_config(), spec.settings
         is_dense = not any("experts" in key and value for key, value in vars(config).items())
         known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
         peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
         self._peak = peak and peak * settings.num_processes
-        self.flops = partial(flops_of, blueprint, census)
+        self.flops = partial(flops_of, spec, stats)
 
     def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
         return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}
@@ -175,7 +175,7 @@ class Reporter:
         record(self._folder, last_step=self._last_step)
         if self._speaks:
             self._trackers = start_trackers(
-                self._folder, self._run.placement.asked, self._run.recipe, self._first_step
+                self._folder, self._run.placement.requested, self._run.recipe, self._first_step
             )
         self._bar.start()
         return self

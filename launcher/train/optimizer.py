@@ -28,9 +28,9 @@ class OptimizerKind:
     bytes_per_parameter: float
     bytes_in_blocks: float  # for the blocks' matrices
 
-    def state_bytes(self, census: ModelStats) -> float:
-        others = census.trained - census.trained_in_blocks
-        return self.bytes_per_parameter * others + self.bytes_in_blocks * census.trained_in_blocks
+    def state_bytes(self, stats: ModelStats) -> float:
+        others = stats.trained - stats.trained_in_blocks
+        return self.bytes_per_parameter * others + self.bytes_in_blocks * stats.trained_in_blocks
 
 
 def optimizer_kind(recipe: Recipe) -> OptimizerKind:
@@ -41,16 +41,16 @@ def optimizer_kind(recipe: Recipe) -> OptimizerKind:
     return OptimizerKind(_low_precision_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
 
 
-def check_optimizer(draft: ModelBuild) -> None:
-    recipe, ranks = draft.blueprint.recipe, draft.blueprint.settings.parallelism_config_tp_size
+def check_optimizer(build: ModelBuild) -> None:
+    recipe, ranks = build.spec.recipe, build.spec.settings.parallelism_config_tp_size
     if optimizer_kind(recipe).build is _low_precision_adamw:
         require_extra("torchao", extra="optim")
-    trained = sum(each.requires_grad for each in draft.model.parameters())
-    if recipe.optim == "muon" and trained == len(block_matrices(draft.base)):
+    trained = sum(each.requires_grad for each in build.model.parameters())
+    if recipe.optim == "muon" and trained == len(block_matrices(build.base)):
         for key in filter(recipe.given, ("adam_beta1", "adam_beta2", "adam_epsilon")):
             message = f"{key} has no effect: Muon takes all that is trained here, and AdamW nothing"
-            draft.remarks.append(warning("no-effect", message, recipe.origin(key)))
-    cut_within_rows = [layer.weight for layer, dimension in draft.split.items() if dimension]
+            build.remarks.append(warning("no-effect", message, recipe.origin(key)))
+    cut_within_rows = [layer.weight for layer, dimension in build.split.items() if dimension]
     for weight in cut_within_rows if recipe.optim == "adamw_8bit" else ():
         block, width = block_of(weight), weight.shape[1] // ranks
         if weight.requires_grad and block and width % block:
@@ -161,31 +161,29 @@ def is_due(step: int, last_step: int, *, every: float) -> bool:
     return every > 0 and step % max(steps_between(every, last_step), 1) == 0
 
 
-def state_bytes(blueprint: ModelSpec, census: ModelStats) -> dict[str, int]:
-    """`census` is that of one tensor rank."""
-    trained = _trained_bytes(blueprint, census)
+def state_bytes(spec: ModelSpec, stats: ModelStats) -> dict[str, int]:
+    """`stats` is that of one tensor rank."""
+    trained = _trained_bytes(spec, stats)
     whole = {
-        "parameters": trained + census.frozen_bytes,
+        "parameters": trained + stats.frozen_bytes,
         "gradients": trained,
-        "optimizer": optimizer_kind(blueprint.recipe).state_bytes(census),
+        "optimizer": optimizer_kind(spec.recipe).state_bytes(stats),
     }
-    return {part: int(count // blueprint.settings.mesh.shards) for part, count in whole.items()}
+    return {part: int(count // spec.settings.mesh.shards) for part, count in whole.items()}
 
 
-def checkpoint_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
+def checkpoint_bytes(spec: ModelSpec, stats: ModelStats) -> int:
     """Of all ranks together."""
-    state = optimizer_kind(blueprint.recipe).state_bytes(census)
-    return int(_trained_bytes(blueprint, census) + state)
+    state = optimizer_kind(spec.recipe).state_bytes(stats)
+    return int(_trained_bytes(spec, stats) + state)
 
 
-def _trained_bytes(blueprint: ModelSpec, census: ModelStats) -> int:
-    return DTYPES[blueprint.recipe.param_dtype].itemsize * census.trained
+def _trained_bytes(spec: ModelSpec, stats: ModelStats) -> int:
+    return DTYPES[spec.recipe.param_dtype].itemsize * stats.trained
 
 
-def check_state_fits(
-    blueprint: ModelSpec, census: ModelStats, gpu_memory: int
-) -> Iterator[Diagnostic]:
-    state = sum(state_bytes(blueprint, census).values())
-    if state > gpu_memory and not blueprint.settings.fsdp_offload_params:
+def check_state_fits(spec: ModelSpec, stats: ModelStats, gpu_memory: int) -> Iterator[Diagnostic]:
+    state = sum(state_bytes(spec, stats).values())
+    if state > gpu_memory and not spec.settings.fsdp_offload_params:
         message = f"the model's state alone takes {size(state)} a GPU, of {size(gpu_memory)}"
         yield warning("will-not-fit", message, hint="--profile auto finds what fits")

@@ -43,12 +43,14 @@ _BEFORE_THEY_WERE_KEYS = {"optim": "adamw", "load_in_4bit": False}
 def intent_of(recipe: Recipe, stored: StoredModel | None = None) -> Intent:
     base = [("adapter's model", stored.name)] if stored and stored.adapter else []
     saved = (RunFolder(Path(recipe.output_dir)).record() or {}).get("recipe", {})
-    steering = (key for key, each in recipe.declarations.items() if each.steers and key in saved)
+    steering = (
+        key for key, each in recipe.declarations.items() if each.affects_training and key in saved
+    )
     return Intent(
         *(recipe.resume, recipe.overwrite_output_dir, recipe.resume_from_checkpoint),
         inputs=[*recipe.inputs(), *base],
         writes_samples=bool(recipe.eval_samples),
-        steers_anew=any(
+        trains_differently=any(
             recipe.given(k) and getattr(recipe, k) != saved[k]["value"] for k in steering
         ),
     )
@@ -56,13 +58,13 @@ def intent_of(recipe: Recipe, stored: StoredModel | None = None) -> Intent:
 
 def model_config(run: PreparedRun) -> dict[str, Any]:
     """Returns the model's config as a checkpoint's manifest keeps it."""
-    return json.loads(run.blueprint.stored.config.to_json_string())
+    return json.loads(run.spec.stored.config.to_json_string())
 
 
 def changes_of_the_model(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     then, now, folder = {}, {}, checkpoint.path / DESCRIPTION
     saved = checkpoint.manifest().get("model_config") or _read(folder / CONFIG)
-    config_class = type(run.blueprint.stored.config)
+    config_class = type(run.spec.stored.config)
     if saved.get("model_type") == config_class.model_type:  # else the identity differs, and says so
         then, now = (_normalized_config(config_class, each) for each in (saved, model_config(run)))
     if (adapter := _read(folder / ADAPTER_CONFIG)).get("r") == run.recipe.lora_rank:
@@ -101,8 +103,12 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def trained_with(run: PreparedRun) -> dict[str, Any]:
     recipe = run.recipe
     return {
-        **{key: getattr(recipe, key) for key, each in recipe.declarations.items() if each.steers},
-        "mixed_precision": run.placement.asked.mixed_precision,
+        **{
+            key: getattr(recipe, key)
+            for key, each in recipe.declarations.items()
+            if each.affects_training
+        },
+        "mixed_precision": run.placement.requested.mixed_precision,
         GLOBAL_BATCH: run.data.order.global_batch,
     }
 
@@ -153,7 +159,7 @@ def _as_recorded(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def resume_errors(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     identity = {key: value for key, value in run.identity().items() if key != "data"}
-    if _text_layers(run, checkpoint) == run.census.trained_layers:
+    if _text_layers(run, checkpoint) == run.stats.trained_layers:
         del identity[_LAYERS]
     if _has_moved(then := checkpoint.manifest()["identity"]["model"], identity["model"]):
         yield warning("model-moved", f"{then} is gone, and {identity.pop('model')} stands for it")
@@ -201,7 +207,7 @@ def _has_moved(then: str, now: str) -> bool:
 
 def _text_layers(run: PreparedRun, checkpoint: Checkpoint) -> list[str]:
     """The first release counted a vision tower as trained, though text left it alone."""
-    idle = tuple(f"{path}." for path in run.census.idle_parts)
+    idle = tuple(f"{path}." for path in run.stats.idle_parts)
     saved = checkpoint.manifest()["identity"][_LAYERS]
     return [name for name in saved if not name.removeprefix("base_model.model.").startswith(idle)]
 

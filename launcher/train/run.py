@@ -33,12 +33,12 @@ def run_on_this_rank(run: PreparedRun) -> int:
     recipe, placement = run.recipe, run.placement
     settings, folder = placement.settings, run.folder
     init_distributed(settings, placement.device)
-    check_ranks_agree(placement.asked, recipe)
+    check_ranks_agree(placement.requested, recipe)
     check_nodes_match(run)
-    check_compiler(run.blueprint)
+    check_compiler(run.spec)
     wishes = (
         folder,
-        intent_of(recipe, run.blueprint.stored),
+        intent_of(recipe, run.spec.stored),
         placement,
         partial(resume_errors, run),
     )
@@ -48,24 +48,26 @@ def run_on_this_rank(run: PreparedRun) -> int:
         claim_folder(*wishes, **facts, stopped_early=False) as claim,
         output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
         Interruptions().caught() as interruptions,
-        Watchdog(log, settings.hang_timeout) as watch,
+        Watchdog(log, settings.hang_timeout) as watchdog,
     ):
-        learner = _load(run)
-        checkpoints = Checkpointer(run, learner, watch)
-        evaluation = Evaluation(run, learner, watch.beat, interruptions)
+        trainer = _load(run)
+        checkpoints = Checkpointer(run, trainer, watchdog)
+        evaluation = Evaluation(run, trainer, watchdog.beat, interruptions)
         if claim.checkpoint:
             checkpoints.restore(
-                claim.checkpoint, claim.origin, lambda: evaluation.metrics(watch.beat)["eval_loss"]
+                claim.checkpoint,
+                claim.origin,
+                lambda: evaluation.metrics(watchdog.beat)["eval_loss"],
             )
         start = start_of(run, claim.checkpoint)
         claim.begin()
-        _introduce(run, learner, start)
+        _introduce(run, trainer, start)
         if run.is_on_trial:
-            probe_memory(run, learner, start)
+            probe_memory(run, trainer, start)
         reporter = Reporter(run, start.step, run.last_step(start))
         with reporter, checkpoints.store:
-            end, signal = _train(run, learner, start, reporter, checkpoints, evaluation, watch)
-        watch.beat()
+            end, signal = _train(run, trainer, start, reporter, checkpoints, evaluation, watchdog)
+        watchdog.beat()
         if signal:
             record(folder, status="stopped")
             when = f"after step {end.step}, with a checkpoint" if end.step else "before step 1"
@@ -73,22 +75,22 @@ def run_on_this_rank(run: PreparedRun) -> int:
             return 128 + signal
         run_on_rank0(partial(_check_steps_were_taken, folder))
         checkpoints.restore_best(end)
-        save_result(run, learner, watch)
+        save_result(run, trainer, watchdog)
     return 0
 
 
 def _load(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
-    built = build_model(run.blueprint, run.weights)
+    built = build_model(run.spec, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        own = ModelStats.of(built.draft, accelerator.settings.parallelism_config_tp_size)
-        terminal.report(check_state_fits(run.blueprint, own, memory))
+        own = ModelStats.of(built.build, accelerator.settings.parallelism_config_tp_size)
+        terminal.report(check_state_fits(run.spec, own, memory))
     return Trainer(built, accelerator)
 
 
-def _introduce(run: PreparedRun, learner: Trainer, start: Position) -> None:
-    accelerator = learner.accelerator
+def _introduce(run: PreparedRun, trainer: Trainer, start: Position) -> None:
+    accelerator = trainer.accelerator
     verdict = accelerator.verdicts[-1]
     print(banner(run.placement, verdict).plain, flush=True)
     record(
@@ -96,7 +98,7 @@ def _introduce(run: PreparedRun, learner: Trainer, start: Position) -> None:
         observed=verdict.observed.to_json(),
         differences=[difference.to_json() for difference in verdict.differences],
         verification_seconds=verdict.seconds,
-        tuned=learner.draft.fast_path,
+        tuned=trainer.build.fast_path,
     )
     if is_rank0():
         terminal.report(check_disk_holds(run, start))
@@ -104,12 +106,12 @@ def _introduce(run: PreparedRun, learner: Trainer, start: Position) -> None:
 
 def _train(
     run: PreparedRun,
-    learner: Trainer,
+    trainer: Trainer,
     start: Position,
     reporter: Reporter,
     checkpoints: Checkpointer,
     evaluation: Evaluation,
-    watch: Watchdog,
+    watchdog: Watchdog,
 ) -> tuple[Position, int]:
     """Returns the position that it reached, and the signal that stopped it or 0."""
     last, patience = run.last_step(start), run.recipe.early_stopping_patience
@@ -121,7 +123,7 @@ def _train(
     if checkpoints.best.has_run_out_of(patience):
         reporter.stopped_early(start.step, patience)
         return start, 0
-    watch.beat()
+    watchdog.beat()
 
     def own_requests() -> Requests:
         signal = evaluation.interruptions.signal
@@ -129,7 +131,7 @@ def _train(
 
     traces = run.recipe.trace and is_rank0()
     with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
-        for step in train_steps(run, learner, start, own_requests):
+        for step in train_steps(run, trainer, start, own_requests):
             number, signal, metrics = step.position.step, step.requests.stop_signal, step.metrics
             if not evaluation.is_due(number, last):
                 signal = signal if number < last else 0  # only the result is left to write
@@ -144,7 +146,7 @@ def _train(
                 checkpoints.store.wait()
             if signal or step.requests.is_time_to_save or checkpoints.is_due(number, last):
                 checkpoints.save(step.position)
-            watch.beat(metrics["step_seconds"])
+            watchdog.beat(metrics["step_seconds"])
             trace_step()
             if signal or number == last:
                 return step.position, signal

@@ -43,9 +43,9 @@ from launcher.train.trainer import Trainer
 
 
 class Checkpointer:
-    def __init__(self, run: PreparedRun, learner: Trainer, watch: Watchdog) -> None:
+    def __init__(self, run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
         folder = run.folder
-        self._recipe, self._learner, self._folder = run.recipe, learner, folder
+        self._recipe, self._trainer, self._folder = run.recipe, trainer, folder
         self._last_save = time.monotonic()
         self._places = [folder.checkpoints]  # where the best checkpoint may lie
         self._evaluated, self._trained_with = run.data.evaluation, trained_with(run)
@@ -54,14 +54,14 @@ class Checkpointer:
         self.store = CheckpointManager(
             folder.checkpoints,
             {
-                "model": learner.weights,
-                "optimizer": OptimizerState(learner.model, learner.optimizer),
+                "model": trainer.weights,
+                "optimizer": OptimizerState(trainer.model, trainer.optimizer),
             },
             run.identity(),
-            watch,
+            watchdog,
             sharded=run.placement.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
             keep=run.recipe.save_total_limit,
-            describe=partial(describe, run, learner.draft.product),
+            describe=partial(describe, run, trainer.build.saved_state),
         )
 
     def restore(
@@ -75,7 +75,7 @@ class Checkpointer:
             self._take_over_the_best(step, evaluate)
         self.store.restore(checkpoint)
         if manifest["loss_scale"]:
-            self._learner.scaler.load_state_dict(manifest["loss_scale"])
+            self._trainer.scaler.load_state_dict(manifest["loss_scale"])
 
     def _take_over_the_best(self, step: int, evaluate: Callable[[], float]) -> None:
         """On other evaluation data, the earlier best is evaluated again and so stays a rival."""
@@ -133,15 +133,19 @@ class Checkpointer:
         )
 
     def save(self, position: Position) -> None:
-        began, place, product = time.monotonic(), asdict(position), self._learner.draft.product
+        began, place, saved_state = (
+            time.monotonic(),
+            asdict(position),
+            self._trainer.build.saved_state,
+        )
         seed = place.pop("seed")
         facts = {
             "position": place,
             "seed": self._recipe.seed if seed is None else seed,
             "tokens_version": TOKENS_VERSION,
-            "loss_scale": self._learner.scaler.state_dict(),
+            "loss_scale": self._trainer.scaler.state_dict(),
             "save_dtype": self._recipe.save_dtype,
-            "saved_as": product.names if product.adapter_config else None,
+            "saved_as": saved_state.names if saved_state.adapter_config else None,
             "best": asdict(self.best),
             "trained_with": self._trained_with,
             "model_config": self._model_config,
@@ -154,50 +158,50 @@ class Checkpointer:
         record(self._folder, last_save={"step": position.step, "pause_seconds": pause})
 
 
-def describe(run: PreparedRun, product: SavedState, folder: Path) -> None:
+def describe(run: PreparedRun, saved_state: SavedState, folder: Path) -> None:
     """Everything of a model folder but the weights."""
-    run.belongings.write(folder, with_config=product.adapter_config is None)
+    run.assets.write(folder, with_config=saved_state.adapter_config is None)
     known = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)
     known.write(folder)
-    if product.adapter_config:
-        product.adapter_config.save_pretrained(folder)
+    if saved_state.adapter_config:
+        saved_state.adapter_config.save_pretrained(folder)
 
 
-def save_result(run: PreparedRun, learner: Trainer, watch: Watchdog) -> None:
-    product, stored, asked = (
-        learner.draft.product,
-        run.blueprint.stored,
+def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
+    saved_state, stored, asked = (
+        trainer.build.saved_state,
+        run.spec.stored,
         DTYPES.get(run.recipe.save_dtype),
     )
-    layout = None if product.adapter_config else run.layout
-    exact = (name for name in product.names if stays_in_fp32(learner.draft.base, name))
+    layout = None if saved_state.adapter_config else run.layout
+    exact = (name for name in saved_state.names if stays_in_fp32(trainer.build.base, name))
     dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
-    usual = torch.float32 if product.adapter_config else asked or stored.stored_dtype
-    learner.optimizer.state.clear()  # room for the gathered weights
-    state = learner.weights.state_dict()
+    usual = torch.float32 if saved_state.adapter_config else asked or stored.stored_dtype
+    trainer.optimizer.state.clear()  # room for the gathered weights
+    state = trainer.weights.state_dict()
 
     def gather(name: str) -> Any:
         """By its saved name."""
-        part = {name: state[product.names[name]]}
-        return gathered(part, watch.beat_for_all, dtypes.get(name, usual)).get(name)
+        part = {name: state[saved_state.names[name]]}
+        return gathered(part, watchdog.beat_for_all, dtypes.get(name, usual)).get(name)
 
     def write(fetch: Callable[[str], torch.Tensor]) -> None:
-        weights = OnDemand(product.names, fetch)
-        with watch.at_the_disk(), model_folder(run.folder.model) as folder:
-            describe(run, product, folder)
+        weights = OnDemand(saved_state.names, fetch)
+        with watchdog.io_in_progress(), model_folder(run.folder.model) as folder:
+            describe(run, saved_state, folder)
             replace(Provenance.read(folder), trained_to=progress_of(run.folder)).write(folder)
-            if product.adapter_config:
+            if saved_state.adapter_config:
                 write_adapter(folder, weights, asked)
             elif layout:
                 terminal.report(write_like_the_source(folder, weights, layout, asked))
             else:
-                saved = {live: name for name, live in product.names.items()}
+                saved = {live: name for name, live in saved_state.names.items()}
                 write_afresh(
                     folder, OnDemand(saved, lambda live: fetch(saved[live])), stored, usual
                 )
             _carry_over(run.folder.model, folder)
         run.folder.update_record(status="succeeded")
-        terminal.err.print(f"done: the {product.noun} is in {run.folder.model}")
+        terminal.err.print(f"done: the {saved_state.noun} is in {run.folder.model}")
 
     serve_rank0(write, gather, io_group())
 
@@ -221,11 +225,11 @@ class DiskNeed:
     result: int
 
     @classmethod
-    def of(cls, blueprint: ModelSpec, census: ModelStats, checkpoints: int) -> Self:
-        recipe = blueprint.recipe
-        usual = torch.float32 if recipe.lora_rank else blueprint.stored.stored_dtype
-        result = census.trained * DTYPES.get(recipe.save_dtype, usual).itemsize
-        return cls(checkpoint_bytes(blueprint, census), checkpoints, result)
+    def of(cls, spec: ModelSpec, stats: ModelStats, checkpoints: int) -> Self:
+        recipe = spec.recipe
+        usual = torch.float32 if recipe.lora_rank else spec.stored.stored_dtype
+        result = stats.trained * DTYPES.get(recipe.save_dtype, usual).itemsize
+        return cls(checkpoint_bytes(spec, stats), checkpoints, result)
 
     @property
     def total(self) -> int:
@@ -242,7 +246,7 @@ def check_disk_holds(run: PreparedRun, start: Position) -> Iterator[Diagnostic]:
     place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
     steps, there = range(start.step, run.last_step(start)), list_checkpoints(folder.checkpoints)
     count = most_new_at_once(recipe, steps, len(there), by_the_clock=bool(recipe.save_minutes))
-    need = DiskNeed.of(run.blueprint, run.census, count)
+    need = DiskNeed.of(run.spec, run.stats, count)
     if need.total > (free := shutil.disk_usage(place).free):
         message = f"{place} has {size(free)} free, and the run may need {need}"
         hint = "make room, lower --save_total_limit, or choose another --output_dir"

@@ -50,22 +50,22 @@ _TOOLS = {"cuda": "Triton, a C compiler and Python's headers", "cpu": "a C++ com
 class PreparedRun:
     task: Task
     placement: Placement
-    blueprint: ModelSpec
+    spec: ModelSpec
     weights: Weights
     layout: Layout | None  # of the source's weights, if the run starts from them
-    census: ModelStats
-    belongings: ModelAssets
+    stats: ModelStats
+    assets: ModelAssets
     data: RunData
     remarks: tuple[Diagnostic, ...]
     is_on_trial: bool = False  # whether a leaner way is at hand, should this one not fit
 
     @property
     def recipe(self) -> Recipe:
-        return self.blueprint.recipe
+        return self.spec.recipe
 
     @property
     def tokenizer(self) -> Any:
-        return self.belongings.tokenizer
+        return self.assets.tokenizer
 
     @property
     def folder(self) -> RunFolder:
@@ -73,15 +73,15 @@ class PreparedRun:
 
     def rearranged(self, placement: Placement, recipe: Recipe) -> "PreparedRun":
         """The same steps on the same model, split in another way."""
-        blueprint = self.blueprint.under(placement.settings, recipe)
-        _validate_on_meta(blueprint, placement)
-        return replace(self, placement=placement, blueprint=blueprint, is_on_trial=True)
+        spec = self.spec.under(placement.settings, recipe)
+        _validate_on_meta(spec, placement)
+        return replace(self, placement=placement, spec=spec, is_on_trial=True)
 
     def last_step(self, start: Position) -> int:
         return self.recipe.max_steps or self.data.order.last_step(self.recipe.epochs, start)
 
     def identity(self) -> Identity:
-        stored = self.blueprint.stored
+        stored = self.spec.stored
         config, start = stored.config.to_dict(), stored.adapter or stored
         return {
             "model": address_of(start.name),
@@ -91,7 +91,7 @@ class PreparedRun:
             "lora_rank": self.recipe.lora_rank,
             "optim": self.recipe.optim,
             "load_in_4bit": self.recipe.load_in_4bit,
-            "set of trained layers": self.census.trained_layers,
+            "set of trained layers": self.stats.trained_layers,
             **self.data.identity(),
             **({"set of frozen weights": self.base_weights} if self.base_weights else {}),
         }
@@ -99,7 +99,7 @@ class PreparedRun:
     @property
     def base_weights(self) -> str | None:
         """What stays frozen is in no checkpoint, so it must not change beneath one."""
-        needs_it = self.recipe.lora_rank and self.blueprint.stored.commit is None
+        needs_it = self.recipe.lora_rank and self.spec.stored.commit is None
         return self.layout.files.fingerprint if self.layout and needs_it else None
 
 
@@ -123,43 +123,41 @@ def prepare_run(
         stored = stored.with_vocabulary(len(tokenizer))
     if stored.is_4bit and task == "train" and for_training:
         stored = with_what_it_left_whole(stored)
-    blueprint = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
-    blueprint = replace(blueprint, has_new_tokens=words.has_new_tokens)
+    spec = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
+    spec = replace(spec, has_new_tokens=words.has_new_tokens)
     if not recipe.max_length and began_with_rows_cut(recipe):
-        recipe = recipe.amended("max_length", blueprint.block_length, EARLIER_LENGTH)
-        blueprint = blueprint.under(placement.settings, recipe)
-    census, said = _validate_on_meta(blueprint, placement)
+        recipe = recipe.amended("max_length", spec.block_length, EARLIER_LENGTH)
+        spec = spec.under(placement.settings, recipe)
+    stats, said = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
     tokenizing = Tokenizing(
         recipe,
         tokenizer,
-        blueprint.block_length,
-        census.vocabulary,
+        spec.block_length,
+        stats.vocabulary,
         stored.stop_ids,
-        row_limit=blueprint.row_limit,
+        row_limit=spec.row_limit,
     )
     data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
-    blueprint = replace(blueprint, longest_row=data.longest_row)
+    spec = replace(spec, longest_row=data.longest_row)
     if for_training and (too_little := data.too_little()):
         raise LauncherError(too_little, *data.remarks)
     if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses
-        blueprint = replace(blueprint, stored=(stored := stored.with_vocabulary(len(tokenizer))))
-        census, said = _validate_on_meta(blueprint, placement)
+        spec = replace(spec, stored=(stored := stored.with_vocabulary(len(tokenizer))))
+        stats, said = _validate_on_meta(spec, placement)
 
-    weights, layout = _first_weights(task, blueprint) if for_training else (meta_weights, None)
+    weights, layout = _first_weights(task, spec) if for_training else (meta_weights, None)
     inherited = () if task == "pretrain" and recipe.tokenizer else stored.stop_ids
     taught = [tokenizer.eos_token] * bool(recipe.eos_token or not inherited) + data.stop_tokens
     stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
-    belongings = ModelAssets(stored, tokenizer, words.is_the_sources, stop_ids)
+    assets = ModelAssets(stored, tokenizer, words.is_the_sources, stop_ids)
     remarks = (
         *_remarks(task, stored, data),
         *said,
-        *(_of_loading(layout, blueprint) if layout else ()),
+        *(_of_loading(layout, spec) if layout else ()),
     )
-    return PreparedRun(
-        task, placement, blueprint, weights, layout, census, belongings, data, remarks
-    )
+    return PreparedRun(task, placement, spec, weights, layout, stats, assets, data, remarks)
 
 
 def _revision(recipe: Recipe) -> str | None:
@@ -173,34 +171,32 @@ def _revision(recipe: Recipe) -> str | None:
     return (is_the_same and record.get("model_commit")) or recipe.model_revision
 
 
-def _validate_on_meta(
-    blueprint: ModelSpec, placement: Placement
-) -> tuple[ModelStats, list[Diagnostic]]:
+def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
-    draft = build_model(blueprint, meta_weights).draft
-    check_optimizer(draft)
+    build = build_model(spec, meta_weights).build
+    check_optimizer(build)
     if placement.settings.use_fsdp:
-        choose_units(draft.model, build_plugin(placement), placement.settings)
-    return ModelStats.of(draft), draft.remarks
+        choose_units(build.model, build_plugin(placement), placement.settings)
+    return ModelStats.of(build), build.remarks
 
 
-def _first_weights(task: Task, blueprint: ModelSpec) -> tuple[Weights, Layout | None]:
+def _first_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
         return random_weights, None
-    files = weight_files(blueprint.stored, safetensors_only=blueprint.recipe.safetensors_only)
-    check_frozen_copies(layout := Layout.of(blueprint.stored, files))
+    files = weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
+    check_frozen_copies(layout := Layout.of(spec.stored, files))
     return partial(stored_weights, layout), layout
 
 
-def _of_loading(layout: Layout, blueprint: ModelSpec) -> Iterator[Diagnostic]:
+def _of_loading(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
     yield from layout.remarks()
-    stored = blueprint.stored
-    if not (blueprint.settings.fsdp_cpu_ram_efficient_loading or stored.is_4bit):
+    stored = spec.stored
+    if not (spec.settings.fsdp_cpu_ram_efficient_loading or stored.is_4bit):
         return
-    if obstacle := StoredWeights(layout, meta_weights(blueprint).model).obstacle():
+    if obstacle := StoredWeights(layout, meta_weights(spec).model).obstacle():
         if stored.is_4bit:
             raise LauncherError.of("bad-weights", f"cannot load {stored.name}: {obstacle}")
-        who = "rank 0" if blueprint.settings.rank_0_can_load_alone else "every rank"
+        who = "rank 0" if spec.settings.rank_0_can_load_alone else "every rank"
         yield note("loaded-whole", f"{who} must load all the weights: {obstacle}")
 
 
@@ -222,7 +218,7 @@ def check_nodes_match(run: PreparedRun) -> None:
 
 
 def _facts(run: PreparedRun) -> dict[str, Any]:
-    stored, tokenizer = run.blueprint.stored, run.tokenizer
+    stored, tokenizer = run.spec.stored, run.tokenizer
     config = json.loads(stored.config.to_json_string(use_diff=False))
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str())
     facts = {
@@ -231,7 +227,7 @@ def _facts(run: PreparedRun) -> dict[str, Any]:
         "the evaluation data's tokens": fingerprint(
             *(corpus.digest for corpus in run.data.evaluation.values())
         ),
-        "the model's stop tokens": run.belongings.stop_ids,
+        "the model's stop tokens": run.assets.stop_ids,
         **{f"the config's {key}": str(value) for key, value in config.items() if key[0] != "_"},
     }
     if run.recipe.lora_rank or stored.adapter:
@@ -241,7 +237,7 @@ def _facts(run: PreparedRun) -> dict[str, Any]:
 
 
 def _files(run: PreparedRun) -> dict[str, Path]:
-    stored = run.blueprint.stored
+    stored = run.spec.stored
     weights = {entry.file for entry in run.layout.files.entries.values()} if run.layout else set()
     weights |= {stored.adapter.weights_file} if stored.adapter else set()
     code = stored.folder.glob("*.py") if stored.folder and stored.trust_remote_code else ()
@@ -250,9 +246,9 @@ def _files(run: PreparedRun) -> dict[str, Path]:
     }
 
 
-def check_compiler(blueprint: ModelSpec) -> None:
+def check_compiler(spec: ModelSpec) -> None:
     """Compiles a tiny kernel of each kind that the run will need. Call it on every rank."""
-    settings, recipe, device = blueprint.settings, blueprint.recipe, blueprint.device
+    settings, recipe, device = spec.settings, spec.recipe, spec.device
     if settings.dynamo_backend == "inductor":
         kernel = torch.compile(lambda numbers: 2 * numbers + 1, backend="inductor")
         _require(

@@ -31,7 +31,7 @@ class Intent:
     checkpoint: str | None = None  # to go on from, in place of the newest
     inputs: Sequence[tuple[str, str]] = ()  # paths that must survive, each with its option
     writes_samples: bool = False
-    steers_anew: bool = False  # whether it would train otherwise than the folder's run did
+    trains_differently: bool = False  # whether it would train otherwise than the folder's run did
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def choose_start(
         candidates = [Checkpoint(Path(origin))]
     choice = latest_valid(candidates, objections)
     earlier = RunFolder(run_of(origin)) if origin and goes_back else folder
-    said = resume_note(earlier, choice.checkpoint, {"settings": placement.asked, **facts})
+    said = resume_note(earlier, choice.checkpoint, {"settings": placement.requested, **facts})
     return replace(
         choice, remarks=(*choice.remarks, said), branches=goes_back and folder.holds_results()
     )
@@ -127,7 +127,7 @@ def _origin(folder: RunFolder, intent: Intent) -> str | None:
 def _goes_back(folder: RunFolder, intent: Intent) -> bool:
     """False when the same command is repeated, which continues the branch."""
     is_a_new_origin = _origin(folder, intent) != (folder.record() or {}).get("branched_from")
-    return bool(intent.checkpoint) and (is_a_new_origin or intent.steers_anew)
+    return bool(intent.checkpoint) and (is_a_new_origin or intent.trains_differently)
 
 
 def _is_in(folder: RunFolder, checkpoint: Checkpoint) -> bool:

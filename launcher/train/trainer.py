@@ -97,15 +97,15 @@ class StepResult:
 
 class Trainer:
     def __init__(self, built: Built, accelerator: ShardingAccelerator) -> None:
-        self.accelerator, self.draft = accelerator, built.draft
-        self.recipe = recipe = built.draft.blueprint.recipe
-        self.roles = roles = ParallelDims.of(accelerator.settings)
-        shaping = replace(built.draft.shaping, own_slice=roles.context_rank)
-        self.feed = DataLoader(roles.data_rank, roles.data_size, recipe.batch_size, shaping)
-        self.census = ModelStats.of(built.draft, accelerator.settings.parallelism_config_tp_size)
+        self.accelerator, self.build = accelerator, built.build
+        self.recipe = recipe = built.build.spec.recipe
+        self.dims = dims = ParallelDims.of(accelerator.settings)
+        collate_config = replace(built.build.collate_config, own_slice=dims.context_rank)
+        self.feed = DataLoader(dims.data_rank, dims.data_size, recipe.batch_size, collate_config)
+        self.stats = ModelStats.of(built.build, accelerator.settings.parallelism_config_tp_size)
         self.model: Any = built.shard(accelerator)
         self.weights = ModelState(
-            self.model, set(built.draft.product.names.values()), built.aliases
+            self.model, set(built.build.saved_state.names.values()), built.aliases
         )
         self.optimizer: Any = optimizer_kind(recipe).build(self.model, recipe, recipe.tuned)
         # An offloaded optimizer runs on the host, which has to wait for the gradients anyway.
@@ -119,9 +119,9 @@ class Trainer:
 
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
-        weight = self.roles.loss_size / labels  # the reduction takes the ranks' mean
+        weight = self.dims.loss_size / labels  # the reduction takes the ranks' mean
         losses, accumulation = [], GradientAccumulation(self.model, self.accelerator, len(batches))
-        if self.feed.shaping.few_shapes and len(batches) > 1:
+        if self.feed.config.few_shapes and len(batches) > 1:
             self._own_the_gradients()
         for index, batch in enumerate(batches):
             with accumulation.of_pass(index), cudnn_attention(allowed=batch.is_full):
@@ -197,7 +197,7 @@ class Trainer:
 
     def _sum_of(self, losses: list[float]) -> float:
         """Adds up every rank's loss. Tensor ranks compute the same one, so it counts once."""
-        return sum(losses) / (len(losses) // self.roles.loss_size)
+        return sum(losses) / (len(losses) // self.dims.loss_size)
 
     def _own_the_gradients(self) -> None:
         """Without FSDP they are a CUDA graph's outputs, which the next pass overwrites."""
@@ -206,9 +206,9 @@ class Trainer:
                 parameter.grad = torch.zeros_like(parameter)
 
     def _losses(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.feed.shaping.few_shapes:
+        if self.feed.config.few_shapes:
             torch.compiler.cudagraph_mark_step_begin()  # torch cannot tell, with a graph a block
-        return self.draft.loss(self.model, batch.to(self.accelerator.device))
+        return self.build.loss(self.model, batch.to(self.accelerator.device))
 
 
 class Requests(NamedTuple):
@@ -227,23 +227,23 @@ class Step:
 
 
 def train_steps(
-    run: PreparedRun, learner: Trainer, start: Position, own_requests: Callable[[], Requests]
+    run: PreparedRun, trainer: Trainer, start: Position, own_requests: Callable[[], Requests]
 ) -> Iterator[Step]:
-    recipe, roles, last = run.recipe, learner.roles, run.last_step(start)
-    device = learner.accelerator.device
-    utilisation = Utilisation(run.blueprint, run.census, device)
+    recipe, dims, last = run.recipe, trainer.dims, run.last_step(start)
+    device = trainer.accelerator.device
+    utilisation = Utilisation(run.spec, run.stats, device)
 
     def poll() -> tuple[float, ...]:
         return peak_memory(device), *own_requests()
 
     began = time.perf_counter()
-    steps = learner.feed.steps(run.data.train, run.data.order, start, last, device)
+    steps = trainer.feed.steps(run.data.train, run.data.order, start, last, device)
     for portion, position in steps:
-        _seed_dropout(recipe.seed, position.step, roles.seed_rank)
+        _seed_dropout(recipe.seed, position.step, dims.seed_rank)
         rate = learning_rate(recipe, position.step, last)
-        result = learner.step(portion.batches, portion.labels, rate, poll)
+        result = trainer.step(portion.batches, portion.labels, rate, poll)
         seconds, tokens = time.perf_counter() - began, int(portion.lengths.sum())
-        _check_finite(result, position.step, learner.scaler)
+        _check_finite(result, position.step, trainer.scaler)
         peak, signal, is_time, has_failed = result.polled
         metrics = {
             "step": position.step,
@@ -285,31 +285,31 @@ def _check_finite(result: StepResult, step: int, scaler: torch.amp.GradScaler) -
     raise RunError.of("not-finite", message, hint=hint)
 
 
-def probe_memory(run: PreparedRun, learner: Trainer, start: Position) -> None:
+def probe_memory(run: PreparedRun, trainer: Trainer, start: Position) -> None:
     """It leaves no mark: the gradients are dropped, and each step seeds its own draws."""
     order, last = run.data.order, run.last_step(start)
     if start.step >= last:
         return
 
     def heaviest_of(steps: list[list[np.ndarray]]) -> MicroBatch:
-        portions = (learner.feed.portion(run.data.train, each, order.pack_tokens) for each in steps)
+        portions = (trainer.feed.portion(run.data.train, each, order.pack_tokens) for each in steps)
         return max((batch for each in portions for batch in each.batches), key=_tokens)
 
     first = heaviest_of([next(order.steps_from(start))[0]])
     heaviest = heaviest_of(order.heaviest_steps(start, last))
-    has_moments = learner.optimizer.state or run.placement.settings.fsdp_offload_params
-    to_come = 0 if has_moments else state_bytes(run.blueprint, learner.census)["optimizer"]
-    ballast = torch.zeros(to_come, dtype=torch.uint8, device=learner.accelerator.device)
+    has_moments = trainer.optimizer.state or run.placement.settings.fsdp_offload_params
+    to_come = 0 if has_moments else state_bytes(run.spec, trainer.stats)["optimizer"]
+    ballast = torch.zeros(to_come, dtype=torch.uint8, device=trainer.accelerator.device)
     firsts, heaviests = all_gather_numbers(_tokens(first), _tokens(heaviest))
     if max(heaviests) > min(firsts):  # else the first steps are the trial
         passes = min(
             run.recipe.gradient_accumulation_steps, 2
         )  # the second has gradients beside it
-        learner.accumulate([heaviest] * passes, max(len(heaviest.targets), 1))
-        learner.optimizer.zero_grad()
+        trainer.accumulate([heaviest] * passes, max(len(heaviest.targets), 1))
+        trainer.optimizer.zero_grad()
     for corpus in run.data.evaluation.values():
-        longest = corpus.lengths.argsort()[-learner.feed.data_size * learner.feed.batch_size :]
-        learner.evaluate(corpus.select(longest))
+        longest = corpus.lengths.argsort()[-trainer.feed.data_size * trainer.feed.batch_size :]
+        trainer.evaluate(corpus.select(longest))
     del ballast
 
 

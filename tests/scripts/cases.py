@@ -96,7 +96,7 @@ def describe(accelerator):
     facts["buffer_dtype"] = str(
         getattr(plugin and plugin.mixed_precision_policy, "buffer_dtype", None)
     )
-    return observed.to_json() | facts | {"settings": accelerator.placement.asked.to_json()}
+    return observed.to_json() | facts | {"settings": accelerator.placement.requested.to_json()}
 
 
 DEVICE, results = runner.current.placement().device, {}
