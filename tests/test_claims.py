@@ -203,15 +203,15 @@ def test_context_parallelism_is_judged_in_the_first_pass(groups, in_context, exc
 def _with_a_stage_undone(data, options, key):
     run = prepared(data, options)
     accelerator = ShardingAccelerator(run.placement)
-    built = build_model(run.spec, run.weights)
-    base = built.build.base
+    build = build_model(run.spec, run.weights)
+    base = build.base
     if key == "lora_rank":
         base.model.layers[1].mlp.up_proj.r["default"] = 3
     elif key == "attn_implementation":
         base.config._attn_implementation = "eager"
     else:
         del base.lm_head.forward
-    return _refusal(built.shard, accelerator)
+    return _refusal(build.parallelize, accelerator)
 
 
 @pytest.mark.parametrize("key", ["lora_rank", "attn_implementation", "tuned"])

@@ -7,8 +7,9 @@ import pytest
 import tiny
 import torch
 import varlen
+from accelerate import Accelerator
 from resolving import settings_of
-from test_fast_path import draft_of, rows_of
+from test_fast_path import build_of, rows_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
 from torch.torch_version import TorchVersion
@@ -17,6 +18,7 @@ from launcher.data.loader import collate
 from launcher.distributed import device, utils
 from launcher.doctor import machine
 from launcher.model import attention, fast_path
+from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.runs.failure import Failure
 from launcher.train.metrics import peak_flops
 
@@ -31,7 +33,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # it refuses meta
 
     def make(family="llama", **changes):
-        build = draft_of(model := tiny.model(family, num_hidden_layers=2, **changes))
+        build = build_of(model := tiny.model(family, num_hidden_layers=2, **changes))
         model.to("meta", torch.bfloat16)
 
         def one_pass(*lengths):
@@ -97,30 +99,31 @@ def test_the_kernel_is_inside_the_compiled_block_for_any_lengths(on_meta):
 
 def test_dropout_takes_the_loop(monkeypatch):
     varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
-    build = draft_of(model := tiny.model(attention_dropout=0.5))
+    build = build_of(model := tiny.model(attention_dropout=0.5))
     monkeypatch.setattr(attention, "varlen_attn", None)
     batch = collate(rows_of(9, 20), build.collate_config)
     assert build.loss(model.train(), batch)[1] != build.loss(model, batch)[1]
 
 
-def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one():
-    state = SimpleNamespace(local_process_index=3)
-    accelerator = SimpleNamespace(device=torch.device("cuda:0"), state=state, local_process_index=3)
-    with accelerator.numbered_by_device(accelerator):
-        assert state.local_process_index == 0
-    assert state.local_process_index == 3
+def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one(monkeypatch):
+    made = ShardingAccelerator.__new__(ShardingAccelerator)
+    made.state = SimpleNamespace(device=torch.device("cuda:0"), dynamo_plugin=None)
+    made.state.local_process_index = 3
+    monkeypatch.setattr(Accelerator, "prepare_model", lambda self, *_: self.local_process_index)
+    assert made._add_autocast_and_ddp(None, None) == 0
+    assert made.local_process_index == 3
 
 
 @pytest.mark.parametrize(("device", "left"), [("cuda", []), ("cpu", [True])])
 def test_an_exit_does_not_wait_for_nccl(monkeypatch, device, left):
     calls = []
-    monkeypatch.setattr(utils, "leave_ranks", lambda: calls.append(True))
+    monkeypatch.setattr(utils, "destroy_distributed", lambda: calls.append(True))
     utils._leave(device)
     assert calls == left
 
 
 def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
-    build = draft_of(model := tiny.model())
+    build = build_of(model := tiny.model())
     batch, heads = collate(rows_of(9, 20), build.collate_config), set()
     expected, sdpa = build.loss(model, batch)[1], torch.nn.functional.scaled_dot_product_attention
 

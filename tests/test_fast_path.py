@@ -32,14 +32,14 @@ def rows_of(*lengths):
     ]
 
 
-def draft_of(model, *, tuned=True, **settings):
+def build_of(model, *, tuned=True, **settings):
     stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=32)
     spec = ModelSpec.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
-    return build_model(spec, lambda _: BaseModel(model)).build
+    return build_model(spec, lambda _: BaseModel(model))
 
 
 def loss_and_gradients(model, rows, **options):
-    build = draft_of(model, **options)
+    build = build_of(model, **options)
     objective, loss = build.loss(model, collate(rows, build.collate_config))
     (objective / 7).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -112,14 +112,14 @@ def test_windows_and_the_kernel_keep_the_numbers(family, lengths, with_kernel, m
 def test_a_kernel_that_sees_the_future_stops_the_start(monkeypatch):
     varlen.install(varlen.never_causal, monkeypatch.setattr)
     with pytest.raises(RunError, match="varlen_attn differs from plain attention"):
-        draft_of(tiny.model())
+        build_of(tiny.model())
 
 
 @pytest.mark.parametrize("tuned", [True, False])
 def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
     varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
     model, rng = tiny.model(), np.random.default_rng(0)
-    build = draft_of(model, tuned=tuned)
+    build = build_of(model, tuned=tuned)
     collate_config, shapes = replace(build.collate_config, few_shapes=True), set()
     for lengths in rng.integers(2, 32, (12, 3)):
         rows = rows_of(*lengths)

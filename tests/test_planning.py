@@ -255,7 +255,7 @@ from launcher.launch import training
 def note():
     with open(sys.argv[1], "a") as file:
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=file)
-training.leave_ranks = note
+training.destroy_distributed = note
 sys.exit(main(sys.argv[2:]))
 """
 
@@ -300,7 +300,7 @@ def test_the_state_counts_frozen_weights_as_they_are_loaded(precision, frozen_si
     stored = StoredModel("tiny", tiny.config(dtype="bfloat16"), None)
     settings = api.resolve(use_fsdp=True, num_processes=2, mixed_precision=precision)
     spec = ModelSpec.for_training(stored, recipe_of(lora_rank=2), settings, "cpu")
-    stats = ModelStats.of(build_model(spec, meta_weights).build)
+    stats = ModelStats.of(build_model(spec, meta_weights))
     expected = (16 * stats.trained + frozen_size * 39_360) // 2
     assert sum(state_bytes(spec, stats).values()) == expected
     assert [len(list(check_state_fits(spec, stats, expected - d))) for d in (0, 1)] == [0, 1]

@@ -11,7 +11,6 @@ import torch
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
-from accelerate.utils import fsdp_utils
 from processes import ROOT
 from torch.distributed.fsdp import _unshard_param_utils
 
@@ -44,14 +43,13 @@ def test_strategies_have_torchs_order():
 
 
 def test_the_places_that_we_patch_are_still_used():
-    assert "fsdp2_prepare_auto_wrap_policy(" in inspect.getsource(fsdp_utils.fsdp2_prepare_model)
     assert "handle.to_cpu()" in inspect.getsource(_unshard_param_utils)
 
 
 @pytest.mark.parametrize(
     ("place", "uses"),
     [
-        ("accelerate.utils.fsdp_utils:fsdp2_prepare_model", ["model.tie_weights()"]),
+        ("accelerate:Accelerator.prepare", ["self._prepare_fsdp2(*args)", "self._models"]),
         ("transformers:Trainer._inner_training_loop", ["self._run_epoch("]),
         ("transformers:Trainer._maybe_log_save_evaluate", ["self._save_checkpoint(", ".on_save("]),
         ("transformers:Trainer._save_checkpoint", [" rotate_checkpoints("]),

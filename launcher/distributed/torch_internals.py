@@ -1,4 +1,4 @@
-"""New."""
+"""The private names of torch that the rest of the launcher needs, kept in one place."""
 
 import json
 from datetime import timedelta
@@ -8,6 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper as checkpoint_wrapper,
+)
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    offload_wrapper as offload_wrapper,
+)
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 

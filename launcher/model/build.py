@@ -1,24 +1,28 @@
 """The one way to build a model: for training, the rehearsal before it, `plan` and `export`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from operator import attrgetter
 
-from torch import nn
-
-from launcher.model.fast_path import chunk_loss, pack_attention, recompute_norms
+from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE
+from launcher.diagnostics import LauncherError
+from launcher.model.fast_path import (
+    TUNED_FAMILIES,
+    attention_claim,
+    chunk_loss,
+    pack_attention,
+    recompute_norms,
+)
 from launcher.model.load import Weights, by_name
 from launcher.model.lora import add_adapter
 from launcher.model.loss import PlainLoss
 from launcher.model.qlora import quantize
 from launcher.model.spec import ModelBuild, ModelSpec, SavedState
 from launcher.model.state_dict_adapter import TextPart, tied_names
-from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.parallel.claims import MASTER_DTYPE, Claim
-from launcher.parallel.context_parallel import split_rows
-from launcher.parallel.parallelize import Making
-from launcher.parallel.tensor_parallel import split_layers
-from launcher.parallel.weights import ReadRows, read_whole
+from launcher.parallel.claims import EXCHANGE, MASTER_DTYPE, Claim
+from launcher.parallel.context_parallel import cp_attention_name, cp_obstacle
+from launcher.parallel.observe import ContextSplit
+from launcher.parallel.tensor_parallel import plan_tp, tp_claim, tp_refusal
+from launcher.parallel.weights import read_whole
 
 Stage = Callable[[ModelBuild], Iterable[Claim]]
 
@@ -34,56 +38,69 @@ def keep_weights_in_bf16(build: ModelBuild) -> Iterator[Claim]:
     if build.spec.recipe.param_dtype == "bf16":
         for parameter in filter(attrgetter("requires_grad"), build.model.parameters()):
             parameter.data = parameter.data.bfloat16()
-        yield Claim(
-            ("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.observed.master_dtype)
-        )
+        build.options.fp32_master_weights, keys = False, ("param_dtype",)
+        yield Claim(keys, MASTER_DTYPE, lambda live: ("bf16", live.observed.master_dtype))
 
 
-# `parallel/parallelize.py` has the stages after these, which scripts' models pass too.
+def plan_context_parallel(build: ModelBuild) -> Iterator[Claim]:
+    settings, config = build.spec.settings, build.base.config
+    if (size := settings.parallelism_config_cp_size) == 1:
+        return
+    obstacle = cp_obstacle(config, settings)
+    if not build.packs_rows:
+        obstacle = f"it needs packed rows, which are for {', '.join(sorted(TUNED_FAMILIES))}"
+    if obstacle:
+        message = f"{CONTEXT_SIZE}: {size} cannot work: {obstacle}"
+        raise LauncherError.of("cannot-work", message, settings.origin(CONTEXT_SIZE))
+    build.options.cp_config, split = config, ContextSplit(size, "alltoall")
+    yield attention_claim(cp_attention_name(config))
+    yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (split, live.observed.context_split))
+
+
+def plan_tensor_parallel(build: ModelBuild) -> Iterator[Claim]:
+    settings = build.spec.settings
+    if settings.parallelism_config_tp_size == 1:
+        return
+    if build.spec.recipe.load_in_4bit:
+        raise tp_refusal(settings, "4-bit matrices cannot be split")
+    build.options.tp_plan = plan_tp(build.base, settings)
+    yield tp_claim(build.options.tp_plan)
+
+
+# After these comes `parallelize`, which scripts' models pass too.
 STAGES: tuple[Stage, ...] = (
     freeze_non_text_modules,
     add_adapter,
     keep_weights_in_bf16,
     quantize,
     pack_attention,
-    split_rows,
-    split_layers,
+    plan_context_parallel,
+    plan_tensor_parallel,
     chunk_loss,
     recompute_norms,
 )
 
 
-@dataclass(frozen=True)
-class Built:
-    """A model that is ready to be sharded."""
-
-    build: ModelBuild
-    claims: list[Claim]
-    aliases: dict[str, str]  # the second name of each tied weight, and its first
-    read_rows: ReadRows | None
-
-    def shard(self, accelerator: ShardingAccelerator) -> nn.Module:
-        """Also recomputes, compiles and verifies."""
-        for step in self.build.on_the_mesh:
-            step(accelerator.torch_device_mesh)
-        keeps_masters = self.build.spec.recipe.param_dtype == "fp32"
-        making = Making(self.claims, self.read_rows, keeps_masters, splits_itself=True)
-        return accelerator.prepare_built_model(self.build.model.train(), making)
-
-
-def build_model(spec: ModelSpec, weights: Weights) -> Built:
+def build_model(spec: ModelSpec, weights: Weights) -> ModelBuild:
+    """Returns the model after all stages, ready for `parallelize`."""
     base = weights(spec)
     model, text_part = base.model, TextPart.of(spec.stored, base.model)
     saved = filter(text_part.holds, model.state_dict().keys() - tied_names(model).keys())
-    saved_state = SavedState("model", {text_part.own_name(name): name for name in saved})
-    loss = PlainLoss(model.config)
     build = ModelBuild(
-        spec, model, model, base.has_values, loss, text_part, saved_state, base.lazy_weights
+        spec=spec,
+        base=model,
+        model=model,
+        has_values=base.has_values,
+        loss=PlainLoss(model.config),
+        text_part=text_part,
+        saved_state=SavedState("model", {text_part.own_name(name): name for name in saved}),
+        lazy_weights=base.lazy_weights,
     )
-    claims = [claim for stage in STAGES for claim in stage(build)]
+    build.claims = [claim for stage in STAGES for claim in stage(build)]
     read_rows = by_name(build.lazy_weights, build.model)
     build.lazy_weights.clear()  # the build outlives the loading, and a reader may hold tensors
-    if read_rows and not spec.settings.fsdp_cpu_ram_efficient_loading:
+    if spec.settings.fsdp_cpu_ram_efficient_loading:
+        build.options.read_rows = read_rows
+    elif read_rows:
         read_whole(build.model, read_rows, only=[build.model])
-        read_rows = None
-    return Built(build, claims, tied_names(build.model), read_rows)
+    return build

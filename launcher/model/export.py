@@ -227,9 +227,7 @@ def _from_checkpoint(
         _refuse_a_part_of_a_model(folder, manifest["identity"]["model"], trust_remote_code)
         return remarks
     require_room(folder, layout.size(dtype))
-    names = build_model(
-        ModelSpec.plain(stored, torch.float32), meta_weights
-    ).build.saved_state.names
+    names = build_model(ModelSpec.plain(stored, torch.float32), meta_weights).saved_state.names
     weights = _weights_of(checkpoint)
     own = OnDemand(names, lambda name: weights[names[name]])
     return write_like_the_source(folder, own, layout, dtype)

@@ -36,7 +36,7 @@ def load_whole(stored: StoredModel, dtype: torch.dtype) -> Any:
 def load_base(stored: StoredModel, dtype: torch.dtype) -> Any:
     if not stored.is_4bit:
         weights = partial(whole_weights, in_own_class=_fits_the_own_class(stored))
-        return build_model(ModelSpec.plain(stored, dtype), weights).build.base
+        return build_model(ModelSpec.plain(stored, dtype), weights).base
     model = empty_base(stored, dtype)
     source = StoredWeights(Layout.of(stored, weight_files(stored)), model)
     source.load_buffers()

@@ -19,7 +19,6 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.diagnostics import LauncherError, note
 from launcher.distributed.device import DTYPES
-from launcher.distributed.torch_internals import gather_as_bytes
 from launcher.libraries import import_extra
 from launcher.model.safetensors_io import TensorFiles, TensorInfo
 from launcher.model.spec import ModelBuild, Rows
@@ -163,7 +162,6 @@ def quantize(build: ModelBuild) -> Iterator[Claim]:
         raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"))
     for path, layer in layers.items():
         build.base.set_submodule(path, _as_4bit(build, layer))
-    build.on_the_mesh.append(lambda _: gather_as_bytes())  # as floats, some codes are NaNs
     build.remarks.append(note("unquantized", _what_stays(build)))
     yield Claim(
         ("load_in_4bit",),

@@ -189,7 +189,7 @@ def write_like_the_source(
 
 def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: torch.dtype) -> None:
     """For a model that has no source's files to follow. `weights` go by their live names."""
-    model = build_model(ModelSpec.plain(stored, dtype), meta_weights).build.base
+    model = build_model(ModelSpec.plain(stored, dtype), meta_weights).base
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
     model.config.save_pretrained(folder)
     shards: list[dict[str, torch.Tensor]] = [{}]

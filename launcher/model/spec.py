@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from launcher.config.layers import Layer
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, Recipe
@@ -18,9 +17,14 @@ from launcher.config.settings import Settings
 from launcher.config.topology import Device
 from launcher.data.loader import CollateConfig
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, spelled
+from launcher.distributed.torch_internals import gather_as_bytes
 from launcher.model.loss import Loss
 from launcher.model.state_dict_adapter import TextPart
 from launcher.model.stored import ADAPTER_CONFIG, StoredAdapter, StoredModel
+from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.claims import Claim
+from launcher.parallel.parallelize import ModelOptions
+from launcher.parallel.tensor_parallel import split_dimensions
 from launcher.parallel.units import packed_away, repeated_blocks
 
 _DEFAULT_BLOCK_LENGTH = 1024
@@ -120,13 +124,9 @@ class ModelBuild:
     loss: Loss
     text_part: TextPart
     saved_state: SavedState
-    lazy_weights: (
-        LazyWeights  # where the values of the parameters on the meta device will come from
-    )
-    on_the_mesh: list[Callable[[DeviceMesh], None]] = field(default_factory=list)  # still to do
-    split: dict[Any, int] = field(
-        default_factory=dict
-    )  # by tensor ranks: a layer, and its dimension
+    lazy_weights: LazyWeights  # where the parameters on the meta device will get their values
+    options: ModelOptions = field(default_factory=ModelOptions)  # for `parallelize`
+    claims: list[Claim] = field(default_factory=list)
     remarks: list[Diagnostic] = field(default_factory=list)
     fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
 
@@ -136,12 +136,17 @@ class ModelBuild:
 
     @property
     def collate_config(self) -> CollateConfig:
-        spec = self.spec
-        graphs, slices = (
-            spec.settings.records_graphs,
-            spec.settings.parallelism_config_cp_size,
-        )
-        return CollateConfig(self.packs_rows, spec.max_length, graphs, slices)
+        settings = self.spec.settings
+        slices = settings.parallelism_config_cp_size
+        return CollateConfig(self.packs_rows, self.spec.max_length, settings.records_graphs, slices)
+
+    def parallelize(self, accelerator: ShardingAccelerator) -> nn.Module:
+        """Returns the sharded and verified model."""
+        if self.spec.recipe.load_in_4bit:
+            gather_as_bytes()  # as floats, some of NF4's codes are NaNs
+        # The build outlives the loading, and a reader may hold tensors.
+        options, self.options = self.options, replace(self.options, read_rows=None)
+        return accelerator.parallelize(self.model.train(), options, self.claims)
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,8 @@ class ModelStats:
     @classmethod
     def of(cls, build: ModelBuild, tensor_ranks: int = 1) -> Self:
         """With `tensor_ranks`, the numbers are those of one of them."""
-        split = {id(each) for layer in build.split for each in layer.parameters() if each.ndim > 1}
+        layers = split_dimensions(build.options.tp_plan)
+        split = {id(each) for layer in layers for each in layer.parameters() if each.ndim > 1}
 
         def count(parameters: Iterable[nn.Parameter], *, in_bytes: bool = False) -> int:
             return sum(

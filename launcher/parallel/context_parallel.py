@@ -1,53 +1,42 @@
 """Context parallelism: each rank holds a slice of the tokens.
 
-For attention the ranks trade slices for heads, and back. So each attends over whole rows, and
-packed rows stay apart as they do on one rank.
+As in DeepSpeed's Ulysses, an all-to-all before attention trades slices for heads, and another
+trades them back. So each rank attends over whole rows, and packed rows stay apart as on one rank.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AttentionInterface
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed.device_mesh import DeviceMesh
 
-from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE
-from launcher.diagnostics import LauncherError
-from launcher.model.fast_path import TUNED_FAMILIES, attention_claim
-from launcher.model.spec import ModelBuild
-from launcher.parallel.claims import EXCHANGE, Claim
-from launcher.parallel.observe import ContextSplit
+from launcher.config.settings import Settings
 
+_SUFFIX = "_across_ranks"
 _HEADS, _TOKENS = 1, 2  # of a query, a key or a value
 
 
-def split_rows(build: ModelBuild) -> Iterator[Claim]:
-    settings, config = build.spec.settings, build.base.config
-    if settings.parallelism_config_cp_size == 1:
-        return
-    if obstacle := _obstacle(build):
-        message = f"{CONTEXT_SIZE}: {settings.parallelism_config_cp_size} cannot work: {obstacle}"
-        raise LauncherError.of("cannot-work", message, settings.origin(CONTEXT_SIZE))
-    attention = _AcrossRanks(AttentionInterface()[config._attn_implementation])
-    config._attn_implementation = name = f"{config._attn_implementation}_across_ranks"
+def apply_cp(config: Any, mesh: DeviceMesh) -> None:
+    """Makes the attention of the model with this config span the mesh's ranks."""
+    from transformers import AttentionInterface  # a script's loop may not use transformers
 
-    def join(mesh: Any) -> None:
-        attention.context_group = mesh["cp"].get_group()
-        AttentionInterface.register(name, attention)
-
-    build.on_the_mesh.append(join)
-    yield attention_claim(name)
-    expected = ContextSplit(settings.parallelism_config_cp_size, "alltoall")
-    yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (expected, live.observed.context_split))
+    attend = AttentionInterface()[config._attn_implementation]
+    config._attn_implementation += _SUFFIX
+    AttentionInterface.register(config._attn_implementation, _Ulysses(attend, mesh.get_group()))
 
 
-def _obstacle(build: ModelBuild) -> str | None:
-    settings, config = build.spec.settings, build.base.config
-    if not build.packs_rows:
-        return f"it needs packed rows, which are for {', '.join(sorted(TUNED_FAMILIES))}"
+def cp_attention_name(config: Any) -> str:
+    """Returns the name that the model's attention will have after `apply_cp`."""
+    return config._attn_implementation + _SUFFIX
+
+
+def cp_obstacle(config: Any, settings: Settings) -> str | None:
+    """Returns why a model with this config cannot split its rows, or None if it can."""
     ranks = settings.parallelism_config_cp_size * settings.parallelism_config_tp_size
     if config.num_attention_heads % ranks:
         return f"{ranks} ranks cannot share {config.num_attention_heads} attention heads evenly"
@@ -58,9 +47,9 @@ def _obstacle(build: ModelBuild) -> str | None:
 
 
 @dataclass
-class _AcrossRanks:
+class _Ulysses:
     attend: Callable[..., Any]
-    context_group: Any = None
+    context_group: dist.ProcessGroup
 
     def __call__(self, module: Any, *states_and_mask: Any, **options: Any) -> tuple[Any, None]:
         if options.get("row_lengths") is None:  # a sample, which every rank holds whole
@@ -69,27 +58,14 @@ class _AcrossRanks:
         group, heads = self.context_group, shared[0].shape[_HEADS]
         if (repeats := math.lcm(heads, group.size()) // heads) > 1:  # too few to go round
             shared = [each.repeat_interleave(repeats, _HEADS) for each in shared]
-        states = [_trade(each, group, _HEADS, _TOKENS) for each in (query, *shared)]
+        states = [_all_to_all(each, group, _HEADS, _TOKENS) for each in (query, *shared)]
         groups = SimpleNamespace(num_key_value_groups=query.shape[1] // shared[0].shape[1])
         output, _ = self.attend(groups, *states, mask, **options)
-        return _trade(output, group, 1, 2), None  # it has tokens before heads
+        return _all_to_all(output, group, 1, 2), None  # it has tokens before heads
 
 
 @torch.compiler.disable
-def _trade(tensor: torch.Tensor, group: Any, given: int, taken: int) -> torch.Tensor:
-    return _Trade.apply(tensor, group, given, taken)
-
-
-class _Trade(torch.autograd.Function):
-    """Gives each rank its part of one dimension, and takes all of another."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: Any, given: int, taken: int) -> torch.Tensor:
-        ctx.way_back = group, taken, given
-        parts = torch.stack(tensor.chunk(group.size(), given))
-        dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)
-        return torch.cat(received.unbind(), taken)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _Trade.apply(gradient, *ctx.way_back), None, None, None
+def _all_to_all(tensor: torch.Tensor, group: Any, given: int, taken: int) -> torch.Tensor:
+    """Gives each rank its part of the dimension `given`, and takes all of the dimension `taken`."""
+    parts = torch.stack(tensor.chunk(group.size(), given))
+    return torch.cat(all_to_all_single_autograd(parts, None, None, group).unbind(), taken)

@@ -1,54 +1,99 @@
-"""The device mesh, and the roles that a rank's place in it gives it."""
+"""The dimensions along which the ranks work in parallel, and their device meshes.
+
+The ranks form a grid with four axes, of which the last runs fastest:
+
+dp_replicate  Replicas hold the same shards and take different rows. They all-reduce gradients.
+dp_shard      FSDP's ranks each hold a shard of every parameter, and take different rows.
+cp            Context-parallel ranks share their rows, and each holds a slice of the tokens.
+              They hold shards too, so FSDP shards over `dp_shard_cp`, which joins both axes.
+tp            Tensor-parallel ranks share their tokens, and each holds a part of a layer.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from accelerate import ParallelismConfig
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from launcher.config.settings import Settings
+from launcher.parallel.plugin import build_parallelism
 
+# A mesh's process groups and their threads are never freed, so each shape is made only once.
 _meshes: dict[Any, DeviceMesh] = {}
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """All that a training loop may know of the ranks. Nothing in one asks for the world's size."""
+    """The grid of ranks, and this rank's place in it. No training loop asks for the world size."""
 
-    data_rank: int  # whose rows this rank takes
-    data_size: int
-    loss_size: int  # so many ranks hold different tokens, and FSDP averages their gradients
-    seed_rank: int  # ranks that hold the same tokens must draw the same dropout
-    context_rank: int  # which slice of those rows' tokens
+    settings: Settings
+    device: torch.device
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        """The axes are replicas, shards, context and tensor, and the last runs fastest."""
-        tensor_size = settings.parallelism_config_tp_size
-        token_rank = dist.get_rank() // tensor_size
-        data_rank, context_rank = divmod(token_rank, settings.parallelism_config_cp_size)
-        loss_size = dist.get_world_size() // tensor_size
-        return cls(data_rank, settings.data_ranks, loss_size, token_rank, context_rank)
+    @property
+    def tp_size(self) -> int:
+        return self.settings.parallelism_config_tp_size
 
+    @property
+    def cp_size(self) -> int:
+        return self.settings.parallelism_config_cp_size
 
-def device_mesh(settings: Settings, parallelism: Any, device_type: str) -> DeviceMesh:
-    """Made once for each shape: a mesh's process groups, and their threads, are never freed."""
-    axes = (settings.mesh, settings.parallelism_config_tp_size, settings.parallelism_config_cp_size)
-    key = (dist.group.WORLD, device_type, settings.fsdp_version, settings.hang_timeout, axes)
-    if key not in _meshes:
-        _meshes[key] = _new_mesh(settings, parallelism, device_type)
-    return _meshes[key]
+    @property
+    def dp_size(self) -> int:
+        """The number of ranks that take different rows."""
+        return self.settings.data_ranks
 
+    @property
+    def dp_rank(self) -> int:
+        return self.dp_cp_rank // self.cp_size
 
-def _new_mesh(settings: Settings, parallelism: Any, device_type: str) -> DeviceMesh:
-    replicas, shards = settings.mesh
-    if settings.is_fsdp1:  # it takes two dimensions for its hybrid strategies only
-        is_hybrid = min(replicas, shards) > 1
-        sizes = {"dp_replicate": replicas} if is_hybrid else {}
-        sizes["dp_shard"] = shards if is_hybrid else replicas * shards
-    elif shards > 1:
-        return parallelism.get_device_mesh(device_type)
-    else:  # accelerate drops a dimension of size 1, and then finds nothing to shard over
-        sizes = {"dp_replicate": replicas, "dp_shard_cp": 1, "tp": parallelism.tp_size}
-        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "dp_shard_cp"}
-    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    @property
+    def cp_rank(self) -> int:
+        return self.dp_cp_rank % self.cp_size
+
+    @property
+    def dp_cp_size(self) -> int:
+        """The number of ranks that hold different tokens. FSDP averages their gradients."""
+        return self.dp_size * self.cp_size
+
+    @property
+    def dp_cp_rank(self) -> int:
+        """This rank's number among those. Ranks with the same tokens must draw the same dropout."""
+        return dist.get_rank() // self.tp_size
+
+    @cached_property
+    def parallelism_config(self) -> ParallelismConfig:
+        """The same dimensions, in the form that accelerate takes."""
+        return build_parallelism(self.settings)
+
+    @property
+    def fsdp_mesh(self) -> DeviceMesh:
+        """The mesh of replicas and shards that FSDP is given."""
+        if self.settings.is_fsdp1:
+            return self.world_mesh
+        return self.world_mesh[tuple(self.parallelism_config.fsdp_dim_names)]
+
+    @cached_property
+    def world_mesh(self) -> DeviceMesh:
+        """The mesh of all ranks. Making it is a collective, so every rank must ask for it."""
+        settings = self.settings
+        shape = (settings.fsdp_version, settings.mesh, self.cp_size, self.tp_size)
+        key = (dist.group.WORLD, self.device.type, settings.hang_timeout, shape)
+        if key not in _meshes:
+            _meshes[key] = self._new_mesh()
+        return _meshes[key]
+
+    def _new_mesh(self) -> DeviceMesh:
+        replicas, shards = self.settings.mesh
+        if self.settings.is_fsdp1 and min(replicas, shards) > 1:
+            sizes = {"dp_replicate": replicas, "dp_shard": shards}
+        elif self.settings.is_fsdp1:  # it takes two dimensions for its hybrid strategies only
+            sizes = {"dp_shard": replicas * shards}
+        elif shards > 1:
+            return self.parallelism_config.get_device_mesh(self.device.type)
+        else:  # accelerate drops a dimension of size 1, and then finds nothing to shard over
+            axes = {"dp_replicate": replicas, "dp_shard_cp": 1, "tp": self.tp_size}
+            sizes = {name: size for name, size in axes.items() if size > 1 or name == "dp_shard_cp"}
+        return init_device_mesh(self.device.type, (*sizes.values(),), mesh_dim_names=tuple(sizes))

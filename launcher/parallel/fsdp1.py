@@ -7,23 +7,24 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
+from launcher.parallel.dims import ParallelDims
 from launcher.parallel.units import can_stand_alone, parameter_uses, plain_name
 from launcher.parallel.weights import ReadRows, broadcast_from_rank0, materialize
 
 
-def wrap_with_fsdp1(
+def apply_fsdp1(
     model: nn.Module,
     plugin: Any,
+    dims: ParallelDims,
     units: list[nn.Module],
     ignored: list[nn.Module],
-    mesh: DeviceMesh,
-    device: torch.device,
     read: ReadRows | None,
 ) -> nn.Module:
+    """Wraps the model on a mesh. accelerate gives FSDP1 none, and leaves a wrapped model alone."""
+    device = dims.device
     on_cpu = device.type == "cpu"
     if plugin.sync_module_states:  # torch syncs only on GPUs, and only what it manages
         unsynced = [model] if on_cpu else ignored
@@ -42,7 +43,7 @@ def wrap_with_fsdp1(
     chosen = {*units, *_odd_leaves(model, units, ignored, plugin.use_orig_params)}
     wrapped = FullyShardedDataParallel(
         model,
-        device_mesh=mesh,
+        device_mesh=dims.fsdp_mesh,
         device_id=device,
         auto_wrap_policy=CustomPolicy(lambda module: module in chosen),
         ignored_modules=[module.to(device) for module in ignored] or None,

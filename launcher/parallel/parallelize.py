@@ -1,93 +1,112 @@
-"""Parallelizing a model."""
+"""Parallelizing a model. The built-in trainer's model and a script's both go through here."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    checkpoint_wrapper,
-    offload_wrapper,
-)
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from launcher.config.settings import Settings
+from launcher.distributed.torch_internals import checkpoint_wrapper, offload_wrapper
 from launcher.parallel import weights
-from launcher.parallel.claims import Claim
-from launcher.parallel.units import (
-    blocks_of,
-    class_names,
-    ignored_modules,
-    repeated_blocks,
-    select_units,
-)
+from launcher.parallel.context_parallel import apply_cp
+from launcher.parallel.dims import ParallelDims
+from launcher.parallel.fsdp1 import apply_fsdp1
+from launcher.parallel.tensor_parallel import TensorParallelPlan, apply_tp
+from launcher.parallel.units import blocks_of, choose_units, class_names, repeated_blocks
 
 
-@dataclass(frozen=True)
-class Readied:
-    units: list[nn.Module] = field(default_factory=list)
-    plugin_fields: dict[str, Any] = field(default_factory=dict)  # for this model alone
+@dataclass
+class ModelOptions:
+    """What the built-in trainer knows of its model. A script's model has the defaults."""
+
+    tp_plan: TensorParallelPlan = field(default_factory=dict)
+    cp_config: Any = None  # the config of a model whose attention is to span context ranks
+    read_rows: weights.ReadRows | None = None  # for the parameters that are on the meta device
+    fp32_master_weights: bool = True  # under mixed precision
 
 
-def choose_units(
-    model: nn.Module, plugin: Any, settings: Settings
-) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The modules that become units, and those that stay whole."""
-    ignored = ignored_modules(model, plugin.ignored_modules)
-    whole = {inner for module in ignored for inner in module.modules()}
-    return [unit for unit in select_units(model, plugin, settings) if unit not in whole], ignored
+def parallelize(
+    model: nn.Module,
+    plugin: FullyShardedDataParallelPlugin | None,
+    dims: ParallelDims,
+    options: ModelOptions,
+) -> nn.Module:
+    """Splits, compiles, checkpoints and shards `model`, and returns it or FSDP1's wrapper of it.
 
-
-@dataclass(frozen=True)
-class Making:
-    """What the maker of a model can say of it. A script says none of this."""
-
-    claims: Sequence[Claim] = ()  # each replaces the usual one of its aspect
-    read_rows: weights.ReadRows | None = None  # for the parameters on the meta device
-    keeps_masters: bool = True  # in fp32, under mixed precision
-    splits_itself: bool = False  # over tensor and context ranks
-
-
-def ready_for_sharding(model: nn.Module, settings: Settings, state: Any, making: Making) -> Readied:
-    """`state` is accelerate's, which holds the plugins."""
-    if settings.mixed_precision != "no" and making.keeps_masters:
+    Each value comes from the plugin, or from the settings if the plugin has no field for it.
+    Without a plugin nothing is sharded, and accelerate then wraps the model in DDP.
+    """
+    settings = dims.settings
+    if options.tp_plan:
+        apply_tp(options.tp_plan, dims.world_mesh["tp"])
+    if options.cp_config:
+        apply_cp(options.cp_config, dims.world_mesh["cp"])
+    if settings.mixed_precision != "no" and options.fp32_master_weights:
         weights.keep_fp32_master_weights(model)
     if settings.dynamo_backend != "no":
-        compile_blocks(model, state.dynamo_plugin)
-    if not settings.use_fsdp:
+        apply_compile(model, settings)
+    if plugin is None:
         if settings.fsdp_activation_checkpointing:
-            recompute_units(model, blocks_of(model), offload=False)
-        return Readied()
-    plugin = state.fsdp_plugin
+            apply_ac(model, blocks_of(model), offload=False)
+        return model
+
     units, ignored = choose_units(model, plugin, settings)
-    if making.read_rows:
-        weights.read_whole(model, making.read_rows, only=ignored)
-    rank_0_loads = plugin.cpu_ram_efficient_loading and not making.read_rows
-    rank_0_loads &= settings.rank_0_can_load_alone
-    if rank_0_loads or settings.fsdp_sync_module_states:
-        weights.broadcast_from_rank0(list(model.buffers()))
-        if settings.is_fsdp2 and not rank_0_loads:
-            weights.broadcast_from_rank0(list(model.parameters()))
     if plugin.activation_checkpointing:
-        count, offload = settings.recomputed(len(units)), plugin.activation_checkpointing_offload
-        units = [*recompute_units(model, units[:count], offload=offload), *units[count:]]
-    fields = {"ignored_modules": ignored or None, "cpu_ram_efficient_loading": rank_0_loads}
-    return Readied(units, fields)
+        count = settings.recomputed(len(units))
+        offload = plugin.activation_checkpointing_offload
+        units[:count] = apply_ac(model, units[:count], offload=offload)
+    if options.read_rows:
+        weights.read_whole(model, options.read_rows, only=ignored)
+    rank0_has_the_weights = (
+        plugin.cpu_ram_efficient_loading
+        and settings.rank_0_can_load_alone
+        and not options.read_rows
+    )
+    if rank0_has_the_weights or settings.fsdp_sync_module_states:
+        weights.broadcast_from_rank0(list(model.buffers()))
+    if plugin.fsdp_version == 1:
+        return apply_fsdp1(model, plugin, dims, units, ignored, options.read_rows)
+
+    read_shard: weights.ReadShard | None = None
+    if options.read_rows:
+        read_shard = partial(weights.read_shard, options.read_rows)
+    if rank0_has_the_weights and not _4bit_parameters(model):  # every rank loads those itself
+        read_shard = weights.take_from_rank0(model, but=ignored)
+    elif settings.fsdp_sync_module_states and not rank0_has_the_weights:
+        weights.broadcast_from_rank0(list(model.parameters()))
+    apply_fsdp2(model, plugin, dims, units, ignored)
+    if read_shard:
+        weights.fill_shards(model, read_shard, keep_on_cpu=settings.fsdp_offload_params)
+    return model
 
 
-def compile_blocks(model: nn.Module, dynamo: Any) -> None:
-    """In place and below FSDP's hooks, so that no name changes and no graph breaks on them."""
-    blocks = repeated_blocks(model) if dynamo.use_regional_compilation else []
-    options = dynamo.to_kwargs() | {"backend": dynamo.backend.value.lower()}
-    if options.get("backend") != "inductor":
-        options.pop("mode", None)
+def apply_compile(model: nn.Module, settings: Settings) -> None:
+    """Compiles the model, or each of its blocks.
+
+    It does so in place and below FSDP's hooks, so that no name changes and no graph breaks on them.
+    """
+    blocks = repeated_blocks(model) if settings.dynamo_use_regional_compilation else []
     for block in blocks or [model]:
-        block.forward = torch.compile(block.forward, **options)
+        block.forward = torch.compile(
+            block.forward,
+            backend=settings.dynamo_backend,
+            mode=settings.dynamo_mode if settings.dynamo_backend == "inductor" else None,
+            fullgraph=settings.dynamo_use_fullgraph,
+            dynamic=settings.dynamo_use_dynamic,
+        )
 
 
-def recompute_units(model: nn.Module, units: list[nn.Module], *, offload: bool) -> list[nn.Module]:
-    """Recompute each unit, with the same dropout masks. Returns the units, now wrappers."""
+def apply_ac(model: nn.Module, units: list[nn.Module], *, offload: bool) -> list[nn.Module]:
+    """Applies activation checkpointing to each unit, and returns the wrappers that replace them.
+
+    The recomputation replays dropout. accelerate's own does not, which spoils the gradients.
+    """
     if getattr(model, "is_gradient_checkpointing", False):
         model.gradient_checkpointing_disable()  # type: ignore[operator]
     wrappers: dict[nn.Module, nn.Module] = {}
@@ -103,15 +122,65 @@ def recompute_units(model: nn.Module, units: list[nn.Module], *, offload: bool) 
     return list(wrappers.values())
 
 
-def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A recomputed block would add its keys to the cache twice."""
-    if module.training and torch.is_grad_enabled() and "use_cache" in kwargs:
-        kwargs["use_cache"] = False
-    return args, kwargs
+def apply_fsdp2(
+    model: nn.Module,
+    plugin: FullyShardedDataParallelPlugin,
+    dims: ParallelDims,
+    units: Sequence[nn.Module],
+    ignored: Sequence[nn.Module],
+) -> None:
+    """Shards each unit, then the embedding, then the last layers together, and then the root."""
+    whole = {parameter for module in ignored for parameter in module.to(dims.device).parameters()}
+    if integers := {each for each in _4bit_parameters(model) if not each.is_floating_point()}:
+        hint = "set bnb_4bit_quant_storage to a floating dtype to shard them"
+        warnings.warn(f"{len(integers)} 4-bit weights stay whole; {hint}", stacklevel=2)
+    shard = partial(
+        fully_shard,
+        mesh=dims.fsdp_mesh,
+        mp_policy=plugin.mixed_precision_policy,
+        offload_policy=plugin.cpu_offload,
+        ignored_params=whole | integers,
+    )
+    for unit in reversed(units):  # so that a unit inside another comes before it
+        if not isinstance(unit, FSDPModule):
+            shard(unit, reshard_after_forward=plugin.reshard_after_forward)
+    embedding, last_layers = _ends_of(model)
+    if embedding and not isinstance(embedding, FSDPModule):
+        shard(embedding, reshard_after_forward=plugin.reshard_after_forward)
+    # These run last, and the backward pass needs them first, so they stay gathered in between.
+    if last_layers := [each for each in last_layers if not isinstance(each, FSDPModule)]:
+        shard(last_layers, reshard_after_forward=False)
+    shard(model)
+    _set_prefetch(model, units, dims.settings)
 
 
-def set_prefetch(model: nn.Module, units: list[Any], forward: int, backward: int) -> None:
-    """`units` are in the order in which they run."""
+def reshard(model: nn.Module) -> None:
+    """Frees the gathered weights that FSDP2 keeps for a backward pass that will not come."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _ends_of(model: Any) -> tuple[nn.Module | None, list[nn.Module]]:
+    """Returns the embedding if it can be a unit alone, and the layers that form the last unit."""
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    prefix = getattr(model, "base_model_prefix", "")
+    base = getattr(model, prefix, None) if prefix else model
+    layers = base.children() if isinstance(base, nn.Module) else ()
+    final_norm = [layer for layer in layers if "Norm" in type(layer).__name__][-1:]
+    if head is None:
+        return embedding, final_norm
+    if embedding is None or set(embedding.parameters()).isdisjoint(head.parameters()):
+        return embedding, [*final_norm, head]
+    if getattr(embedding, "weight", None) is getattr(head, "weight", ...):
+        return None, [*final_norm, embedding, head]
+    return None, final_norm  # an adapter's copies lie over a tied pair, so both stay in the root
+
+
+def _set_prefetch(model: nn.Module, units: Sequence[Any], settings: Settings) -> None:
+    """Sets how far ahead each all-gather starts. `units` are in the order in which they run."""
+    forward, backward = settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth
     for index, unit in enumerate(units):
         unit.set_modules_to_forward_prefetch(units[index + 1 : index + 1 + forward])
         if backward > 1:  # 1 is what FSDP2 does unasked
@@ -122,8 +191,13 @@ def set_prefetch(model: nn.Module, units: list[Any], forward: int, backward: int
                 module.set_modules_to_backward_prefetch([module])
 
 
-def reshard(model: nn.Module) -> None:
-    """Without a backward pass, FSDP2 leaves gathered what it does not reshard after forward."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+def _4bit_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Returns the weights that a script has had bitsandbytes quantize."""
+    return [each for each in model.parameters() if type(each).__name__ == "Params4bit"]
+
+
+def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Turns the key-value cache off, to which a recomputed block would add its keys twice."""
+    if module.training and torch.is_grad_enabled() and "use_cache" in kwargs:
+        kwargs["use_cache"] = False
+    return args, kwargs

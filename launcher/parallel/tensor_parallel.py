@@ -3,23 +3,24 @@
 What the plan does not name, and the embeddings, stay whole on each tensor rank.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from launcher.config.settings import TENSOR_SIZE
+from launcher.config.settings import TENSOR_SIZE, Settings
 from launcher.diagnostics import LauncherError
-from launcher.model.spec import ModelBuild
 from launcher.parallel.claims import Claim
 from launcher.parallel.units import class_names
+
+TensorParallelPlan = dict[nn.Module, str]  # each layer's style, by transformers' names for them
 
 _STYLES: dict[str, Callable[[], Any]] = {
     "colwise": ColwiseParallel,
@@ -30,52 +31,65 @@ _STYLES: dict[str, Callable[[], Any]] = {
 _PER_HEAD = "replicated_with_grad_allreduce"  # a norm that sees only this rank's heads
 
 
-def split_layers(build: ModelBuild) -> Iterator[Claim]:
-    size = build.spec.settings.parallelism_config_tp_size
-    if size == 1:
-        return
-    plan = _plan(build)
+def plan_tp(model: Any, settings: Settings) -> TensorParallelPlan:
+    """Returns the style of each layer that the model's config says to split, or refuses."""
+    plan = _declared_plan(model, settings)
     layers = {
         part: style
         for module, style in plan.items()
         if style in _STYLES
         for part in _parts(module, style)
     }
-    _check(build, layers, size)
-    _check_neighbours(build, plan)
-    build.split = {layer: int(style.startswith("rowwise")) for layer, style in layers.items()}
+    _check_sizes(model, layers, settings)
+    _check_neighbours(model, plan, settings)
+    return layers | {norm: style for norm, style in plan.items() if style == _PER_HEAD}
 
-    def split(mesh: Any) -> None:
-        for layer, style in layers.items():
-            trained = {name: each.requires_grad for name, each in layer.named_parameters()}
-            parallelize_module(layer, mesh["tp"], _STYLES[style](), src_data_rank=None)
-            for name, parameter in layer.named_parameters():
-                parameter.requires_grad_(trained[name])
-        for norm in (module for module, style in plan.items() if style == _PER_HEAD):
-            _sum_gradients_of(norm, mesh["tp"].get_group())
 
-    build.on_the_mesh.append(split)
-    yield Claim(
+def apply_tp(plan: TensorParallelPlan, mesh: DeviceMesh) -> None:
+    for layer, style in plan.items():
+        if style == _PER_HEAD:
+            layer.register_forward_pre_hook(partial(_sum_its_gradients, mesh.get_group()))
+            continue
+        trained = {name: each.requires_grad for name, each in layer.named_parameters()}
+        parallelize_module(layer, mesh, _STYLES[style](), src_data_rank=None)
+        for name, parameter in layer.named_parameters():
+            parameter.requires_grad_(trained[name])
+
+
+def split_dimensions(plan: TensorParallelPlan) -> dict[Any, int]:
+    """Returns each layer that the plan splits, with the dimension along which its weight is."""
+    split = {layer: style for layer, style in plan.items() if style in _STYLES}
+    return {layer: int(style.startswith("rowwise")) for layer, style in split.items()}
+
+
+def tp_claim(plan: TensorParallelPlan) -> Claim:
+    expected = len(split_dimensions(plan))
+    return Claim(
         (TENSOR_SIZE,),
         "the number of split matrices",
-        lambda live: (len(layers), sum(map(_is_split, live.model.parameters()))),
+        lambda live: (expected, sum(map(_is_split, live.model.parameters()))),
     )
 
 
-def _plan(build: ModelBuild) -> dict[nn.Module, str]:
-    """Experts that a plan would split stay whole, since they come fused in one tensor."""
-    said = build.base.config.get_text_config().base_model_tp_plan or {}
+def tp_refusal(settings: Settings, cause: str) -> LauncherError:
+    message = f"{TENSOR_SIZE}: {settings.parallelism_config_tp_size} cannot work for this model"
+    return LauncherError.of("cannot-work", f"{message}: {cause}", settings.origin(TENSOR_SIZE))
+
+
+def _declared_plan(model: Any, settings: Settings) -> TensorParallelPlan:
+    """Reads the config's plan. Experts stay whole, since they come fused in one tensor."""
+    declared = model.config.get_text_config().base_model_tp_plan or {}
     plan = {
         module: style
-        for path, module in build.base.get_decoder().named_modules()
-        for pattern, style in said.items()
+        for path, module in model.get_decoder().named_modules()
+        for pattern, style in declared.items()
         if path.count(".") == pattern.count(".") and fnmatch(path, pattern)
         if pattern.startswith("layers.") and ".experts" not in pattern
     }
     if unknown := set(plan.values()) - {*_STYLES, _PER_HEAD}:
-        raise _refusal(build, f"its plan has the style {min(unknown)}, which torch lacks")
+        raise tp_refusal(settings, f"its plan has the style {min(unknown)}, which torch lacks")
     if not plan:
-        raise _refusal(build, "its config has no base_model_tp_plan")
+        raise tp_refusal(settings, "its config has no base_model_tp_plan")
     return plan
 
 
@@ -87,36 +101,32 @@ def _parts(module: Any, style: str) -> list[nn.Module]:
     return [module.base_layer, *side.values()]
 
 
-def _check(build: ModelBuild, layers: dict[nn.Module, str], size: int) -> None:
-    config = build.base.config.get_text_config()
-    if build.spec.recipe.load_in_4bit:
-        raise _refusal(build, "4-bit matrices cannot be split")
+def _check_sizes(model: Any, layers: TensorParallelPlan, settings: Settings) -> None:
+    config, size = model.config.get_text_config(), settings.parallelism_config_tp_size
     for key in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(config, key, None) or size) % size:
-            raise _refusal(build, f"{size} does not divide its {key}: {heads}")
+            raise tp_refusal(settings, f"{size} does not divide its {key}: {heads}")
     for layer, style in layers.items():
         if type(layer) is not nn.Linear:
-            raise _refusal(build, f"its plan splits a {type(layer).__name__}, which is not linear")
+            raise tp_refusal(
+                settings, f"its plan splits a {type(layer).__name__}, which is not linear"
+            )
         width = layer.out_features if style.startswith("colwise") else layer.in_features
         if width % size:
-            raise _refusal(build, f"{size} does not divide a layer's width of {width}")
+            raise tp_refusal(settings, f"{size} does not divide a layer's width of {width}")
 
 
-def _check_neighbours(build: ModelBuild, plan: dict[nn.Module, str]) -> None:
+def _check_neighbours(model: nn.Module, plan: TensorParallelPlan, settings: Settings) -> None:
     """A weight on split activations, unknown to the plan, would get part of a gradient."""
-    for module in build.base.modules():
+    for module in model.modules():
         if any(plan.get(child) == "colwise" for child in module.children()):
             known = {
                 id(p) for child in module.children() if child in plan for p in child.parameters()
             }
             for name in (name for name, each in module.named_parameters() if id(each) not in known):
-                raise _refusal(build, f"its plan says nothing of {name} in {type(module).__name__}")
-
-
-def _refusal(build: ModelBuild, cause: str) -> LauncherError:
-    settings = build.spec.settings
-    message = f"{TENSOR_SIZE}: {settings.parallelism_config_tp_size} cannot work for this model"
-    return LauncherError.of("cannot-work", f"{message}: {cause}", settings.origin(TENSOR_SIZE))
+                raise tp_refusal(
+                    settings, f"its plan says nothing of {name} in {type(module).__name__}"
+                )
 
 
 def _is_split(parameter: torch.Tensor) -> bool:
@@ -126,27 +136,14 @@ def _is_split(parameter: torch.Tensor) -> bool:
     return axes[-1:] == ("tp",) and not parameter.placements[-1].is_replicate()
 
 
-def _sum_gradients_of(module: nn.Module, group: Any) -> None:
-    forward = module.forward
+@torch.compiler.disable
+def _sum_its_gradients(group: dist.ProcessGroup, norm: nn.Module, _: Any) -> None:
+    """Hooks each weight of a norm once. FSDP makes the gathered weights only as the norm runs."""
 
-    def with_summed_gradients(*args: Any, **kwargs: Any) -> Any:
-        own = module._parameters
-        summed = {
-            name: _Summed.apply(each, group) for name, each in own.items() if each is not None
-        }
-        with patch.dict(own, summed):
-            return forward(*args, **kwargs)
+    def all_reduce(gradient: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := gradient.clone(), group=group)
+        return total
 
-    module.forward = torch.compiler.disable(with_summed_gradients)
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group = group
-        return weight.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        dist.all_reduce(total := gradient.clone(), group=ctx.group)
-        return total, None
+    for weight in norm.parameters(recurse=False):
+        if weight.requires_grad and "summing_hook" not in vars(weight):
+            vars(weight)["summing_hook"] = weight.register_hook(all_reduce)

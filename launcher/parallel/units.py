@@ -55,7 +55,18 @@ def _has_children(module: nn.Module) -> bool:
     return any(plain_name(name) for name, _ in module.named_modules())
 
 
-def ignored_modules(model: nn.Module, ignored: str | Iterable[nn.Module] | None) -> list[nn.Module]:
+def choose_units(
+    model: nn.Module, plugin: Any, settings: Settings
+) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Returns the modules that become units, in the model's order, and those that stay whole."""
+    ignored = _ignored_modules(model, plugin.ignored_modules)
+    whole = {inner for module in ignored for inner in module.modules()}
+    return [unit for unit in _select_units(model, plugin, settings) if unit not in whole], ignored
+
+
+def _ignored_modules(
+    model: nn.Module, ignored: str | Iterable[nn.Module] | None
+) -> list[nn.Module]:
     if isinstance(ignored, str):
         found = [m for name, m in model.named_modules() if re.fullmatch(ignored, plain_name(name))]
     else:
@@ -70,7 +81,7 @@ def ignored_modules(model: nn.Module, ignored: str | Iterable[nn.Module] | None)
     return found
 
 
-def select_units(model: nn.Module, plugin: Any, settings: Settings) -> list[nn.Module]:
+def _select_units(model: nn.Module, plugin: Any, settings: Settings) -> list[nn.Module]:
     """The units under the plugin's policy, in the model's order. `settings` is for messages."""
     policy = plugin.auto_wrap_policy
     if policy is None:

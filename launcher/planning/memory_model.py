@@ -57,9 +57,9 @@ class Planner:
         tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
         key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
         if key not in self._censuses:
-            built = build_model(self.spec.under(settings), meta_weights)
-            check_optimizer(built.build)
-            self._censuses[key] = ModelStats.of(built.build, ranks)
+            build = build_model(self.spec.under(settings), meta_weights)
+            check_optimizer(build)
+            self._censuses[key] = ModelStats.of(build, ranks)
         elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
             build_model(with_depth(self.spec.under(settings), 1), meta_weights)
         self._splits.add((tensor, context))

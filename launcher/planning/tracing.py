@@ -95,10 +95,10 @@ def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
     )
     alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
     with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
-        built = build_model(replace(spec, settings=settings), _fake_weights)
-        watch = _PhaseTracker(built.build.base, ends_at_the_head=not passes)
+        build = build_model(replace(spec, settings=settings), _fake_weights)
+        watch = _PhaseTracker(build.base, ends_at_the_head=not passes)
         with patch.object(torch, "chunk", _first_chunk_for_all):
-            trainer = Trainer(built, accelerator)
+            trainer = Trainer(build, accelerator)
         batches = batches_of(trainer, lengths, passes or 1)
         with watch.following(batches[0].inputs["input_ids"]), _told_plainly(spec):
             trainer.accumulate(batches, 1)
@@ -153,7 +153,7 @@ def _drop_attention_dropout(model: nn.Module) -> None:
 class _Unverified(ShardingAccelerator):
     device = torch.device("cpu")  # accelerate's cpu:0 is another device to fake tensors
 
-    def _verify(self, model: nn.Module) -> None:
+    def _verify(self, *_: Any, **__: Any) -> None:
         """Fake ranks cannot answer."""
 
 
@@ -245,7 +245,7 @@ def peak_of_a_step(trainer: Trainer) -> int:
     """In bytes, on rows of the greatest length, once the optimizer has its state."""
     lengths = [trainer.feed.config.max_length] * trainer.recipe.batch_size
     batches = batches_of(trainer, lengths, trainer.recipe.gradient_accumulation_steps)
-    labels = sum(len(batch.targets) for batch in batches) * trainer.dims.data_size
+    labels = sum(len(batch.targets) for batch in batches) * trainer.dims.dp_size
     for _ in range(20):  # fp16 skips steps until its loss scale has settled
         if not trainer.step(batches, labels, rate=0.0).is_skipped:
             break

@@ -17,7 +17,7 @@ from launcher.config.settings import KEYS_BY_ANY_NAME, WRAP_POLICY, Settings
 from launcher.config.spellings import AUTO_WRAP
 from launcher.diagnostics import LauncherError, Origin, Source
 from launcher.distributed.utils import init_distributed
-from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.accelerator import ShardingAccelerator, accelerate_has_started
 from launcher.parallel.plugin import build_plugin, is_building_a_plugin
 from launcher.parallel.verify import check_machines_agree, check_ranks_agree
 from launcher.scripts.runner import ScriptContext
@@ -154,7 +154,7 @@ def install(context: ScriptContext, accelerate: Any) -> None:
 
     def make_state(original: Any, state: Any, args: Any, kwargs: Any) -> None:
         """A script's own `PartialState()` would believe that each CPU rank is alone."""
-        if PartialState._shared_state:
+        if accelerate_has_started():
             original(*args, **kwargs)
             return
         placement = context.placement()

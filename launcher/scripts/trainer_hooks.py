@@ -18,7 +18,7 @@ from launcher.config.layers import Layer
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.spellings import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, note
-from launcher.parallel.accelerator import restore_state, snapshot_state
+from launcher.parallel.accelerator import keeping_accelerates_state
 from launcher.parallel.parallelize import reshard
 from launcher.parallel.plugin import export_variables
 from launcher.scripts.accelerate_hooks import read_parallelism, script_layer
@@ -65,9 +65,8 @@ def hook_arguments(context: ScriptContext, module: Any) -> None:
         if settings.fsdp_activation_checkpointing:
             _leave_checkpointing_to_fsdp(arguments)
         export_variables(placement)
-        earlier = snapshot_state()
-        original()
-        restore_state(earlier)
+        with keeping_accelerates_state():
+            original()
         if settings.use_fsdp:
             arguments.fsdp, arguments.fsdp_config = True, _fsdp_config(settings)
         _read[id(arguments)] = said, {name: getattr(arguments, name) for name in _FIELDS}

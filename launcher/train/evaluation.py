@@ -110,10 +110,10 @@ def show_samples(run: PreparedRun, trainer: Trainer, step: int, beat: Callable[[
     of_each = [each.read(range(min(wanted, len(each)))) for each in run.data.evaluation.values()]
     rows = [_prompt_and_reply(row) for row in chain(*zip_longest(*of_each)) if row][:wanted]
     answers: dict[int, list[int]] = {}
-    per_pass = dims.data_size * run.recipe.batch_size
+    per_pass = dims.dp_size * run.recipe.batch_size
     with trainer.evaluating():
         for first in range(0, len(rows), per_pass):
-            mine = range(first, min(first + per_pass, len(rows)))[dims.data_rank :: dims.data_size]
+            mine = range(first, min(first + per_pass, len(rows)))[dims.dp_rank :: dims.dp_size]
             answers |= zip(
                 mine, _answers(run, trainer, [rows[i][0] for i in mine], beat), strict=True
             )

@@ -15,6 +15,7 @@ from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.distributed.device import DTYPES
 from launcher.libraries import require_extra
 from launcher.model.spec import ModelBuild, ModelSpec, ModelStats, block_matrices
+from launcher.parallel.tensor_parallel import split_dimensions
 from launcher.parallel.units import class_names
 from launcher.terminal import size
 from launcher.train.low_precision_adamw import BYTES_IN_8_BITS, LowPrecisionAdamW, block_of
@@ -50,7 +51,8 @@ def check_optimizer(build: ModelBuild) -> None:
         for key in filter(recipe.given, ("adam_beta1", "adam_beta2", "adam_epsilon")):
             message = f"{key} has no effect: Muon takes all that is trained here, and AdamW nothing"
             build.remarks.append(warning("no-effect", message, recipe.origin(key)))
-    cut_within_rows = [layer.weight for layer, dimension in build.split.items() if dimension]
+    split = split_dimensions(build.options.tp_plan)
+    cut_within_rows = [layer.weight for layer, dimension in split.items() if dimension]
     for weight in cut_within_rows if recipe.optim == "adamw_8bit" else ():
         block, width = block_of(weight), weight.shape[1] // ranks
         if weight.requires_grad and block and width % block:

@@ -81,12 +81,12 @@ def run_on_this_rank(run: PreparedRun) -> int:
 
 def _load(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
-    built = build_model(run.spec, run.weights)
+    build = build_model(run.spec, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        own = ModelStats.of(built.build, accelerator.settings.parallelism_config_tp_size)
+        own = ModelStats.of(build, accelerator.settings.parallelism_config_tp_size)
         terminal.report(check_state_fits(run.spec, own, memory))
-    return Trainer(built, accelerator)
+    return Trainer(build, accelerator)
 
 
 def _introduce(run: PreparedRun, trainer: Trainer, start: Position) -> None:

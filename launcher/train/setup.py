@@ -32,8 +32,8 @@ from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import StoredModel, address_of
 from launcher.model.tokenizer import load_tokenizer
-from launcher.parallel.parallelize import choose_units
 from launcher.parallel.plugin import build_plugin
+from launcher.parallel.units import choose_units
 from launcher.parallel.verify import check_machines_agree, fingerprint
 from launcher.runs.failure import is_out_of_memory
 from launcher.runs.folder import RunFolder
@@ -173,7 +173,7 @@ def _revision(recipe: Recipe) -> str | None:
 
 def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
     """Try the stages and the wrap policy on an empty model."""
-    build = build_model(spec, meta_weights).build
+    build = build_model(spec, meta_weights)
     check_optimizer(build)
     if placement.settings.use_fsdp:
         choose_units(build.model, build_plugin(placement), placement.settings)

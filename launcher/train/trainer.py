@@ -20,10 +20,9 @@ from launcher.distributed.device import peak_memory
 from launcher.distributed.torch_internals import add_up_unreduced_shards
 from launcher.distributed.utils import AsyncAllGather, all_gather_numbers
 from launcher.model.attention import cudnn_attention
-from launcher.model.build import Built
-from launcher.model.spec import ModelStats
+from launcher.model.spec import ModelBuild, ModelStats
+from launcher.model.state_dict_adapter import tied_names
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.parallel.dims import ParallelDims
 from launcher.parallel.fsdp1 import unreduced_flat_gradients
 from launcher.parallel.parallelize import reshard
 from launcher.train.metrics import Utilisation
@@ -96,17 +95,16 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, built: Built, accelerator: ShardingAccelerator) -> None:
-        self.accelerator, self.build = accelerator, built.build
-        self.recipe = recipe = built.build.spec.recipe
-        self.dims = dims = ParallelDims.of(accelerator.settings)
-        collate_config = replace(built.build.collate_config, own_slice=dims.context_rank)
-        self.feed = DataLoader(dims.data_rank, dims.data_size, recipe.batch_size, collate_config)
-        self.stats = ModelStats.of(built.build, accelerator.settings.parallelism_config_tp_size)
-        self.model: Any = built.shard(accelerator)
-        self.weights = ModelState(
-            self.model, set(built.build.saved_state.names.values()), built.aliases
-        )
+    def __init__(self, build: ModelBuild, accelerator: ShardingAccelerator) -> None:
+        self.accelerator, self.build = accelerator, build
+        self.recipe = recipe = build.spec.recipe
+        self.dims = dims = accelerator.dims
+        collate_config = replace(build.collate_config, own_slice=dims.cp_rank)
+        self.feed = DataLoader(dims.dp_rank, dims.dp_size, recipe.batch_size, collate_config)
+        self.stats = ModelStats.of(build, accelerator.settings.parallelism_config_tp_size)
+        aliases = tied_names(build.model)
+        self.model: Any = build.parallelize(accelerator)
+        self.weights = ModelState(self.model, set(build.saved_state.names.values()), aliases)
         self.optimizer: Any = optimizer_kind(recipe).build(self.model, recipe, recipe.tuned)
         # An offloaded optimizer runs on the host, which has to wait for the gradients anyway.
         self._is_fused = not accelerator.settings.fsdp_offload_params and all(
@@ -119,7 +117,7 @@ class Trainer:
 
         `labels` counts those of all ranks and passes, so each weighs the same wherever it lies.
         """
-        weight = self.dims.loss_size / labels  # the reduction takes the ranks' mean
+        weight = self.dims.dp_cp_size / labels  # the reduction takes the ranks' mean
         losses, accumulation = [], GradientAccumulation(self.model, self.accelerator, len(batches))
         if self.feed.config.few_shapes and len(batches) > 1:
             self._own_the_gradients()
@@ -197,7 +195,7 @@ class Trainer:
 
     def _sum_of(self, losses: list[float]) -> float:
         """Adds up every rank's loss. Tensor ranks compute the same one, so it counts once."""
-        return sum(losses) / (len(losses) // self.dims.loss_size)
+        return sum(losses) / (len(losses) // self.dims.dp_cp_size)
 
     def _own_the_gradients(self) -> None:
         """Without FSDP they are a CUDA graph's outputs, which the next pass overwrites."""
@@ -239,7 +237,7 @@ def train_steps(
     began = time.perf_counter()
     steps = trainer.feed.steps(run.data.train, run.data.order, start, last, device)
     for portion, position in steps:
-        _seed_dropout(recipe.seed, position.step, dims.seed_rank)
+        _seed_dropout(recipe.seed, position.step, dims.dp_cp_rank)
         rate = learning_rate(recipe, position.step, last)
         result = trainer.step(portion.batches, portion.labels, rate, poll)
         seconds, tokens = time.perf_counter() - began, int(portion.lengths.sum())
