@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from launcher.cli import main
-from launcher.runs.checkpoints import Checkpoint, list_checkpoints
+from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
-from launcher.scripts.trainer_checkpoints import list_trainer_checkpoints
+from launcher.scripts.trainer_checkpoints import trainer_storage
 
 STEPS, ROWS = 300, 12
 _SCRIPT = Path(__file__).parents[1] / "examples/trainer_script.py"
@@ -55,7 +55,7 @@ class Trial:
         return self.run.model / "model.safetensors"
 
     def checkpoints(self) -> Sequence[Checkpoint]:
-        return list_checkpoints(self.run.checkpoints)
+        return self.run.storage.list()
 
     def command(self) -> list[object]:
         words = ["train", self.scratch / "text.txt", "--model", self.scratch / "model"]
@@ -99,7 +99,7 @@ class Trial:
         self.ends_with(128 + number)
         step = self.checkpoints()[0].step
         self.require(step == self.run.latest_metrics()["step"], "a stop saves its step")
-        self.require((self.run.record() or {})["status"] == "stopped", "its status is stopped")
+        self.require(self.run.record().status == "stopped", "its status is stopped")
 
     def require(self, holds: object, what: str) -> None:
         if not holds:
@@ -121,7 +121,7 @@ class ScriptTrial(Trial):
         return self.run.path / "model.safetensors"
 
     def checkpoints(self) -> Sequence[Checkpoint]:
-        return list_trainer_checkpoints(self.run.path)
+        return trainer_storage(self.run.path).list()
 
     def command(self) -> list[object]:
         words = ["run", _SCRIPT, "--model_name_or_path", self.scratch / "model"]

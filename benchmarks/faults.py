@@ -98,7 +98,7 @@ def finish(trial: Trial) -> tuple[dict[str, Any], list[float]]:
     trial.start()
     trial.wait_for_its_ranks()
     trial.ends_with(0)
-    rows, observed = trial.run.metrics(), (trial.run.record() or {})["observed"]
+    rows, observed = trial.run.metrics(), trial.run.record().observed
     trial.require(abs(observed["parameter_share"] * trial.ranks - 1) < 0.1, "it is sharded")
     trial.require([row["step"] for row in rows] == [*range(1, STEPS + 1)], "each step is there")
     return load_file(trial.saved_weights), [row["loss"] for row in rows]

@@ -37,7 +37,7 @@ def main() -> None:
             words = [*command, *flags.split(), f"--output_dir={run.path}"]
             if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
                 sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
-            first = (run.record() or {})["eval_on_start"]["eval_loss"]
+            first = run.record().eval_on_start["eval_loss"]
             losses[name] = last = run.latest_metrics()["eval_loss"]
             change = f", {last / losses[peer] - 1:+.2%} of {peer}'s" if peer else ""
             print(f"{name}: from {first:.4f} to {last:.4f}{change}", flush=True)

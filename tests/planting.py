@@ -14,7 +14,7 @@ class Fault:
         self.action, self.step, self.rank = action, step, rank
 
     def __call__(self):
-        original, calls = Trainer.step, []
+        original, calls = Trainer.train_step, []
 
         def step(*arguments):
             calls.append(None)
@@ -23,7 +23,7 @@ class Fault:
                 self.action()
             return original(*arguments)
 
-        Trainer.step = step
+        Trainer.train_step = step
 
 
 class Send:

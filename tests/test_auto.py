@@ -68,7 +68,7 @@ class NotingPeaks:
     file: Path
 
     def __call__(self):
-        original = Trainer.step
+        original = Trainer.train_step
 
         def step(trainer, *arguments):
             with tracking(trainer) as peak:
@@ -77,7 +77,7 @@ class NotingPeaks:
                 print(peak(), file=file)
             return result
 
-        Trainer.step = step
+        Trainer.train_step = step
 
 
 @pytest.mark.ranks

@@ -6,6 +6,7 @@ import operator
 import resource
 import shutil
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +23,7 @@ from launcher.checkpoint.manager import CheckpointManager
 from launcher.checkpoint.stateful import ModelState, OptimizerState
 from launcher.distributed.utils import init_distributed
 from launcher.distributed.watchdog import Watchdog
-from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.folder import RunFolder
 from launcher.train.trainer import Trainer
 
@@ -180,7 +181,9 @@ def _through_a_bare_store(folder, device):
         return (
             model,
             optimizer,
-            CheckpointManager(folder, parts, {"task": "mine"}, Watchdog(folder / "log", 60)),
+            CheckpointManager(
+                CheckpointStorage(folder, Checkpoint), Watchdog(folder / "log", 60), parts
+            ),
         )
 
     def step(model, optimizer):
@@ -193,9 +196,9 @@ def _through_a_bare_store(folder, device):
     model, optimizer, store = build(0)
     step(model, optimizer)
     with store:
-        store.save(1, {})
+        store.save(1, {}, Path.mkdir)
     *others, store = build(1)
-    store.restore(Checkpoint.at(folder, 1))
+    store.restore(store.storage.at(1))
     same = torch.equal(step(model, optimizer), step(*others))
     return model[0].weight.to_local().shape, same
 
@@ -241,8 +244,8 @@ def _with_a_full_disk(data, options):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
     else:
         shutil.rmtree = lambda *_, **__: time.sleep(1.5)
-    step = Trainer.step
-    Trainer.step = lambda *arguments: (time.sleep(0.5), step(*arguments))[1]
+    step = Trainer.train_step
+    Trainer.train_step = lambda *arguments: (time.sleep(0.5), step(*arguments))[1]
     return str(_train(data, options, "train"))
 
 

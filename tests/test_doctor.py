@@ -50,7 +50,7 @@ def test_every_shipped_profile_passes(name):
 
 
 def _a_wrong_gradient():
-    accumulate = Trainer.accumulate
+    accumulate = Trainer.forward_backward
 
     def spoil(self, *arguments):
         loss = accumulate(self, *arguments)
@@ -58,7 +58,7 @@ def _a_wrong_gradient():
             self.build.base.model.layers[1].mlp.up_proj.weight.grad.mul_(1.5)
         return loss
 
-    Trainer.accumulate = spoil
+    Trainer.forward_backward = spoil
 
 
 def _a_rank_five_times_slower():

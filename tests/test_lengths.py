@@ -14,7 +14,7 @@ from training import load as load_model
 from training import mean_loss, prepared, train
 
 from launcher.data.loader import CollateConfig, collate
-from launcher.runs.checkpoints import Checkpoint, write_manifest
+from launcher.runs.checkpoints import Checkpoint
 
 LENGTHS = [40, 1100, 1500, 2048]
 PAIRS = [{"prompt": "a" * 20, "completion": "b" * (length - 21)} for length in LENGTHS]
@@ -120,10 +120,11 @@ def as_a_release_wrote_it(run):
     default = {"value": None, "source": "default", "where": "default", "overrode": []}
     (saved := record(run))["recipe"]["max_length"] = default
     (run / "run.json").write_text(json.dumps(saved))
-    for folder in run.glob("checkpoints/step-*"):
+    for folder in list(run.glob("checkpoints/step-*")):
         facts = Checkpoint(folder).manifest() | {"tokens_version": 3}
         del facts["sha256"], facts["format_version"]
-        write_manifest(folder, **facts)
+        folder.rename(Checkpoint(folder).partial)
+        Checkpoint(folder).commit(**facts)
 
 
 def test_a_released_run_keeps_its_length_through_every_resume(groups, long_model, tmp_path):

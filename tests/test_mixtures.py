@@ -72,7 +72,7 @@ def test_packs_give_each_row_the_loss_that_it_has_alone(groups, model, pairs, tm
 
 
 def _order(data, options):
-    return prepared(data, options).data.order
+    return prepared(data, options).data.sampler
 
 
 def test_a_run_inside_its_data_resumes_as_its_dry_run_says(groups, model, tmp_path):

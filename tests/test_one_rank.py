@@ -67,7 +67,7 @@ def _backends_seen_by_a_block(data, options):
     seen = [torch.backends.cuda.matmul.allow_tf32]
     block = trainer.build.base.model.norm
     block.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    trainer.step(batches_of(run, trainer, 4), 100, rate=0.0)
+    trainer.train_step(batches_of(run, trainer, 4), 100, lr=0.0)
     return seen
 
 

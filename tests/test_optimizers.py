@@ -80,7 +80,7 @@ def _after_tiny_steps(pairs, options):
     """The norm's mean movement, the state's bytes a parameter, and every rank's own weights."""
     run, trainer = trainer_of(pairs, options)
     for _ in range(10):
-        trainer.step(batches_of(run, trainer, 8), 100, rate=2e-4)
+        trainer.train_step(batches_of(run, trainer, 8), 100, lr=2e-4)
     weights = dict(trainer.model.named_parameters())
     norms = {name: each for name, each in weights.items() if "norm" in name}
     moved = [(each.float() - 1).abs().mean() for each in gathered(norms, lambda: None).values()]

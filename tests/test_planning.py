@@ -292,7 +292,7 @@ def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, mo
 def _starve():
     from launcher.train.trainer import Trainer
 
-    Trainer.step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    Trainer.train_step = lambda *_: torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(("precision", "frozen_size"), [("no", 4), ("bf16", 2)])

@@ -32,8 +32,11 @@ def test_the_cache_is_used_until_the_file_changes(load, monkeypatch):
     with monkeypatch.context() as patched:
         patched.delattr("launcher.data.sources.DataSource.rows")
         again = load("a.jsonl", None, 64)
-    assert first.remarks and (again.identity(), again.remarks) == (first.identity(), first.remarks)
-    assert load("a.jsonl", jsonl(CHATS[::-1]), 64).identity() != first.identity()
+    assert first.remarks and (again.fingerprint, again.remarks) == (
+        first.fingerprint,
+        first.remarks,
+    )
+    assert load("a.jsonl", jsonl(CHATS[::-1]), 64).fingerprint != first.fingerprint
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -71,13 +74,13 @@ def test_a_cache_that_is_emptied_in_place_gives_no_wrong_tokens(load, tmp_path):
 def _delete_the_cache_in_each_step():
     from launcher.train.trainer import Trainer
 
-    step = Trainer.step
+    step = Trainer.train_step
 
     def deleting(trainer, *arguments, **options):
         shutil.rmtree(trainer.recipe.cache_dir, ignore_errors=True)
         return step(trainer, *arguments, **options)
 
-    Trainer.step = deleting
+    Trainer.train_step = deleting
 
 
 @pytest.mark.ranks

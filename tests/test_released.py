@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -137,7 +138,7 @@ def test_a_stopped_script_resumes_with_its_losses(root, name):
     stopped_at = len(metrics(name))
     done = python("-m", "launcher", *words, name, env={"HF_HUB_CACHE": str(root / "hub")}).ok()
     assert_sharded(name, 2)
-    assert f"step {stopped_at}" in done.output
+    assert re.search(rf"continuing from \S+-{stopped_at}$", done.output, re.MULTILINE)
     assert metrics(name, "loss") == approx(unbroken_losses(root, name), abs=1e-4)
 
 

@@ -258,7 +258,7 @@ def test_a_resume_refuses_what_would_make_another_model_of_the_weights(
 @pytest.mark.ranks
 def test_a_run_keeps_each_warning_that_it_showed_once(model, pairs, tmp_path, capsys):
     words = ["train", pairs, "--model", model, "--use_fsdp", "--device", "cpu", "--resume"]
-    words += ["--max_length", 60, "--lora_dropout", 0.1, "--output_dir", tmp_path / "run"]
+    words += ["--max_length", 60, "--project", "idle", "--output_dir", tmp_path / "run"]
     for steps in (1, 2):
         output = launcher(*words, "--max_steps", steps).ok().output
         shown = re.findall(r"^warning\[(.+?)\]: (.*)", output, re.MULTILINE)

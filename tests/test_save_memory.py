@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import tiny
@@ -14,6 +15,7 @@ from training import batches_of, sharding, trainer_of
 from launcher.checkpoint.manager import CheckpointManager
 from launcher.checkpoint.stateful import OptimizerState
 from launcher.distributed.watchdog import Watchdog
+from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 
 BLOCKS = 24
 
@@ -48,11 +50,13 @@ class Allocations(TorchDispatchMode):
 def _allocated_by_a_save(data, options, folder):
     """As shares of the whole state: weights and two moments, in fp32."""
     run, trainer = trainer_of(data, options)
-    trainer.step(batches_of(run, trainer, 4), 100, rate=0.0)
+    trainer.train_step(batches_of(run, trainer, 4), 100, lr=0.0)
     parts = {"model": trainer.weights, "adam": OptimizerState(trainer.model, trainer.optimizer)}
-    store = CheckpointManager(folder, parts, {}, Watchdog(folder / "log", 60))
+    store = CheckpointManager(
+        CheckpointStorage(folder, Checkpoint), Watchdog(folder / "log", 60), parts
+    )
     with store, Allocations() as counted:
-        store.save(1, {})
+        store.save(1, {}, Path.mkdir)
     observed = trainer.accelerator.verdicts[-1].observed
     return observed.parameter_share, *(
         counted.peak[place] / (12 * observed.parameters) for place in ("host", "device")

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 import launcher
 from launcher.diagnostics import LauncherError
-from launcher.runs.checkpoints import Checkpoint, list_checkpoints, settle_replacements
+from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.folder import RunFolder
 from launcher.scripts.earlier_run import EarlierRun
 from launcher.scripts.job import (
@@ -83,7 +83,10 @@ def run_loop(groups, tmp_path):
 
 
 def saved(out):
-    return {each.step: each.damage() for each in list_checkpoints(out / "checkpoints")}
+    return {
+        each.step: each.damage()
+        for each in CheckpointStorage(out / "checkpoints", Checkpoint).list()
+    }
 
 
 def test_saving_a_step_twice_is_harmless_and_a_new_rate_is_applied(run_loop, tmp_path):
@@ -170,9 +173,9 @@ def test_a_kill_while_a_step_is_saved_again_keeps_the_earlier_save(tmp_path):
     write(tmp_path, f"checkpoint-2/{STATE}", "step-2/manifest.json")
     TrainerCheckpoint(tmp_path / "checkpoint-2").begin()
     write(tmp_path, "checkpoint-2/half.safetensors")
-    settle_replacements(tmp_path, TrainerCheckpoint)
-    Checkpoint.at(tmp_path, 2).make_way()
-    settle_replacements(tmp_path)
+    CheckpointStorage(tmp_path, TrainerCheckpoint).settle_replacements()
+    CheckpointStorage(tmp_path, Checkpoint).at(2).make_way()
+    CheckpointStorage(tmp_path, Checkpoint).settle_replacements()
     assert files(tmp_path) == {f"checkpoint-2/{STATE}", "step-2/manifest.json"}
 
 

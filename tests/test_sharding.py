@@ -104,7 +104,7 @@ def _overflowing_step(data, options):
     run, trainer = trainer_of(data, options)
     trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**40})
     before = get_model_state_dict(trainer.model, options=StateDictOptions(full_state_dict=True))
-    trainer.step(batches_of(run, trainer, 8), 100, rate=0.1)
+    trainer.train_step(batches_of(run, trainer, 8), 100, lr=0.1)
     after = get_model_state_dict(trainer.model, options=StateDictOptions(full_state_dict=True))
     return trainer.scaler.get_scale(), all(
         torch.equal(before[name], after[name]) for name in before
@@ -126,9 +126,9 @@ def test_fp16_overflow_skips_the_step_on_every_rank(groups, model, pairs, versio
 def _collectives(data, options, passes=1):
     run, trainer = trainer_of(data, options | {"batch_size": 1})
     batches = batches_of(run, trainer, dist.get_world_size() * passes)
-    trainer.step(batches, 100, rate=0.0)
+    trainer.train_step(batches, 100, lr=0.0)
     with Collectives() as seen:
-        trainer.step(batches, 100, rate=0.0)
+        trainer.train_step(batches, 100, lr=0.0)
     share = trainer.accelerator.verdicts[-1].observed.parameter_share
     return share, tuple(
         seen.order.count(kind) for kind in ("allgather", "reduce_scatter", "allreduce")
@@ -179,7 +179,7 @@ def _gathers_ahead(data, options):
     with Collectives() as seen:
         mlp = trainer.model.model.layers[0].mlp
         mlp.register_forward_pre_hook(lambda *_: at_first_block.append(len(seen.order)))
-        trainer.step(batches_of(run, trainer, 8), 100, rate=0.0)
+        trainer.train_step(batches_of(run, trainer, 8), 100, lr=0.0)
     return at_first_block[0] - 2, seen.order.index("reduce_scatter") - 6
 
 
@@ -272,7 +272,7 @@ def _error_of_many_passes(data, options):
     run, trainer = trainer_of(data, options)
     batches, norms = batches_of(run, trainer, dist.get_world_size()), []
     for passes in (1, 64):
-        norms.append(trainer.step(batches * passes, 128 * passes, rate=0.0).grad_norm)
+        norms.append(trainer.train_step(batches * passes, 128 * passes, lr=0.0).grad_norm)
     observed = trainer.accelerator.verdicts[-1].observed.to_json()
     return observed["parameter_share"], observed["reduce_dtype"], abs(norms[1] / norms[0] - 1)
 

@@ -195,7 +195,7 @@ def test_qlora_is_that_of_bitsandbytes_and_peft(groups, pairs, tmp_path, family)
 def _dtypes_of_gathers(pairs, options):
     run, trainer = trainer_of(pairs, options)
     with Collectives() as seen:
-        trainer.accumulate(batches_of(run, trainer, 2), 1)
+        trainer.forward_backward(batches_of(run, trainer, 2), 1)
     return seen.dtypes["allgather"]
 
 

@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from training import batches_of, trainer_of
 
 from launcher.data.loader import MicroBatch
-from launcher.data.sampler import Position
-from launcher.train.trainer import Requests, train_steps
+from launcher.train.run import train_steps
 
 WAYS = {
     "fused": {"use_fsdp": True},
@@ -40,7 +39,7 @@ def share_of(trainer):
 def _spoiled_step(data, options, value):
     """Whether a sound step changes the state, and whether one with a spoiled gradient does."""
     run, trainer = trainer_of(data, options)
-    batches, accumulate = batches_of(run, trainer, 4), trainer.accumulate
+    batches, accumulate = batches_of(run, trainer, 4), trainer.forward_backward
 
     def state():
         tensors = tree_leaves([*trainer.model.parameters(), *trainer.optimizer.state.values()])
@@ -54,12 +53,14 @@ def _spoiled_step(data, options, value):
         return loss
 
     def changes():
-        before, result = state(), trainer.step(batches, 100, rate=0.1)
+        before, result = state(), trainer.train_step(batches, 100, lr=0.1)
         return not all(map(torch.equal, before, state())), result.is_skipped
 
-    while trainer.step(batches, 100, rate=0.0).is_skipped:  # until fp16's loss scale has settled
+    while trainer.train_step(
+        batches, 100, lr=0.0
+    ).is_skipped:  # until fp16's loss scale has settled
         pass
-    with patch.object(trainer, "accumulate", spoiling):
+    with patch.object(trainer, "forward_backward", spoiling):
         spoiled = changes()
     return share_of(trainer), spoiled, changes()
 
@@ -88,7 +89,7 @@ class HostCollectives(TorchDispatchMode):
 def _events_of_two_steps(data, options):
     """In order: each micro-batch that is sent to the GPU, and each wait of the host."""
     run, trainer = trainer_of(data, options)
-    steps = train_steps(run, trainer, Position(), lambda: Requests(0, False, False))
+    steps = train_steps(trainer, trainer.data_loader(run.data), 3)
     next(steps)
     events, to, synchronize = [], MicroBatch.to, torch.cuda.Event.synchronize
 

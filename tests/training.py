@@ -54,7 +54,7 @@ def trainer_of(data, options):
 
 
 def batches_of(run, trainer, rows):
-    return trainer.feed.portion(run.data.train, [np.arange(rows)]).batches
+    return trainer.data_loader(run.data).training_batch([np.arange(rows)]).micro_batches
 
 
 def _train(data, options, task):

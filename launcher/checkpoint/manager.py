@@ -1,10 +1,13 @@
-"""The manager."""
+"""Saving checkpoints, choosing the one to resume from, and restoring it. Call it all on every rank.
+
+The built-in trainer, Trainer scripts and plain loops all commit their checkpoints through here.
+"""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,14 +18,20 @@ from safetensors import SafetensorError
 
 from launcher.checkpoint.stateful import Stateful, gathered, own_shards
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, has_errors, warning
-from launcher.distributed.utils import all_gather_object, broadcast_object, io_group, is_rank0
+from launcher.distributed.utils import (
+    all_gather_object,
+    broadcast_object,
+    io_group,
+    is_rank0,
+    run_on_rank0,
+)
 from launcher.distributed.watchdog import Watchdog
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     TENSORS,
     Checkpoint,
+    CheckpointStorage,
     describe_files,
-    list_checkpoints,
 )
 
 Identity = Mapping[str, Any]  # of JSON values
@@ -31,11 +40,9 @@ ResumeCheck = Callable[[Checkpoint], Iterable[Diagnostic]]
 START_OVER = "choose another --output_dir, or pass --overwrite_output_dir to start over"
 
 
-def identity_errors(
-    identity: Identity, checkpoint: Checkpoint, assumed: Identity | None = None
-) -> Iterator[Diagnostic]:
-    """A key that the checkpoint lacks is newer than its release, and passes unless `assumed`."""
-    saved = {**(assumed or {}), **checkpoint.manifest()["identity"]}
+def identity_errors(identity: Identity, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    """Compares what a resumed run must share with its checkpoint, by the keys that both have."""
+    saved = checkpoint.manifest()["identity"]
     for key, value in identity.items():
         if saved.get(key, value) != value:
             message = f"{checkpoint.path} has another {key}: {saved[key]}, not {value}"
@@ -47,7 +54,6 @@ class ResumePoint:
     checkpoint: Checkpoint | None = None
     damaged: tuple[Checkpoint, ...] = ()  # newer ones
     remarks: tuple[Diagnostic, ...] = ()
-    branches: bool = False  # whether what the folder holds after the checkpoint must move aside
 
 
 def shared_damage(checkpoint: Checkpoint) -> str | None:
@@ -79,18 +85,16 @@ def latest_valid(candidates: Sequence[Checkpoint], objections: ResumeCheck) -> R
 
 @dataclass
 class CheckpointManager:
-    """Inside `with`, sharded checkpoints are written while training goes on."""
+    """Saves named `Stateful`s. Inside `with`, shards are written while training goes on."""
 
-    folder: Path
-    parts: Mapping[str, Stateful]
-    identity: Identity
+    storage: CheckpointStorage[Any]
     watchdog: Watchdog
+    states: Mapping[str, Stateful] = field(default_factory=dict)
     sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
     keep: int = 0  # the newest so many; 0 keeps all
-    describe: Callable[[Path], None] = Path.mkdir  # on rank 0: adds files that hold no state
 
     def __enter__(self) -> Self:
-        self._group = io_group()  # and apart, so that a save cannot interleave with training
+        io_group()  # made now, since the thread must not make a group while training goes on
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
         return self
@@ -104,20 +108,38 @@ class CheckpointManager:
         finally:
             self._thread.shutdown()
 
-    def save(self, step: int, facts: Mapping[str, Any], spare: int | None = None) -> None:
-        """`facts` go into the manifest. The checkpoint of step `spare` is not pruned."""
+    def save(
+        self,
+        step: int,
+        facts: Mapping[str, Any],
+        add_files: Callable[[Path], None],
+        best_step: int | None = None,
+    ) -> None:
+        """Saves all states. `facts` go into the manifest, and rank 0 calls `add_files`."""
         self.wait()
-        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state = {name: each.state_dict() for name, each in self.states.items()}
         if self.sharded:
             with self.watchdog.io_in_progress():
                 state = own_shards(state)
         else:
             state = gathered(state, self.watchdog.beat_for_all)
-        self._writing = self._thread.submit(
-            self._write, Checkpoint.at(self.folder, step), state, facts, spare
-        )
+        arguments = (self.storage.at(step), state, facts, add_files, best_step)
+        self._writing = self._thread.submit(self._write, *arguments)
         if not self.sharded:
             self.wait()
+
+    def commit(self, checkpoint: Checkpoint, files: list[Path], facts: Mapping[str, Any]) -> None:
+        """Completes a checkpoint whose files are written. Each rank checksums its own `files`."""
+        with self.watchdog.io_in_progress():
+            own = describe_files(checkpoint.staging, files)
+        shares = all_gather_object(own, io_group())
+
+        def write_the_manifest() -> None:
+            listed = {name: entry for share in shares for name, entry in share.items()}
+            with self.watchdog.io_in_progress():
+                checkpoint.commit(listed, **facts)
+
+        run_on_rank0(write_the_manifest, io_group())
 
     def restore(self, checkpoint: Checkpoint, *names: str) -> None:
         """The parts with these names, or all."""
@@ -131,8 +153,8 @@ class CheckpointManager:
             dcp.load({name: found}, checkpoint_id=checkpoint.path / TENSORS)
             return found
 
-        for name in names or self.parts:
-            self.parts[name].restore(partial(fill, name))
+        for name in names or self.states:
+            self.states[name].restore(partial(fill, name))
 
     @property
     def has_failed(self) -> bool:
@@ -145,40 +167,32 @@ class CheckpointManager:
             writing.result()
 
     def _write(
-        self, checkpoint: Checkpoint, state: Any, facts: Mapping[str, Any], spare: int | None
+        self,
+        checkpoint: Checkpoint,
+        state: dict[str, Any],
+        facts: Mapping[str, Any],
+        add_files: Callable[[Path], None],
+        best_step: int | None,
     ) -> None:
-        folder = checkpoint.partial
+        tensors, others = checkpoint.staging / TENSORS, checkpoint.staging / DESCRIPTION
         with naming_the_cause(checkpoint):
-            writer = WatchedWriter(folder / TENSORS, self.watchdog)
+            writer = WatchedWriter(tensors, self.watchdog)
             if self.sharded:
-                dcp.save(state, storage_writer=writer, process_group=self._group)
+                dcp.save(state, storage_writer=writer, process_group=io_group())
             elif is_rank0():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
-            with self.watchdog.io_in_progress():
-                own_files = self._finish_own_files(folder)
-            listed = all_gather_object(own_files, self._group)
+            files = list(tensors.glob(f"__{dist.get_rank()}_*"))
             if is_rank0():
-                files = {name: entry for part in listed for name, entry in part.items()}
                 with self.watchdog.io_in_progress():
-                    checkpoint.commit(files, **facts, identity=self.identity)
-                    self._prune(spare)
-            dist.barrier(self._group)
-
-    def _finish_own_files(self, folder: Path) -> dict[str, Any]:
-        written = list((folder / TENSORS).glob(f"__{dist.get_rank()}_*"))
-        if is_rank0():
-            self.describe(folder / DESCRIPTION)
-            written += [
-                folder / TENSORS / ".metadata",
-                *filter(Path.is_file, (folder / DESCRIPTION).rglob("*")),
-            ]
-        return describe_files(folder, written)
-
-    def _prune(self, spare: int | None) -> None:
-        for old in list_checkpoints(self.folder)[self.keep :] if self.keep else ():
-            if old.step != spare:
-                old.remove()
+                    add_files(others)
+                files += [tensors / ".metadata", *filter(Path.is_file, others.rglob("*"))]
+            self.commit(checkpoint, files, facts)
+            if is_rank0():
+                best = None if best_step is None else self.storage.at(best_step).path
+                with self.watchdog.io_in_progress():
+                    self.storage.prune(checkpoint, self.keep, best)
+            dist.barrier(io_group())
 
 
 class WatchedWriter(dcp.FileSystemWriter):

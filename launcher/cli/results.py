@@ -50,7 +50,7 @@ def _row(run: Run) -> dict[str, Any]:
     row["warnings"] = []
     try:
         row |= {"name": run.name, "status": run.status, "step": run.step}
-        row |= {key: run.record.get(key) for key in ("last_step", "failure_code")}
+        row |= {key: getattr(run.typed_record, key) for key in ("last_step", "failure_code")}
         row |= {"best_eval_loss": run.best_eval_loss, "warnings": run.warnings}
     except (LauncherError, OSError) as fault:
         row["fault"] = str(fault)
@@ -118,7 +118,7 @@ def _find(word: str) -> dict[str, Run]:
 
 def _rows(run: Run) -> list[dict[str, Any]]:
     with suppress(LauncherError):
-        if run.metrics and (before := run.record.get("eval_on_start")):
+        if run.metrics and (before := run.typed_record.eval_on_start):
             return [{"step": 0, **before}, *run.metrics]
     return run.metrics
 

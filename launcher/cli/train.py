@@ -59,7 +59,7 @@ def read_job(
     recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
     if urls := list(check_no_urls(recipe)):  # before an earlier run is looked for there
         raise LauncherError(*urls)
-    if record := earlier_record(recipe):
+    if (record := earlier_record(recipe)).exists:
         saved = saved_for_auto(record) if is_auto(profile) else saved_settings(record)
         if profile is None and was_auto(record):
             profile = AUTO

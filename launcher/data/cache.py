@@ -25,7 +25,7 @@ from filelock import FileLock
 from launcher import terminal
 from launcher.config.options import declared
 from launcher.config.recipe import TokenOptions
-from launcher.data.corpus import IGNORED_LABEL, INDEX, TOKENS, Corpus
+from launcher.data.corpus import INDEX, TOKENS, Corpus
 from launcher.data.findings import (
     CAPPED,
     CUT_TOKENS,
@@ -36,7 +36,7 @@ from launcher.data.findings import (
     UNLABELLED,
     Findings,
 )
-from launcher.data.rows import ColumnSets, Row, Shape, column_sets, with_shapes
+from launcher.data.rows import IGNORED_LABEL, ColumnSets, Row, Shape, column_sets, with_shapes
 from launcher.data.sources import DataSource
 from launcher.data.tokenize import Encoded, Encoder, Tokenizing
 from launcher.diagnostics import LauncherError, RunError

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from launcher.data.rows import TokenRow
 from launcher.diagnostics import RunError
 
 _SPARE_DESCRIPTORS = 1024  # for sockets, checkpoints and logs
@@ -19,8 +20,6 @@ _SPARE_DESCRIPTORS = 1024  # for sockets, checkpoints and logs
 TOKENS = "tokens.bin"  # int32: each row's ids, then its labels
 INDEX = "index.npy"  # each row's length, number of labels and checksum
 
-IGNORED_LABEL = -100
-TokenRow = tuple[np.ndarray, np.ndarray]  # ids and labels
 
 _PER_ROW = ("parts", "starts", "lengths", "labels", "checksums")
 

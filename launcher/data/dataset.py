@@ -1,11 +1,13 @@
-"""A run's corpora to train and to evaluate on, and all that there is to say about them."""
+"""A run's data to train and to evaluate on, and all that the rest of the launcher may ask of it."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,12 +27,15 @@ from launcher.data.findings import (
     UNLABELLED,
     Findings,
 )
-from launcher.data.sampler import Mixture, Sampler
+from launcher.data.rows import TokenRow
+from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.data.sources import DataSource, Selection, short_names
 from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
+_ROWS_OF_EACH_SOURCE = 3  # in an audit
+_PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_LEFT_OVER = 0.05  # of a run's tokens
 # Options that only some rows take.
 _FOR_SOME_ROWS = {
@@ -54,24 +59,53 @@ class Part:
 
 @dataclass(frozen=True)
 class RunData:
+    """The first four fields are for `data/` alone. A `state` is a `DataLoader`'s state dict."""
+
     parts: list[Part]
     train: Corpus
-    order: Sampler
+    sampler: Sampler
     evaluation: dict[str, Corpus]  # by a short name
     remarks: tuple[Diagnostic, ...]
     outgrows_the_model: bool  # whether it has a token past the model's vocabulary
 
-    def identity(self) -> dict[str, Any]:
-        """A position means the same rows only among the same tokens, in the same order."""
-        mixture, digest = self.order.mixture, self.train.digest
-        shares = (
-            [mixture.sizes, mixture.shares.round(12).tolist()] if len(mixture.weights) > 1 else None
-        )
-        if shares or self.order.pack_tokens:
-            digest = hashlib.sha256(
-                json.dumps([digest, shares, self.order.pack_tokens]).encode()
-            ).hexdigest()
-        return {"data": digest}
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the training tokens, and of all that decides their order but the seed."""
+        mixture, pack_tokens = self.sampler.mixture, self.sampler.pack_tokens
+        shares = None
+        if len(mixture.weights) > 1:
+            shares = [mixture.sizes, mixture.shares.round(12).tolist()]
+        if not (shares or pack_tokens):
+            return self.train.digest
+        described = json.dumps([self.train.digest, shares, pack_tokens])
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    @property
+    def eval_fingerprint(self) -> str:
+        return " ".join(corpus.digest for corpus in self.evaluation.values())
+
+    @property
+    def eval_label_counts(self) -> dict[str, int]:
+        """The number of labels in each evaluation set, by its name."""
+        return {name: int(corpus.labels.sum()) for name, corpus in self.evaluation.items()}
+
+    @property
+    def has_several_sources(self) -> bool:
+        return len(self.parts) > 1 or len(self.evaluation) > 1
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that are trained on."""
+        return [path for part in self.parts for path in part.listing.files]
+
+    @property
+    def global_batch(self) -> int:
+        return self.sampler.global_batch
+
+    @property
+    def epoch_size(self) -> int:
+        """The number of rows in the first epoch, or of packs under `--packing`."""
+        return self.sampler.items()
 
     @property
     def longest_row(self) -> int:
@@ -90,10 +124,58 @@ class RunData:
         return forms.pop() if len(forms) == 1 else None
 
     def too_little(self) -> Diagnostic | None:
-        if self.order.items() >= self.order.global_batch:
+        if self.sampler.items() >= self.sampler.global_batch:
             return None
-        have = counted(self.order.items(), self.order.unit)
-        return _too_little(self.parts, "one step", have, self.order.global_batch)
+        have = counted(self.sampler.items(), self.sampler.unit)
+        return _too_little(self.parts, "one step", have, self.sampler.global_batch)
+
+    def with_global_batch(self, global_batch: int) -> Self:
+        return replace(self, sampler=replace(self.sampler, global_batch=global_batch))
+
+    def last_step(self, epochs: float, state: Mapping[str, Any]) -> int:
+        return self.sampler.last_step(epochs, Position(**state))
+
+    def epochs_done(self, state: Mapping[str, Any]) -> float:
+        return self.sampler.epochs_done(Position(**state))
+
+    def first_step_rows(self) -> list[TokenRow]:
+        items, _ = next(self.sampler.steps_from(Position()))
+        return self.train.read(np.concatenate(items))
+
+    def eval_rows(self, count: int | None = None) -> list[TokenRow]:
+        """Returns the first `count` rows, or all. The evaluation sets take turns."""
+        sets = [each.read(range(len(each))[:count]) for each in self.evaluation.values()]
+        return [row for row in chain(*zip_longest(*sets)) if row][:count]
+
+    def step_lengths(self, last_step: int) -> tuple[list[np.ndarray], np.ndarray, int]:
+        """Returns the lengths in a run's heaviest steps and in a typical one, and its tokens."""
+        sampler, lengths = self.sampler, self.train.lengths
+        steps = sampler.heaviest_steps(Position(), last_step)
+        heaviest = [np.array([lengths[item].sum() for item in step]) for step in steps]
+        rows = np.sort(lengths[sampler.mixture.epoch(sampler.seed, 0)])
+        count = max(round(len(rows) * min(self.global_batch / self.epoch_size, 1)), 1)
+        typical = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]
+        epochs = last_step / math.ceil(self.epoch_size / self.global_batch)
+        return heaviest, typical, round(epochs * rows.sum(dtype=np.int64))
+
+    def audit(self, state: Mapping[str, Any], last_step: int, rows: int | None) -> dict[str, Any]:
+        """Returns what a dry run shows, with `rows` samples or else a few of each source."""
+        start, sampler = Position(**state), self.sampler
+        lengths = np.percentile(self.train.lengths, list(_PERCENTILES.values()), method="nearest")
+        return {
+            **_counts(self.train),
+            "lengths": dict(zip(_PERCENTILES, lengths.tolist(), strict=True)),
+            "packs": sampler.items(start) if sampler.pack_tokens else None,
+            "eval_rows": sum(map(len, self.evaluation.values())),
+            "global_batch": self.global_batch,
+            "first_step": start.step + 1,
+            "steps": last_step,
+            "sources": list(_audit_sources(self.parts, sampler.mixture)),
+            "samples": [
+                {"input_ids": ids.tolist(), "labels": labels.tolist()}
+                for ids, labels in self.train.read(_sampled_rows(sampler.mixture.sizes, rows))
+            ],
+        }
 
 
 def load_data(
@@ -126,7 +208,7 @@ def load_data(
 
     train = Corpus.join([part.corpus for part in parts])
     mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
-    order = Sampler(
+    sampler = Sampler(
         mixture, global_batch, seed, train.lengths, tokenizing.max_length * options.packing
     )
     weighted = parts if len(mixture.weights) > 1 else ()
@@ -138,7 +220,7 @@ def load_data(
     return RunData(
         parts,
         train,
-        order,
+        sampler,
         evaluation,
         tuple(remarks),
         any(part.findings.count(BEYOND) for part in loaded),
@@ -229,3 +311,33 @@ def rows_to_hold_out(sizes: Sequence[int], share: float) -> list[int]:
         owed = np.where(held < spare, exact - held, -np.inf)
         held[shuffled[owed[shuffled].argmax()]] += 1
     return held.tolist()
+
+
+def _counts(corpus: Corpus) -> dict[str, int]:
+    tokens, trained = int(corpus.lengths.sum()), int(corpus.labels.sum())
+    return {
+        "rows": len(corpus),
+        "tokens": tokens,
+        "trained_tokens": trained,
+        "context_tokens": tokens - trained,
+    }
+
+
+def _audit_sources(parts: list[Part], mixture: Mixture) -> Iterator[dict[str, Any]]:
+    for part, share, repeats in zip(parts, mixture.shares, mixture.repeats, strict=True):
+        yield {
+            "path": part.name,
+            **_counts(part.corpus),
+            "share": float(share),
+            "repeats": float(repeats),
+            "stop_tokens": part.findings.subjects(STOP),
+            "files": list(map(str, part.listing.files)),
+            "passed_over": {str(path): why for path, why in part.listing.passed_over.items()},
+        }
+
+
+def _sampled_rows(sizes: Sequence[int], rows: int | None) -> list[int]:
+    if rows is not None:
+        return list(range(min(rows, sum(sizes))))
+    firsts = zip(accumulate(sizes, initial=0), sizes, strict=False)
+    return [first + row for first, size in firsts for row in range(min(size, _ROWS_OF_EACH_SOURCE))]

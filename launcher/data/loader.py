@@ -1,22 +1,152 @@
-"""The data loader."""
+"""The data loader: one rank's micro-batches for each step.
+
+The sampler says which rows make up a step. Here they are spread over the ranks and their
+micro-batches, collated as one packed sequence or as padded rows, and sent to the device.
+"""
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice, pairwise
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
 
-from launcher.data.corpus import IGNORED_LABEL, Corpus, TokenRow
-from launcher.data.sampler import Position, Sampler
+from launcher.data.corpus import Corpus
+from launcher.data.rows import IGNORED_LABEL, TokenRow
+from launcher.data.sampler import Position
+
+if TYPE_CHECKING:  # it imports the readers, which a model's loss has no use for
+    from launcher.data.dataset import RunData
 
 _ROWS_A_SHAPE = 64
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class CollateConfig:
+    packed: bool  # whether the model takes a batch's rows as one sequence
+    max_length: int
+    few_shapes: bool = False  # for CUDA graphs, which are recorded for each
+    slices: int = 1  # context ranks cut the packed sequence into so many
+    own_slice: int = 0
+
+
+class RowLengths:
+    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
+
+    def __init__(self, lengths: list[int], longest: int, device: Any = "cpu") -> None:
+        self.lengths, self.longest = lengths, longest
+        self.starts = _moved(torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32), device)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, Any]  # for the model
+    positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
+    targets: torch.Tensor
+    is_full: bool  # every row has the greatest length
+
+    @property
+    def token_count(self) -> int:
+        return self.inputs["input_ids"].numel()
+
+    def to(self, device: torch.device) -> Self:
+        if self.targets.device.type == device.type:
+            return self
+        return replace(
+            self,
+            inputs={name: _moved(value, device) for name, value in self.inputs.items()},
+            positions=_moved(self.positions, device),
+            targets=_moved(self.targets, device),
+        )
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """This rank's micro-batches of one step, and the counts of all ranks together."""
+
+    micro_batches: list[MicroBatch]
+    label_count: int
+    row_lengths: np.ndarray
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, micro_batches=[each.to(device) for each in self.micro_batches])
+
+
+@dataclass
+class DataLoader:
+    """Yields the steps of one data-parallel rank. Its state is the same on any number of ranks."""
+
+    data: "RunData"
+    config: CollateConfig
+    micro_batch_size: int
+    dp_rank: int
+    dp_size: int
+    device: torch.device
+    _position: Position = field(default_factory=Position)
+
+    @property
+    def fingerprint(self) -> str:
+        """A state means the same rows only in a loader with the same fingerprint."""
+        return self.data.fingerprint
+
+    @property
+    def step(self) -> int:
+        """The number of steps that it has yielded, those before a resume included."""
+        return self._position.step
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._position = Position(**state)
+
+    def steps_until(self, last_step: int) -> Iterator[StepBatch]:
+        """Yields each step. By then the next one's micro-batches are on their way to the device."""
+        steps = islice(self.data.sampler.steps_from(self._position), max(last_step - self.step, 0))
+        collated = _one_ahead((self.training_batch(items), after) for items, after in steps)
+        sent = ((batch.to(self.device), after) for batch, after in collated)
+        for step, _ in pairwise(chain(sent, [None])):
+            batch, self._position = cast(tuple[StepBatch, Position], step)
+            yield batch
+
+    def training_batch(self, items: list[np.ndarray]) -> StepBatch:
+        """Returns the step that consists of these rows, or packs of rows."""
+        return self._collate(self.data.train, items, self.data.sampler.pack_tokens)
+
+    def eval_batches(self, name: str) -> Iterator[StepBatch]:
+        """Yields every row of an evaluation set once, the longest first, a micro-batch a rank."""
+        corpus, rows = self.data.evaluation[name], self.dp_size * self.micro_batch_size
+        longest_first = np.argsort(-corpus.lengths, kind="stable")
+        for start in range(0, len(corpus), rows):
+            yield self._collate(corpus, [longest_first[start : start + rows]])
+
+    def largest_micro_batches(self, last_step: int) -> tuple[MicroBatch, MicroBatch]:
+        """Returns this rank's largest micro-batch of the next step, and of all steps to come."""
+
+        def largest_of(steps: list[list[np.ndarray]]) -> MicroBatch:
+            batches = (each for step in steps for each in self.training_batch(step).micro_batches)
+            return max(batches, key=lambda batch: batch.token_count)
+
+        next_step, _ = next(self.data.sampler.steps_from(self._position))
+        heaviest = self.data.sampler.heaviest_steps(self._position, last_step)
+        return largest_of([next_step]), largest_of(heaviest)
+
+    def _collate(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> StepBatch:
+        rows, ranks, size = np.concatenate(items), self.dp_size, self.micro_batch_size
+        if not pack_tokens:
+            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.config.packed)
+        elif self.config.packed:
+            shares = spread_packs(items, ranks, size)
+        else:
+            shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
+        own = [collate(corpus.read(share), self.config) for share in shares[self.dp_rank]]
+        return StepBatch(own, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
 
 def spread(
@@ -63,41 +193,6 @@ def spread_padded(
 
 def _dealt(bins: list[list[int]], ranks: int) -> list[list[list[int]]]:
     return [bins[rank::ranks] for rank in range(ranks)]
-
-
-@dataclass(frozen=True)
-class CollateConfig:
-    packed: bool  # whether the model takes a batch's rows as one sequence
-    max_length: int
-    few_shapes: bool = False  # for CUDA graphs, which are recorded for each
-    slices: int = 1  # context ranks cut the packed sequence into so many
-    own_slice: int = 0
-
-
-class RowLengths:
-    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
-
-    def __init__(self, lengths: list[int], longest: int, device: Any = "cpu") -> None:
-        self.lengths, self.longest = lengths, longest
-        self.starts = _moved(torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32), device)
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    inputs: dict[str, Any]  # for the model
-    positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
-    targets: torch.Tensor
-    is_full: bool  # every row has the greatest length
-
-    def to(self, device: torch.device) -> Self:
-        if self.targets.device.type == device.type:
-            return self
-        return replace(
-            self,
-            inputs={name: _moved(value, device) for name, value in self.inputs.items()},
-            positions=_moved(self.positions, device),
-            targets=_moved(self.targets, device),
-        )
 
 
 def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
@@ -154,59 +249,6 @@ def _moved(value: Any, device: Any) -> Any:
     if torch.device(device).type == "cuda":
         return value.pin_memory().to(device, non_blocking=True)
     return value.to(device)
-
-
-@dataclass(frozen=True)
-class StepBatch:
-    """This rank's micro-batches, and the counts of all ranks together."""
-
-    batches: list[MicroBatch]
-    labels: int
-    lengths: np.ndarray
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, batches=[batch.to(device) for batch in self.batches])
-
-
-@dataclass(frozen=True)
-class DataLoader:
-    data_rank: int
-    data_size: int
-    batch_size: int
-    config: CollateConfig
-
-    def portion(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> StepBatch:
-        rows, ranks, size = np.concatenate(items), self.data_size, self.batch_size
-        if not pack_tokens:
-            shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.config.packed)
-        elif self.config.packed:
-            shares = spread_packs(items, ranks, size)
-        else:
-            shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
-        batches = [collate(corpus.read(share), self.config) for share in shares[self.data_rank]]
-        return StepBatch(batches, int(corpus.labels[rows].sum()), corpus.lengths[rows])
-
-    def steps(
-        self, corpus: Corpus, order: Sampler, start: Position, last: int, device: torch.device
-    ) -> Iterator[tuple[StepBatch, Position]]:
-        """Yields each step after `start`, with the position after it.
-
-        By then the next step's micro-batches are on their way to the device too.
-        """
-        steps = islice(order.steps_from(start), max(last - start.step, 0))
-        collated = _one_ahead(
-            (self.portion(corpus, items, order.pack_tokens), after) for items, after in steps
-        )
-        sent = ((portion.to(device), after) for portion, after in collated)
-        for step, _ in pairwise(chain(sent, [None])):
-            yield cast(tuple[StepBatch, Position], step)
-
-    def once_through(self, corpus: Corpus) -> Iterator[StepBatch]:
-        """Every row once, one micro-batch at a time."""
-        longest_first = np.argsort(-corpus.lengths, kind="stable")
-        per_pass = self.data_size * self.batch_size
-        for start in range(0, len(corpus), per_pass):
-            yield self.portion(corpus, [longest_first[start : start + per_pass]])
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -4,8 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from launcher.data.corpus import IGNORED_LABEL
-from launcher.data.rows import Row, Tokens, as_written, from_json
+from launcher.data.rows import IGNORED_LABEL, Row, Tokens, as_written, from_json
 
 # Each of these leaves its row or turn untrained when it has the value that is given here.
 _SWITCHES = {

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
+
 from launcher.config.recipe import TokenOptions
 from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean
 
+IGNORED_LABEL = -100
+TokenRow = tuple[np.ndarray, np.ndarray]  # ids and labels
 ColumnSets = Sequence[tuple[str, ...]]  # the columns of each shape that a row may have
 _PREFERENCES = ("chosen", "rejected")
 

@@ -20,7 +20,6 @@ from launcher.data.chat.turns import (
     read_tools,
     read_turns,
 )
-from launcher.data.corpus import IGNORED_LABEL
 from launcher.data.findings import (
     ALPACA_AS,
     APPLIED,
@@ -36,6 +35,7 @@ from launcher.data.findings import (
 from launcher.data.loss_mask import number_of, read_tokens, take_switches, truth_of
 from launcher.data.rows import (
     ALPACA,
+    IGNORED_LABEL,
     Document,
     Example,
     Pair,

@@ -145,11 +145,11 @@ class Watchdog:
     @contextmanager
     def io_in_progress(self) -> Iterator[None]:
         """However long this takes, no rank counts it as a hang while the disk still answers."""
-        self._is_in_io = True
+        was_in_io, self._is_in_io = self._is_in_io, True
         try:
             yield
         finally:
-            self._is_in_io = False
+            self._is_in_io = was_in_io
 
     def _keep_watch(self) -> None:
         while not self._ended.wait(min(self._timeout / 10, 1)):

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
@@ -16,8 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from launcher.checkpoint.stateful import OptimizerState, gathered
 from launcher.config.recipe_rules import check_trainable
-from launcher.data.corpus import IGNORED_LABEL, TokenRow
-from launcher.data.sampler import Position
+from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import (
     all_gather_numbers,
@@ -45,7 +43,6 @@ from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.planning.memory_model import Planner
 from launcher.planning.tracing import fake_ranks, peak_of_a_step
 from launcher.process import in_a_process_of_its_own
-from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.terminal import size
 from launcher.train.run import run_on_this_rank
@@ -129,17 +126,17 @@ def _trainer(run: PreparedRun) -> Trainer:
 def _against_one_process(context: CheckContext, fix: str, *, tuned: bool) -> CheckResult:
     # With these, AdamW's first moment is the gradient, and is named and gathered as in a save.
     run = context.job.run_with(tuned=tuned, adam_beta1=0.0, max_grad_norm=0.0)
-    trainer, (items, _) = _trainer(run), next(run.data.order.steps_from(Position()))
-    portion = trainer.feed.portion(run.data.train, items)
+    trainer = _trainer(run)
+    batch = next(trainer.data_loader(run.data).steps_until(1))
     for _ in range(_MOST_OVERFLOWS if trainer.scaler.is_enabled() else 1):
-        result = trainer.step(portion.batches, portion.labels, rate=0.0)
+        result = trainer.train_step(batch.micro_batches, batch.label_count, lr=0.0)
         if not result.is_skipped:
             break
     (norms,) = all_gather_numbers(result.grad_norm)
     state = gathered(OptimizerState(trainer.model, trainer.optimizer).state_dict(), lambda: None)
     if not is_rank0():
         return skipped("the first rank judges")
-    rows = [row for item in items for row in run.data.train.read(item)]
+    rows = run.data.first_step_rows()
     model = plain_model(Path(run.recipe.model))
     (expected := mean_loss(model, rows)).backward()
     plain: dict[str, Any] = {name: weight.grad for name, weight in model.named_parameters()}
@@ -177,7 +174,7 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def checkpoint(context: CheckContext) -> CheckResult:
     unbroken = _train(context, "unbroken", save_steps=_SAVED_STEP)
-    saved = Checkpoint.at(unbroken.checkpoints, _SAVED_STEP).path
+    saved = unbroken.storage.at(_SAVED_STEP).path
     resumed = _train(context, "resumed", resume=True, resume_from_checkpoint=str(saved))
     if not is_rank0():
         return skipped("the first rank judges")
@@ -199,9 +196,8 @@ def export(context: CheckContext) -> CheckResult:
     export_model(run.path, out, merge=False, dtype_name=None, trust_remote_code=False)
     if not torch.equal(_weights(out), _weights(run.model)):
         return failed("the last checkpoint's export is not the run's model", _REPORT)
-    (held_out,) = context.job.run.data.evaluation.values()
     with torch.no_grad():
-        loss = mean_loss(plain_model(out), held_out.read(np.arange(len(held_out)))).item()
+        loss = mean_loss(plain_model(out), context.job.run.data.eval_rows()).item()
     reported = run.latest_metrics()["eval_loss"]
     detail = f"plain transformers gives it a loss of {loss:.4f}, and the run {reported:.4f}"
     if not abs(loss - reported) <= context.tolerance / 10 * reported:

@@ -67,7 +67,7 @@ def fit_in_a_child(data: Any, profile: str | Path | None, options: Mapping[str, 
 def _launch_of(folder: RunFolder) -> str | None:
     """The launcher that last started a run in the folder."""
     with suppress(LauncherError, OSError):  # the launcher says what is wrong with the folder
-        return (folder.record() or {}).get("launch_id")
+        return folder.record().launch_id
     return None
 
 

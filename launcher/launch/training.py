@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -11,7 +10,6 @@ from launcher import terminal
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import BEYOND_SPLITTING
 from launcher.config.resolve import Request, pinned_settings_hint
-from launcher.data.sampler import Position
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.agent import start_ranks
@@ -20,8 +18,7 @@ from launcher.launch.rendezvous import Rendezvous, rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.runs.folder import RunFolder
 from launcher.terminal import quiet_libraries
-from launcher.train.dry_run import audit, size_of_the_run
-from launcher.train.resume import intent_of
+from launcher.train.dry_run import size_of_the_run
 from launcher.train.run import run_on_this_rank
 from launcher.train.setup import PreparedRun, prepare_run
 from launcher.train.start import check_folder_is_free
@@ -38,7 +35,7 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
 
     with rendezvous(placement.requested) as point:
         if point.machines == 1:  # for a quick answer; the ranks check again under the lock
-            check_folder_is_free(RunFolder(Path(recipe.output_dir)), intent_of(recipe))
+            check_folder_is_free(recipe)
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
         tries = _tries(task, request, placement, recipe, point)
         return start_ranks(next(tries), point, leaner=tries).status
@@ -72,7 +69,7 @@ def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
         run = prepare_run(task, placement, recipe)
     if is_main_process():
         terminal.report(run.remarks)
-        terminal.err.print(size_of_the_run(audit(run, Position(), sample_rows=0)))
+        terminal.err.print(size_of_the_run(run.data.audit({}, run.last_step({}), rows=0)))
     return run
 
 

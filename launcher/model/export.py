@@ -42,7 +42,7 @@ from launcher.runs.checkpoints import (
     MANIFEST,
     TENSORS,
     Checkpoint,
-    list_checkpoints,
+    CheckpointStorage,
     no_checkpoint_at,
 )
 from launcher.runs.files import check_replaceable
@@ -180,16 +180,14 @@ def _find_input(path: Path, merge: bool) -> Path:
         raise LauncherError.of(
             "no-checkpoint", f"{path} is an adapter already", hint="--merge merges it"
         )
-    record = run.record() or {}
-    is_finished = record.get("status") == "succeeded"
+    record = run.record()
+    is_finished = record.status == "succeeded"
     if holds_an_adapter(path) or (merge and is_finished and holds_an_adapter(run.model)):
         return path if holds_an_adapter(path) else run.model
-    if checkpoints := list_checkpoints(run.checkpoints):
-        wanted = is_finished and (record.get("best_step") or record.get("last_step"))
-        if (origin := record.get("branched_from")) and os.path.exists(
-            origin
-        ):  # it may have the best
-            earlier = list_checkpoints(Path(origin).parent)
+    if checkpoints := run.storage.list():
+        wanted = is_finished and (record.best_step or record.last_step)
+        if (origin := record.branched_from) and os.path.exists(origin):  # it may have the best
+            earlier = CheckpointStorage(Path(origin).parent, Checkpoint).list()
             checkpoints += [each for each in earlier if each.step <= Checkpoint(Path(origin)).step]
         chosen = next((each for each in checkpoints if each.step == wanted), checkpoints[0])
         if wanted and chosen.step != wanted:
@@ -213,8 +211,8 @@ def _from_checkpoint(
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     if holds_an_adapter(folder):
         weights = _weights_of(checkpoint)
-        # Without that key, an adapter holds LoRA's two matrices alone.
-        names = manifest.get("saved_as") or {name.replace(".default", ""): name for name in weights}
+        # Where the manifest names none, an adapter holds LoRA's two matrices alone.
+        names = manifest["saved_as"] or {name.replace(".default", ""): name for name in weights}
         write_adapter(
             folder, {saved: weights[live].float() for saved, live in names.items()}, dtype
         )

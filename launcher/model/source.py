@@ -20,10 +20,11 @@ from launcher.model.qlora import DequantizedFiles
 from launcher.model.safetensors_io import TensorFiles, refuse_quantized
 from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter, StoredModel
-from launcher.runs.checkpoints import MANIFEST, TENSORS, list_checkpoints
+from launcher.runs.checkpoints import MANIFEST, TENSORS
 from launcher.runs.files import finish_replacing
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
+from launcher.runs.record import SCRIPT_TASK, RunRecord
 
 _SAFETENSORS = "model.safetensors"
 _WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]
@@ -48,9 +49,9 @@ def model_named_by(name: str) -> str:
     if not run.model.is_dir():
         hint = f"finish it with --resume, or {export}"
         raise LauncherError.of("no-model", f"the run in {name} has saved no model yet", hint=hint)
-    if "recipe" not in (record := run.record() or {}):
+    if not (record := run.record()).recipe:
         _refuse_a_scripts_stale_model(run, run.model)
-    elif record.get("status") != "succeeded" and not _is_up_to_date(run):
+    elif record.status != "succeeded" and not _is_up_to_date(run):
         seen = Run(run.path)
         message = (
             f"the run in {name} went on after it saved {run.model}: "
@@ -74,16 +75,16 @@ def _is_up_to_date(run: RunFolder) -> bool:
 
 def _refuse_a_scripts_stale_model(run: RunFolder, model: Path) -> None:
     """A script saves its model itself, so only the files' times tell what came later."""
-    record: dict[str, Any] = {}
+    record = RunRecord()
     with suppress(LauncherError):  # a model's folder may hold a run.json of someone else's
-        record = run.record() or {}
-    if record.get("task") != "run" or record.get("status") == "succeeded":
+        record = run.record()
+    if record.task != SCRIPT_TASK or record.status == "succeeded":
         return
-    checkpoints = list_checkpoints(run.checkpoints)
+    manifests = [each.path / MANIFEST for each in run.storage.list()]
     for output_dir in {run.path, model}:
-        checkpoints += list_checkpoints(output_dir, "checkpoint")
+        manifests += output_dir.glob(f"checkpoint-*/{MANIFEST}")
     saved = _last_written([*model.glob("*.safetensors"), *model.glob("*model*.bin")])
-    if saved and _last_written(each.path / MANIFEST for each in checkpoints) > saved:
+    if saved and _last_written(manifests) > saved:
         message = f"the script in {run.path} went on after it saved its model, and has not finished"
         hint = "finish it with --resume; for the earlier result, copy the model without run.json"
         raise LauncherError.of("stale-model", message, hint=hint)

@@ -108,7 +108,7 @@ class Description:
             return PlannedJob(spec, workload, self._hardware())
         self._run = self._run or prepare_run(self._task, placement, recipe, for_training=False)
         if rows not in self._workloads:
-            data = replace(self._run.data, order=replace(self._run.data.order, global_batch=rows))
+            data = self._run.data.with_global_batch(rows)
             if too_little := data.too_little():
                 raise LauncherError(too_little)
             self._workloads[rows] = Workload.of(replace(self._run, data=data))

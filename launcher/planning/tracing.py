@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.initialization import no_init_weights
 
-from launcher.data.corpus import IGNORED_LABEL
 from launcher.data.loader import MicroBatch, collate
+from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import Placement
 from launcher.model.build import build_model
@@ -101,7 +101,7 @@ def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
             trainer = Trainer(build, accelerator)
         batches = batches_of(trainer, lengths, passes or 1)
         with watch.following(batches[0].inputs["input_ids"]), _told_plainly(spec):
-            trainer.accumulate(batches, 1)
+            trainer.forward_backward(batches, 1)
     peaks = (watch.peaks[phase] for phase in ("head", "early", "late"))
     return Trace(watch.activations, watch.before_head, *peaks)
 
@@ -124,7 +124,7 @@ def batches_of(trainer: Trainer, lengths: Sequence[int], passes: int) -> list[Mi
         (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))
         for length in lengths
     ]
-    return [collate(rows, trainer.feed.config) for _ in range(passes)]
+    return [collate(rows, trainer.collate_config) for _ in range(passes)]
 
 
 def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
@@ -243,18 +243,18 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
 
 def peak_of_a_step(trainer: Trainer) -> int:
     """In bytes, on rows of the greatest length, once the optimizer has its state."""
-    lengths = [trainer.feed.config.max_length] * trainer.recipe.batch_size
+    lengths = [trainer.collate_config.max_length] * trainer.recipe.batch_size
     batches = batches_of(trainer, lengths, trainer.recipe.gradient_accumulation_steps)
     labels = sum(len(batch.targets) for batch in batches) * trainer.dims.dp_size
     for _ in range(20):  # fp16 skips steps until its loss scale has settled
-        if not trainer.step(batches, labels, rate=0.0).is_skipped:
+        if not trainer.train_step(batches, labels, lr=0.0).is_skipped:
             break
     if trainer.accelerator.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        trainer.step(batches, labels, rate=0.0)
+        trainer.train_step(batches, labels, lr=0.0)
         return torch.cuda.max_memory_allocated()
     with tracking(trainer) as peak:
-        trainer.step(batches, labels, rate=0.0)
+        trainer.train_step(batches, labels, lr=0.0)
     return peak()
 
 

@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from launcher.data.loader import spread
-from launcher.data.sampler import Position
 from launcher.train.setup import PreparedRun
 
 
@@ -44,17 +43,9 @@ class Workload:
     @classmethod
     def of(cls, run: PreparedRun) -> Self:
         """Of the whole run, even if a part of it is done."""
-        start = Position()
-        order, lengths, last = run.data.order, run.data.train.lengths, run.last_step(start)
-        chosen = order.heaviest_steps(start, last)
-        heaviest = [np.array([lengths[item].sum() for item in step]) for step in chosen]
-        items = order.items()
-        rows = np.sort(lengths[order.mixture.epoch(order.seed, start.epoch)])
-        count = max(round(len(rows) * min(order.global_batch / items, 1)), 1)
-        typical = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]
-        epochs = last / math.ceil(items / order.global_batch)
-        tokens = round(epochs * rows.sum(dtype=np.int64))
-        return cls(order.global_batch, heaviest, typical, last, tokens)
+        last = run.last_step({})
+        heaviest, typical, tokens = run.data.step_lengths(last)
+        return cls(run.data.global_batch, heaviest, typical, last, tokens)
 
     def cut_to(self, length: int) -> "Workload":
         heaviest = [np.minimum(step, length) for step in self.heaviest]

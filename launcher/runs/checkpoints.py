@@ -5,14 +5,15 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.files import read_versioned, sync, sync_tree, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TENSORS, DESCRIPTION = "state", "config"  # the folders beside it
 _REPLACED = ".replaced-"
@@ -20,11 +21,12 @@ _REPLACED = ".replaced-"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """It is written under a hidden name, and gets its own once the manifest is in it."""
+
     path: Path
 
-    @classmethod
-    def at(cls, folder: Path, step: int) -> "Checkpoint":
-        return cls(folder / f"step-{step}")
+    prefix: ClassVar[str] = "step"
+    limit_counts_the_best: ClassVar[bool] = False  # among the `save_total_limit` that are kept
 
     @property
     def step(self) -> int:
@@ -33,8 +35,13 @@ class Checkpoint:
 
     @property
     def partial(self) -> Path:
-        """Where it is written until it is complete."""
+        """The hidden name that it has while it is written or removed."""
         return self.path.with_name(f".partial-{self.path.name}")
+
+    @property
+    def staging(self) -> Path:
+        """The folder that its files are written to."""
+        return self.partial
 
     @property
     def replaced(self) -> Path:
@@ -45,13 +52,17 @@ class Checkpoint:
     def is_unfinished(self) -> bool:
         return not self.path.exists()
 
+    @property
+    def is_weights_only(self) -> bool:
+        return False
+
     def manifest(self) -> dict[str, Any]:
-        return read_versioned(self.path / MANIFEST, FORMAT_VERSION)
+        return _upgrade(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
 
     def damage(self, share: int = 0, shares: int = 1) -> str | None:
         """What is wrong, if anything. Ranks each check their `share` of the files."""
         try:
-            manifest = self.manifest()
+            manifest = read_versioned(self.path / MANIFEST, FORMAT_VERSION)
             if manifest.get("sha256") != _digest_of(manifest):
                 return f"{MANIFEST} has another checksum"
             for name, listed in sorted(manifest["files"].items())[share::shares]:
@@ -65,13 +76,19 @@ class Checkpoint:
             return f"{MANIFEST} is unreadable"
         return None
 
-    def commit(self, files: dict[str, Any], **state: Any) -> None:
-        write_manifest(self.partial, files, **state)
+    def commit(self, files: dict[str, Any], **facts: Any) -> None:
+        """Writes the manifest, which comes last, and then makes the checkpoint count."""
+        manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+        write_json(self.staging / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
+        sync_tree(self.staging)
+        self.publish()
+        sync(self.path.parent)
+        self.settle()
+
+    def publish(self) -> None:
         if self.path.exists():
             self.make_way()
         self.partial.rename(self.path)
-        sync(self.path.parent)
-        self.settle()
 
     def make_way(self) -> None:
         """Frees its name for another save of the same step. `settle` ends the replacement."""
@@ -99,27 +116,67 @@ class Checkpoint:
         shutil.rmtree(self.partial)
 
 
-def write_manifest(folder: Path, files: dict[str, Any], **state: Any) -> None:
-    manifest = {"format_version": FORMAT_VERSION, **state, "files": files}
-    write_json(folder / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
-    sync_tree(folder)
+C = TypeVar("C", bound=Checkpoint)
 
 
-def list_checkpoints(folder: Path, prefix: str = "step") -> list[Checkpoint]:
-    """The newest first."""
-    found = [path for path in folder.glob("*-*") if re.fullmatch(rf"{prefix}-\d+", path.name)]
-    return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
+@dataclass(frozen=True)
+class CheckpointStorage(Generic[C]):
+    """A folder of checkpoints, in our layout or in that of transformers' Trainer."""
+
+    folder: Path
+    layout: type[C]
+
+    def at(self, step: int) -> C:
+        return self.layout(self.folder / f"{self.layout.prefix}-{step}")
+
+    def list(self) -> list[C]:
+        """Returns its checkpoints, the newest first."""
+        name = re.compile(rf"{self.layout.prefix}-\d+")
+        found = (self.layout(path) for path in self.folder.glob("*-*") if name.fullmatch(path.name))
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+    def settle_replacements(self) -> None:
+        """Ends the replacements that a kill has cut short."""
+        for path in tuple(self.folder.glob(f"{_REPLACED}*")):
+            self.layout(self.folder / path.name.removeprefix(_REPLACED)).settle()
+
+    def remove_unfinished(self) -> None:
+        unfinished = [each.path for each in self.list() if each.is_unfinished]
+        for path in [*self.folder.glob(f".partial-{self.layout.prefix}-*"), *unfinished]:
+            shutil.rmtree(path)
+
+    def prune(self, current: C, keep: int | None, best: str | Path | None) -> None:
+        """Removes the oldest past `keep`, but never the best, nor the last that can be resumed."""
+        if not keep or keep < 0:
+            return
+        # Higher steps than the current one are left from an earlier start, and so go first.
+        newest_first = sorted(self.list(), key=lambda each: each.step > current.step)
+        resumable = next((each for each in newest_first if not each.is_weights_only), current)
+        spared = {current.path.name, resumable.path.name, Path(best or "").name}
+        if not self.layout.limit_counts_the_best:
+            spared |= {each.path.name for each in newest_first[:keep]}
+        others = [each for each in reversed(newest_first) if each.path.name not in spared]
+        for old in others[: max(len(newest_first) - keep, 0)]:
+            old.remove()
 
 
-def settle_replacements(folder: Path, kind: type[Checkpoint] = Checkpoint) -> None:
-    """Ends the replacements that a kill has cut short."""
-    for path in list(folder.glob(f"{_REPLACED}*")):
-        kind(folder / path.name.removeprefix(_REPLACED)).settle()
-
-
-def remove_partial_checkpoints(folder: Path, prefix: str = "step") -> None:
-    for path in folder.glob(f".partial-{prefix}-*"):
-        shutil.rmtree(path)
+def _upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns a manifest of the built-in trainer, of any released format, in the current one."""
+    if manifest["format_version"] > 1 or "task" not in manifest.get("identity", ()):
+        return manifest
+    added = {"tokens_version": 0, "saved_as": None, "best": None, "model_config": None}
+    manifest = added | manifest
+    manifest["identity"] = {"optim": "adamw", "load_in_4bit": False} | manifest["identity"]
+    if manifest["best"]:  # it was saved after any evaluation that was due
+        manifest["best"].setdefault("evaluated", manifest["position"]["step"])
+    if "trained_with" not in manifest:  # the run's record is the nearest thing to it
+        manifest["trained_with"] = {}
+        with suppress(OSError, ValueError, KeyError):
+            record = json.loads((folder.parent.parent / "run.json").read_bytes())
+            entries = record["settings"] | record["recipe"]
+            entries.pop("global_batch_size", None)
+            manifest["trained_with"] = {key: entry["value"] for key, entry in entries.items()}
+    return manifest
 
 
 def describe_files(root: Path, paths: Iterable[Path]) -> dict[str, Any]:

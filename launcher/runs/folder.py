@@ -6,7 +6,7 @@ import shutil
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from launcher import terminal
 from launcher.diagnostics import LauncherError
-from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.files import (
     as_json,
     cannot_write_to,
@@ -25,10 +25,10 @@ from launcher.runs.files import (
     write_json,
 )
 from launcher.runs.metrics import last_lines, read_lines, rows_in
+from launcher.runs.record import FORMAT_VERSION, RunRecord, upgrade
 
 LOCK_FILES = _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
 
-FORMAT_VERSION = 1
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
 _MOST_WARNINGS = 200
 _TRACKERS = "trackers/fsdp-launcher"
@@ -96,11 +96,15 @@ class RunFolder:
     @property
     def has_samples(self) -> bool:
         """Otherwise a file of that name is the user's."""
-        return bool((self.record() or {}).get("has_samples"))
+        return self.record().has_samples
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def storage(self) -> CheckpointStorage[Checkpoint]:
+        return CheckpointStorage(self.checkpoints, Checkpoint)
 
     @property
     def model(self) -> Path:
@@ -113,12 +117,15 @@ class RunFolder:
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
 
-    def record(self) -> dict[str, Any] | None:
-        """The content of run.json, or None if no run has started here."""
+    def record(self) -> RunRecord:
+        return RunRecord.from_json(self.record_json() or {})
+
+    def record_json(self) -> dict[str, Any] | None:
+        """Returns the content of run.json, or None if no run has started here."""
         if not self.record_path.is_file():
             return None
         try:
-            return read_versioned(self.record_path, FORMAT_VERSION)
+            return upgrade(read_versioned(self.record_path, FORMAT_VERSION))
         except (OSError, ValueError) as damage:
             message = f"{self.record_path} is not the record of a run: {damage}"
             hint = "use another folder; or delete it, and repeat the whole command with --resume"
@@ -126,8 +133,8 @@ class RunFolder:
 
     def update_record(self, **changes: Any) -> None:
         """Writes these keys, and adds the warnings that this process has shown since."""
-        record = self.record() or {"format_version": FORMAT_VERSION}
-        warnings = list(record.get("warnings", ()))
+        record = self.record_json() or {"format_version": FORMAT_VERSION}
+        warnings = replace(RunRecord.from_json(record), **changes).warnings  # a wrong key raises
         for shown in terminal.take_warnings():
             if shown.to_json() not in warnings:  # a resume repeats those of the first start
                 warnings.append(shown.to_json())
@@ -176,7 +183,7 @@ class RunFolder:
             shutil.copytree(self.trackers, aside.trackers, symlinks=True)
         if self.model.exists():
             self.model.rename(aside.model)
-        for newer in (each for each in list_checkpoints(self.checkpoints) if each.step > step):
+        for newer in (each for each in self.storage.list() if each.step > step):
             shutil.move(newer.path, aside.checkpoints)
         sync_tree(aside.path)
         return aside.path
@@ -191,7 +198,7 @@ class RunFolder:
                 *LOCK_FILES,
                 *[self.samples_path.name] * self.has_samples,
             )
-            return name in ours and "recipe" in (self.record() or {})
+            return name in ours and bool(self.record().recipe)
         except LauncherError:  # a run.json of the user's own
             return False
 
@@ -205,11 +212,11 @@ class RunFolder:
         """Remove what a run writes, and nothing else."""
         for name in _OUR_FOLDERS:
             if (path := self.path / name).is_symlink():  # the link is the user's, and stays
-                for checkpoint in list_checkpoints(path):
+                for checkpoint in CheckpointStorage(path, Checkpoint).list():
                     checkpoint.remove()
             elif path.exists() and self.record_path.exists():
                 shutil.rmtree(path)
-        for branch in list(self.path.glob("branches/*/run.json")) if self.record() else ():
+        for branch in list(self.path.glob("branches/*/run.json")) if self.record().exists else ():
             shutil.rmtree(branch.parent)
         if self.has_samples:
             self.samples_path.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from launcher.config.settings import SETTINGS
 from launcher.diagnostics import LauncherError, Source, spelled
 from launcher.runs.folder import RunFolder, is_locked
 from launcher.runs.metrics import evaluations
+from launcher.runs.record import RunRecord
 
 _FOLDERS_DEEP = 4
 _OPTIONS = SETTINGS | RECIPE
@@ -33,9 +34,13 @@ class Run:
     @cached_property
     def record(self) -> dict[str, Any]:
         """The content of run.json."""
-        if (record := RunFolder(self.folder).record()) is None:
+        if (record := RunFolder(self.folder).record_json()) is None:
             raise LauncherError.of("no-run", f"there is no run in {self.folder}")
         return record
+
+    @cached_property
+    def typed_record(self) -> RunRecord:
+        return RunRecord.from_json(self.record)
 
     @property
     def given_name(self) -> str | None:
@@ -51,10 +56,10 @@ class Run:
     @cached_property
     def status(self) -> str:
         """running, succeeded, stopped, failed, or killed if it ended without a word."""
-        if (status := self.record.get("status")) is None:
+        if (status := self.typed_record.status) is None:
             raise self._lacks("status")
         if status == "running" and not is_locked(self.folder):
-            status = (RunFolder(self.folder).record() or {}).get("status")  # it may just have ended
+            status = RunFolder(self.folder).record().status  # it may just have ended
             return "killed" if status == "running" else str(status)
         return str(status)
 
@@ -67,19 +72,19 @@ class Run:
     def step(self) -> int:
         """A script logs only some steps, so its end is taken from the record."""
         logged = RunFolder(self.folder).latest_metrics().get("step", 0)
-        is_a_finished_script = self.status == "succeeded" and "recipe" not in self.record
-        return (is_a_finished_script and self.record.get("last_step")) or logged
+        is_a_finished_script = self.status == "succeeded" and not self.typed_record.recipe
+        return (is_a_finished_script and self.typed_record.last_step) or logged
 
     @cached_property
     def best_eval_loss(self) -> float | None:
         """The loss of the step that was kept as the best, or else the lowest of all."""
         losses = evaluations(RunFolder(self.folder).metrics_path).values()
-        return self.record.get("best_eval_loss") or min(losses, default=None)
+        return self.typed_record.best_eval_loss or min(losses, default=None)
 
     @property
     def warnings(self) -> list[dict[str, Any]]:
         """The warnings that its starts have shown, each with a code, a message and a hint."""
-        return self.record.get("warnings", [])
+        return self.typed_record.warnings
 
     @property
     def model_path(self) -> Path | None:
@@ -133,17 +138,17 @@ class RunSnapshot(Run):
         if self.status != "succeeded":
             return None
         folder = RunFolder(self.folder)
-        then = _result_of(self.record, self.metrics[-1] if self.metrics else {})
-        if then != _result_of(folder.record() or {}, folder.latest_metrics()):
+        then = _result_of(self.typed_record, self.metrics[-1] if self.metrics else {})
+        if then != _result_of(folder.record(), folder.latest_metrics()):
             message = f"a later run has taken {self.folder}, so its model is not this run's"
             hint = "give each run a run_name or an output_dir of its own"
             raise LauncherError.of("no-model", message, hint=hint)
         return super().model_path
 
 
-def _result_of(record: dict[str, Any], last_step: dict[str, Any]) -> list[Any]:
+def _result_of(record: RunRecord, last_step: dict[str, Any]) -> list[Any]:
     """What tells one run's result from another's. No two trainings time a step alike."""
-    return [record.get("best_step"), *map(last_step.get, ("step", "loss", "step_seconds"))]
+    return [record.best_step, *map(last_step.get, ("step", "loss", "step_seconds"))]
 
 
 def find_runs(folder: Path) -> list[Run]:
@@ -169,7 +174,7 @@ def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
 
     def value(run: Run, key: str) -> Any:
         """A run from an earlier release lacks the newer options, and a script has no recipe."""
-        known = _OPTIONS if "recipe" in run.record else SETTINGS
+        known = _OPTIONS if run.typed_record.recipe else SETTINGS
         return run.options.get(key, known[key].default if key in known else None)
 
     given = dict.fromkeys(key for run in runs for key in run.given() if key not in _NO_DIFFERENCE)

@@ -21,8 +21,9 @@ from launcher.config.settings import (
     SHARD_SIZE,
 )
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
-from launcher.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
+from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.runs.record import RunRecord
 
 _OF_THE_HARDWARE = {"gpu_memory", "host_memory", "num_processes"}
 _WHERE = "the run's run.json"
@@ -30,12 +31,11 @@ _FIRST_WITH_WHOLE_ROWS = 4  # a checkpoint's tokens_version
 EARLIER_LENGTH = Origin(Source.RECIPE, "the release that began the run", saved=True)
 
 
-def record_from_here(folder: RunFolder) -> dict[str, Any] | None:
+def record_from_here(folder: RunFolder) -> RunRecord:
     """Its record, with paths that lead to the same files as they did."""
-    if not (record := folder.record()) or "recipe" not in record:
-        return record
+    record = folder.record()
     homes = _homes(record, folder)
-    for key, entry in record["recipe"].items():
+    for key, entry in record.recipe.items():
         if key not in RECIPE or RECIPE[key].per_start:
             continue
         if key in SOURCE_LISTS and isinstance(entry["value"], list):
@@ -46,11 +46,11 @@ def record_from_here(folder: RunFolder) -> dict[str, Any] | None:
     return record
 
 
-def _homes(record: dict[str, Any], folder: RunFolder) -> list[Path]:
+def _homes(record: RunRecord, folder: RunFolder) -> list[Path]:
     """Where it was started. Its `output_dir` tells that too, even after the project has moved."""
-    homes = [Path(record["working_directory"])] if "working_directory" in record else []
+    homes = [Path(record.working_directory)] if record.working_directory else []
     with suppress(KeyError):
-        said, now = Path(record["recipe"]["output_dir"]["value"]), folder.path.absolute()
+        said, now = Path(record.recipe["output_dir"]["value"]), folder.path.absolute()
         now, depth = Path(os.path.normpath(now)), len(said.parts)
         if not said.is_absolute() and now.parts[len(now.parts) - depth :] == said.parts:
             homes.insert(0, [now, *now.parents][depth])
@@ -67,14 +67,14 @@ def _from_here(name: str, homes: list[Path]) -> str:
     return name
 
 
-def earlier_record(recipe: Recipe) -> dict[str, Any] | None:
+def earlier_record(recipe: Recipe) -> RunRecord:
     """That of the run which `recipe` continues, if it does."""
     if not recipe.resume:
-        return None
+        return RunRecord()
     own, named = record_from_here(RunFolder(Path(recipe.output_dir))), recipe.resume_from_checkpoint
-    if own and recipe.run_name and not (named or recipe.given("output_dir")):
-        _refuse_a_namesake(recipe, own.get("recipe", {}).get("run_name", {}).get("value"))
-    if not named or (own and own.get("branched_from") == os.path.realpath(named)):
+    if recipe.run_name and not (named or recipe.given("output_dir")):
+        _refuse_a_namesake(recipe, own.option("run_name"))
+    if not named or own.branched_from == os.path.realpath(named):
         return own
     if not os.path.isfile(Path(named, MANIFEST)):
         hint = "name a checkpoints/step-N of a run"
@@ -87,14 +87,14 @@ def began_with_rows_cut(recipe: Recipe) -> bool:
     if not recipe.resume:
         return False
     folder = RunFolder(Path(recipe.output_dir))
-    checkpoints = list_checkpoints(folder.checkpoints)
+    checkpoints = folder.storage.list()
     if named := recipe.resume_from_checkpoint:
         checkpoints.insert(0, Checkpoint(Path(named)))
-    elif origin := (folder.record() or {}).get("branched_from"):
+    elif origin := folder.record().branched_from:
         checkpoints.append(Checkpoint(Path(origin)))
     for checkpoint in checkpoints:
-        with suppress(OSError, ValueError):  # a damaged one is named when one is chosen
-            return checkpoint.manifest().get("tokens_version", 0) < _FIRST_WITH_WHOLE_ROWS
+        with suppress(OSError, ValueError, KeyError):  # a damaged one is named when one is chosen
+            return checkpoint.manifest()["tokens_version"] < _FIRST_WITH_WHOLE_ROWS
     return False
 
 
@@ -106,14 +106,14 @@ def _refuse_a_namesake(recipe: Recipe, owner: str | None) -> None:
         raise LauncherError.of("folder-taken", message, hint=hint)
 
 
-def was_auto(record: Mapping[str, Any]) -> bool:
-    version = record["settings"]["fsdp_version"]  # which auto always says
+def was_auto(record: RunRecord) -> bool:
+    version = record.settings["fsdp_version"]  # which auto always says
     return any(entry["source"] == Source.AUTO for entry in (version, *version["overrode"]))
 
 
-def saved_recipe(record: Mapping[str, Any], *, holds_the_batch: bool = False) -> Layer:
+def saved_recipe(record: RunRecord, *, holds_the_batch: bool = False) -> Layer:
     """auto chooses afresh, and so `holds_the_batch`, even if that only followed from the ranks."""
-    recipe = record["recipe"]
+    recipe = record.recipe
     said = {
         key: entry
         for key, entry in recipe.items()
@@ -121,17 +121,15 @@ def saved_recipe(record: Mapping[str, Any], *, holds_the_batch: bool = False) ->
         and (entry["source"] != Source.AUTO or key == GLOBAL_BATCH)
     }
     if holds_the_batch and GLOBAL_BATCH not in said:
-        ranks = (record["settings"][key]["value"] for key in (REPLICATE_SIZE, SHARD_SIZE))
+        ranks = (record.settings[key]["value"] for key in (REPLICATE_SIZE, SHARD_SIZE))
         rows = prod(ranks) * recipe[MICRO_BATCH]["value"] * recipe[GRAD_ACCUM]["value"]
         said[GLOBAL_BATCH] = {"value": rows, "source": Source.AUTO}
-    if "lora_modules_to_save" not in record["recipe"] and said.get("lora_rank"):
-        said["lora_modules_to_save"] = said["lora_rank"] | {"value": "none"}  # a release had none
     return _layer(said, RECIPE)
 
 
-def saved_settings(record: Mapping[str, Any]) -> Layer:
+def saved_settings(record: RunRecord) -> Layer:
     """FSDP's defaults are kept too, since they differ with and without a profile."""
-    settings = record["settings"]
+    settings = record.settings
     keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy", GROUP_SIZE)
     said = {
         key: entry
@@ -151,7 +149,7 @@ def saved_settings(record: Mapping[str, Any]) -> Layer:
     return _layer(said, KEYS)
 
 
-def saved_for_auto(record: Mapping[str, Any]) -> Layer:
+def saved_for_auto(record: RunRecord) -> Layer:
     """When `--profile auto` is named. Of a fixed profile's run it keeps the precision alone."""
     layer = saved_settings(record)
     kept = layer.entries.keys() - _OF_THE_HARDWARE if was_auto(record) else {"mixed_precision"}
@@ -176,6 +174,7 @@ def changed_values(saved: Mapping[str, Any], now: Options) -> Iterator[tuple[str
             yield key, saved[key]["value"], entry["value"]
 
 
-def changes_since(saved: Mapping[str, Any], now: Options) -> Iterator[str]:
-    for key, then, value in changed_values(saved, now):
-        yield f"{key}: {spelled(then)} -> {spelled(value)}"
+def changes_since(saved: Mapping[str, Any], now: Options) -> str:
+    """Returns an indented line for each value that has changed, to follow a message."""
+    changes = changed_values(saved, now)
+    return "".join(f"\n  {key}: {spelled(then)} -> {spelled(new)}" for key, then, new in changes)

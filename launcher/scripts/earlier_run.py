@@ -83,7 +83,7 @@ class EarlierRun:
 
         They are only copied, since the user or the new start may have put them there.
         """
-        attempts = (self.folder.record() or {}).get("attempts", [])
+        attempts = self.folder.record().attempts
         times = [datetime.fromisoformat(each["started"]).timestamp() for each in attempts]
         times += [path.stat().st_mtime for path in (*checkpoints, *self.model_files())]
         if not times:

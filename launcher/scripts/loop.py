@@ -19,13 +19,9 @@ from launcher.checkpoint.stateful import OptimizerState, unwrapped
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.process import Interruptions
 from launcher.runs.checkpoints import (
     DESCRIPTION,
     Checkpoint,
-    list_checkpoints,
-    remove_partial_checkpoints,
-    settle_replacements,
 )
 from launcher.scripts import runner
 from launcher.scripts.earlier_run import EarlierRun
@@ -37,9 +33,7 @@ from launcher.scripts.job import (
     plain,
     require_the_same_job,
 )
-from launcher.scripts.supervision import Supervision, script_folder, whole_state
-from launcher.session import record
-from launcher.train.start import unshared
+from launcher.scripts.supervision import Supervision, script_session, whole_state
 
 _REST = "rest.pt"
 _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
@@ -52,21 +46,18 @@ def supervised_loop(
     context = runner.current
     with ExitStack() as stack:
         if context:
-            folder, stage = context.run_in(output_dir)
+            session, stage = context.run_in(output_dir)
         else:
-            folder, stage = stack.enter_context(script_folder(output_dir)), 0
-        if problem := unshared(folder):
+            session, stage = stack.enter_context(script_session(output_dir)), 0
+        if problem := session.unshared():
             raise LauncherError(problem)
-        shared = (
-            (context.save_minutes, context.interruptions) if context else (0.0, Interruptions())
-        )
-        run = Supervision(folder, accelerator, *shared)
+        run = Supervision(session, accelerator)
         source = model_source(accelerator.unwrap_model(parts["model"]))
         started = context.started if context else time.time()
-        earlier = EarlierRun(output_dir.resolve(), folder, source, started)
-        loop = Resumable(accelerator, run, keep, parts, earlier, stage)
+        earlier = EarlierRun(output_dir.resolve(), session.folder, source, started)
         with run.running():
-            with loop.store:
+            loop = Resumable(accelerator, run, keep, parts, earlier, stage)
+            with loop.manager:
                 yield loop
             loop.check_the_end()
         run.exit_if_stopped(loop.saved_step)
@@ -101,31 +92,32 @@ class Resumable:
         self._has_begun = self._is_due = False
         self.has_saved_its_end = True
         self.saved_step: int | None = None
-        self.store = CheckpointManager(
-            run.folder.checkpoints,
-            {
+        self._identity, self._session = {"list of parts": sorted(self._others)}, run.session
+        self._storage = run.session.folder.storage
+        self.manager = CheckpointManager(
+            self._storage,
+            run.watchdog,
+            states={
                 "model": whole_state(model, accelerator),  # a loop may change frozen weights
                 "optimizer": OptimizerState(model, self._optimizer),
             },
-            {"list of parts": sorted(self._others)},
-            run.watchdog,
             sharded=accelerator.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
             keep=keep,
         )
 
     def restore(self) -> int:
         """Loads the newest sound checkpoint. Returns its step, or 0 if there has been none."""
-        run_on_rank0(partial(settle_replacements, self.store.folder))
-        choice = latest_valid(list_checkpoints(self.store.folder), self._objections)
+        run_on_rank0(self._storage.settle_replacements)
+        choice = latest_valid(self._storage.list(), self._objections)
         remarks, step = list(choice.remarks), 0
         if checkpoint := choice.checkpoint:
-            self.store.restore(checkpoint)
+            self.manager.restore(checkpoint)
             manifest = checkpoint.manifest()
             ranks = self._restore_the_rest(checkpoint.path / DESCRIPTION / _REST)
             self._apply_new_values(manifest.get("hyperparameters", self._asked))
             step = self._step = self.saved_step = checkpoint.step
             self._run.health.go_on_from(manifest)
-            self._untrained = manifest.get("job", {}), self._run.folder.record() or {}
+            self._untrained = manifest.get("job", {}), self._session.folder.record_json() or {}
             self._job = manifest.get("job", {}) | self._job
             remarks.append(note("resume", f"continuing from {checkpoint.path}"))
             if ranks != dist.get_world_size():
@@ -168,7 +160,7 @@ class Resumable:
             hint = "count the steps of all epochs, from the one that restore() returns"
             raise LauncherError.of("cannot-work", message, hint=hint)
         self._require_the_same_job()
-        self.store.wait()
+        self.manager.wait()
         self._run.health.check(self._model, step)
         if not self._accelerator.sync_gradients and is_rank0():
             message = f"step {step} is in mid-accumulation, and no checkpoint holds gradients"
@@ -176,12 +168,12 @@ class Resumable:
         rest = {name: part.state_dict() for name, part in self._others.items()}
         groups = [group | {"params": None} for group in self._optimizer.param_groups]
         torch.save((rest, groups, all_gather_object(_random_state())), frozen := io.BytesIO())
-        self._run.before_save()
-        self.store.describe = partial(_write_the_rest, frozen.getvalue())
+        self._run.write_row()
         facts = {"position": {"step": step}, "job": self._job, "hyperparameters": self._asked}
-        self.store.save(step, facts | {"has_updated": self._run.health.has_updated})
+        facts |= {"identity": self._identity, "has_updated": self._run.health.has_updated}
+        self.manager.save(step, facts, partial(_write_the_rest, frozen.getvalue()))
         self.saved_step, self._is_due, self.has_saved_its_end = step, False, True
-        self._run.after_save(step)
+        self._session.record_save(step)
 
     def check_the_end(self) -> None:
         """Raises if the loop has ended with weights that are spoilt, or are another job's."""
@@ -195,7 +187,7 @@ class Resumable:
         return job | {"arguments": precision | self._asked[0]}
 
     def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-        yield from identity_errors(self.store.identity, checkpoint)
+        yield from identity_errors(self._identity, checkpoint)
         then = checkpoint.manifest().get("job", {})
         if found := another_model_or_data(checkpoint.path, then, self._job):
             yield found
@@ -208,7 +200,7 @@ class Resumable:
         try:
             remarks = require_the_same_job(then, self._job, self.saved_step or 0)
         except LauncherError:
-            record(self._run.folder, **earlier_record)
+            self._session.record(**earlier_record)
             raise
         terminal.report(remarks if is_rank0() else ())
 
@@ -244,15 +236,15 @@ class Resumable:
 
     def _begin_afresh(self) -> None:
         if not self._has_begun:
-            run_on_rank0(partial(settle_replacements, self.store.folder))
-            if broadcast_object(list_checkpoints(self.store.folder)):
-                message = f"{self._run.folder.path} holds checkpoints"
+            run_on_rank0(self._storage.settle_replacements)
+            if broadcast_object(self._storage.list()):
+                message = f"{self._session.folder.path} holds checkpoints"
                 hint = "call restore() first, or choose another folder"
                 raise LauncherError.of("folder-taken", message, hint=hint)
             self._begin(0)
 
     def _begin(self, step: int) -> None:
-        run_on_rank0(partial(remove_partial_checkpoints, self.store.folder))
+        run_on_rank0(self._storage.remove_unfinished)
         if self.saved_step is None and self._stage == 0:
             run_on_rank0(self._keep_a_finished_run)
         self._run.begin(step)
@@ -260,7 +252,7 @@ class Resumable:
 
     def _keep_a_finished_run(self) -> None:
         """It has saved no checkpoint, but its metrics and its model are results."""
-        if (self._run.folder.record() or {}).get("status") == "succeeded":
+        if self._session.folder.record().status == "succeeded":
             self._earlier.set_aside(checkpoints=[])
 
 

@@ -28,6 +28,7 @@ from launcher.parallel.verify import enforce
 from launcher.process import Interruptions
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
+from launcher.session import RunSession
 
 # Installed only once the script imports these, so that variables it sets first still count.
 _HOOKS = {
@@ -55,17 +56,21 @@ class ScriptContext:
     ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
     # One for all its training: a signal that comes too late for one stretch stops the next.
     interruptions: Interruptions = field(default_factory=Interruptions)
-    runs: dict[Path, tuple[RunFolder, int]] = field(default_factory=dict)
+    runs: dict[Path, tuple[RunSession, int]] = field(default_factory=dict)
 
-    def run_in(self, output_dir: Path) -> tuple[RunFolder, int]:
-        """The run folder there, and how often the script has trained in it before."""
-        from launcher.scripts.supervision import script_folder
+    def run_in(self, output_dir: Path) -> tuple[RunSession, int]:
+        """Returns the session of that folder, and how often the script has trained in it before."""
+        from launcher.scripts.supervision import script_session  # it imports accelerate
 
         path = output_dir.resolve()
-        folder, stage = self.runs.get(path) or (self.ending.enter_context(script_folder(path)), -1)
-        self.runs[path] = folder, stage + 1
+        if path in self.runs:
+            session, stage = self.runs[path]
+        else:
+            session, stage = script_session(path, self.save_minutes, self.interruptions), -1
+            self.ending.enter_context(session)
+        self.runs[path] = session, stage + 1
         if self.pointer:
-            write_atomically(self.pointer, str(folder.path))
+            write_atomically(self.pointer, str(session.folder.path))
         return self.runs[path]
 
     def hear(self, speaker: str, layer: Layer) -> None:

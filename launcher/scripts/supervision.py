@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,22 +24,19 @@ from launcher.distributed.utils import (
     all_gather_object,
     broadcast_object,
     is_rank0,
-    run_on_rank0,
 )
 from launcher.distributed.watchdog import Watchdog
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.units import plain_name
-from launcher.process import Interruptions
-from launcher.runs.failure import Failure
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
-from launcher.session import open_record, record
+from launcher.runs.record import SCRIPT_TASK
+from launcher.session import RunSession
 
 # The usual first scale comes down to this after 30 overflows in a row.
 _LEAST_LOSS_SCALE = 2**-14
 _USE_BF16 = "use bf16 in place of fp16"
 
-TASK = "run"
 _SECONDS_FOR_AN_EVALUATION = 5  # that a stop signal lets it go on, in case it is nearly over
 
 
@@ -118,38 +115,19 @@ def _first_not_finite(model: nn.Module) -> str | None:
     return next(map(plain_name, spoilt), None)
 
 
-@contextmanager
-def script_folder(output_dir: Path) -> Iterator[RunFolder]:
-    """Locks it, and records how the script ends. Call on every rank."""
-    folder = broadcast_object(_beside_the_scripts_files(output_dir))
-    with ExitStack() as stack:
-        run_on_rank0(lambda: stack.enter_context(folder.locked()))
-        ending: dict[str, Any] = {"status": "succeeded"}
-        try:
-            yield folder
-        except BaseException as raised:
-            if not (isinstance(raised, SystemExit) and not raised.code):
-                ending = _failed_by(raised)
-            raise
-        finally:
-            with suppress(OSError, LauncherError):  # the first cause is the one to tell
-                if (folder.record() or {}).get("status") == "running":
-                    record(folder, **ending)
-
-
-def _failed_by(raised: BaseException) -> dict[str, Any]:
-    nowhere = {"failure_rank": None, "failure_machine": None}
-    return Failure.of(raised, 0, 0).fields() | nowhere | {"status": "failed"}
+def script_session(output_dir: Path, *options: Any) -> RunSession:
+    """Returns the session of a script that trains in `output_dir`. Call it on every rank."""
+    return RunSession(broadcast_object(_beside_the_scripts_files(output_dir)), *options)
 
 
 def _beside_the_scripts_files(output_dir: Path) -> RunFolder:
     """One that has a run.json or metrics.jsonl of its own keeps it."""
     own, aside = RunFolder(output_dir), RunFolder(output_dir / "launcher")
     with suppress(LauncherError):
-        task = (own.record() or {}).get("task")
+        task = own.record().task
         is_taken = task or own.metrics_path.exists() or _script_names(own)
         is_free = not (is_taken or aside.record_path.exists())
-        if task == TASK or is_free:
+        if task == SCRIPT_TASK or is_free:
             return own
     return aside
 
@@ -171,55 +149,51 @@ def whole_state(model: Any, accelerator: ShardingAccelerator) -> ModelState:
 class Supervision:
     """For one stretch of training, on every rank."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        accelerator: ShardingAccelerator,
-        minutes: float,
-        interruptions: Interruptions,
-    ) -> None:
-        self.folder, self._accelerator, self._minutes = folder, accelerator, minutes
-        self._log = folder.log(dist.get_rank())
-        self.watchdog = Watchdog(self._log, accelerator.settings.hang_timeout)
+    def __init__(self, session: RunSession, accelerator: ShardingAccelerator) -> None:
+        self.session, self._accelerator = session, accelerator
         self.health = Health(accelerator.scaler)
         self.signal = 0  # once all ranks have agreed on it
-        self._interruptions, self._row = interruptions, dict[str, Any]()
-        self._last_save = self._last_step = time.monotonic()
+        self._interruptions, self._row = session.interruptions, dict[str, Any]()
+        self._last_step, self._signal_seen = time.monotonic(), math.inf
         self._measured: dict[str, float] = {}
-        self._signal_seen = math.inf
+
+    @property
+    def watchdog(self) -> Watchdog:
+        return self.session.watchdog
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._interruptions.caught(), self.watchdog, self.health.counting_overflows():
+        timeout = self._accelerator.settings.hang_timeout
+        with self.session.supervising(timeout), self.health.counting_overflows():
             try:
                 yield
             except RunError as raised:  # the script may catch it, and still end with status 0
-                with suppress(OSError):
-                    record(self.folder, **_failed_by(raised))
+                self.session.record_failure(raised)
                 raise
             finally:
-                self._write_row()
+                self.write_row()
 
     def begin(self, step: int, **facts: Any) -> None:
-        """Once the model and any checkpoint are loaded."""
+        """Opens the run's record, once the model and any checkpoint are loaded."""
         accelerator, verdicts = self._accelerator, self._accelerator.verdicts
-        if is_rank0():
-            open_record(self.folder, accelerator.placement, {"task": TASK, **facts})
-            self.folder.update_record(
-                observed=verdicts[-1].observed.to_json() if verdicts else None,
-                differences=[each.to_json() for found in verdicts for each in found.differences],
-                second_models=[each.observed.to_json() for each in accelerator.second_verdicts],
-            )
-            self.folder.keep_history(step, of=self.folder)
+        self.session.begin(
+            accelerator.placement,
+            step,
+            task=SCRIPT_TASK,
+            observed=verdicts[-1].observed.to_json() if verdicts else None,
+            differences=[each.to_json() for found in verdicts for each in found.differences],
+            second_models=[each.observed.to_json() for each in accelerator.second_verdicts],
+            **facts,
+        )
         self._interruptions.catch_again()
         self._last_step = time.monotonic()
         self.watchdog.beat()
 
     def after_step(self) -> bool:
         """Whether a signal or the clock calls for a save. All ranks answer alike."""
-        self._write_row()
+        self.write_row()
         self._interruptions.catch_again()
-        is_due = 0 < self._minutes * 60 <= time.monotonic() - self._last_save
+        is_due = self.session.is_time_to_save
         memory = peak_memory(self._accelerator.device)
         signals, due, peaks = all_gather_numbers(self._interruptions.signal, is_due, memory)
         seconds, self._last_step = time.monotonic() - self._last_step, time.monotonic()
@@ -243,33 +217,26 @@ class Supervision:
     def log(self, step: int, values: dict[str, Any]) -> None:
         """What is logged for one step becomes one line."""
         if self._row.get("step") != step:
-            self._write_row()
+            self.write_row()
         numbers = {key: each for key, each in values.items() if isinstance(each, int | float)}
         self._row |= {"step": step} | self._measured | numbers | {"step": step}
         if self.health.was_skipped:
             self._row["skipped"] = True
 
-    def before_save(self) -> None:
-        self._write_row()
-
-    def after_save(self, step: int) -> None:
-        self._last_save = time.monotonic()
-        record(self.folder, last_save={"step": step})
-
     def exit_if_stopped(self, saved_step: int | None) -> None:
         if not self.signal:
             return
-        record(self.folder, status="stopped")
+        self.session.record_stop()
         if is_rank0():
             kept = "no checkpoint" if saved_step is None else f"a checkpoint of step {saved_step}"
             terminal.err.print(f"stopped with {kept}; --resume continues")
         dist.barrier()
         raise SystemExit(128 + self.signal)
 
-    def _write_row(self) -> None:
+    def write_row(self) -> None:
         row, self._row = self._row, {}
         if row:
-            with self._log.open("a", encoding="utf-8") as log:
+            with self.session.log.open("a", encoding="utf-8") as log:
                 print(*(f"{key} {value:g}" for key, value in row.items()), sep="  ", file=log)
         if row and is_rank0():
-            append_line(self.folder.metrics_path, row)
+            append_line(self.session.folder.metrics_path, row)

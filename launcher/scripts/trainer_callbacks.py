@@ -14,13 +14,16 @@ from transformers import TrainerCallback
 from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
-from launcher.checkpoint.manager import WatchedWriter, naming_the_cause
+from launcher.checkpoint.manager import CheckpointManager, WatchedWriter, naming_the_cause
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import all_gather_numbers, io_group, is_rank0, run_on_rank0
 from launcher.scripts.job import require_the_same_job
 from launcher.scripts.runner import ScriptContext
 from launcher.scripts.supervision import Health, Supervision
-from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints, prune
+from launcher.scripts.trainer_checkpoints import (
+    TrainerCheckpoint,
+    trainer_storage,
+)
 from launcher.scripts.trainer_resume import (
     Start,
     find_start,
@@ -36,8 +39,7 @@ from launcher.scripts.trainer_state import (
     save_reference,
     syncs_its_reference,
 )
-from launcher.session import record
-from launcher.train.start import unshared
+from launcher.session import RunSession
 
 
 class UnsavedEnd(TrainerCallback):
@@ -73,9 +75,9 @@ def train_supervised(
 ) -> Any:
     """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
     trainer.remove_callback(UnsavedEnd)
-    folder, stage = context.run_in(Path(trainer.args.output_dir))
+    session, stage = context.run_in(Path(trainer.args.output_dir))
     refuse_what_cannot_resume(trainer, resumes_there_again=context.resumes and stage > 0)
-    if problem := unshared(folder):
+    if problem := session.unshared():
         if context.resumes or context.save_minutes:
             raise LauncherError(problem)
         hint = "so a stop signal will not save, and checkpoints are not sealed"
@@ -86,8 +88,8 @@ def train_supervised(
         with _calling(trainer, HealthCallback(health)), health.counting_overflows():
             return train(**given)
 
-    start = find_start(context, trainer, given.get("resume_from_checkpoint"), folder, stage)
-    keeper = CheckpointCallback(context, trainer, start, given.get("ignore_keys_for_eval"))
+    start = find_start(context, trainer, given.get("resume_from_checkpoint"), session.folder, stage)
+    keeper = CheckpointCallback(context, session, trainer, start, given.get("ignore_keys_for_eval"))
     path = str(start.checkpoint.path) if start.checkpoint else None
     with keeper.supervising():
         result = train(**given | {"resume_from_checkpoint": path})
@@ -126,11 +128,17 @@ class CheckpointCallback(TrainerCallback):
     run: Supervision
 
     def __init__(
-        self, context: ScriptContext, trainer: Any, start: Start, ignore_keys: Any
+        self,
+        context: ScriptContext,
+        session: RunSession,
+        trainer: Any,
+        start: Start,
+        ignore_keys: Any,
     ) -> None:
-        self.context, self.trainer, self.start = context, trainer, start
+        self.context, self.session, self.trainer, self.start = context, session, trainer, start
         self._ignore_keys = ignore_keys  # in an evaluation
-        self._folder, self._facts = Path(trainer.args.output_dir), start.facts(trainer.args)
+        self._storage = trainer_storage(Path(trainer.args.output_dir))
+        self._facts = start.facts(trainer.args)
         self._saved_step = 0
         self._is_due = False  # whether the next save is one that a resume will need
         self._has_ended = self._is_evaluating = self._owes_an_evaluation = False
@@ -143,13 +151,8 @@ class CheckpointCallback(TrainerCallback):
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
-        trainer, context = self.trainer, self.context
-        self.run = Supervision(
-            self.start.earlier.folder,
-            trainer.accelerator,
-            context.save_minutes,
-            context.interruptions,
-        )
+        trainer = self.trainer
+        self.run = Supervision(self.session, trainer.accelerator)
         wrappers: dict[str, Callable[..., Any]] = {
             "_init_training_state": self._find_the_place,
             "_load_optimizer_and_scheduler": self._load_optimizer,
@@ -280,7 +283,7 @@ class CheckpointCallback(TrainerCallback):
         is_the_end = trainer.control.should_training_stop and self.context.resumes
         weights_only = trainer.args.save_only_model and not (self._is_due or is_the_end)
         self._is_evaluating = False
-        self.run.before_save()
+        self.run.write_row()
         run_on_rank0(self._current().begin)
         with (
             self.run.watchdog.io_in_progress(),
@@ -304,24 +307,26 @@ class CheckpointCallback(TrainerCallback):
         self.run.exit_if_stopped(state.global_step)
 
     def _seal(self) -> None:
-        self._saved_step = self.trainer.state.global_step
+        current = self._current()
+        self._saved_step = current.step
         with self.run.watchdog.io_in_progress():
-            self._current().seal(
-                **self._facts,
-                has_updated=self.run.health.has_updated,
-                owes_an_evaluation=self._owes_an_evaluation,
-            )
-            run_on_rank0(self._take_the_lead)
-        self.run.after_save(self._saved_step)
+            files = current.own_files()
+            facts = self._facts | {
+                "has_updated": self.run.health.has_updated,
+                "owes_an_evaluation": self._owes_an_evaluation,
+                "weights_only": any(current.lacks()),
+            }
+            CheckpointManager(self._storage, self.run.watchdog).commit(current, files, facts)
+            run_on_rank0(partial(self._take_the_lead, current))
+        self.session.record_save(current.step)
 
-    def _take_the_lead(self) -> None:
-        """Higher numbers are from an earlier call of `train`, and a resume must not go to them."""
-        listed = list_trainer_checkpoints(self._folder)
-        higher = [each.path.name for each in listed if each.step > self._current().step]
+    def _take_the_lead(self, current: TrainerCheckpoint) -> None:
+        """Marks higher steps, which an earlier call of `train` has left, as none to resume from."""
+        higher = [each.path.name for each in self._storage.list() if each.step > current.step]
         branch = self.start.origin or self.start.branch
-        record(self.run.folder, superseded_checkpoints=higher, branched_from=branch)
-        best = self.trainer.state.best_model_checkpoint
-        prune(self._current(), self.trainer.args.save_total_limit, best)
+        self.session.record(superseded_checkpoints=higher, branched_from=branch)
+        limit, best = self.trainer.args.save_total_limit, self.trainer.state.best_model_checkpoint
+        self._storage.prune(current, limit, best)
 
     def _current(self) -> TrainerCheckpoint:
-        return TrainerCheckpoint(self._folder / f"checkpoint-{self.trainer.state.global_step}")
+        return self._storage.at(self.trainer.state.global_step)

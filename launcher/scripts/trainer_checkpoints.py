@@ -14,13 +14,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 
-from launcher.distributed.utils import all_gather_object, broadcast_object, io_group, run_on_rank0
+from launcher.distributed.utils import broadcast_object, io_group
 from launcher.runs.checkpoints import (
     MANIFEST,
     Checkpoint,
-    describe_files,
-    list_checkpoints,
-    write_manifest,
+    CheckpointStorage,
 )
 from launcher.runs.files import sync
 
@@ -37,6 +35,13 @@ _NEEDED = {  # any one of each
 
 
 class TrainerCheckpoint(Checkpoint):
+    prefix = "checkpoint"
+    limit_counts_the_best = True
+
+    @property
+    def staging(self) -> Path:
+        return self.path
+
     @property
     def is_sealed(self) -> bool:
         """Else stock Trainer wrote it."""
@@ -92,24 +97,16 @@ class TrainerCheckpoint(Checkpoint):
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / _UNFINISHED).write_bytes(bytes(self.path.resolve()))
 
-    def seal(self, **facts: Any) -> None:
-        """On every rank. They share the checksums."""
-        group, mark = io_group(), self.path / _UNFINISHED
-        dist.barrier(group)
-        paths = sorted(path for path in self.path.rglob("*") if path.is_file())
-        paths = [path for path in paths if path not in (mark, self.path / MANIFEST)]
-        own = broadcast_object(paths, group)[dist.get_rank() :: dist.get_world_size()]
-        listed = all_gather_object(describe_files(self.path, own), group)
+    def own_files(self) -> list[Path]:
+        """Returns this rank's share of its files, once all ranks have written theirs."""
+        dist.barrier(io_group())
+        ours = (self.path / _UNFINISHED, self.path / MANIFEST)
+        paths = sorted(path for path in self.path.rglob("*") if path.is_file() and path not in ours)
+        return broadcast_object(paths, io_group())[dist.get_rank() :: dist.get_world_size()]
 
-        def finish() -> None:
-            files = {name: entry for part in listed for name, entry in part.items()}
-            write_manifest(self.path, files, **facts, weights_only=any(self.lacks()))
-            mark.unlink(missing_ok=True)
-            sync(self.path)
-            sync(self.path.parent)
-            self.settle()
-
-        run_on_rank0(finish, group)
+    def publish(self) -> None:
+        (self.path / _UNFINISHED).unlink(missing_ok=True)
+        sync(self.path)
 
     def _cut_short(self, share: int, shares: int) -> Iterator[str]:
         """Without checksums, each format's own table of contents must serve."""
@@ -120,19 +117,8 @@ class TrainerCheckpoint(Checkpoint):
                 yield f"{path.relative_to(self.path)} is cut short, or names a file that is"
 
 
-def list_trainer_checkpoints(output_dir: Path) -> list[TrainerCheckpoint]:
-    return [TrainerCheckpoint(each.path) for each in list_checkpoints(output_dir, "checkpoint")]
-
-
-def prune(current: TrainerCheckpoint, limit: int | None, best: str | None) -> None:
-    """Trainer's own goes by the files' times, and may take the last one that can be resumed."""
-    listed = list_trainer_checkpoints(current.path.parent)
-    newest_first = sorted(listed, key=lambda each: each.step > current.step)  # those are stale
-    resumable = (each.path for each in newest_first if not each.is_weights_only)
-    spared = {path.name for path in (current.path, next(resumable, current.path), Path(best or ""))}
-    others = [each for each in reversed(newest_first) if each.path.name not in spared]
-    for old in others[: max(len(listed) - limit, 0)] if limit and limit > 0 else ():
-        old.remove()
+def trainer_storage(output_dir: Path) -> CheckpointStorage[TrainerCheckpoint]:
+    return CheckpointStorage(output_dir, TrainerCheckpoint)
 
 
 def _read_contents(path: Path) -> None:

@@ -3,11 +3,9 @@
 import math
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,8 +15,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from launcher.checkpoint.manager import ResumePoint, latest_valid
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, warning
 from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
-from launcher.runs.checkpoints import Checkpoint, remove_partial_checkpoints, settle_replacements
+from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.runs.record import RunRecord
 from launcher.scripts.earlier_run import EarlierRun
 from launcher.scripts.job import (
     JobDescription,
@@ -29,7 +28,7 @@ from launcher.scripts.job import (
     plain,
 )
 from launcher.scripts.runner import ScriptContext
-from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, list_trainer_checkpoints
+from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, trainer_storage
 from launcher.scripts.trainer_state import REFERENCE, syncs_its_reference
 from launcher.terminal import counted
 
@@ -129,10 +128,10 @@ def _arguments(args: Any) -> dict[str, Any]:
     return values | {"optim": values["optim"].removesuffix("_fused")}
 
 
-def choose(output_dir: Path, named: Any, record: dict[str, Any], stage: int) -> ResumePoint:
+def choose(output_dir: Path, named: Any, record: RunRecord, stage: int) -> ResumePoint:
     """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
-    listed = broadcast_object(list_trainer_checkpoints(output_dir))
-    superseded = record.get("superseded_checkpoints", ())
+    listed = broadcast_object(trainer_storage(output_dir).list())
+    superseded = set(record.superseded_checkpoints)
     finished = [each for each in listed if not each.is_unfinished]
     if isinstance(named, str | os.PathLike):
         # Many a script names the highest number that it finds, sound or not.
@@ -325,11 +324,8 @@ class Start:
         output_dir = self.earlier.output_dir
         for damaged in self.choice.damaged:
             damaged.set_aside()
-        remove_partial_checkpoints(output_dir, "checkpoint")
-        for each in list_trainer_checkpoints(output_dir):
-            if each.is_unfinished:
-                shutil.rmtree(each.path)
-        listed = list_trainer_checkpoints(output_dir)
+        trainer_storage(output_dir).remove_unfinished()
+        listed = trainer_storage(output_dir).list()
         if self.is_another_run:
             self.earlier.set_aside([each.path for each in listed])
         elif self.checkpoint and self.stage == 0:
@@ -347,12 +343,12 @@ def find_start(
     `named` is the script's own `resume_from_checkpoint`.
     """
     output_dir = Path(trainer.args.output_dir)
-    run_on_rank0(partial(settle_replacements, output_dir, TrainerCheckpoint))
-    record = broadcast_object(folder.record() or {})
+    run_on_rank0(trainer_storage(output_dir).settle_replacements)
+    record = broadcast_object(folder.record())
     origin = os.path.realpath(named) if isinstance(named, str | os.PathLike) else None
     resumes = context.resumes and stage == 0
     choice = ResumePoint()
-    if resumes and (not named or origin == record.get("branched_from", ...)):
+    if resumes and (not named or (record.exists and origin == record.branched_from)):
         choice = choose(output_dir, None, record, stage)  # a repeated command continues its branch
     is_named = bool(named) and not choice.checkpoint
     if is_named:
@@ -365,7 +361,7 @@ def find_start(
     start = Start(choice, earlier, stage, _with(job, batch), batch, origin=origin)
     # A resume that finds no checkpoint here only takes the steps again that a failure has lost.
     has_a_result = broadcast_object(bool(earlier.model_files()))
-    is_a_retry = resumes and record.get("status") not in (None, "succeeded") and not has_a_result
+    is_a_retry = resumes and record.status not in (None, "succeeded") and not has_a_result
     if choice.checkpoint is None:
         if resumes:
             context.tell((note("resume", "there is no checkpoint yet, so the run starts afresh"),))
@@ -374,9 +370,9 @@ def find_start(
     checkpoint = TrainerCheckpoint(choice.checkpoint.path)
     start, said = _going_on_from(checkpoint, start, trainer, is_named=is_named)
     context.tell((*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *said))
-    branch = record.get("branched_from")
+    branch = record.branched_from
     is_from_elsewhere = checkpoint.path.parent.resolve() != output_dir
-    has_checkpoints = broadcast_object(bool(list_trainer_checkpoints(output_dir)))
+    has_checkpoints = broadcast_object(bool(trainer_storage(output_dir).list()))
     is_another_run = stage == 0 and is_from_elsewhere and (has_checkpoints or not is_a_retry)
     return replace(start, branch=None if is_another_run else branch, is_another_run=is_another_run)
 

@@ -16,6 +16,7 @@ from launcher.runs.failure import NO_ROOM
 from launcher.runs.files import read_versioned, sync, write_json
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import row_of, rows_in
+from launcher.runs.record import RunRecord
 from launcher.server.models import JobView, Progress, Status
 
 FORMAT_VERSION = 1
@@ -178,22 +179,19 @@ def view_of(store: JobStore, job: Job) -> JobView:
     return JobView(**known, fault=fault)
 
 
-def _of_its_run(
-    record: dict[str, Any] | None, lines: list[bytes], known: dict[str, Any]
-) -> dict[str, Any]:
-    if record is None and known["status"] == "succeeded":
+def _of_its_run(record: RunRecord, lines: list[bytes], known: dict[str, Any]) -> dict[str, Any]:
+    if not record.exists and known["status"] == "succeeded":
         raise LauncherError.of("no-run", "its run folder is gone, or has no run.json")
-    record = record or {}
-    progress = known["progress"] | {"last_step": record.get("last_step")}
+    progress = known["progress"] | {"last_step": record.last_step}
     evaluated = rows_in(line for line in reversed(lines) if b'"eval_loss"' in line)
-    evaluation = next(evaluated, record.get("last_evaluation"))
+    evaluation = next(evaluated, record.last_evaluation)
     if evaluation and evaluation["step"] <= progress["step"]:
         progress["eval_loss"] = evaluation["eval_loss"]
     is_broken = any(line.endswith(b"\n") and not row_of(line) for line in lines[-_LINES_READ:])
     return {
         "progress": progress,
-        "observed": record.get("observed"),
-        "warnings": record.get("warnings", []),
-        "settings": record.get("settings", known["settings"]),
+        "observed": record.observed,
+        "warnings": record.warnings,
+        "settings": record.settings or known["settings"],
         "fault": "metrics.jsonl has a line that cannot be read" if is_broken else None,
     }

@@ -13,6 +13,7 @@ from launcher import terminal
 from launcher.config.profile import steers_accelerate
 from launcher.diagnostics import LauncherError, error
 from launcher.runs.failure import REPORT_VARIABLE, Failure, full_disk, take_report
+from launcher.runs.record import RunRecord
 from launcher.server.admission import Admission
 from launcher.server.jobs import Job, JobStore
 
@@ -56,11 +57,15 @@ class Worker:
             return None
 
     def _attend(self, job: Job) -> None:
-        is_ours, record, report = job.status == "queued", {}, self._store.failure_report(job)
+        is_ours, record, report = (
+            job.status == "queued",
+            RunRecord(),
+            self._store.failure_report(job),
+        )
         try:
             if process := self._start(job) if is_ours else self._find_launcher(job):
                 self._wait(job, process)
-            record, told = self._store.run_folder(job).record() or {}, take_report(report)
+            record, told = self._store.run_folder(job).record(), take_report(report)
         except LauncherError as refusal:
             told = Failure(refusal.exit_status, refusal.diagnostics)
         except Exception as failure:  # whatever it is, the next job must get its turn
@@ -70,7 +75,7 @@ class Worker:
         # Not the record's cause: when its launcher is killed, rank 0 may still note a lost peer.
         cause, code = (str(told), told.code) if told else (None, None)
         with self._store.changed:
-            if record.get("status") == "succeeded":
+            if record.status == "succeeded":
                 status, cause, code = "succeeded", None, None
             elif self._store.get(job.job_id).cancelling:
                 status, cause, code = "cancelled", None, None

@@ -1,87 +1,27 @@
 """A dry run: all that a run would find out and say before its first step, with no rank started."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
-import numpy as np
 from rich.text import Text
 
 from launcher import terminal
-from launcher.checkpoint.manager import ResumePoint
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
-from launcher.data.corpus import IGNORED_LABEL, Corpus
-from launcher.data.findings import STOP
-from launcher.data.sampler import Position
+from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place, with_this_machines_gpus
 from launcher.terminal import counted, quiet_libraries
-from launcher.train.resume import intent_of, resume_errors, start_of
+from launcher.train.resume import loader_state_at
 from launcher.train.setup import PreparedRun, prepare_run
-from launcher.train.start import check_folder_is_free, choose_start
-
-_ROWS_OF_EACH_SOURCE = 3
-_PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
+from launcher.train.start import check_folder_is_free, find_resume
 
 _CHARACTERS_OF_A_SPAN = 300
 
 
 Arranging = Callable[[Request, PreparedRun], tuple[PreparedRun, Diagnostic]]
-
-
-def audit(run: PreparedRun, start: Position, sample_rows: int | None) -> dict[str, Any]:
-    """Without `sample_rows`, the samples are the first few of each source."""
-    data, order = run.data, run.data.order
-    percentiles = np.percentile(data.train.lengths, list(_PERCENTILES.values()), method="nearest")
-    return {
-        **_counts(data.train),
-        "lengths": dict(zip(_PERCENTILES, percentiles.tolist(), strict=True)),
-        "packs": order.items(start) if order.pack_tokens else None,
-        "eval_rows": sum(map(len, data.evaluation.values())),
-        "global_batch": order.global_batch,
-        "first_step": start.step + 1,
-        "steps": run.last_step(start),
-        "sources": list(_sources(run)),
-        "samples": [
-            {"input_ids": ids.tolist(), "labels": labels.tolist()}
-            for ids, labels in data.train.read(_sampled(run, sample_rows))
-        ],
-    }
-
-
-def _counts(corpus: Corpus) -> dict[str, int]:
-    tokens, trained = int(corpus.lengths.sum()), int(corpus.labels.sum())
-    return {
-        "rows": len(corpus),
-        "tokens": tokens,
-        "trained_tokens": trained,
-        "context_tokens": tokens - trained,
-    }
-
-
-def _sources(run: PreparedRun) -> Iterator[dict[str, Any]]:
-    mixture = run.data.order.mixture
-    for part, share, repeats in zip(run.data.parts, mixture.shares, mixture.repeats, strict=True):
-        yield {
-            "path": part.name,
-            **_counts(part.corpus),
-            "share": float(share),
-            "repeats": float(repeats),
-            "stop_tokens": part.findings.subjects(STOP),
-            "files": list(map(str, part.listing.files)),
-            "passed_over": {str(path): why for path, why in part.listing.passed_over.items()},
-        }
-
-
-def _sampled(run: PreparedRun, rows: int | None) -> list[int]:
-    sizes = run.data.order.mixture.sizes
-    if rows is not None:
-        return list(range(min(rows, sum(sizes))))
-    firsts = zip(accumulate(sizes, initial=0), sizes, strict=False)
-    return [first + row for first, size in firsts for row in range(min(size, _ROWS_OF_EACH_SOURCE))]
 
 
 def size_of_the_run(audit: dict[str, Any]) -> str:
@@ -145,24 +85,19 @@ def dry_run(
 ) -> DryRun:
     """Needs no GPU, so the settings are not held to this machine's."""
     request = with_this_machines_gpus(request)
-    placement, choice = place(resolve(request), request.gpus or 0), ResumePoint()
+    placement = place(resolve(request), request.gpus or 0)
     with quiet_libraries(debug=placement.requested.debug):
         run = prepare_run(task, placement, recipe, for_training=False)
     diagnostics = [*placement.requested.diagnostics, *recipe.diagnostics, *run.remarks]
     if request.is_auto and not run.data.too_little():
         run, summary = auto(request, run)
         diagnostics.append(summary)
-    placement, recipe = run.placement, run.recipe
-    if recipe.resume:
+    state: dict[str, Any] = {}
+    if run.recipe.resume:
         if too_little := run.data.too_little():
             raise LauncherError(too_little)
-        check_folder_is_free(run.folder, intent_of(recipe))
-        choice = choose_start(
-            run.folder,
-            intent_of(recipe),
-            placement,
-            partial(resume_errors, run),
-            {"recipe": recipe},
-        )
-    diagnostics += choice.remarks
-    return DryRun(run, audit(run, start_of(run, choice.checkpoint), sample_rows), diagnostics)
+        check_folder_is_free(run.recipe)
+        point = find_resume(run, run.recipe).resume_point
+        diagnostics += point.remarks
+        state = loader_state_at(run, point.checkpoint) if point.checkpoint else {}
+    return DryRun(run, run.data.audit(state, run.last_step(state), sample_rows), diagnostics)

@@ -6,7 +6,6 @@ Every rank must take part in each forward pass, so all decode in step, greedily 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -16,12 +15,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from launcher import terminal
-from launcher.data.corpus import IGNORED_LABEL, Corpus, TokenRow
+from launcher.data.dataset import RunData
+from launcher.data.loader import DataLoader
+from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import Diagnostic, error
 from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
-from launcher.process import Interruptions
-from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.files import append_line
+from launcher.session import RunSession
 from launcher.train.optimizer import is_due
 from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer
@@ -40,13 +41,11 @@ class Best:
     evaluated: int | None = None  # the step of the latest evaluation
 
     @classmethod
-    def on(cls, corpora: Mapping[str, Corpus], manifest: Mapping[str, Any] | None = None) -> Self:
-        """Returns it as a checkpoint's manifest has it, if that is of the same corpora."""
-        data = " ".join(corpus.digest for corpus in corpora.values())
-        if not (manifest and (saved := manifest.get("best")) and saved["data"] == data):
-            return cls(data)
-        # Without that key, the checkpoint was saved after any evaluation that was due.
-        return cls(**{"evaluated": manifest["position"]["step"]} | saved)
+    def on(cls, data: RunData, manifest: Mapping[str, Any] | None = None) -> Self:
+        """Returns it as a checkpoint's manifest has it, if that is of the same evaluation data."""
+        saved = manifest["best"] if manifest else None
+        is_the_same = saved and saved["data"] == data.eval_fingerprint
+        return cls(**saved) if saved and is_the_same else cls(data.eval_fingerprint)
 
     def after(self, step: int, loss: float) -> Self:
         if loss < (math.inf if self.loss is None else self.loss):
@@ -59,7 +58,7 @@ class Best:
 
 def checkpoint_of(step: int, folders: Iterable[Path]) -> Checkpoint | None:
     """Returns that step's checkpoint from the first of these folders that has one."""
-    found = (Checkpoint.at(folder, step) for folder in folders)
+    found = (CheckpointStorage(folder, Checkpoint).at(step) for folder in folders)
     return next((each for each in found if each.path.exists()), None)
 
 
@@ -78,18 +77,18 @@ def best_model_errors(
     run: PreparedRun, checkpoint: Checkpoint, *, has_steps_left: bool
 ) -> Iterator[Diagnostic]:
     """Refuses a resume that would put another model in the place of the best one."""
-    manifest, record = checkpoint.manifest(), run.folder.record() or {}
-    step = (manifest.get("best") or {}).get("step")
+    manifest, record = checkpoint.manifest(), run.folder.record()
+    step = (manifest["best"] or {}).get("step")
     recipe = run.recipe
     if not recipe.load_best_model_at_end:
         is_set_aside = recipe.origin("load_best_model_at_end") == recipe.origin("eval_steps")
-        if is_set_aside and record.get("best_step") and not has_steps_left:
+        if is_set_aside and record.best_step and not has_steps_left:
             message = f"without evaluations, the last step would replace the best one, {step}"
             yield error("other-job", message, hint=f"keep --eval_steps, or {_TAKE_THE_LAST}")
         return
     if not step:
         return
-    if not has_steps_left and Best.on(run.data.evaluation, manifest).step is None:
+    if not has_steps_left and Best.on(run.data, manifest).step is None:
         message = f"step {step} was the best on other evaluation data, and no step is left"
         hint = f"keep the earlier evaluation data, raise --max_steps, or {_TAKE_THE_LAST}"
         yield error("other-job", message, hint=hint)
@@ -97,7 +96,7 @@ def best_model_errors(
     if has_steps_left and not run.folder.model.exists():  # no result is at stake
         return
     folders = [run.folder.checkpoints, checkpoint.path.parent]
-    if origin := record.get("branched_from"):
+    if origin := record.branched_from:
         folders.append(Path(origin).parent)
     if not (best := checkpoint_of(step, folders)):
         yield lost_best(step)
@@ -106,9 +105,8 @@ def best_model_errors(
 
 
 def show_samples(run: PreparedRun, trainer: Trainer, step: int, beat: Callable[[], None]) -> None:
-    wanted, dims = run.recipe.eval_samples, trainer.dims
-    of_each = [each.read(range(min(wanted, len(each)))) for each in run.data.evaluation.values()]
-    rows = [_prompt_and_reply(row) for row in chain(*zip_longest(*of_each)) if row][:wanted]
+    dims = trainer.dims
+    rows = [_prompt_and_reply(row) for row in run.data.eval_rows(run.recipe.eval_samples)]
     answers: dict[int, list[int]] = {}
     per_pass = dims.dp_size * run.recipe.batch_size
     with trainer.evaluating():
@@ -164,14 +162,14 @@ class _Stopped(Exception):
 class Evaluation:
     run: PreparedRun
     trainer: Trainer
-    beat: Callable[[], None]  # called after each micro-batch, to show that it goes on
-    interruptions: Interruptions
+    loader: DataLoader
+    session: RunSession
     stop_signal: int = 0  # the one that has cut an evaluation short
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Whether one is wanted after this step. Step 0 is the run's start."""
         recipe = self.run.recipe
-        if not self.run.data.evaluation:
+        if not self.run.data.eval_label_counts:
             return False
         if step == 0:
             return recipe.eval_on_start
@@ -186,20 +184,22 @@ class Evaluation:
         except _Stopped:
             return {}
 
+    def loss(self) -> float:
+        """Returns the loss on all evaluation sets. A stop signal does not cut this short."""
+        return self.metrics(self.session.watchdog.beat)["eval_loss"]
+
     def metrics(self, after_a_batch: Callable[[], None]) -> dict[str, float]:
-        corpora = self.run.data.evaluation
-        losses = {
-            name: self.trainer.evaluate(corpus, after_a_batch) for name, corpus in corpora.items()
-        }
-        loss = fmean(losses.values(), [int(each.labels.sum()) for each in corpora.values()])
+        counts, batches = self.run.data.eval_label_counts, self.loader.eval_batches
+        losses = {name: self.trainer.evaluate(batches(name), after_a_batch) for name in counts}
+        loss = fmean(losses.values(), list(counts.values()))
         metrics = {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-        is_mixed = len(self.run.data.parts) > 1 or len(corpora) > 1
+        is_mixed = self.run.data.has_several_sources
         return metrics | {
             f"eval_{name}_loss": each for name, each in losses.items() if name and is_mixed
         }
 
     def _beat_or_stop(self) -> None:
-        self.beat()
-        self.stop_signal = int(max(all_gather_numbers(self.interruptions.signal)[0]))
+        self.session.watchdog.beat()
+        self.stop_signal = int(max(all_gather_numbers(self.session.interruptions.signal)[0]))
         if self.stop_signal:
             raise _Stopped

@@ -27,7 +27,7 @@ from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
-from launcher.session import record
+from launcher.session import RunSession
 from launcher.train.optimizer import is_due
 from launcher.train.setup import PreparedRun
 
@@ -156,7 +156,10 @@ def summary(metrics: dict[str, Any]) -> str:
 class Reporter:
     """Every rank logs. Only the first shows and records."""
 
-    def __init__(self, run: PreparedRun, first_step: int, last_step: int) -> None:
+    def __init__(
+        self, run: PreparedRun, session: RunSession, first_step: int, last_step: int
+    ) -> None:
+        self._record = session.record
         self._run, self._folder, self._last_step = run, run.folder, last_step
         self._first_step, self._last_line = first_step, -math.inf
         self._speaks, self._trackers = is_rank0(), list[Any]()
@@ -172,7 +175,7 @@ class Reporter:
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
 
     def __enter__(self) -> Self:
-        record(self._folder, last_step=self._last_step)
+        self._record(last_step=self._last_step)
         if self._speaks:
             self._trackers = start_trackers(
                 self._folder, self._run.placement.requested, self._run.recipe, self._first_step
@@ -197,7 +200,7 @@ class Reporter:
 
     def evaluated_the_start(self, evaluation: dict[str, Any]) -> None:
         if not self._first_step:
-            record(self._folder, eval_on_start=evaluation)
+            self._record(eval_on_start=evaluation)
         elif self._speaks:
             self._folder.replace_evaluation(self._first_step, evaluation)
         self._track(self._first_step, evaluation)
@@ -236,13 +239,13 @@ class Reporter:
 
     def _evaluation(self, step: int, metrics: dict[str, Any]) -> None:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
-        record(self._folder, last_evaluation={"step": step, "eval_loss": loss})
+        self._record(last_evaluation={"step": step, "eval_loss": loss})
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {round(perplexity, 2):g}{sources}")
 
     def stopped_early(self, step: int, patience: int) -> None:
-        record(self._folder, stopped_early=True, last_step=step)
+        self._record(stopped_early=True, last_step=step)
         self.say(f"stopping early at step {step}, after {patience} evaluations with no lower loss")
 
     def say(self, line: str) -> None:

@@ -1,82 +1,198 @@
-"""One rank's part in a run, from an empty process to the saved model."""
+"""One rank's part in a run: the training loop, from an empty process to the saved model."""
 
+import math
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.distributed as dist
 
 from launcher import terminal
-from launcher.data.sampler import Position
+from launcher.data.loader import DataLoader
 from launcher.diagnostics import RunError, warning
+from launcher.distributed.device import peak_memory
 from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
-from launcher.distributed.watchdog import Watchdog
 from launcher.model.build import build_model
 from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
-from launcher.process import Interruptions
 from launcher.runs.folder import RunFolder
-from launcher.session import record
+from launcher.session import RunSession
 from launcher.terminal import counted, output_to_log
 from launcher.train.evaluation import Evaluation
-from launcher.train.metrics import Reporter, profiling
-from launcher.train.optimizer import check_state_fits
-from launcher.train.resume import intent_of, resume_errors, start_of
+from launcher.train.metrics import Reporter, Utilisation, profiling
+from launcher.train.optimizer import check_state_fits, learning_rate
+from launcher.train.resume import loader_state_at
 from launcher.train.saving import Checkpointer, check_disk_holds, save_result
 from launcher.train.setup import PreparedRun, check_compiler, check_nodes_match
-from launcher.train.start import claim_folder
-from launcher.train.trainer import Requests, Trainer, probe_memory, train_steps
+from launcher.train.start import Start, claim_folder
+from launcher.train.trainer import StepResult, Trainer
+
+_LEAST_LOSS_SCALE = 2**-8  # 24 halvings below the first; there, most gradients round to zero
+
+
+class Requests(NamedTuple):
+    """What may differ by rank, and needs all of them to act. Any rank's request counts."""
+
+    stop_signal: int = 0
+    is_time_to_save: bool = False
+    save_has_failed: bool = False
 
 
 def run_on_this_rank(run: PreparedRun) -> int:
-    """Returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
-    recipe, placement = run.recipe, run.placement
-    settings, folder = placement.settings, run.folder
-    init_distributed(settings, placement.device)
-    check_ranks_agree(placement.requested, recipe)
+    """Trains, and returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
+    settings = run.placement.settings
+    init_distributed(settings, run.placement.device)
+    check_ranks_agree(run.placement.requested, run.recipe)
     check_nodes_match(run)
     check_compiler(run.spec)
-    wishes = (
-        folder,
-        intent_of(recipe, run.spec.stored),
-        placement,
-        partial(resume_errors, run),
-    )
-    facts = {"task": run.task, "recipe": recipe, "model_commit": run.identity()["model revision"]}
-    facts |= {"best_step": None, "best_eval_loss": None}
-    with (
-        claim_folder(*wishes, **facts, stopped_early=False) as claim,
-        output_to_log(log := folder.log(dist.get_rank()), keep_stderr=settings.debug),
-        Interruptions().caught() as interruptions,
-        Watchdog(log, settings.hang_timeout) as watchdog,
-    ):
-        trainer = _load(run)
-        checkpoints = Checkpointer(run, trainer, watchdog)
-        evaluation = Evaluation(run, trainer, watchdog.beat, interruptions)
-        if claim.checkpoint:
-            checkpoints.restore(
-                claim.checkpoint,
-                claim.origin,
-                lambda: evaluation.metrics(watchdog.beat)["eval_loss"],
-            )
-        start = start_of(run, claim.checkpoint)
-        claim.begin()
-        _introduce(run, trainer, start)
-        if run.is_on_trial:
-            probe_memory(run, trainer, start)
-        reporter = Reporter(run, start.step, run.last_step(start))
-        with reporter, checkpoints.store:
-            end, signal = _train(run, trainer, start, reporter, checkpoints, evaluation, watchdog)
-        watchdog.beat()
+    with RunSession(run.folder, run.recipe.save_minutes) as session:
+        start = claim_folder(session, run)
+        with (
+            output_to_log(session.log, keep_stderr=settings.debug),
+            session.supervising(settings.hang_timeout),
+        ):
+            return TrainingLoop(run, session, start).run_to_the_end()
+
+
+class TrainingLoop:
+    """Takes the steps, and between them evaluates, reports, saves and stops."""
+
+    def __init__(self, run: PreparedRun, session: RunSession, start: Start) -> None:
+        """Loads the model and any checkpoint. Only then does a resumed run's folder change."""
+        self.run, self.session = run, session
+        self.trainer = _load(run)
+        self.loader = self.trainer.data_loader(run.data)
+        self.evaluation = Evaluation(run, self.trainer, self.loader, session)
+        self.checkpointer = Checkpointer(run, self.trainer, self.loader, session)
+        if checkpoint := start.resume_point.checkpoint:
+            self.checkpointer.restore(checkpoint, start.origin, self.evaluation.loss)
+            self.loader.load_state_dict(loader_state_at(run, checkpoint))
+        self.last_step = run.last_step(self.loader.state_dict())
+        self.reporter = Reporter(run, session, self.loader.step, self.last_step)
+        start.begin(session, run)
+
+    def run_to_the_end(self) -> int:
+        self._introduce()
+        if self.run.is_on_trial and self.loader.step < self.last_step:
+            self.trainer.probe_memory(self.loader, self.last_step)
+        with self.reporter, self.checkpointer.manager:
+            signal = self._train()
+        self.session.watchdog.beat()
         if signal:
-            record(folder, status="stopped")
-            when = f"after step {end.step}, with a checkpoint" if end.step else "before step 1"
-            reporter.say(f"stopped {when}; --resume continues")
+            self.session.record_stop()
+            step = self.loader.step
+            when = f"after step {step}, with a checkpoint" if step else "before step 1"
+            self.reporter.say(f"stopped {when}; --resume continues")
             return 128 + signal
-        run_on_rank0(partial(_check_steps_were_taken, folder))
-        checkpoints.restore_best(end)
-        save_result(run, trainer, watchdog)
-    return 0
+        run_on_rank0(partial(_check_steps_were_taken, self.run.folder))
+        self.checkpointer.restore_best()
+        save_result(self.run, self.trainer, self.session.watchdog)
+        return 0
+
+    def _train(self) -> int:
+        """Returns the signal that has stopped it, or 0."""
+        checkpointer, evaluation, reporter = self.checkpointer, self.evaluation, self.reporter
+        last, patience = self.last_step, self.run.recipe.early_stopping_patience
+        if not checkpointer.best.has_run_out_of(patience):
+            reporter.start()
+            self._evaluate_the_start()
+        if evaluation.stop_signal:
+            return evaluation.stop_signal
+        if checkpointer.best.has_run_out_of(patience):
+            reporter.stopped_early(self.loader.step, patience)
+            return 0
+        self.session.watchdog.beat()
+
+        traces = self.run.recipe.trace and is_rank0()
+        with profiling(self.run.folder.path / "trace.json" if traces else None) as trace_step:
+            for metrics, requests in train_steps(self.trainer, self.loader, last, self._requests):
+                step, signal = metrics["step"], requests.stop_signal
+                if not evaluation.is_due(step, last):
+                    signal = signal if step < last else 0  # only the result is left to write
+                elif not signal:  # else the resumed run makes up for it
+                    metrics, signal = metrics | evaluation.after(step), evaluation.stop_signal
+                reporter.step(metrics)
+                if "eval_loss" in metrics:
+                    checkpointer.best = checkpointer.best.after(step, metrics["eval_loss"])
+                if step < last and checkpointer.best.has_run_out_of(patience):
+                    reporter.stopped_early(last := step, patience)
+                if requests.save_has_failed:
+                    checkpointer.manager.wait()
+                if signal or requests.is_time_to_save or checkpointer.is_due(step, last):
+                    checkpointer.save()
+                self.session.watchdog.beat(metrics["step_seconds"])
+                trace_step()
+                if signal or step == last:
+                    return signal
+        return 0
+
+    def _requests(self) -> Requests:
+        session, has_failed = self.session, self.checkpointer.manager.has_failed
+        return Requests(session.interruptions.signal, session.is_time_to_save, has_failed)
+
+    def _evaluate_the_start(self) -> None:
+        """Evaluates before step 1, or where a stop or other data has left a step without."""
+        step, best = self.loader.step, self.checkpointer.best
+        if not self.evaluation.is_due(step, self.last_step) or best.evaluated == step:
+            return
+        self.reporter.forget_samples(step)
+        if metrics := self.evaluation.after(step):
+            self.reporter.evaluated_the_start(metrics)
+            if step:
+                self.checkpointer.best = best.after(step, metrics["eval_loss"])
+
+    def _introduce(self) -> None:
+        verdict = self.trainer.accelerator.verdicts[-1]
+        print(banner(self.run.placement, verdict).plain, flush=True)
+        self.session.record(
+            observed=verdict.observed.to_json(),
+            differences=[difference.to_json() for difference in verdict.differences],
+            verification_seconds=verdict.seconds,
+            tuned=self.trainer.build.fast_path,
+        )
+        if is_rank0():
+            terminal.report(check_disk_holds(self.run, range(self.loader.step, self.last_step)))
+
+
+def train_steps(
+    trainer: Trainer,
+    loader: DataLoader,
+    last_step: int,
+    own_requests: Callable[[], Requests] = Requests,
+) -> Iterator[tuple[dict[str, Any], Requests]]:
+    """Takes the steps, and yields each one's metrics with what any rank has asked for by then."""
+    recipe, dims = trainer.recipe, trainer.dims
+    utilisation = Utilisation(trainer.build.spec, trainer.stats, dims.device)
+
+    def poll() -> tuple[float, ...]:
+        return peak_memory(dims.device), *own_requests()
+
+    began = time.perf_counter()
+    for batch in loader.steps_until(last_step):
+        _seed_dropout(recipe.seed, loader.step, dims.dp_cp_rank)
+        lr = learning_rate(recipe, loader.step, last_step)
+        result = trainer.train_step(batch.micro_batches, batch.label_count, lr, poll)
+        seconds, tokens = time.perf_counter() - began, int(batch.row_lengths.sum())
+        _check_finite(result, loader.step, trainer.scaler)
+        peak, signal, is_time, has_failed = result.polled
+        metrics = {
+            "step": loader.step,
+            "epoch": loader.data.epochs_done(loader.state_dict()),
+            "loss": result.loss,
+            "grad_norm": None if result.is_skipped else result.grad_norm,
+            "skipped": result.is_skipped,
+            "learning_rate": lr,
+            "tokens": tokens,
+            "step_seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "peak_memory_bytes": max(int(peak), peak_memory(dims.device)),  # with the update's
+            **utilisation.of(batch.row_lengths, seconds),
+        }
+        yield metrics, Requests(int(signal), bool(is_time), bool(has_failed))
+        began = time.perf_counter()
 
 
 def _load(run: PreparedRun) -> Trainer:
@@ -84,86 +200,32 @@ def _load(run: PreparedRun) -> Trainer:
     build = build_model(run.spec, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
         memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        own = ModelStats.of(build, accelerator.settings.parallelism_config_tp_size)
-        terminal.report(check_state_fits(run.spec, own, memory))
+        stats = ModelStats.of(build, accelerator.dims.tp_size)
+        terminal.report(check_state_fits(run.spec, stats, memory))
     return Trainer(build, accelerator)
 
 
-def _introduce(run: PreparedRun, trainer: Trainer, start: Position) -> None:
-    accelerator = trainer.accelerator
-    verdict = accelerator.verdicts[-1]
-    print(banner(run.placement, verdict).plain, flush=True)
-    record(
-        run.folder,
-        observed=verdict.observed.to_json(),
-        differences=[difference.to_json() for difference in verdict.differences],
-        verification_seconds=verdict.seconds,
-        tuned=trainer.build.fast_path,
-    )
-    if is_rank0():
-        terminal.report(check_disk_holds(run, start))
+def _seed_dropout(*numbers: int) -> None:
+    """Seeds torch anew at each step, so that a resumed run draws the same."""
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
-def _train(
-    run: PreparedRun,
-    trainer: Trainer,
-    start: Position,
-    reporter: Reporter,
-    checkpoints: Checkpointer,
-    evaluation: Evaluation,
-    watchdog: Watchdog,
-) -> tuple[Position, int]:
-    """Returns the position that it reached, and the signal that stopped it or 0."""
-    last, patience = run.last_step(start), run.recipe.early_stopping_patience
-    if not checkpoints.best.has_run_out_of(patience):
-        reporter.start()
-        _evaluate_the_start(start.step, last, reporter, checkpoints, evaluation)
-    if evaluation.stop_signal:
-        return start, evaluation.stop_signal
-    if checkpoints.best.has_run_out_of(patience):
-        reporter.stopped_early(start.step, patience)
-        return start, 0
-    watchdog.beat()
-
-    def own_requests() -> Requests:
-        signal = evaluation.interruptions.signal
-        return Requests(signal, checkpoints.is_time, checkpoints.store.has_failed)
-
-    traces = run.recipe.trace and is_rank0()
-    with profiling(run.folder.path / "trace.json" if traces else None) as trace_step:
-        for step in train_steps(run, trainer, start, own_requests):
-            number, signal, metrics = step.position.step, step.requests.stop_signal, step.metrics
-            if not evaluation.is_due(number, last):
-                signal = signal if number < last else 0  # only the result is left to write
-            elif not signal:  # else the resumed run makes up for it
-                metrics, signal = metrics | evaluation.after(number), evaluation.stop_signal
-            reporter.step(metrics)
-            if "eval_loss" in metrics:
-                checkpoints.best = checkpoints.best.after(number, metrics["eval_loss"])
-            if number < last and checkpoints.best.has_run_out_of(patience):
-                reporter.stopped_early(last := number, patience)
-            if step.requests.save_has_failed:
-                checkpoints.store.wait()
-            if signal or step.requests.is_time_to_save or checkpoints.is_due(number, last):
-                checkpoints.save(step.position)
-            watchdog.beat(metrics["step_seconds"])
-            trace_step()
-            if signal or number == last:
-                return step.position, signal
-    return start, 0
-
-
-def _evaluate_the_start(
-    step: int, last: int, reporter: Reporter, checkpoints: Checkpointer, evaluation: Evaluation
-) -> None:
-    """Evaluates before step 1, or where a stop or other data leaves a checkpoint's step without."""
-    if not evaluation.is_due(step, last) or checkpoints.best.evaluated == step:
+def _check_finite(result: StepResult, step: int, scaler: torch.amp.GradScaler) -> None:
+    """Raises for a skipped step, unless it is an overflow that a lower loss scale may cure."""
+    if not result.is_skipped:
         return
-    reporter.forget_samples(step)
-    if metrics := evaluation.after(step):
-        reporter.evaluated_the_start(metrics)
-        if step:
-            checkpoints.best = checkpoints.best.after(step, metrics["eval_loss"])
+    name, value = "loss", result.loss
+    if math.isfinite(result.loss):
+        name, value = "grad_norm", result.grad_norm
+    message = f"the {name} is not finite at step {step}: {value}"
+    hint = "any checkpoints are untouched; try --resume with a lower --learning_rate"
+    if scaler.is_enabled():
+        hint += ", or with --mixed_precision bf16 or no"
+        if name == "grad_norm" and scaler.get_scale() >= _LEAST_LOSS_SCALE:
+            return
+        if name == "grad_norm":
+            message += f", even with fp16's loss scale down to {_LEAST_LOSS_SCALE:g}"
+    raise RunError.of("not-finite", message, hint=hint)
 
 
 def _check_steps_were_taken(folder: RunFolder) -> None:

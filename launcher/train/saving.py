@@ -16,7 +16,7 @@ from launcher.checkpoint.manager import CheckpointManager, shared_damage
 from launcher.checkpoint.stateful import OptimizerState, gathered
 from launcher.config.recipe import Recipe
 from launcher.data.cache import TOKENS_VERSION
-from launcher.data.sampler import Position
+from launcher.data.loader import DataLoader
 from launcher.diagnostics import Diagnostic, RunError, warning
 from launcher.distributed.device import DTYPES
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0, serve_rank0
@@ -32,8 +32,8 @@ from launcher.model.save import (
 )
 from launcher.model.source import progress_of
 from launcher.model.spec import ModelSpec, ModelStats, SavedState
-from launcher.runs.checkpoints import Checkpoint, list_checkpoints
-from launcher.session import record
+from launcher.runs.checkpoints import Checkpoint
+from launcher.session import RunSession
 from launcher.terminal import counted, size
 from launcher.train.evaluation import Best, checkpoint_of, damaged_best, lost_best
 from launcher.train.optimizer import checkpoint_bytes, is_due, steps_between
@@ -43,37 +43,44 @@ from launcher.train.trainer import Trainer
 
 
 class Checkpointer:
-    def __init__(self, run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
-        folder = run.folder
-        self._recipe, self._trainer, self._folder = run.recipe, trainer, folder
-        self._last_save = time.monotonic()
-        self._places = [folder.checkpoints]  # where the best checkpoint may lie
-        self._evaluated, self._trained_with = run.data.evaluation, trained_with(run)
-        self._model_config = model_config(run)
-        self.best = Best.on(self._evaluated)
-        self.store = CheckpointManager(
-            folder.checkpoints,
-            {
-                "model": trainer.weights,
-                "optimizer": OptimizerState(trainer.model, trainer.optimizer),
-            },
-            run.identity(),
-            watchdog,
+    """Saves and restores the trainer's whole state, and keeps track of the best step."""
+
+    def __init__(
+        self, run: PreparedRun, trainer: Trainer, loader: DataLoader, session: RunSession
+    ) -> None:
+        self._run, self._recipe, self._trainer = run, run.recipe, trainer
+        self._loader, self._session = loader, session
+        self._places = [run.folder.checkpoints]  # where the best checkpoint may lie
+        self.best = Best.on(run.data)
+        optimizer = OptimizerState(trainer.model, trainer.optimizer)
+        self.manager = CheckpointManager(
+            run.folder.storage,
+            session.watchdog,
+            states={"model": trainer.weights, "optimizer": optimizer},
             sharded=run.placement.settings.fsdp_state_dict_type == "SHARDED_STATE_DICT",
             keep=run.recipe.save_total_limit,
-            describe=partial(describe, run, trainer.build.saved_state),
         )
+        saved = trainer.build.saved_state
+        self._facts = {
+            "identity": run.identity(),
+            "tokens_version": TOKENS_VERSION,
+            "save_dtype": run.recipe.save_dtype,
+            "saved_as": saved.names if saved.adapter_config else None,
+            "trained_with": trained_with(run),
+            "model_config": model_config(run),
+        }
 
     def restore(
         self, checkpoint: Checkpoint, origin: str | None, evaluate: Callable[[], float]
     ) -> None:
-        """Restores all state. `origin` is the checkpoint that the run branched from."""
+        """Restores all but the data loader. `origin` is the checkpoint it branched from."""
         manifest = checkpoint.manifest()
-        self._places += [Path(origin).parent] if origin else []
-        self.best = Best.on(self._evaluated, manifest)
-        if self._recipe.load_best_model_at_end and (step := manifest.get("best", {}).get("step")):
+        if origin:
+            self._places.append(Path(origin).parent)
+        self.best = Best.on(self._run.data, manifest)
+        if self._recipe.load_best_model_at_end and (step := (manifest["best"] or {}).get("step")):
             self._take_over_the_best(step, evaluate)
-        self.store.restore(checkpoint)
+        self.manager.restore(checkpoint)
         if manifest["loss_scale"]:
             self._trainer.scaler.load_state_dict(manifest["loss_scale"])
 
@@ -83,7 +90,7 @@ class Checkpointer:
         if checkpoint and self.best.step:
             return
         if checkpoint and not shared_damage(checkpoint):
-            self.store.restore(checkpoint, "model")
+            self.manager.restore(checkpoint, "model")
             self.best = self.best.after(step, evaluate())
             return
         self.best = Best(self.best.data)
@@ -91,37 +98,34 @@ class Checkpointer:
             message = f"the best step, {step}, has no checkpoint, so the search restarts"
             terminal.report([warning("best-not-kept", message)])
 
-    def restore_best(self, position: Position) -> None:
-        """Restores the best step's weights, for the result. `position` is that of the run's end."""
+    def restore_best(self) -> None:
+        """Restores the best step's weights at the end of the run, to be saved as its result."""
         if not (self._recipe.load_best_model_at_end and (step := self.best.step)):
             return
         checkpoint = self._checkpoint_of(step)
         damage = shared_damage(checkpoint) if checkpoint else None
         if damage or not checkpoint:
-            if not self._checkpoint_of(position.step):  # or the steps since the last would be lost
-                with self.store:
-                    self.save(position)
+            if not self._checkpoint_of(
+                self._loader.step
+            ):  # or the steps since the last would be lost
+                with self.manager:
+                    self.save()
             raise RunError(
                 damaged_best(checkpoint, damage) if checkpoint and damage else lost_best(step)
             )
-        self.store.restore(checkpoint, "model")
-        record(self._folder, best_step=self.best.step, best_eval_loss=self.best.loss)
+        self.manager.restore(checkpoint, "model")
+        self._session.record(best_step=self.best.step, best_eval_loss=self.best.loss)
         if is_rank0():
             terminal.err.print(
                 f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
             )
-            before = (self._folder.record() or {}).get("eval_on_start", {}).get("eval_loss")
+            before = self._run.folder.record().eval_on_start.get("eval_loss")
             if before and self.best.loss and before < self.best.loss:
                 message = f"no step beat the eval loss at the start, {before:.4f}"
                 terminal.report([warning("no-better", message, hint="lower --learning_rate")])
 
     def _checkpoint_of(self, step: int) -> Checkpoint | None:
         return broadcast_object(checkpoint_of(step, self._places))
-
-    @property
-    def is_time(self) -> bool:
-        """Whether `save_minutes` have passed since the last save, by this rank's own clock."""
-        return 0 < 60 * self._recipe.save_minutes <= time.monotonic() - self._last_save
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Whether this step is one to save, which every rank answers alike."""
@@ -132,30 +136,19 @@ class Checkpointer:
             or (step == self.best.step and recipe.load_best_model_at_end)
         )
 
-    def save(self, position: Position) -> None:
-        began, place, saved_state = (
-            time.monotonic(),
-            asdict(position),
-            self._trainer.build.saved_state,
-        )
-        seed = place.pop("seed")
-        facts = {
-            "position": place,
+    def save(self) -> None:
+        began, position = time.monotonic(), self._loader.state_dict()
+        seed = position.pop("seed")
+        facts = self._facts | {
+            "position": position,
             "seed": self._recipe.seed if seed is None else seed,
-            "tokens_version": TOKENS_VERSION,
             "loss_scale": self._trainer.scaler.state_dict(),
-            "save_dtype": self._recipe.save_dtype,
-            "saved_as": saved_state.names if saved_state.adapter_config else None,
             "best": asdict(self.best),
-            "trained_with": self._trained_with,
-            "model_config": self._model_config,
         }
-        self.store.save(
-            position.step, facts, self.best.step if self._recipe.load_best_model_at_end else None
-        )
-        self._last_save = time.monotonic()
-        pause = self._last_save - began
-        record(self._folder, last_save={"step": position.step, "pause_seconds": pause})
+        add_files = partial(describe, self._run, self._trainer.build.saved_state)
+        best_step = self.best.step if self._recipe.load_best_model_at_end else None
+        self.manager.save(position["step"], facts, add_files, best_step)
+        self._session.record_save(position["step"], pause_seconds=time.monotonic() - began)
 
 
 def describe(run: PreparedRun, saved_state: SavedState, folder: Path) -> None:
@@ -200,7 +193,6 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
                     folder, OnDemand(saved, lambda live: fetch(saved[live])), stored, usual
                 )
             _carry_over(run.folder.model, folder)
-        run.folder.update_record(status="succeeded")
         terminal.err.print(f"done: the {saved_state.noun} is in {run.folder.model}")
 
     serve_rank0(write, gather, io_group())
@@ -240,11 +232,11 @@ class DiskNeed:
         return f"{size(self.total)}: {kept}, and its result"
 
 
-def check_disk_holds(run: PreparedRun, start: Position) -> Iterator[Diagnostic]:
+def check_disk_holds(run: PreparedRun, steps: range) -> Iterator[Diagnostic]:
     """A warning only: a disk may compress, and a run may end before it saves by the clock."""
     folder, recipe = run.folder, run.recipe
     place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
-    steps, there = range(start.step, run.last_step(start)), list_checkpoints(folder.checkpoints)
+    there = folder.storage.list()
     count = most_new_at_once(recipe, steps, len(there), by_the_clock=bool(recipe.save_minutes))
     need = DiskNeed.of(run.spec, run.stats, count)
     if need.total > (free := shutil.disk_usage(place).free):

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -17,7 +17,6 @@ from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.data.cache import cache_folder
 from launcher.data.dataset import RunData, load_data
-from launcher.data.sampler import Position
 from launcher.data.sources import select_sources
 from launcher.data.tokenize import Tokenizing
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
@@ -77,8 +76,9 @@ class PreparedRun:
         _validate_on_meta(spec, placement)
         return replace(self, placement=placement, spec=spec, is_on_trial=True)
 
-    def last_step(self, start: Position) -> int:
-        return self.recipe.max_steps or self.data.order.last_step(self.recipe.epochs, start)
+    def last_step(self, state: Mapping[str, Any]) -> int:
+        """Returns the run's last step, given its data loader's state. An empty one is the start."""
+        return self.recipe.max_steps or self.data.last_step(self.recipe.epochs, state)
 
     def identity(self) -> Identity:
         stored = self.spec.stored
@@ -92,7 +92,7 @@ class PreparedRun:
             "optim": self.recipe.optim,
             "load_in_4bit": self.recipe.load_in_4bit,
             "set of trained layers": self.stats.trained_layers,
-            **self.data.identity(),
+            "data": self.data.fingerprint,
             **({"set of frozen weights": self.base_weights} if self.base_weights else {}),
         }
 
@@ -162,13 +162,10 @@ def prepare_run(
 
 def _revision(recipe: Recipe) -> str | None:
     """A resume holds the commit of the run's first start, even if the branch has moved since."""
-    record = earlier_record(recipe) or {}
-    said = {
-        key: record.get("recipe", {}).get(key, {}).get("value")
-        for key in ("model", "model_revision")
-    }
-    is_the_same = all(getattr(recipe, key) == value for key, value in said.items())
-    return (is_the_same and record.get("model_commit")) or recipe.model_revision
+    record = earlier_record(recipe)
+    keys = ("model", "model_revision")
+    is_the_same = all(getattr(recipe, key) == record.option(key) for key in keys)
+    return (is_the_same and record.model_commit) or recipe.model_revision
 
 
 def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
@@ -223,10 +220,8 @@ def _facts(run: PreparedRun) -> dict[str, Any]:
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str())
     facts = {
         "the tokenizer": fingerprint(json.dumps(vocabulary, sort_keys=True), tokenizer.eos_token),
-        "the data's tokens": run.data.identity()["data"][:16],
-        "the evaluation data's tokens": fingerprint(
-            *(corpus.digest for corpus in run.data.evaluation.values())
-        ),
+        "the data's tokens": run.data.fingerprint[:16],
+        "the evaluation data's tokens": fingerprint(run.data.eval_fingerprint),
         "the model's stop tokens": run.assets.stop_ids,
         **{f"the config's {key}": str(value) for key, value in config.items() if key[0] != "_"},
     }

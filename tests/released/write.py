@@ -46,7 +46,7 @@ def slow(step, _, args, kwargs):
     time.sleep(float(os.environ.get("SECONDS_A_STEP", 0)))
     return step(*args, **kwargs)
 for module, step in {
-    "launcher.train.learner": "Learner.step",
+    "launcher.train.trainer": "Trainer.train_step",
     "transformers.trainer": "Trainer.training_step",
     "launcher.scripts.resumable": "Resumable.should_stop",
 }.items():
