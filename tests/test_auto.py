@@ -123,7 +123,7 @@ class FailingFrom:
     tokens: int
 
     def __call__(self):
-        original = Trainer._losses
+        original = Trainer._forward
 
         def losses(trainer, batch):
             is_a_rank = "TORCHELASTIC_RESTART_COUNT" in os.environ  # and not the planner
@@ -133,7 +133,7 @@ class FailingFrom:
             )
             return original(trainer, batch)
 
-        Trainer._losses = losses
+        Trainer._forward = losses
 
 
 @pytest.mark.ranks

@@ -117,7 +117,7 @@ class NotingWandb:
         self.file = file
 
     def __call__(self):
-        from launcher.train import metrics
+        from launcher.train import setup
 
         def note(what, *arguments, **details):
             with self.file.open("a") as file:
@@ -126,7 +126,7 @@ class NotingWandb:
 
         config = SimpleNamespace(update=lambda *_, **__: None)
         sys.modules["wandb"] = SimpleNamespace(init=partial(note, "init"), config=config)
-        metrics.get_available_trackers = lambda: ["wandb"]
+        setup.get_available_trackers = lambda: ["wandb"]
 
 
 @pytest.mark.ranks
