@@ -39,8 +39,8 @@ def steps(device: str, gpus: int, precision: str, size: str | None) -> list[Step
         bench.append(f"--size={size or 'tiny'}")
     testing = ("pytest", "hypothesis")
     sharded = [
-        "tests/test_save_memory.py",
-        "tests/test_sharding.py",
+        "tests/checkpoint/test_save_memory.py",
+        "tests/parallel/test_sharding.py",
         "-k",
         "save or override or fp",
     ]
@@ -48,7 +48,7 @@ def steps(device: str, gpus: int, precision: str, size: str | None) -> list[Step
         Step("doctor, FSDP2", 1, [*doctor, "--profile=full_shard"]),
         Step("doctor, FSDP1", 1, [*doctor, "--profile=fsdp1"]),
         Step("benchmark", 5, [*bench, "--only", "blocks", "pairs"]),
-        Step("tests on one rank", 3, [*pytest, "tests/test_one_rank.py"], testing),
+        Step("tests on one rank", 3, [*pytest, "tests/parallel/test_one_rank.py"], testing),
         *[Step("tests on sharded ranks", 2, [*pytest, *sharded], testing)] * (gpus > 1),
     ]
 

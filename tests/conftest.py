@@ -37,7 +37,7 @@ def _own_environment(tmp_path_factory):
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Ours comes last, since Python runs only the first `sitecustomize` that it finds.
     os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("site"))])
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/site")])
     )
     if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's threads starve the others
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,6 +1,6 @@
 """Checking a profile by itself, and where plain `accelerate launch` would run it differently.
 
-This is a model of accelerate, so that `check` need not import it. `tests/test_stock.py` holds the
+This is a model of accelerate, so that `check` need not import it. `tests/config/test_stock.py` holds the
 model to the installed version.
 """
 

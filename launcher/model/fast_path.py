@@ -16,7 +16,7 @@ from launcher.parallel.claims import Claim
 from launcher.parallel.units import class_names, repeated_blocks
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
-# `tests/test_fast_path.py` compares each with the plain path.
+# `tests/model/test_fast_path.py` compares each with the plain path.
 TUNED_FAMILIES = frozenset(
     [
         "gemma",

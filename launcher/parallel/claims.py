@@ -1,7 +1,7 @@
 """What each setting says of the live model, or why it says nothing that a model could show.
 
 A claim gives the expected value, from the settings alone, and the observed one; or None where it
-does not apply. `tests/test_claims.py` holds that every setting is here, and that each claim fails.
+does not apply. `tests/parallel/test_claims.py` holds that every setting is here, and that each claim fails.
 """
 
 import re

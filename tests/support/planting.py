@@ -46,3 +46,10 @@ class Only:
             del runner.CHECKS[name]
         if self.fault:
             self.fault()
+
+
+PROOFS = {"sharding", "attention", "gradients", "tuned_path", "checkpoint", "export"}
+
+
+def with_status(checks, status):
+    return {name for name, check in checks.items() if check["status"] == status}

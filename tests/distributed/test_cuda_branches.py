@@ -8,8 +8,8 @@ import tiny
 import torch
 import varlen
 from accelerate import Accelerator
+from building import build_of, rows_of
 from resolving import settings_of
-from test_fast_path import build_of, rows_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
 from torch.torch_version import TorchVersion

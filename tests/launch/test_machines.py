@@ -182,7 +182,14 @@ def test_machine_1_is_killed(cluster, run, with_its_rank):
 
 
 def test_a_script_is_compared_between_machines_and_names_a_lost_one(cluster, model, run):
-    script = [ROOT / "tests/scripts/plain.py", "--model", model, "--output_dir", run, *ENDLESS]
+    script = [
+        ROOT / "tests/support/scripts/plain.py",
+        "--model",
+        model,
+        "--output_dir",
+        run,
+        *ENDLESS,
+    ]
     ours = ["run", "--use_fsdp", "--device", "cpu", "--num_machines", 2, "--num_processes", 2]
 
     def start(*second):

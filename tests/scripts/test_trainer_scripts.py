@@ -26,7 +26,7 @@ from launcher.scripts import supervision
 
 pytestmark = pytest.mark.ranks
 
-SCRIPT = Path(__file__).parent / "scripts/plain.py"
+SCRIPT = Path(__file__).parents[1] / "support/scripts/plain.py"
 FSDP2 = ["--use_fsdp", "--fsdp_state_dict_type", "SHARDED_STATE_DICT"]
 GATHERED = ["--use_fsdp", "--fsdp_state_dict_type", "FULL_STATE_DICT"]
 FSDP1 = ["--fsdp_version", 1]

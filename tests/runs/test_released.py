@@ -23,7 +23,7 @@ from launcher.train.setup import PreparedRun
 
 pytestmark = pytest.mark.ranks
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 ARCHIVES = sorted(RELEASED.glob("*.tar.xz"))
 runs = pytest.mark.parametrize("name", ["sharded", "gathered", "lora"])
 

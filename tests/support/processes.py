@@ -20,7 +20,7 @@ from pytest import approx
 
 from launcher.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PATIENCE = 240
 
 _context = multiprocessing.get_context("forkserver")

@@ -6,12 +6,11 @@ from functools import partial
 import pytest
 import tiny
 import torch
-from planting import Fault, Only
+from planting import PROOFS, Fault, Only, with_status
 from processes import launcher, metrics, record
 from pytest import approx
 from safetensors.torch import load_file
 from scripting import losses, write_dataset
-from test_doctor import PROOFS, with_status
 from training import assert_sharded
 
 import launcher as api

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from launcher.launch.request import gather_request, read_launch
 
 pytestmark = pytest.mark.ranks
 
-SCRIPTS, PROFILES = Path(__file__).parent / "scripts", ROOT / "accelerate_configs"
+SCRIPTS, PROFILES = ROOT / "tests/support/scripts", ROOT / "accelerate_configs"
 STRATEGY, PLUGIN = "fsdp_sharding_strategy", "FullyShardedDataParallelPlugin"
 FULL, FSDP1 = "--profile full_shard --fsdp_shard_group_size 2", "--profile fsdp1"
 V1_ZERO2 = f"--profile {SCRIPTS / 'fsdp1_shard_grad_op.yaml'}"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import varlen
-from planting import Only
+from planting import PROOFS, Only, with_status
 from processes import launcher
 from pytest import approx
 
@@ -16,17 +16,11 @@ from launcher.train.trainer import Trainer
 
 pytestmark = pytest.mark.ranks
 
-PROOFS = {"sharding", "attention", "gradients", "tuned_path", "checkpoint", "export"}
-
 
 def doctor(*words, before=None):
     done = launcher("doctor", "--device", "cpu", "--json", *words, before=before)
     report, _ = json.JSONDecoder().raw_decode(done.output, done.output.index('{\n  "checks"'))
     return done.status, {check["name"]: check for check in report["checks"]}
-
-
-def with_status(checks, status):
-    return {name for name, check in checks.items() if check["status"] == status}
 
 
 def _on_one_core():

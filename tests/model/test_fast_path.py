@@ -8,34 +8,15 @@ import pytest
 import tiny
 import torch
 import varlen
-from resolving import recipe_of
+from building import build_of, rows_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
-import launcher
 from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import RunError
-from launcher.model.build import build_model
 from launcher.model.fast_path import TUNED_FAMILIES
-from launcher.model.load import BaseModel
 from launcher.model.loss import ChunkedLoss
-from launcher.model.spec import ModelSpec
-from launcher.model.stored import StoredModel
-
-
-def rows_of(*lengths):
-    rng = np.random.default_rng(0)
-    rows = [rng.integers(3, 250, length) for length in lengths]
-    return [
-        (ids, np.where(np.arange(len(ids)) >= max(len(ids) // 3, 1), ids, -100)) for ids in rows
-    ]
-
-
-def build_of(model, *, tuned=True, **settings):
-    stored, recipe = StoredModel("tiny", model.config, None), recipe_of(tuned=tuned, max_length=32)
-    spec = ModelSpec.for_training(stored, recipe, launcher.resolve(**settings), "cpu")
-    return build_model(spec, lambda _: BaseModel(model))
 
 
 def loss_and_gradients(model, rows, **options):
