@@ -1,4 +1,4 @@
-"""The settings on real hardware: the device, its memory, and what CPU ranks do differently."""
+"""Placing the settings on real hardware: the device, its memory, and what CPU ranks adapt."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.settings import Settings
 from launcher.config.topology import Device, check_gpus, choose_device
 from launcher.diagnostics import LauncherError, Source, has_errors, spelled
+from launcher.distributed.torch_internals import allocator_settings, set_allocator_settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -39,7 +40,7 @@ class Placement:
 
     @property
     def settings(self) -> Settings:
-        """What runs: the settings as asked, with the adaptations."""
+        """The settings that run, which are those requested with the adaptations applied."""
         return replace(self.requested, **{each.setting: each.runs_as for each in self.adapted})
 
     @property
@@ -91,7 +92,7 @@ def _cpu_computes_in(precision: str) -> bool:
 
 
 def with_this_machines_gpus(request: Request) -> Request:
-    """Applies `gpu_ids`, so call it before anything touches CUDA."""
+    """Applies `gpu_ids` and counts the GPUs. Call it before anything touches CUDA."""
     if gpu_ids := resolve_leniently(request).gpu_ids:
         os.environ["CUDA_VISIBLE_DEVICES"] = spelled(gpu_ids)
     return replace(request, gpus=count_gpus())
@@ -106,7 +107,7 @@ def place_request(request: Request) -> Placement:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Of tensors on a GPU; of the whole process on a CPU."""
+    """Returns the peak bytes of tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -114,7 +115,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def can_avoid_rounding(settings: Settings) -> bool:
-    """Whether blocks past the threshold can be allocated at their own size.
+    """Whether large pinned blocks can have their own size, and not the next power of two.
 
     torch 2.13 has the option too, but there the cache can then return too small a block
     (pytorch/pytorch#192722). Offloaded activations have ever new sizes, and need the rounding to
@@ -126,10 +127,10 @@ def can_avoid_rounding(settings: Settings) -> bool:
 def avoid_rounding(settings: Settings) -> None:
     """Sets the allocator's option, beside those that the user has set, unless it is among them."""
     if can_avoid_rounding(settings):
-        given = torch._C._accelerator_getAllocatorSettings()
+        given = allocator_settings()
         if _OPTION not in given:
             options = filter(None, [given, f"{_OPTION}:{_THRESHOLD_MIB}"])
-            torch._C._accelerator_setAllocatorSettings(",".join(options))
+            set_allocator_settings(",".join(options))
 
 
 def bytes_lost_to_rounding(size: int, settings: Settings) -> int:
@@ -141,5 +142,5 @@ def bytes_lost_to_rounding(size: int, settings: Settings) -> int:
 
 def _threshold_mib() -> int:
     """Returns the threshold that the user has set, or else ours."""
-    given = re.search(rf"{_OPTION}:(\d+)", torch._C._accelerator_getAllocatorSettings())
+    given = re.search(rf"{_OPTION}:(\d+)", allocator_settings())
     return int(given[1]) if given else _THRESHOLD_MIB

@@ -8,18 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    checkpoint_wrapper as checkpoint_wrapper,
-)
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    offload_wrapper as offload_wrapper,
-)
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
+checkpoint_wrapper, offload_wrapper = wrappers.checkpoint_wrapper, wrappers.offload_wrapper
+
 
 def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_back: bool) -> None:
-    """Takes what FSDP2 keeps for the replicas to reduce, to which it would add in 16 bits."""
+    """Sums in fp32 the shards that FSDP2 keeps for the replicas' all-reduce, in 16 bits."""
     for module in model.modules():
         group: Any = isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group
         if group and group._partial_reduce_output is not None:
@@ -34,14 +31,14 @@ def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_bac
 
 @cache
 def gather_as_bytes() -> None:
-    """From now on. CUDA copies 16-bit floats by value, and so changes the bits of a NaN."""
+    """Makes FSDP2 all-gather bytes from now on, since CUDA's copy changes the bits of a NaN."""
     describe = _fsdp_collectives._get_all_gather_input_metadatas
     as_bytes: Any = lambda inputs: (*describe(inputs)[:2], torch.uint8)  # noqa: E731
     _fsdp_collectives._get_all_gather_input_metadatas = as_bytes
 
 
 def set_timeout(timeout: timedelta) -> None:
-    """For the groups that a device mesh makes later, and for a default group that exists."""
+    """Sets the timeout of the default group, and of the groups that a device mesh makes later."""
     c10d = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     if dist.is_initialized() and dist.get_backend() != "fake":
@@ -49,8 +46,17 @@ def set_timeout(timeout: timedelta) -> None:
         change(timeout)
 
 
+def allocator_settings() -> str:
+    return torch._C._accelerator_getAllocatorSettings()
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Changes the allocator's options, which it reads from the environment only once."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def open_collective() -> str | None:
-    """The oldest that this rank has begun and not finished, by torch's flight recorders."""
+    """Names the oldest collective that this rank has begun and not finished, if there is one."""
     c10d = torch._C._distributed_c10d
     dumps = (getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"))
     records = (json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump)

@@ -1,7 +1,4 @@
-"""The process group, its network interface, and the collectives that carry no model's tensors.
-
-Left alone, gloo offers the address of its host name, which on Debian is a loopback one.
-"""
+"""The process group, its network interface, and the collectives that carry no model's tensors."""
 
 import atexit
 import os
@@ -29,7 +26,7 @@ T = TypeVar("T")
 
 
 def address_towards(host: str) -> str:
-    """Ours, on the route to it. No packet is sent."""
+    """Returns this machine's address on the route to `host`. No packet is sent."""
     family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
     with socket.socket(family, kind) as probe:
         probe.connect(target)
@@ -37,11 +34,15 @@ def address_towards(host: str) -> str:
 
 
 def choose_interface(address: str, others: Callable[[], Iterable[str]]) -> None:
-    """`address` is ours towards machine 0, and `others` gives every machine's."""
+    """Points gloo and NCCL at the interface of `address`, which is ours towards machine 0.
+
+    Left alone, gloo offers the address of its host name, which on Debian is a loopback one.
+    `others` gives every machine's address.
+    """
     interfaces = psutil.net_if_addrs()
     if chosen := os.environ.get(_GLOO):
-        for name in (name for name in chosen.split(",") if name not in interfaces):
-            message = f"{_GLOO} names {name}, and {socket.gethostname()} has no such interface"
+        if absent := [name for name in chosen.split(",") if name not in interfaces]:
+            message = f"{_GLOO} names {absent[0]}, and {socket.gethostname()} has no such interface"
             hint = f"unset it, or choose from {', '.join(interfaces)}"
             raise LauncherError.of("no-interface", message, hint=hint)
         return
@@ -57,7 +58,7 @@ def choose_interface(address: str, others: Callable[[], Iterable[str]]) -> None:
 
 
 def _nccl_has_one() -> bool:
-    """A variable of ours would beat the site's file."""
+    """Whether NCCL's interface is set, even in a site's file, which our variable would beat."""
     own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     files = [Path(name) for name in (own, "/etc/nccl.conf") if os.access(name, os.R_OK)]
     lines = [line for file in files for line in file.read_bytes().splitlines()]
@@ -65,7 +66,7 @@ def _nccl_has_one() -> bool:
 
 
 def init_distributed(settings: Settings, device: Device) -> None:
-    """Set up this rank from torchrun's variables, or as the only one."""
+    """Joins the process group by torchrun's variables, or makes a group of this one rank."""
     timeout = timedelta(seconds=settings.hang_timeout)
     set_timeout(timeout)
     if dist.is_initialized():
@@ -86,21 +87,19 @@ def init_distributed(settings: Settings, device: Device) -> None:
                 address, lambda: (store.get(f"address/{each}").decode() for each in range(ranks))
             )
         store = dist.PrefixStore("default_pg", store)
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
     else:
-        dist.init_process_group(
-            backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
-        )
+        store, rank, ranks = dist.HashStore(), 0, 1
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
 
 
 def destroy_distributed() -> None:
-    """Only after a success: NCCL makes it wait for peers that are in a collective."""
+    """Leaves the group. Call it only after a success: NCCL waits for peers in a collective."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _leave(device: Device) -> None:
-    """At exit, where we cannot know whether this rank has failed."""
+    """Cleans up at exit, where we cannot know whether this rank has failed."""
     if device == "cpu":
         destroy_distributed()
     # gloo's threads abort the process if they free a last tensor while Python shuts down.
@@ -124,7 +123,7 @@ def _pin_to_cores(device: Device, local_rank: int, local_ranks: int) -> None:
 
 
 def io_group() -> dist.ProcessGroup:
-    """For waiting on a disk. It has no timeout to speak of, so use it only under a `Watch`."""
+    """Returns a gloo group for waiting on disks. It never times out, so it needs a watchdog."""
     return _io_group_of(dist.group.WORLD)
 
 
@@ -155,7 +154,7 @@ def broadcast_object(value: T, group: dist.ProcessGroup | None = None) -> T:
 def all_gather_numbers(
     *numbers: float, group: dist.ProcessGroup | None = None
 ) -> list[list[float]]:
-    """Each number's value on every rank, in one collective."""
+    """Returns each number's value on every rank, with one collective."""
     mine = torch.tensor(numbers, dtype=torch.float64)
     everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyones, mine, group)
@@ -188,7 +187,7 @@ class AsyncAllGather:
 
 
 def run_on_rank0(action: Callable[[], Any], group: dist.ProcessGroup | None = None) -> None:
-    """The others wait, and share its refusal."""
+    """Runs `action` on rank 0. The other ranks wait, and raise its refusal too."""
     refusal = None
     if is_rank0():
         try:
@@ -204,7 +203,7 @@ def serve_rank0(
     together: Callable[[str], T],
     group: dist.ProcessGroup,
 ) -> None:
-    """As `run_on_rank0`, but whenever `action` calls what it is given, all run `together`."""
+    """Runs `action` on rank 0, and `together` on all ranks whenever `action` calls for it."""
 
     def lead() -> None:
         try:

@@ -52,28 +52,29 @@ def stall_path(log: Path) -> Path:
 
 
 def read_stalls(log_of: Callable[[int], Path], ranks: int, attempt: str) -> dict[int, Stall]:
+    if not any(log_of(0).parent.glob("*.stall.json")):
+        return {}
     stalls = {}
-    for rank in range(ranks) if any(log_of(0).parent.glob("*.stall.json")) else ():
+    for rank in range(ranks):
         with suppress(OSError, ValueError, TypeError):
             stalls[rank] = Stall(**json.loads(stall_path(log_of(rank)).read_bytes()))
     return {rank: stall for rank, stall in stalls.items() if stall.attempt == attempt}
 
 
 def ask_for_stack(pid: int, log: Path) -> list[str]:
-    """Of a rank too stuck to report. One that is stopped outright gives none."""
+    """Returns the stack of a rank that is too stuck to report. A stopped process gives none."""
     with suppress(OSError), log.open(encoding="utf-8", errors="replace") as file:
         file.seek(0, os.SEEK_END)
         os.kill(pid, STACK_SIGNAL)
         time.sleep(0.3)
         main_thread = file.read().rpartition("most recent call first")[2]
-        return [f"{f}:{line} in {name}" for f, line, name in _DUMPED_FRAME.findall(main_thread)][
-            ::-1
-        ]
+        frames = reversed(_DUMPED_FRAME.findall(main_thread))
+        return [f"{path}:{line} in {name}" for path, line, name in frames]
     return []
 
 
 def last_timeout_dump(log: Path) -> tuple[int, bytes] | None:
-    """The offset and first lines of the last stack that a rank dumped because it had hung.
+    """Returns the offset and first lines of the last stack that a hung rank dumped to its log.
 
     Every start of a run appends to the same log, so these tell one start's dump from another's.
     """
@@ -86,7 +87,7 @@ def last_timeout_dump(log: Path) -> tuple[int, bytes] | None:
 
 
 def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
-    """Who times out first says nothing: under NCCL all do at once."""
+    """Finds the ranks that the others wait for. Under NCCL all time out at once, whoever hangs."""
     if silent := [rank for rank in range(ranks) if rank not in stalls]:
         return Blame(silent, "it is frozen or gone", [])
     awaited = Counter(stall.collective for stall in stalls.values() if stall.collective)
@@ -102,7 +103,7 @@ def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
     if awaited:
         reason = f"all wait in {' or '.join(awaited)}, so suspect the network or a GPU"
         return Blame([], reason, stalls[0].stack)
-    return Blame([0] * (ranks == 1), "no collective is open", stalls[0].stack)
+    return Blame([0] if ranks == 1 else [], "no collective is open", stalls[0].stack)
 
 
 class Watchdog:
@@ -133,18 +134,19 @@ class Watchdog:
 
     def beat(self, step_seconds: float | None = None) -> None:
         self._last_beat = time.monotonic()
-        self._steps.extend([step_seconds] if step_seconds else [])
+        if step_seconds:
+            self._steps.append(step_seconds)
         # Later than a collective's timeout. It needs no Python, which the rank may be blocking.
         faulthandler.dump_traceback_later(self._timeout + 5, exit=True, file=self._stacks)
 
     def beat_for_all(self) -> None:
-        """For work that leaves other ranks idle, as a gather leaves the replicas."""
+        """Counts as progress on all ranks, for work that leaves some of them idle, such as a gather."""
         self._has_news = True
         self.beat()
 
     @contextmanager
     def io_in_progress(self) -> Iterator[None]:
-        """However long this takes, no rank counts it as a hang while the disk still answers."""
+        """Keeps every rank from counting this as a hang, for as long as the disk still answers."""
         was_in_io, self._is_in_io = self._is_in_io, True
         try:
             yield
@@ -169,7 +171,7 @@ class Watchdog:
         return min(max(USUAL_STEPS * usual, LEAST_SECONDS), self._timeout / 2)
 
     def _give_a_sign(self) -> None:
-        """It lies in the run folder, which all machines share."""
+        """Tells the other ranks of progress, through a file in the run folder that all of them share."""
         is_long = self._still_for() > self._patience() / 2
         if self._has_news or (self._is_in_io and is_long):
             self._has_news = False

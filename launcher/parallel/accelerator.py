@@ -103,9 +103,7 @@ class ShardingAccelerator(Accelerator):
         has_a_model = any(isinstance(each, nn.Module) and _is_new(each) for each in args)
         is_flat = self.settings.is_fsdp1 and not self.settings.fsdp_use_orig_params
         if is_flat and has_a_model and _parameter_groups(args):
-            message = (
-                "fsdp_use_orig_params: false replaces the parameters that this optimizer holds"
-            )
+            message = "fsdp_use_orig_params: false replaces the parameters of this optimizer"
             hint = "prepare the model before you make the optimizer, or set it to true"
             origin = self.settings.origin("fsdp_use_orig_params")
             raise LauncherError.of("cannot-work", message, origin, hint=hint)

@@ -1,7 +1,7 @@
 """What each setting says of the live model, or why it says nothing that a model could show.
 
 A claim gives the expected value, from the settings alone, and the observed one; or None where it
-does not apply. `tests/parallel/test_claims.py` holds that every setting is here, and that each claim fails.
+does not apply. A test holds that every setting is here, and that each claim can fail.
 """
 
 import re
@@ -12,25 +12,11 @@ from typing import Any
 
 from torch import nn
 
-from launcher.config.settings import (
-    GROUP_SIZE,
-    RECOMPUTED_SHARE,
-    REPLICATE_SIZE,
-    SHARD_SIZE,
-    STRATEGY,
-    WRAP_CLASSES,
-    WRAP_POLICY,
-    WRAP_THRESHOLD,
-    Settings,
-)
+from launcher.config import settings as keys
+from launcher.config.settings import STRATEGY, WRAP_CLASSES, WRAP_POLICY, Settings
+from launcher.parallel import units as wrapping
 from launcher.parallel.observe import Observation, edge_modules
-from launcher.parallel.units import (
-    blocks_of,
-    class_names,
-    declared_blocks,
-    plain_name,
-    repeated_blocks,
-)
+from launcher.parallel.units import class_names, plain_name, repeated_blocks
 
 Pair = tuple[Any, Any] | None
 NOT_YET = object()  # observed: it shows only in a forward pass
@@ -85,7 +71,7 @@ class Live:
 
     @cached_property
     def policy_units(self) -> set[str]:
-        """Beside frozen weights, FSDP1 also needs each trained layer as a unit of its own."""
+        """The units that the wrap policy made, without FSDP1's trained layers among frozen ones."""
         if self.requested.is_fsdp2 or all(each.requires_grad for each in self.model.parameters()):
             return set(self.inner_units)
         return {name for name in self.inner_units if list(self.modules[name].children())}
@@ -95,14 +81,13 @@ class Live:
         if self.requested.use_fsdp:
             return self.policy_units
         names = {each: plain_name(name) for name, each in self.model.named_modules()}
-        return {names[each] for each in blocks_of(self.model)}
+        return {names[each] for each in wrapping.blocks_of(self.model)}
 
     @cached_property
     def blocks(self) -> set[str]:
         """The modules that TRANSFORMER_BASED_WRAP is to make units."""
-        wanted = set(
-            self.requested.fsdp_transformer_layer_cls_to_wrap or declared_blocks(self.model)
-        )
+        named = self.requested.fsdp_transformer_layer_cls_to_wrap
+        wanted = set(named or wrapping.declared_blocks(self.model))
         return {name for name, each in self.modules.items() if name and class_names(each) & wanted}
 
     def wraps_by(self, policy: str) -> bool:
@@ -119,8 +104,8 @@ class Claim:
 CLAIMS: list[Claim] = []
 
 
-def claim(aspect: str, *keys: str) -> Callable[[Callable[[Live], Pair]], None]:
-    return lambda compare: CLAIMS.append(Claim(keys, aspect, compare))
+def claim(aspect: str, *names: str) -> Callable[[Callable[[Live], Pair]], None]:
+    return lambda compare: CLAIMS.append(Claim(names, aspect, compare))
 
 
 @claim("the FSDP version", "fsdp_version", "use_fsdp", "distributed_type")
@@ -131,19 +116,16 @@ def _version(live: Live) -> Pair:
 
 @claim("the device of the parameters", "device")
 def _device(live: Live) -> Pair:
-    if (
-        live.requested.device == "auto"
-        or live.requested.fsdp_offload_params
-        or "meta" in live.observed.device
-    ):
+    is_elsewhere = live.requested.fsdp_offload_params or "meta" in live.observed.device
+    if is_elsewhere or live.requested.device == "auto":
         return None
     return live.requested.device, live.observed.device
 
 
-@claim(
-    "the mesh (replicas x shards)",
-    *(STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE, "num_processes"),
-)
+_MESH_KEYS = (STRATEGY, keys.GROUP_SIZE, keys.REPLICATE_SIZE, keys.SHARD_SIZE, "num_processes")
+
+
+@claim("the mesh (replicas x shards)", *_MESH_KEYS)
 def _mesh(live: Live) -> Pair:
     if not live.requested.use_fsdp and not any(p.requires_grad for p in live.model.parameters()):
         return None  # DDP leaves a frozen model as it is
@@ -216,7 +198,7 @@ def _other_units(live: Live) -> Pair:
     return (0, len(live.policy_units - live.blocks)) if applies else None
 
 
-@claim("the number of smaller units", WRAP_THRESHOLD, WRAP_POLICY)
+@claim("the number of smaller units", keys.WRAP_THRESHOLD, WRAP_POLICY)
 def _small_units(live: Live) -> Pair:
     least = live.requested.fsdp_min_num_params
     small = [name for name in live.policy_units if live.observed.units[name] < least]
@@ -247,7 +229,7 @@ def _ignored(live: Live) -> Pair:
     return 0, len(named - set(live.observed.ignored_modules))
 
 
-@claim("the number of units not recomputed", "fsdp_activation_checkpointing", RECOMPUTED_SHARE)
+@claim("the number of units not recomputed", "fsdp_activation_checkpointing", keys.RECOMPUTED_SHARE)
 def _recomputed(live: Live) -> Pair:
     if not live.requested.fsdp_activation_checkpointing:
         return None
@@ -283,7 +265,7 @@ _claim_as_set("limiting the gathers", "fsdp_limit_all_gathers", versions=(1,))
 
 
 def _depths(live: Live, key: str, *, least: int) -> Pair:
-    """No deeper than there are units ahead."""
+    """Compares prefetch depths, which reach no further than there are units ahead."""
     reach = max(len(live.inner_units) - 1, least) if live.requested.is_fsdp2 else 1
     depths = min(getattr(live.requested, key), reach), min(getattr(live.observed, key), reach)
     return depths if live.is_sharded else None
@@ -300,7 +282,7 @@ def _backward_depth(live: Live) -> Pair:
 
 
 def _compiled(live: Live, name: str, expected: Any) -> Pair:
-    """A script may compile further modules in its own way."""
+    """Compares one option of the compiler. A script may compile further modules in its own way."""
     found = [getattr(each, name) for each in live.observed.compilations]
     if live.requested.dynamo_backend == "no" or not found:
         return None
@@ -309,11 +291,8 @@ def _compiled(live: Live, name: str, expected: Any) -> Pair:
 
 @claim("compilation", "dynamo_backend")
 def _is_compiled(live: Live) -> Pair:
-    return (
-        None
-        if live.requested.dynamo_backend == "no"
-        else (True, live.observed.compiled_modules > 0)
-    )
+    applies = live.requested.dynamo_backend != "no"
+    return (True, live.observed.compiled_modules > 0) if applies else None
 
 
 @claim("the compiler", "dynamo_backend")
@@ -334,8 +313,8 @@ def _fullgraph(live: Live) -> Pair:
 
 @claim("compiling for dynamic shapes", "dynamo_use_dynamic")
 def _dynamic(live: Live) -> Pair:
-    is_said = live.requested.dynamo_use_dynamic is not None
-    return _compiled(live, "dynamic", live.requested.dynamo_use_dynamic) if is_said else None
+    is_set = live.requested.dynamo_use_dynamic is not None
+    return _compiled(live, "dynamic", live.requested.dynamo_use_dynamic) if is_set else None
 
 
 @claim("compiling block by block", "dynamo_use_regional_compilation")
@@ -344,9 +323,7 @@ def _regional(live: Live) -> Pair:
         return None
     if not live.requested.dynamo_use_regional_compilation:
         return False, not live.observed.compiled_whole
-    has_blocks = len(repeated_blocks(live.model)) > 1  # a script may compile the whole as well
-    return (
-        (True, live.observed.compiled_modules > live.observed.compiled_whole)
-        if has_blocks
-        else None
-    )
+    if len(repeated_blocks(live.model)) < 2:
+        return None
+    # A script may compile the whole as well.
+    return True, live.observed.compiled_modules > live.observed.compiled_whole

@@ -70,9 +70,9 @@ def apply_fsdp1(
 def _odd_leaves(
     model: nn.Module, units: list[nn.Module], ignored: list[nn.Module], use_orig_params: bool
 ) -> list[nn.Module]:
-    """A flat parameter has one dtype, and without original parameters one `requires_grad`.
+    """Returns the modules that must be units too, since they differ from the rest of their unit.
 
-    So a module whose parameters are of another kind than its unit's becomes a unit too.
+    A flat parameter has one dtype, and without original parameters one `requires_grad`.
     """
 
     def kind(parameter: torch.Tensor) -> tuple[torch.dtype, bool]:
@@ -82,7 +82,8 @@ def _odd_leaves(
         if next(module.parameters(recurse=False), None) is not None:
             yield module
         for child in module.children():
-            yield from () if child in apart else members(child)
+            if child not in apart:
+                yield from members(child)
 
     apart, uses, odd = {*units, *ignored}, parameter_uses(model), []
     for unit in (model, *units):
@@ -100,7 +101,7 @@ def _odd_leaves(
 
 
 def keep_gathered_weights_on_cpu_ranks(model: nn.Module) -> None:
-    """FSDP1 moves gathered weights to the CPU and frees the original, which there is the same."""
+    """Keeps FSDP1 from freeing gathered weights after a move to the CPU, where they are already."""
     for module in FullyShardedDataParallel.fsdp_modules(model):
         if module._handle:
             module._handle.to_cpu = nullcontext  # type: ignore[method-assign,assignment]
@@ -121,7 +122,7 @@ def pin_offloaded_shards_now(model: nn.Module) -> None:
 
 
 def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
-    """Under NO_SHARD, FSDP1 leaves plain views in a frozen unit, and then takes them as its own."""
+    """Puts back a frozen unit's parameters, which FSDP1 leaves as plain views under NO_SHARD."""
     handles: list[Any] = [each._handle for each in FullyShardedDataParallel.fsdp_modules(model)]
     frozen = [
         handle
@@ -139,9 +140,9 @@ def restore_frozen_parameters_after_backward(model: nn.Module) -> None:
 
 
 def keep_units_trainable_across_a_reference_pass(model: nn.Module) -> None:
-    """peft freezes the adapter for DPO's reference pass, between forward and backward.
+    """Keeps FSDP1 from noticing that peft freezes the adapter for DPO's reference pass.
 
-    FSDP1 would take that over for its flat parameters, and recompute with that pass's frozen views.
+    It would freeze its flat parameters too, and recompute activations with that pass's views.
     """
 
     def reset_for_training_only(reset: Callable[[], None]) -> None:
@@ -155,15 +156,22 @@ def keep_units_trainable_across_a_reference_pass(model: nn.Module) -> None:
 
 
 def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
-    """Between passes FSDP1 gives them 16-bit gradients, which torch's own check then refuses."""
+    """Lets tied weights take the 16-bit gradients that FSDP1 gives them, which torch refuses."""
     for module in FullyShardedDataParallel.fsdp_modules(model):
-        flat: Any = module._handle and module._handle.flat_param
-        for tied in (flat is not None and flat._shared_params) or ():
-            tied.grad_dtype = None
+        if module._handle:
+            for tied in module._handle.flat_param._shared_params or ():
+                tied.grad_dtype = None  # type: ignore[attr-defined]
+
+
+def free_gathered_weights(model: nn.Module) -> None:
+    """Frees the gathered weights that FSDP1 keeps for a backward pass that will not come."""
+    for unit in FullyShardedDataParallel.fsdp_modules(model):
+        if unit._handle and unit._handle.uses_sharded_strategy:
+            unit._handle.reshard(free_unsharded_flat_param=True)
 
 
 def unreduced_flat_gradients(model: nn.Module) -> list[torch.Tensor]:
-    """FSDP1's, after a pass under `no_sync`."""
+    """Returns the gradients that FSDP1 holds after a backward pass under `no_sync`."""
     handles = (each._handle for each in FullyShardedDataParallel.fsdp_modules(model))
     gradients = (handle.flat_param.grad for handle in handles if handle)
     return [gradient for gradient in gradients if gradient is not None]

@@ -1,4 +1,4 @@
-"""What a prepared model really does, read from the live model alone."""
+"""Observing what a prepared model really does, from the live model alone."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -38,6 +38,8 @@ _first_passes: WeakKeyDictionary[nn.Module, ContextSplit] = WeakKeyDictionary()
 
 
 def watch_first_pass(model: nn.Module, then: Callable[[], None]) -> None:
+    """Notes how the first training pass splits its rows, and then calls `then`."""
+
     def look(*_: Any) -> None:
         if torch.is_grad_enabled():
             hook.remove()
@@ -48,7 +50,7 @@ def watch_first_pass(model: nn.Module, then: Callable[[], None]) -> None:
 
 
 def context_split_of(model: nn.Module) -> ContextSplit | None:
-    """None if only a training pass can tell, and none was watched."""
+    """Returns how rows are split, or None if only a training pass can tell, and none has run."""
     if name := getattr(getattr(model, "config", None), "_attn_implementation", None):
         from transformers import AttentionInterface
 
@@ -58,7 +60,7 @@ def context_split_of(model: nn.Module) -> ContextSplit | None:
 
 
 def _current_split(model: nn.Module) -> ContextSplit:
-    """torch replaces sdpa. Any other attention would see only its own rank's tokens."""
+    """Reads torch's context parallelism, which replaces sdpa and serves no other attention."""
     attention = F.scaled_dot_product_attention
     held = inspect.getclosurevars(attention).nonlocals if inspect.isfunction(attention) else {}
     implementation = getattr(getattr(model, "config", None), "_attn_implementation", "sdpa")
@@ -156,7 +158,7 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
 
 
 def _ranks_that_split(parameter: DTensor, *, beyond: int) -> int:
-    """FSDP's own dimensions come first in a parameter's mesh."""
+    """Counts the tensor-parallel ranks of a parameter, whose mesh has FSDP's dimensions first."""
     dimensions = list(zip(parameter.device_mesh.shape, parameter.placements, strict=True))
     return prod(size for size, placement in dimensions[beyond:] if not placement.is_replicate())
 
@@ -173,7 +175,7 @@ def _ignored_modules(model: nn.Module) -> tuple[str, ...]:
 
 
 def checkpointed_modules(model: nn.Module) -> dict[str, bool]:
-    """Their names, and whether each replays its random numbers."""
+    """Maps each module under activation checkpointing to whether it replays its dropout."""
     return {
         plain_name(name): module.checkpoint_fn.keywords.get("preserve_rng_state", True)
         for name, module in model.named_modules()
@@ -211,14 +213,14 @@ def compilation(module: nn.Module) -> Compilation | None:
 
 
 def autocast_dtype(model: nn.Module) -> torch.dtype | None:
-    """That of the autocast which accelerate wraps around a model's forward."""
+    """Returns the dtype of the autocast that accelerate wraps around a model's forward pass."""
     roots = (m for name, m in model.named_modules() if plain_name(name) in ("", "module"))
     casts = (_held_by_wrappers(root.forward, "autocast") for root in roots)
     return next((cast.fast_dtype for cast in casts if cast and cast._enabled), None)
 
 
 def _held_by_wrappers(function: Any, class_name: str) -> Any:
-    """The object of that class in the closure of `function`, or of one that it wraps."""
+    """Returns the object of that class in the closure of `function`, or of one that it wraps."""
     while function is not None:
         for cell in getattr(function, "__closure__", None) or ():
             with suppress(ValueError):  # an empty cell
@@ -230,7 +232,7 @@ def _held_by_wrappers(function: Any, class_name: str) -> Any:
 
 @dataclass(frozen=True)
 class Observation:
-    """One rank's view. Where units disagree, a field holds their values joined by `+`."""
+    """What one rank sees. Where units disagree, a field holds their values joined by `+`."""
 
     fsdp_version: int | None  # None without FSDP
     fsdp_sharding_strategy: str
@@ -326,7 +328,7 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
 
 
 def edge_modules(model: nn.Module) -> set[str]:
-    """The root, the embeddings and the final norm, which accelerate shards in its own way.
+    """Names the root, the embeddings and the final norm, which FSDP2 shards under any policy.
 
     The last of them run last and are needed first in the backward pass, so they never reshard.
     """

@@ -1,4 +1,4 @@
-"""Settings as accelerate's plugin, with no field left for the environment to fill."""
+"""Turning the settings into accelerate's plugin, with no field left for the environment to fill."""
 
 import os
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ def _fsdp2_fields(placement: Placement) -> dict[str, Any]:
 
 
 def _dtypes(settings: Settings) -> dict[str, Any]:
-    """Buffers keep their dtype: rotary frequencies do not survive bf16."""
+    """Returns the dtypes of FSDP's policy. Buffers keep theirs: rotary angles do not survive bf16."""
     compute = DTYPES.get(settings.mixed_precision)  # None leaves each parameter its own
     is_cast = compute or settings.fsdp_reduce_dtype
     return {
@@ -85,7 +85,7 @@ def _dtypes(settings: Settings) -> dict[str, Any]:
 
 
 def refuse_what_a_plugin_cannot_hold(settings: Settings) -> None:
-    """For a plugin that goes to a plain `Accelerator`."""
+    """Refuses the settings that a plain `Accelerator` would not apply from a plugin."""
     mesh = settings.mesh
     lost = {STRATEGY: min(mesh) > 1 and mesh.shards != settings.ranks_per_machine}
     if settings.fsdp_version == 2:
@@ -130,13 +130,13 @@ def build_dynamo_plugin(settings: Settings) -> TorchDynamoPlugin:
 
 
 def is_building_a_plugin() -> bool:
-    """Tells our own constructor calls from a script's."""
+    """Whether a plugin's constructor is being called by us, and not by a script."""
     return _building.get()
 
 
 @contextmanager
 def _without_accelerates_variables() -> Iterator[None]:
-    """Constructors read them, and the plugin's also writes one."""
+    """Hides accelerate's variables from its constructors, which read them and even write one."""
     inherited, token = take_variables(), _building.set(True)
     try:
         yield
@@ -147,7 +147,7 @@ def _without_accelerates_variables() -> Iterator[None]:
 
 
 def export_variables(placement: Placement) -> None:
-    """Replace the inherited variables by the switches that upstream reads nowhere else."""
+    """Replaces the inherited variables by the switches that upstream reads nowhere else."""
     settings = placement.settings
     switches = {
         "ACCELERATE_USE_CPU": placement.device == "cpu",

@@ -94,7 +94,7 @@ def _declared_plan(model: Any, settings: Settings) -> TensorParallelPlan:
 
 
 def _parts(module: Any, style: str) -> list[nn.Module]:
-    """Of an adapter, the matrix that has the split side is split too."""
+    """Returns the layers to split. Of an adapter, the matrix on the split side is one of them."""
     if "LoraLayer" not in class_names(module):
         return [module]
     side = module.lora_B if style.startswith("colwise") else module.lora_A
@@ -108,25 +108,21 @@ def _check_sizes(model: Any, layers: TensorParallelPlan, settings: Settings) -> 
             raise tp_refusal(settings, f"{size} does not divide its {key}: {heads}")
     for layer, style in layers.items():
         if type(layer) is not nn.Linear:
-            raise tp_refusal(
-                settings, f"its plan splits a {type(layer).__name__}, which is not linear"
-            )
+            cause = f"its plan splits a {type(layer).__name__}, which is not linear"
+            raise tp_refusal(settings, cause)
         width = layer.out_features if style.startswith("colwise") else layer.in_features
         if width % size:
             raise tp_refusal(settings, f"{size} does not divide a layer's width of {width}")
 
 
 def _check_neighbours(model: nn.Module, plan: TensorParallelPlan, settings: Settings) -> None:
-    """A weight on split activations, unknown to the plan, would get part of a gradient."""
+    """Refuses a weight that the plan leaves among split activations, for it would mistrain."""
     for module in model.modules():
         if any(plan.get(child) == "colwise" for child in module.children()):
-            known = {
-                id(p) for child in module.children() if child in plan for p in child.parameters()
-            }
-            for name in (name for name, each in module.named_parameters() if id(each) not in known):
-                raise tp_refusal(
-                    settings, f"its plan says nothing of {name} in {type(module).__name__}"
-                )
+            known = {p for child in module.children() if child in plan for p in child.parameters()}
+            if unknown := [name for name, each in module.named_parameters() if each not in known]:
+                cause = f"its plan says nothing of {unknown[0]} in {type(module).__name__}"
+                raise tp_refusal(settings, cause)
 
 
 def _is_split(parameter: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ _WRAPPER_NAMES = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_
 
 
 def plain_name(name: str) -> str:
-    """A module's or parameter's name without the wrappers around it."""
+    """Returns a module's or a parameter's name without those of the wrappers around it."""
     return _WRAPPER_NAMES.sub("", name).rstrip(".")
 
 
@@ -27,21 +27,21 @@ def class_names(module: nn.Module) -> set[str]:
 
 
 def declared_blocks(model: nn.Module) -> set[str]:
-    """The block classes that a transformers model names, as far as it has them."""
+    """Returns the block classes that a transformers model declares, as far as it has them."""
     present = {name for module in model.modules() for name in class_names(module)}
     declared = (getattr(module, "_no_split_modules", None) for module in model.modules())
     return {name for names in declared for name in names or ()} & present
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the model's outermost module lists."""
+    """Returns the members of the model's outermost module lists."""
     if isinstance(model, nn.ModuleList | nn.Sequential) and any(map(_has_children, model)):
         return [block for block in model if _has_children(block)]
     return [block for child in model.children() for block in repeated_blocks(child)]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """What is recomputed where there are no units."""
+    """Returns the blocks that activation checkpointing wraps when there are no FSDP units."""
     declared = declared_blocks(model)
     blocks = [each for each in model.modules() if class_names(each) & declared]
     if not (blocks := blocks or repeated_blocks(model)):
@@ -51,7 +51,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def _has_children(module: nn.Module) -> bool:
-    """Apart from what wrappers add."""
+    """Whether the module has submodules other than those that wrappers add."""
     return any(plain_name(name) for name, _ in module.named_modules())
 
 
@@ -82,19 +82,19 @@ def _ignored_modules(
 
 
 def _select_units(model: nn.Module, plugin: Any, settings: Settings) -> list[nn.Module]:
-    """The units under the plugin's policy, in the model's order. `settings` is for messages."""
+    """Returns the units that the plugin's wrap policy selects, in the model's order."""
     policy = plugin.auto_wrap_policy
     if policy is None:
         return []
     if policy is transformer_auto_wrap_policy:
         return _units_by_class(model, plugin.transformer_cls_names_to_wrap, settings)
-    said, key = "the script's wrap policy", WRAP_POLICY
+    setting, key = "the script's wrap policy", WRAP_POLICY
     if policy is size_based_auto_wrap_policy:
-        said, key = f"{WRAP_THRESHOLD}: {plugin.min_num_params}", WRAP_THRESHOLD
+        setting, key = f"{WRAP_THRESHOLD}: {plugin.min_num_params}", WRAP_THRESHOLD
         policy = partial(policy, min_num_params=plugin.min_num_params)
     units = _units_by_policy(model, policy)
     if not units:
-        raise _nothing_wrapped(model, f"{said} wraps no module", settings, key)
+        raise _nothing_wrapped(model, f"{setting} wraps no module", settings, key)
     return units
 
 
@@ -117,7 +117,7 @@ def _units_by_class(model: nn.Module, names: Any, settings: Settings) -> list[nn
 
 
 def _units_by_policy(model: nn.Module, policy: Policy) -> list[nn.Module]:
-    """Bottom-up, as FSDP1 does it: a module counts only what no unit inside it holds."""
+    """Applies a policy bottom-up, as FSDP1 does: a module counts only what no inner unit holds."""
     chosen: set[nn.Module] = set()
     uses = parameter_uses(model)
 
@@ -141,18 +141,19 @@ def parameter_uses(module: nn.Module) -> Counter[int]:
 
 
 def packed_away(model: nn.Module) -> int:
-    """How many more weights the model has than its tensors have elements."""
+    """Returns how many more weights the model has than its packed 4-bit tensors have elements."""
     return sum(vars(module).get("packed_away", 0) for module in model.modules())
 
 
 def trained_names(model: nn.Module) -> dict[str, str]:
-    """Every name of a trained parameter, with its first. A tied one has several."""
+    """Maps every name of a trained parameter to its first name. A tied one has several."""
     first = {each: plain_name(name) for name, each in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
     return {plain_name(name): first[each] for name, each in named if each.requires_grad}
 
 
 def can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
+    """Whether the module can be a unit: it has a forward pass, and shares no weight with others."""
     has_forward = type(module).forward is not nn.Module.forward
     return has_forward and all(uses[key] == count for key, count in parameter_uses(module).items())
 

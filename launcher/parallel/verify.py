@@ -56,7 +56,7 @@ class Verdict:
 
 
 def verify(model: nn.Module, settings: Settings, claims: Iterable[Claim] = CLAIMS) -> Verdict:
-    """Call on every rank; all raise together."""
+    """Compares the live model with the claims. Call it on every rank; all raise together."""
     began = time.perf_counter()
     observed = observe(model)
     seconds = time.perf_counter() - began
@@ -78,7 +78,7 @@ def verify(model: nn.Module, settings: Settings, claims: Iterable[Claim] = CLAIM
 
 
 def enforce(settings: Settings, *differences: Diagnostic) -> tuple[Diagnostic, ...]:
-    """Raises, or under `--verify warn` returns them as warnings."""
+    """Raises the differences, or returns them as warnings under `--verify warn`."""
     if differences and settings.verify == "error":
         raise VerificationError(*differences)
     return tuple(replace(each, severity="warning") for each in differences)
@@ -181,7 +181,7 @@ def check_ranks_agree(*resolved: Options) -> None:
 def check_machines_agree(
     settings: Settings, facts: Mapping[str, Any], files: Mapping[str, Path]
 ) -> None:
-    """In their libraries, in `facts` and in the bytes of `files`, all named for the message."""
+    """Refuses machines that differ in their libraries, in `facts`, or in the bytes of `files`."""
     if settings.num_machines == 1:
         return
     versions = {f"the version of {name}": each for name, each in versions_that_compute().items()}
@@ -229,7 +229,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def _digests(files: Mapping[str, Path], share: int, shares: int) -> dict[str, str]:
-    """A machine's ranks take turns at the pieces."""
+    """Hashes this rank's share of each file. A machine's ranks take turns at the pieces."""
     return {
         name: fingerprint(*_pieces(path, (share + index) % shares, shares))
         for index, (name, path) in enumerate(files.items())

@@ -25,14 +25,14 @@ def keep_fp32_master_weights(model: nn.Module) -> None:
 
 
 def materialize(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    """Keep the parameter's identity, which tied modules and optimizers rely on."""
+    """Gives an empty parameter its value, and keeps its identity, which ties rely on."""
     if isinstance(parameter, nn.Parameter):
         value = nn.Parameter(value, requires_grad=parameter.requires_grad)
     torch.utils.swap_tensors(parameter, value)
 
 
 def broadcast_from_rank0(tensors: list[torch.Tensor]) -> None:
-    """Empty tensors get storage first. What rank 0 has not loaded yet is left alone."""
+    """Gives every rank rank 0's values, but for the tensors that rank 0 has not loaded yet."""
     loaded = broadcast_object([not (each.is_meta or isinstance(each, DTensor)) for each in tensors])
     for tensor, is_loaded in zip(tensors, loaded, strict=True):
         if is_loaded:
@@ -44,7 +44,7 @@ def broadcast_from_rank0(tensors: list[torch.Tensor]) -> None:
 
 
 def read_whole(model: nn.Module, read: ReadRows, only: Sequence[nn.Module]) -> None:
-    """Fill the empty parameters of these modules."""
+    """Fills the empty parameters of the modules in `only`, which will not be sharded."""
     wanted = {id(parameter) for module in only for parameter in module.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.is_meta and id(parameter) in wanted:

@@ -2,9 +2,7 @@
 
 A gathered checkpoint is written as one plain process would, so that a plain Trainer can load it.
 Each form loads under any settings, and by name: accelerate's loader needs the form that the
-settings write, and peft's passes over an adapter on FSDP1.
-
-accelerate's own loader leaves a sharded optimizer empty on FSDP1.
+settings write, and on FSDP1 leaves a sharded optimizer empty; peft's passes over an adapter there.
 """
 
 import re
@@ -19,29 +17,19 @@ from unittest.mock import patch
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
-from torch.distributed.fsdp import FullyShardedDataParallel
 
-from launcher.checkpoint.stateful import (
-    ModelState,
-    OptimizerState,
-    gathered,
-    own_shards,
-    split_like,
-    unwrapped,
-)
+from launcher.checkpoint import stateful
+from launcher.checkpoint.stateful import ModelState, OptimizerState, split_like, unwrapped
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0
+from launcher.parallel.fsdp1 import free_gathered_weights
 from launcher.parallel.parallelize import reshard
 from launcher.parallel.units import plain_name
 from launcher.scripts.supervision import whole_state
 
 _SHARDS, _WHOLE = "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
-
-_PLAIN_OPTIMIZER, _WHOLE_OPTIMIZER, _OPTIMIZER_SHARDS = (
-    "optimizer.pt",
-    "optimizer.bin",
-    "optimizer_0",
-)
+_PLAIN_OPTIMIZER, _WHOLE_OPTIMIZER = "optimizer.pt", "optimizer.bin"
+_OPTIMIZER_SHARDS = "optimizer_0"
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
 REFERENCE = "reference"  # its folder in a checkpoint
@@ -189,7 +177,7 @@ def save_optimizer(original: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not (can_be_plain(accelerator, model, Path(folder)) and _is_torchs(optimizer)):
         original(*args, **kwargs)
         return
-    state = gathered(OptimizerState(model, optimizer).state_dict(), lambda: None)
+    state = stateful.gathered(OptimizerState(model, optimizer).state_dict(), lambda: None)
     if is_rank0():
         names = enumerate(_names_in_order(model, optimizer))
         by_number = {number: state[name] for number, name in names if name in state}
@@ -277,14 +265,12 @@ def drop_gathered_reference(trainer: Any) -> None:
     TRL moves only the shards. FSDP2 would then crash, and FSDP1 go on with the stale copies.
     """
     reshard(trainer.ref_model)
-    for unit in FullyShardedDataParallel.fsdp_modules(trainer.ref_model):
-        if unit._handle and unit._handle.uses_sharded_strategy:
-            unit._handle.reshard(free_unsharded_flat_param=True)
+    free_gathered_weights(trainer.ref_model)
 
 
 def save_reference(trainer: Any, checkpoint: Path) -> None:
     reshard(trainer.ref_model)
-    state = own_shards(whole_state(trainer.ref_model, trainer.accelerator).state_dict())
+    state = stateful.own_shards(whole_state(trainer.ref_model, trainer.accelerator).state_dict())
     writer = dcp.FileSystemWriter(checkpoint / REFERENCE)
     dcp.save(state, storage_writer=writer, process_group=io_group())
 
