@@ -69,7 +69,7 @@ def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
     if context := _script_context():  # its accelerators apply everything
         said = {key: entries[-1] for key, entries in settings.history.items()}
         mine = {key: entry for key, entry in said.items() if entry.origin.source is Source.SCRIPT}
-        context.hear("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
+        context.set_layer("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
     else:
         refuse_what_a_plugin_cannot_hold(settings)
     return build_plugin(place(settings, count_gpus()))
@@ -92,7 +92,7 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     request = _request(profile, overrides)
     if context := _script_context():
         context.request = replace(context.request, base=request.base)
-        context.hear("api", request.script[-1])
+        context.set_layer("api", request.script[-1])
         return Accelerator(**arguments)
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
     if is_main_process():

@@ -1,7 +1,7 @@
 """Running a user's own script under the settings.
 
 runner               runs it as `__main__`, with the hooks installed as it imports those libraries
-context              what the script has said so far, and what has been prepared
+context              what the script has given so far, and what has been prepared
 accelerate_hooks     reads its plugin and `Accelerator` arguments, and hands it our accelerator
 trainer_hooks        reads its `TrainingArguments`, and keeps Trainer's defaults out
 supervision          its training as a run: the folder, stop signals and the watchdog

@@ -28,6 +28,7 @@ _NAMED_POLICIES = {
 }
 _ONLY_OBJECTS = ("state_dict_config", "optim_state_dict_config", "param_init_fn")
 _DTYPE_POLICY = "mixed_precision_policy"
+_DTYPE_KEYS = {"param_dtype": "mixed_precision", "reduce_dtype": "fsdp_reduce_dtype"}
 
 _ACCELERATOR_SIGNATURE = inspect.signature(Accelerator)
 
@@ -37,7 +38,7 @@ def script_layer() -> Layer:
 
 
 def read_plugin(layer: Layer, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that only Python can express."""
+    """Reads a plugin's arguments into `layer`, and returns those that only Python can express."""
     layer.say("use_fsdp", True, _origin("FullyShardedDataParallelPlugin"))
     objects: dict[str, Any] = {}
     for name, value in arguments.items():
@@ -69,22 +70,19 @@ def _plain(value: Any) -> Any:
 
 
 def _read_dtypes(layer: Layer, policy: Any, origin: Origin) -> dict[str, Any]:
-    """Returns the policy's other fields, as far as they were set."""
+    """Reads a policy's dtypes into `layer`, and returns its other fields that were set."""
     if is_dataclass(policy):
         values = ((field, getattr(policy, field.name)) for field in fields(policy))
         policy = {field.name: value for field, value in values if value != field.default}
-    said = dict(policy) if isinstance(policy, Mapping) else {"param_dtype": policy}
-    for name, key in {
-        "param_dtype": "mixed_precision",
-        "reduce_dtype": "fsdp_reduce_dtype",
-    }.items():
-        if dtype := said.pop(name, None):
+    given = dict(policy) if isinstance(policy, Mapping) else {"param_dtype": policy}
+    for name, key in _DTYPE_KEYS.items():
+        if dtype := given.pop(name, None):
             layer.read(key, str(dtype).removeprefix("torch."), origin)
-    return said
+    return given
 
 
 def objects_for(settings: Settings, plugin: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that hold under the final settings, as fields of `plugin`. The rest are refused."""
+    """Returns the objects that the final settings leave in force, or refuses those FSDP lacks."""
     kept = dict(objects)
     if settings.origin(WRAP_POLICY).source is Source.COMMAND_LINE:
         kept.pop("auto_wrap_policy", None)
@@ -92,14 +90,12 @@ def objects_for(settings: Settings, plugin: Any, objects: Mapping[str, Any]) -> 
         kept = {name: value for name, value in kept.items() if "state_dict_config" not in name}
     extras = kept.pop(_DTYPE_POLICY, {})
     lacking = extras.keys() - {field.name for field in fields(plugin.mixed_precision_policy)}
-    lacking |= kept.keys() & {"param_init_fn"} if settings.fsdp_version == 2 else set()
+    if settings.fsdp_version == 2 and "param_init_fn" in kept:
+        lacking.add("param_init_fn")
     if lacking:
-        raise LauncherError.of(
-            "cannot-work",
-            f"FSDP{settings.fsdp_version} has no {', '.join(sorted(lacking))}",
-            settings.origin("fsdp_version"),
-            hint=f"remove it, or pass --fsdp_version {3 - settings.fsdp_version}",
-        )
+        message = f"FSDP{settings.fsdp_version} has no {', '.join(sorted(lacking))}"
+        hint = f"remove it, or pass --fsdp_version {3 - settings.fsdp_version}"
+        raise LauncherError.of("cannot-work", message, settings.origin("fsdp_version"), hint=hint)
     return kept | {_DTYPE_POLICY: replace(plugin.mixed_precision_policy, **extras)}
 
 
@@ -122,13 +118,12 @@ def read_accelerator_arguments(layer: Layer, arguments: dict[str, Any]) -> None:
     for name in ("deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin"):
         if arguments.pop(name, None) is not None:
             hint = "remove it, or start the script without `launcher run`"
-            layer.refuse(
-                "unsupported", f"{name} is not supported", _origin("Accelerator", name), hint=hint
-            )
+            origin = _origin("Accelerator", name)
+            layer.refuse("unsupported", f"{name} is not supported", origin, hint=hint)
 
 
 def read_parallelism(layer: Layer, parallelism: Any) -> None:
-    """A size of 1 is its default, and so says nothing."""
+    """Reads a `ParallelismConfig` into `layer`. A size of 1 is its default, and sets nothing."""
     for name in ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size"):
         if (size := getattr(parallelism, name)) > 1:
             layer.read(f"parallelism_config_{name}", size, _origin("ParallelismConfig", name))
@@ -147,13 +142,13 @@ def install(context: ScriptContext, accelerate: Any) -> None:
         if is_building_a_plugin():
             original(*args, **kwargs)
         else:
-            said = inspect.signature(original).bind(*args, **kwargs).arguments
-            read_plugin(layer := script_layer(), said)
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            read_plugin(layer := script_layer(), given)
             vars(plugin).update(vars(build_plugin(context.placement(layer))))
-            plugin.as_constructed = said, _fields_of(plugin)
+            plugin.as_constructed = given, _fields_of(plugin)
 
     def make_state(original: Any, state: Any, args: Any, kwargs: Any) -> None:
-        """A script's own `PartialState()` would believe that each CPU rank is alone."""
+        """Joins the process group first, or each CPU rank's `PartialState()` would be alone."""
         if accelerate_has_started():
             original(*args, **kwargs)
             return
@@ -162,7 +157,7 @@ def install(context: ScriptContext, accelerate: Any) -> None:
         original(**kwargs | {"cpu": placement.device == "cpu"})
 
     class ScriptAccelerator(ShardingAccelerator):
-        trainer: Any = None  # that made it
+        trainer: Any = None  # the Trainer that has made this accelerator, if one has
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             arguments = _ACCELERATOR_SIGNATURE.bind(*args, **kwargs).arguments
@@ -171,14 +166,13 @@ def install(context: ScriptContext, accelerate: Any) -> None:
                 context.plugin_objects = read_plugin(layer, _arguments_of(plugin))
             read_accelerator_arguments(layer, arguments)
             if layer.entries or layer.diagnostics:
-                context.hear("accelerator", layer)
+                context.set_layer("accelerator", layer)
             placement = context.placement()
-            context.tell(placement.requested.diagnostics)
+            context.report(placement.requested.diagnostics)
             objects = {}
             if placement.settings.use_fsdp:
-                objects = objects_for(
-                    placement.requested, build_plugin(placement), context.plugin_objects
-                )
+                plugin = build_plugin(placement)
+                objects = objects_for(placement.requested, plugin, context.plugin_objects)
             super().__init__(placement, objects, **arguments)
             if not context.accelerators:
                 check_ranks_agree(placement.requested)
@@ -188,7 +182,7 @@ def install(context: ScriptContext, accelerate: Any) -> None:
         def prepare_model(
             self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
         ) -> Any:
-            """This is how TRL's trainers pass a reward model or a teacher."""
+            """Shards a reward model or a teacher too, which TRL's trainers pass for evaluation."""
             is_second = evaluation_mode and self.trainer and model is not self.trainer.model
             if is_second and self.settings.use_fsdp:
                 return self.prepare_second_model(model)
@@ -205,13 +199,15 @@ def _fields_of(plugin: Any) -> dict[str, Any]:
 
 
 def _arguments_of(plugin: Any) -> dict[str, Any]:
-    """What the script passed or has set since. A plugin from our API has been heard already."""
-    said, as_made = getattr(plugin, "as_constructed", ({}, _fields_of(plugin)))
-    return said | {key: value for key, value in _fields_of(plugin).items() if value != as_made[key]}
+    """Returns what the script has passed to a plugin or set on it. Our API's is known already."""
+    given, as_made = getattr(plugin, "as_constructed", ({}, _fields_of(plugin)))
+    return given | {
+        key: value for key, value in _fields_of(plugin).items() if value != as_made[key]
+    }
 
 
 def hook_trl(_: ScriptContext, module: Any) -> None:
-    """TRL would shard a reference model itself: as one unit, and on no mesh."""
+    """Shards TRL's reference models by the settings. TRL would make each one unit, on no mesh."""
 
     def prepare(model: Any, accelerator: ShardingAccelerator) -> Any:
         return accelerator.prepare_second_model(model)

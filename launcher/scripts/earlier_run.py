@@ -50,12 +50,12 @@ class EarlierRun:
             terminal.report([note("branch", f"what came after step {step} is now in {aside}")])
 
     def model_files(self) -> list[Path]:
-        """The model that it has saved in `output_dir` itself."""
+        """Returns the files of a model that an earlier start has saved in `output_dir` itself."""
         files = _model_files_in(self.output_dir)
         return [path for path in files if path.stat().st_mtime < self.until]
 
     def _branch(self, checkpoints: Sequence[Path]) -> Path:
-        """`checkpoints` come newest first, and the newest moves last, in case of a kill."""
+        """Moves the run to a new branch. The newest checkpoint moves last, in case of a kill."""
         moved = [*reversed(checkpoints)]
         if self.model_source != self.output_dir:  # else a repeated command needs it there
             moved = [*self.model_files(), *moved]
@@ -79,7 +79,7 @@ class EarlierRun:
         return aside
 
     def _written_by_the_script(self, checkpoints: Sequence[Path]) -> Iterator[Path]:
-        """The files and model folders that are no older than the run.
+        """Yields the files and model folders that are no older than the run.
 
         They are only copied, since the user or the new start may have put them there.
         """

@@ -34,7 +34,7 @@ _INCIDENTAL = re.compile(
 
 
 def describe(model: Any, output_dir: Path, known_flags: Collection[str] = ()) -> JobDescription:
-    """The model and the script's command line, without the flags that are compared otherwise."""
+    """Describes the model and the script's command line, without the flags in `known_flags`."""
     job: JobDescription = {}
     places = {output_dir: "OUTPUT_DIR"}
     source = model_source(model)
@@ -57,13 +57,13 @@ def describe(model: Any, output_dir: Path, known_flags: Collection[str] = ()) ->
 
 
 def model_source(model: Any) -> Path | None:
-    """The local folder that transformers has loaded the model from."""
+    """Returns the local folder that transformers has loaded the model from, if there is one."""
     name = _name_of(model)
     return Path(name).resolve() if name and os.path.isdir(name) else None
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
-    """Its length, and a digest of rows from all over it if reading them runs none of its code."""
+    """Describes a dataset by its length, and by a digest of rows if reading them runs no code."""
     try:
         length = len(dataset)
     except (TypeError, AttributeError):
@@ -87,7 +87,7 @@ def describe_data(dataset: Any) -> dict[str, Any]:
 
 
 def read_flags(words: Sequence[str], places: Mapping[Path, str]) -> dict[str, str]:
-    """Each flag with the words after it. A path in `places` counts by its role, so it may move."""
+    """Maps each flag to the words after it. A path in `places` counts by its role, so may move."""
     values: dict[str, list[str]] = {"operands": []}
     flag = "operands"
     for word in redact_words(words):
@@ -105,7 +105,7 @@ def read_flags(words: Sequence[str], places: Mapping[Path, str]) -> dict[str, st
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON that is the same in every process, and holds no secret."""
+    """Returns a value as JSON that is the same in every process, and holds no secret."""
     value = _as_data(value)
     if isinstance(value, dict):
         return {key: plain(each) for key, each in value.items() if not _is_a_secret(key, each)}
@@ -117,7 +117,7 @@ def plain(value: Any) -> Any:
 
 
 def differences(then: JobDescription, now: JobDescription, *parts: str) -> Iterator[str]:
-    """One line for each value that differs in these parts."""
+    """Yields a line for each value that differs in these parts."""
     for part in parts:
         if part not in then or part not in now:
             continue
@@ -134,7 +134,7 @@ def differences(then: JobDescription, now: JobDescription, *parts: str) -> Itera
 def another_model_or_data(
     checkpoint: Path, then: JobDescription, now: JobDescription
 ) -> Diagnostic | None:
-    """With steps left, dropout may change as any other hyperparameter may."""
+    """Returns an error if the checkpoint is of another model or other data. Dropout may differ."""
     config, adapter = (
         {key: value for key, value in now.get(part, {}).items() if "drop" not in key}
         for part in ("config", "adapter")
@@ -147,7 +147,7 @@ def another_model_or_data(
 
 
 def require_the_same_job(then: JobDescription, now: JobDescription, step: int) -> list[Diagnostic]:
-    """With no step left, the old weights would pass for the result of the new command.
+    """Refuses any change to a finished run, whose old weights would pass for the new result.
 
     A switch that is left out, such as one to overwrite a cache, only gives a warning.
     """
@@ -166,7 +166,7 @@ def _name_of(model: Any) -> str:
 
 
 def _weights_in(folder: Path) -> dict[str, str]:
-    """A local model is known by its weights, so its folder may move but not be trained further."""
+    """Describes a local model by its weights, so that its folder may move but not change."""
     from launcher.model.safetensors_io import TensorFiles  # a loop may not use transformers
 
     files = sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
@@ -176,7 +176,7 @@ def _weights_in(folder: Path) -> dict[str, str]:
 
 
 def _essentials(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, so that the configs of a model's parts are compared by name too."""
+    """Returns what a config says of the computation, flat, so that parts compare by name too."""
     kept: dict[str, Any] = {}
     for key, value in plain(config).items():
         if _INCIDENTAL.fullmatch(key):
@@ -189,7 +189,7 @@ def _essentials(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_data(value: Any) -> Any:
-    """Another object counts by its class alone, since its `repr` may hold its address."""
+    """Returns plain data. Another object counts by its class, as its `repr` may hold an address."""
     if isinstance(value, Enum):
         return _as_data(value.value)
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):

@@ -19,20 +19,11 @@ from launcher.checkpoint.stateful import OptimizerState, unwrapped
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.runs.checkpoints import (
-    DESCRIPTION,
-    Checkpoint,
-)
+from launcher.runs.checkpoints import DESCRIPTION, Checkpoint
+from launcher.scripts import job as jobs
 from launcher.scripts import runner
 from launcher.scripts.earlier_run import EarlierRun
-from launcher.scripts.job import (
-    JobDescription,
-    another_model_or_data,
-    describe,
-    model_source,
-    plain,
-    require_the_same_job,
-)
+from launcher.scripts.job import JobDescription, plain
 from launcher.scripts.supervision import Supervision, script_session, whole_state
 
 _REST = "rest.pt"
@@ -52,7 +43,7 @@ def supervised_loop(
         if problem := session.unshared():
             raise LauncherError(problem)
         run = Supervision(session, accelerator)
-        source = model_source(accelerator.unwrap_model(parts["model"]))
+        source = jobs.model_source(accelerator.unwrap_model(parts["model"]))
         started = context.started if context else time.time()
         earlier = EarlierRun(output_dir.resolve(), session.folder, source, started)
         with run.running():
@@ -66,7 +57,10 @@ def supervised_loop(
 
 
 class Resumable:
-    """Call its methods on every rank. Leaving it after a stop signal N exits with 128 + N."""
+    """The stops and checkpoints of a loop. Call its methods on every rank.
+
+    Leaving its context after a stop signal N exits with 128 + N.
+    """
 
     def __init__(
         self,
@@ -84,11 +78,9 @@ class Resumable:
         self._step: int | None = None  # the latest that the loop has named
         # From a restore until the next step: the checkpoint's job, and run.json as it was.
         self._untrained: tuple[JobDescription, dict[str, Any]] | None = None
-        self._run, self._others = (
-            run,
-            parts | ({"scaler": accelerator.scaler} if accelerator.scaler else {}),
-        )
-        self._accelerator = accelerator
+        self._run, self._others, self._accelerator = run, parts, accelerator
+        if accelerator.scaler:
+            self._others["scaler"] = accelerator.scaler
         self._has_begun = self._is_due = False
         self.has_saved_its_end = True
         self.saved_step: int | None = None
@@ -130,7 +122,7 @@ class Resumable:
         return step
 
     def should_stop(self) -> bool:
-        """Ask once a step. All ranks say yes at the same one, and never in mid-accumulation."""
+        """Whether a stop signal has come. Ask once a step; all ranks say yes at the same one."""
         self._begin_afresh()
         self._untrained = None
         if not self._accelerator.sync_gradients:
@@ -182,30 +174,30 @@ class Resumable:
             self._run.health.check_the_end(self._model, self._step)
 
     def _describe(self, accelerator: ShardingAccelerator) -> JobDescription:
-        job = describe(accelerator.unwrap_model(self._model), self._earlier.output_dir)
+        job = jobs.describe(accelerator.unwrap_model(self._model), self._earlier.output_dir)
         precision = {"mixed_precision": accelerator.placement.requested.mixed_precision}
         return job | {"arguments": precision | self._asked[0]}
 
     def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
         yield from identity_errors(self._identity, checkpoint)
         then = checkpoint.manifest().get("job", {})
-        if found := another_model_or_data(checkpoint.path, then, self._job):
+        if found := jobs.another_model_or_data(checkpoint.path, then, self._job):
             yield found
 
     def _require_the_same_job(self) -> None:
-        """Only the loop knows its last step, so this shows once it has taken none."""
+        """Refuses new arguments if the loop takes no step, since only it knows which is its last."""
         if self._untrained is None:
             return
         (then, earlier_record), self._untrained = self._untrained, None
         try:
-            remarks = require_the_same_job(then, self._job, self.saved_step or 0)
+            remarks = jobs.require_the_same_job(then, self._job, self.saved_step or 0)
         except LauncherError:
             self._session.record(**earlier_record)
             raise
         terminal.report(remarks if is_rank0() else ())
 
     def _apply_new_values(self, then: list[dict[str, Any]]) -> None:
-        """The restored groups hold the checkpoint's hyperparameters, and not the script's."""
+        """Applies the script's hyperparameters, since the restored groups hold the checkpoint's."""
         for group, before, now in zip(self._optimizer.param_groups, then, self._asked, strict=True):
             for key in sorted(before.keys() & now.keys()):
                 if before[key] == now[key]:
@@ -218,7 +210,7 @@ class Resumable:
                 group[key] = tuple(now[key]) if isinstance(now[key], list) else now[key]
 
     def _restore_the_rest(self, path: Path) -> int:
-        """Returns the number of ranks that saved it."""
+        """Restores all but the weights and moments, and returns the number of ranks that saved it."""
         rest, groups, randoms = torch.load(path, "cpu", weights_only=False)
         for name, part in self._others.items():
             part.load_state_dict(rest[name])
@@ -251,13 +243,13 @@ class Resumable:
         self._has_begun = True
 
     def _keep_a_finished_run(self) -> None:
-        """It has saved no checkpoint, but its metrics and its model are results."""
+        """Moves aside a finished run without checkpoints, whose metrics and model are results."""
         if self._session.folder.record().status == "succeeded":
             self._earlier.set_aside(checkpoints=[])
 
 
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    """Those of an optimizer's group as the script has set them, before any schedule."""
+    """Returns a parameter group's hyperparameters as the script set them, before any schedule."""
     values = {key: group[key] for key in _HYPERPARAMETERS if key in group}
     if "initial_lr" in group:
         values["lr"] = group["initial_lr"]

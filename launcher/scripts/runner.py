@@ -42,17 +42,19 @@ _HOOKS = {
 
 @dataclass
 class ScriptContext:
+    """What a rank knows of the script that it runs: its settings, accelerators and runs."""
+
     request: Request
     is_first_rank: bool
     resumes: bool = False
     save_minutes: float = 0.0
     pointer: Path | None = None  # a file in which the launcher looks for the run folder's path
     started: float = field(default_factory=time.time)
-    # The latest word of each speaker (Trainer's arguments, an accelerator), the newest last.
-    said: dict[str, Layer] = field(default_factory=dict)
+    # What the script has set through Trainer's arguments, an accelerator or our API, newest last.
+    layers: dict[str, Layer] = field(default_factory=dict)
     plugin_objects: dict[str, Any] = field(default_factory=dict)
     accelerators: list[Any] = field(default_factory=list)
-    _told: set[Diagnostic] = field(default_factory=set)
+    _reported: set[Diagnostic] = field(default_factory=set)
     ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
     # One for all its training: a signal that comes too late for one stretch stops the next.
     interruptions: Interruptions = field(default_factory=Interruptions)
@@ -73,17 +75,18 @@ class ScriptContext:
             write_atomically(self.pointer, str(session.folder.path))
         return self.runs[path]
 
-    def hear(self, speaker: str, layer: Layer) -> None:
-        self.said.pop(speaker, None)
-        self.said[speaker] = layer
+    def set_layer(self, source: str, layer: Layer) -> None:
+        self.layers.pop(source, None)
+        self.layers[source] = layer
 
     def placement(self, *more: Layer) -> Placement:
-        return place_request(self.request.with_script(*self.said.values(), *more))
+        return place_request(self.request.with_script(*self.layers.values(), *more))
 
-    def tell(self, diagnostics: tuple[Diagnostic, ...]) -> None:
+    def report(self, diagnostics: tuple[Diagnostic, ...]) -> None:
+        """Shows each diagnostic once, on the first rank."""
         if self.is_first_rank:
-            terminal.report(found for found in diagnostics if found not in self._told)
-        self._told.update(diagnostics)
+            terminal.report(found for found in diagnostics if found not in self._reported)
+        self._reported.update(diagnostics)
 
 
 # Set in the ranks of `launcher run`, and nowhere else.
@@ -113,7 +116,7 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
         _require_a_verified_model(script, context)
     if (script.resumes or script.save_minutes) and not context.runs:
         message = "--resume and --save_minutes act only through Trainer or launcher.resumable"
-        context.tell((warning("no-effect", message),))
+        context.report((warning("no-effect", message),))
     return 0
 
 
@@ -144,7 +147,7 @@ def _require_a_verified_model(script: Script, context: ScriptContext) -> None:
         return
     message = f"{script.target} ended without {missed} applied to nothing"
     found = error("nothing-prepared", message, hint=f"{hint}; --verify warn lets it pass")
-    context.tell(enforce(context.placement().requested, found))
+    context.report(enforce(context.placement().requested, found))
 
 
 def launch_script(script: Script, request: Request) -> int:

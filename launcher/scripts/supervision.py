@@ -41,7 +41,7 @@ _SECONDS_FOR_AN_EVALUATION = 5  # that a stop signal lets it go on, in case it i
 
 
 class Health:
-    """Judges the weights and not the loss, which Trainer replaces when it is NaN.
+    """Tells when training has gone wrong, by the weights, since Trainer replaces a NaN loss.
 
     Call its checks on every rank. They raise on all of them together.
     """
@@ -102,7 +102,7 @@ class Health:
 
 @torch.no_grad()
 def _first_not_finite(model: nn.Module) -> str | None:
-    """The name of a trained weight whose shard on this rank holds a NaN or an infinity."""
+    """Names a trained weight whose shard on this rank holds a NaN or an infinity."""
     shards = {
         name: each.to_local() if isinstance(each, DTensor) else each
         for name, each in model.named_parameters()
@@ -141,13 +141,13 @@ def _script_names(folder: RunFolder) -> bool:
 
 
 def whole_state(model: Any, accelerator: ShardingAccelerator) -> ModelState:
-    """Every weight of the prepared model, or of a copy of it, whether it is trained or not."""
+    """Returns the state of the prepared model, or of a copy of it, with its frozen weights too."""
     aliases = {name: first for name, first in accelerator.trained.items() if name != first}
     return ModelState(model, set(accelerator.saved_names) - aliases.keys(), aliases)
 
 
 class Supervision:
-    """For one stretch of training, on every rank."""
+    """Watches one stretch of a script's training. Use it on every rank."""
 
     def __init__(self, session: RunSession, accelerator: ShardingAccelerator) -> None:
         self.session, self._accelerator = session, accelerator
@@ -215,7 +215,7 @@ class Supervision:
         return any(late)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        """What is logged for one step becomes one line."""
+        """Adds numbers to the step's line in the metrics."""
         if self._row.get("step") != step:
             self.write_row()
         numbers = {key: each for key, each in values.items() if isinstance(each, int | float)}

@@ -17,28 +17,14 @@ from transformers.trainer_utils import has_length
 from launcher.checkpoint.manager import CheckpointManager, WatchedWriter, naming_the_cause
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import all_gather_numbers, io_group, is_rank0, run_on_rank0
+from launcher.scripts import trainer_resume as resume
+from launcher.scripts import trainer_state
 from launcher.scripts.job import require_the_same_job
 from launcher.scripts.runner import ScriptContext
 from launcher.scripts.supervision import Health, Supervision
-from launcher.scripts.trainer_checkpoints import (
-    TrainerCheckpoint,
-    trainer_storage,
-)
-from launcher.scripts.trainer_resume import (
-    Start,
-    find_start,
-    find_the_best_beside,
-    load_with_new_values,
-    place_in_a_stream,
-    refuse_what_cannot_resume,
-    restore_early_stopping,
-)
-from launcher.scripts.trainer_state import (
-    drop_gathered_reference,
-    restore_reference,
-    save_reference,
-    syncs_its_reference,
-)
+from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, trainer_storage
+from launcher.scripts.trainer_resume import Start
+from launcher.scripts.trainer_state import syncs_its_reference
 from launcher.session import RunSession
 
 
@@ -75,26 +61,27 @@ def train_supervised(
 ) -> Any:
     """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
     trainer.remove_callback(UnsavedEnd)
+    named, ignore_keys = given.get("resume_from_checkpoint"), given.get("ignore_keys_for_eval")
     session, stage = context.run_in(Path(trainer.args.output_dir))
-    refuse_what_cannot_resume(trainer, resumes_there_again=context.resumes and stage > 0)
+    resume.refuse_what_cannot_resume(trainer, resumes_there_again=context.resumes and stage > 0)
     if problem := session.unshared():
         if context.resumes or context.save_minutes:
             raise LauncherError(problem)
         hint = "so a stop signal will not save, and checkpoints are not sealed"
-        context.tell((replace(problem, severity="warning", hint=hint),))
+        context.report((replace(problem, severity="warning", hint=hint),))
         health = Health(trainer.accelerator.scaler)
-        if given.get("resume_from_checkpoint"):
+        if named:
             health.go_on_from({})
         with _calling(trainer, HealthCallback(health)), health.counting_overflows():
             return train(**given)
 
-    start = find_start(context, trainer, given.get("resume_from_checkpoint"), session.folder, stage)
-    keeper = CheckpointCallback(context, session, trainer, start, given.get("ignore_keys_for_eval"))
+    start = resume.find_start(context, trainer, named, session.folder, stage)
+    callback = CheckpointCallback(context, session, trainer, start, ignore_keys)
     path = str(start.checkpoint.path) if start.checkpoint else None
-    with keeper.supervising():
+    with callback.supervising():
         result = train(**given | {"resume_from_checkpoint": path})
-    if not keeper.has_saved_the_result:
-        UnsavedEnd(context, trainer, keeper.stop_after_training)
+    if not callback.has_saved_the_result:
+        UnsavedEnd(context, trainer, callback.stop_after_training)
     return result
 
 
@@ -123,20 +110,15 @@ class HealthCallback(TrainerCallback):
 
 
 class CheckpointCallback(TrainerCallback):
-    """It comes last, so it has the last word, and seals what other callbacks have saved."""
+    """Stops, saves and records the run. It is the last callback, so it seals what others save."""
 
     run: Supervision
 
     def __init__(
-        self,
-        context: ScriptContext,
-        session: RunSession,
-        trainer: Any,
-        start: Start,
-        ignore_keys: Any,
+        self, context: ScriptContext, session: RunSession, trainer: Any, start: Start, ignored: Any
     ) -> None:
         self.context, self.session, self.trainer, self.start = context, session, trainer, start
-        self._ignore_keys = ignore_keys  # in an evaluation
+        self._ignore_keys = ignored  # the outputs that an evaluation leaves out
         self._storage = trainer_storage(Path(trainer.args.output_dir))
         self._facts = start.facts(trainer.args)
         self._saved_step = 0
@@ -174,13 +156,15 @@ class CheckpointCallback(TrainerCallback):
         place, trainer = original(*args, **kwargs), self.trainer
         is_a_stream = not has_length(trainer.train_dataset) and trainer.train_dataset is not None
         if self.start.checkpoint and is_a_stream and not trainer.args.ignore_data_skip:
-            return place_in_a_stream(self.start.checkpoint, trainer.args)
+            return resume.place_in_a_stream(self.start.checkpoint, trainer.args)
         return place
 
     def _load_optimizer(self, original: Any, checkpoint: Any) -> None:
         start = self.start
         if start.checkpoint and start.checkpoint.has_an_optimizer:
-            load_with_new_values(self.trainer, start.saved_job, start.job, original, checkpoint)
+            resume.load_with_new_values(
+                self.trainer, start.saved_job, start.job, original, checkpoint
+            )
         else:
             original(checkpoint)
 
@@ -195,18 +179,20 @@ class CheckpointCallback(TrainerCallback):
             self._evaluate_again(checkpoint, state)
 
     def _restore_the_rest(self, checkpoint: TrainerCheckpoint, state: Any) -> None:
-        has_run_out = restore_early_stopping(self.trainer.callback_handler.callbacks, checkpoint)
+        has_run_out = resume.restore_early_stopping(
+            self.trainer.callback_handler.callbacks, checkpoint
+        )
         self._has_ended = has_run_out or state.global_step >= state.max_steps
         if self._has_ended:
             then, now = self.start.saved_job, self.start.job
-            self.context.tell(tuple(require_the_same_job(then, now, state.global_step)))
+            self.context.report(tuple(require_the_same_job(then, now, state.global_step)))
         self.run.health.go_on_from(checkpoint.facts())
-        find_the_best_beside(checkpoint, state)
+        resume.find_the_best_beside(checkpoint, state)
         if syncs_its_reference(self.trainer):
-            restore_reference(self.trainer, checkpoint.path)
+            trainer_state.restore_reference(self.trainer, checkpoint.path)
 
     def _evaluate_again(self, checkpoint: TrainerCheckpoint, state: Any) -> None:
-        """A stop has cut it short, and the best model and early stopping depend on it."""
+        """Repeats an evaluation that a stop cut short, for the best model and early stopping."""
         trainer = self.trainer
         metrics = trainer._evaluate(None, self._ignore_keys)
         is_the_best = trainer._determine_best_metric(metrics=metrics, trial=None)
@@ -215,7 +201,7 @@ class CheckpointCallback(TrainerCallback):
         self._has_ended |= trainer.control.should_training_stop
 
     def _run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """From a checkpoint of its last step, Trainer would take one more."""
+        """Runs an epoch unless the run has ended, when Trainer would take one more step."""
         if self._has_ended:
             self.trainer.control.should_training_stop = True
         else:
@@ -230,7 +216,7 @@ class CheckpointCallback(TrainerCallback):
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         if syncs_its_reference(self.trainer):
-            drop_gathered_reference(self.trainer)
+            trainer_state.drop_gathered_reference(self.trainer)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if not self._is_evaluating:  # as at the start, when there is nothing new to save
@@ -278,25 +264,24 @@ class CheckpointCallback(TrainerCallback):
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """Without Trainer's pruning: ours waits until the new one is sealed."""
+        """Saves a checkpoint without Trainer's pruning. Ours waits until the new one is sealed."""
         trainer = self.trainer
         is_the_end = trainer.control.should_training_stop and self.context.resumes
         weights_only = trainer.args.save_only_model and not (self._is_due or is_the_end)
         self._is_evaluating = False
         self.run.write_row()
         run_on_rank0(self._current().begin)
+        writer = partial(WatchedWriter, watchdog=self.run.watchdog)
         with (
             self.run.watchdog.io_in_progress(),
             naming_the_cause(self._current()),
-            patch.object(
-                dcp, "FileSystemWriter", partial(WatchedWriter, watchdog=self.run.watchdog)
-            ),
+            patch.object(dcp, "FileSystemWriter", writer),
             patch.object(trainer_module, "rotate_checkpoints", lambda *_, **__: None),
             patch.object(trainer.args, "save_only_model", weights_only),
         ):
             original(*args, **kwargs)
             if syncs_its_reference(trainer) and not weights_only:
-                save_reference(trainer, self._current().path)
+                trainer_state.save_reference(trainer, self._current().path)
             dist.barrier(io_group())  # a callback on rank 0 may copy or upload it next
         if not trainer.control.should_save:  # a script's own call, with no `on_save` to come
             self._seal()

@@ -15,11 +15,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 
 from launcher.distributed.utils import broadcast_object, io_group
-from launcher.runs.checkpoints import (
-    MANIFEST,
-    Checkpoint,
-    CheckpointStorage,
-)
+from launcher.runs.checkpoints import MANIFEST, Checkpoint, CheckpointStorage
 from launcher.runs.files import sync
 
 STATE = "trainer_state.json"
@@ -44,19 +40,19 @@ class TrainerCheckpoint(Checkpoint):
 
     @property
     def is_sealed(self) -> bool:
-        """Else stock Trainer wrote it."""
+        """Whether the checkpoint has our manifest. Stock Trainer writes none."""
         return (self.path / MANIFEST).exists()
 
     @property
     def is_unfinished(self) -> bool:
-        """The mark names its folder, so a copy that a callback has made does not count."""
+        """Whether its save was cut short. The mark names its folder, so a copy does not count."""
         with suppress(FileNotFoundError):
             return (self.path / _UNFINISHED).read_bytes() in (b"", bytes(self.path.resolve()))
         return not any(self.path.glob("*"))
 
     @property
     def is_weights_only(self) -> bool:
-        """On purpose, as under `save_only_model`."""
+        """Whether it was meant to hold the weights alone, as under `save_only_model`."""
         return bool(self.facts().get("weights_only"))
 
     @property
@@ -65,11 +61,11 @@ class TrainerCheckpoint(Checkpoint):
 
     @property
     def random_states(self) -> int:
-        """Each rank writes its own, and stock Trainer waits for none of them."""
+        """The number of ranks that have written their random state. Stock Trainer waits for none."""
         return len(list(self.path.glob(_RANDOM_STATE)))
 
     def facts(self) -> dict[str, Any]:
-        """What its manifest says, or nothing if it has none that can be read."""
+        """Returns its manifest, or nothing if it has none that can be read."""
         with suppress(OSError, ValueError):
             return self.manifest()
         return {}
@@ -91,7 +87,7 @@ class TrainerCheckpoint(Checkpoint):
         return any(path for pattern in _NEEDED[what] for path in self.path.glob(pattern))
 
     def begin(self) -> None:
-        """On rank 0. It replaces an earlier one of its step, but not what a callback put there."""
+        """Marks it as unfinished, on rank 0. It replaces an earlier save, not a callback's files."""
         if (self.path / STATE).exists():
             self.make_way()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -109,7 +105,7 @@ class TrainerCheckpoint(Checkpoint):
         sync(self.path)
 
     def _cut_short(self, share: int, shares: int) -> Iterator[str]:
-        """Without checksums, each format's own table of contents must serve."""
+        """Yields the files that are cut short, judged by each format's own table of contents."""
         for path in sorted(self.path.rglob("*"))[share::shares]:
             try:
                 _read_contents(path)
@@ -127,9 +123,10 @@ def _read_contents(path: Path) -> None:
     elif path.suffix in (".pt", ".pth", ".bin"):
         ZipFile(path).close()
     elif path.suffix == ".json":
-        said = json.loads(path.read_bytes())
-        for name in set(said["weight_map"].values()) if path.name.endswith(".index.json") else ():
-            (path.parent / name).stat()
+        content = json.loads(path.read_bytes())
+        if path.name.endswith(".index.json"):
+            for name in set(content["weight_map"].values()):
+                (path.parent / name).stat()
     elif path.name == ".metadata":
         for piece in dcp.FileSystemReader(path.parent).read_metadata().storage_data.values():
             if (path.parent / piece.relative_path).stat().st_size < piece.offset + piece.length:

@@ -1,4 +1,4 @@
-"""Under `launcher run`, Trainer says what the script gave it, and none of its own defaults."""
+"""Under `launcher run`, Trainer's arguments become settings, and its own defaults do not."""
 
 import argparse
 import inspect
@@ -21,15 +21,9 @@ from launcher.diagnostics import LauncherError, Origin, Source, note
 from launcher.parallel.accelerator import keeping_accelerates_state
 from launcher.parallel.parallelize import reshard
 from launcher.parallel.plugin import export_variables
+from launcher.scripts import trainer_state
 from launcher.scripts.accelerate_hooks import read_parallelism, script_layer
 from launcher.scripts.runner import ScriptContext
-from launcher.scripts.trainer_state import (
-    load_from_checkpoint,
-    load_model,
-    load_optimizer,
-    save_model,
-    save_optimizer,
-)
 
 _FIELDS = (
     *("fsdp", "fsdp_config", "bf16", "fp16", "use_cpu", "deepspeed", "parallelism_config"),
@@ -39,7 +33,7 @@ _UNTYPED = object()
 
 # By the id of a TrainingArguments, which is unhashable, and is pickled with its attributes.
 _passed: dict[int, dict[str, Any]] = {}
-_read: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # what it said; what we left in it
+_read: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # its arguments, and what we left
 _untyped: set[str] = set()  # while HfArgumentParser runs: fields that it fills with defaults
 
 
@@ -51,12 +45,12 @@ def hook_arguments(context: ScriptContext, module: Any) -> None:
         return arguments
 
     def apply_settings(original: Any, arguments: Any, *_: Any) -> None:
-        said = _passed.pop(id(arguments), {})
+        given = _passed.pop(id(arguments), {})
         # No library sets these, so they count even when a subclass sets them on the way here.
-        said |= {
-            name: value for name in ("fsdp", "fsdp_config") if (value := getattr(arguments, name))
-        }
-        context.hear("trainer", _layer(said))
+        for name in ("fsdp", "fsdp_config"):
+            if value := getattr(arguments, name):
+                given[name] = value
+        context.set_layer("trainer", _layer(given))
         placement = context.placement()
         settings = placement.settings
         arguments.bf16, arguments.fp16 = (settings.mixed_precision == p for p in ("bf16", "fp16"))
@@ -69,22 +63,20 @@ def hook_arguments(context: ScriptContext, module: Any) -> None:
             original()
         if settings.use_fsdp:
             arguments.fsdp, arguments.fsdp_config = True, _fsdp_config(settings)
-        _read[id(arguments)] = said, {name: getattr(arguments, name) for name in _FIELDS}
+        _read[id(arguments)] = given, {name: getattr(arguments, name) for name in _FIELDS}
 
     module.TrainingArguments.__new__ = staticmethod(note_arguments)
     wrap_function_wrapper(module.TrainingArguments, "__post_init__", apply_settings)
 
 
 def _own_defaults(cls: type) -> dict[str, Any]:
-    """Defaults in the script's own subclass are its word; those in a library's are not."""
+    """Returns the defaults of the script's own subclasses, which count as settings."""
     libraries = Path(sysconfig.get_path("purelib"))
     defaults: dict[str, Any] = {}
     for each in reversed(cls.__mro__[:-1]):
         file = Path(getattr(inspect.getmodule(each), "__file__", None) or "")
-        is_library = file.is_relative_to(libraries) or each.__module__.startswith(
-            ("transformers.", "trl.")
-        )
-        if not is_library:
+        is_upstream = each.__module__.startswith(("transformers.", "trl."))
+        if not (is_upstream or file.is_relative_to(libraries)):
             defaults |= {name: vars(each)[name] for name in _FIELDS if name in vars(each)}
     return defaults
 
@@ -96,40 +88,42 @@ def _leave_checkpointing_to_fsdp(arguments: Any) -> None:
 
 
 def _unfuse_adamw(context: ScriptContext, arguments: Any) -> None:
-    """FSDP1's loss scaler and the fused kernel disagree on the shape of the overflow flag."""
+    """Replaces fused AdamW, which disagrees with FSDP1's loss scaler on the overflow flag."""
     if arguments.optim == "adamw_torch_fused":
         arguments.optim = type(arguments.optim)("adamw_torch")
         message = "optim: adamw_torch stands in for adamw_torch_fused, which fails in fp16 on FSDP1"
-        context.tell((note("set-aside", message),))
+        context.report((note("set-aside", message),))
 
 
 def _fsdp_config(settings: Settings) -> dict[str, Any]:
-    """Trainer reads the XLA keys. The others are for a script that looks."""
+    """Returns an `fsdp_config` with the XLA key that Trainer reads, and two for scripts to read."""
     strategy = settings.fsdp_sharding_strategy.value
     return {"version": settings.fsdp_version, "sharding_strategy": strategy, "xla": False}
 
 
-def _layer(said: Mapping[str, Any]) -> Layer:
+def _layer(given: Mapping[str, Any]) -> Layer:
     layer = script_layer()
 
     def origin(name: str) -> Origin:
         return Origin(Source.SCRIPT, f"TrainingArguments.{name}")
 
-    read_fsdp_string(layer, said.get("fsdp"), origin("fsdp"))
-    if config := said.get("fsdp_config"):
+    read_fsdp_string(layer, given.get("fsdp"), origin("fsdp"))
+    if config := given.get("fsdp_config"):
         read_fsdp_config(layer, _config_items(layer, config), origin("fsdp_config"))
     for name in ("bf16", "fp16"):
-        layer.read(name, said.get(name), origin(name))
-    layer.read("hang_timeout", said.get("ddp_timeout"), origin("ddp_timeout"))
-    layer.read("use_cpu", said.get("use_cpu"), origin("use_cpu"))
-    layer.read("dynamo_backend", said.get("torch_compile_backend"), origin("torch_compile_backend"))
-    layer.read("dynamo_mode", said.get("torch_compile_mode"), origin("torch_compile_mode"))
-    if "torch_compile" in said or said.get("torch_compile_mode"):
-        compiles = said.get("torch_compile") or said.get("torch_compile_mode")
+        layer.read(name, given.get(name), origin(name))
+    layer.read("hang_timeout", given.get("ddp_timeout"), origin("ddp_timeout"))
+    layer.read("use_cpu", given.get("use_cpu"), origin("use_cpu"))
+    layer.read(
+        "dynamo_backend", given.get("torch_compile_backend"), origin("torch_compile_backend")
+    )
+    layer.read("dynamo_mode", given.get("torch_compile_mode"), origin("torch_compile_mode"))
+    if "torch_compile" in given or given.get("torch_compile_mode"):
+        compiles = given.get("torch_compile") or given.get("torch_compile_mode")
         layer.imply("dynamo_backend", "inductor" if compiles else "no", origin("torch_compile"))
-    if said.get("parallelism_config"):
-        read_parallelism(layer, said["parallelism_config"])
-    if said.get("deepspeed"):
+    if given.get("parallelism_config"):
+        read_parallelism(layer, given["parallelism_config"])
+    if given.get("deepspeed"):
         hint = "remove it, or start the script without `launcher run`"
         layer.refuse("unsupported", "deepspeed is not supported", origin("deepspeed"), hint=hint)
     return layer
@@ -147,7 +141,7 @@ def _config_items(layer: Layer, config: Any) -> Mapping[str, Any]:
 
 
 def hook_parser(_: ScriptContext, module: Any) -> None:
-    """HfArgumentParser passes every default as if it had been typed."""
+    """Notes which flags were not typed, since HfArgumentParser passes on every default."""
 
     def note_untyped(original: Any, parser: Any, args: Any, kwargs: Any) -> Any:
         parsed = original(*args, **kwargs)
@@ -178,9 +172,10 @@ def hook_trainer(context: ScriptContext, module: Any) -> None:
 
     def keep_defaults_out(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         if id(trainer.args) in _read:
-            said, left = _read[id(trainer.args)]
+            given, left = _read[id(trainer.args)]
             now = {name: getattr(trainer.args, name) for name in _FIELDS}
-            context.hear("trainer", _layer(said | {k: v for k, v in now.items() if v != left[k]}))
+            changed = {name: value for name, value in now.items() if value != left[name]}
+            context.set_layer("trainer", _layer(given | changed))
         settings = context.placement().settings
         _refuse_model_parallelism(settings)
         if settings.fsdp_activation_checkpointing:
@@ -201,12 +196,10 @@ def hook_trainer(context: ScriptContext, module: Any) -> None:
         plugin.auto_wrap_policy = policy
 
     def always_write_weights(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
-        """Trainer writes none under SHARDED_STATE_DICT. Its checkpoints hold the shards."""
+        """Saves whole weights under SHARDED_STATE_DICT too, where Trainer would write none."""
         plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-        is_checkpoint = (
-            inspect.signature(original).bind(*args, **kwargs).arguments.get("_internal_call")
-        )
-        if plugin is None or is_checkpoint:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if plugin is None or given.get("_internal_call"):  # which saves a checkpoint
             original(*args, **kwargs)
             return
         with patch.object(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT):
@@ -225,11 +218,13 @@ def hook_trainer(context: ScriptContext, module: Any) -> None:
             return original(*args, **kwargs)
         return train_supervised(context, trainer, original, given)
 
-    wrap_function_wrapper(module, "save_fsdp_model", save_model)
-    wrap_function_wrapper(module, "load_fsdp_model", load_model)
-    wrap_function_wrapper(module, "save_fsdp_optimizer", save_optimizer)
-    wrap_function_wrapper(module, "load_fsdp_optimizer", load_optimizer)
-    wrap_function_wrapper(module.Trainer, "_load_from_checkpoint", load_from_checkpoint)
+    wrap_function_wrapper(module, "save_fsdp_model", trainer_state.save_model)
+    wrap_function_wrapper(module, "load_fsdp_model", trainer_state.load_model)
+    wrap_function_wrapper(module, "save_fsdp_optimizer", trainer_state.save_optimizer)
+    wrap_function_wrapper(module, "load_fsdp_optimizer", trainer_state.load_optimizer)
+    wrap_function_wrapper(
+        module.Trainer, "_load_from_checkpoint", trainer_state.load_from_checkpoint
+    )
     wrap_function_wrapper(module.Trainer, "train", supervise)
     wrap_function_wrapper(module.Trainer, "create_accelerator_and_postprocess", introduce)
     wrap_function_wrapper(module.Trainer, "_build_accelerator_args", keep_defaults_out)
@@ -238,7 +233,11 @@ def hook_trainer(context: ScriptContext, module: Any) -> None:
 
 
 def _refuse_model_parallelism(settings: Settings) -> None:
-    """accelerate cannot split transformers' layers, and drops the mask of a row that it splits."""
-    for key in (key for key in MODEL_PARALLEL_SIZES if getattr(settings, key) > 1):
-        message = f"Trainer cannot train rightly with {key}: {getattr(settings, key)}"
-        raise LauncherError.of("cannot-work", message, settings.origin(key), hint=f"pass --{key} 1")
+    """Refuses tensor and context parallelism, which accelerate cannot give Trainer rightly.
+
+    It cannot split transformers' layers, and drops the mask of a row that it splits.
+    """
+    for key in MODEL_PARALLEL_SIZES:
+        if (size := getattr(settings, key)) > 1:
+            message, hint = f"Trainer cannot train rightly with {key}: {size}", f"pass --{key} 1"
+            raise LauncherError.of("cannot-work", message, settings.origin(key), hint=hint)

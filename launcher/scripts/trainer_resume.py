@@ -18,15 +18,9 @@ from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import RunRecord
+from launcher.scripts import job as jobs
 from launcher.scripts.earlier_run import EarlierRun
-from launcher.scripts.job import (
-    JobDescription,
-    another_model_or_data,
-    describe,
-    describe_data,
-    model_source,
-    plain,
-)
+from launcher.scripts.job import JobDescription, plain
 from launcher.scripts.runner import ScriptContext
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, trainer_storage
 from launcher.scripts.trainer_state import REFERENCE, syncs_its_reference
@@ -58,15 +52,13 @@ _START_OVER = "move the checkpoints away, or leave out --resume, to start over"
 
 def job_of(trainer: Any, output_dir: Path) -> JobDescription:
     names = [each.name for each in fields(trainer.args)]
-    job = describe(trainer.model, output_dir, [*names, *(f"no_{name}" for name in names)])
-    return job | {
-        "data": describe_data(trainer.train_dataset),
-        "arguments": _arguments(trainer.args),
-    }
+    job = jobs.describe(trainer.model, output_dir, [*names, *(f"no_{name}" for name in names)])
+    data = jobs.describe_data(trainer.train_dataset)
+    return job | {"data": data, "arguments": _arguments(trainer.args)}
 
 
 def saved_job(checkpoint: TrainerCheckpoint) -> JobDescription:
-    """Stock Trainer and earlier releases kept only the arguments, or only the learning rate."""
+    """Returns the checkpoint's job. Without a record of it, only the arguments are known."""
     manifest = checkpoint.facts()
     if "job" in manifest:
         return manifest["job"]
@@ -83,7 +75,7 @@ def load_with_new_values(
     load: Callable[[Any], None],
     checkpoint: Any,
 ) -> None:
-    """Trainer's `load` takes the hyperparameters from the checkpoint, whatever the script says."""
+    """Loads the optimizer, and applies the script's hyperparameters over the checkpoint's."""
     before, after = then["arguments"], now["arguments"]
     changed = {key for key in before.keys() & after.keys() if before[key] != after[key]}
     if "optim" in changed:
@@ -106,13 +98,13 @@ def load_with_new_values(
 
 
 def _set_learning_rates(scheduler: Any, groups: list[Any], rates: list[float]) -> None:
-    """Only a schedule that is a function of the step can be scaled. Most of Trainer's are."""
+    """Scales a schedule to new rates. It must be a function of the step, as most of Trainer's are."""
     if not isinstance(scheduler, LambdaLR):
         raise _cannot_change(scheduler, scheduler.base_lrs[0], rates[0])
     scheduler.base_lrs = list(rates)
     for group, rate, factor in zip(groups, rates, scheduler.lr_lambdas, strict=True):
         group |= {"initial_lr": rate, "lr": rate * factor(scheduler.last_epoch)}
-    scheduler._last_lr = [group["lr"] for group in groups]  # Trainer logs this one
+    scheduler.get_last_lr()[:] = [group["lr"] for group in groups]  # Trainer logs this list
 
 
 def _cannot_change(scheduler: Any, then: float, now: float) -> LauncherError:
@@ -129,7 +121,7 @@ def _arguments(args: Any) -> dict[str, Any]:
 
 
 def choose(output_dir: Path, named: Any, record: RunRecord, stage: int) -> ResumePoint:
-    """`named` is the script's word: a path, True for the newest, or nothing under --resume."""
+    """Chooses the checkpoint. `named` is a path, True for the newest, or None under --resume."""
     listed = broadcast_object(trainer_storage(output_dir).list())
     superseded = set(record.superseded_checkpoints)
     finished = [each for each in listed if not each.is_unfinished]
@@ -157,7 +149,7 @@ def choose(output_dir: Path, named: Any, record: RunRecord, stage: int) -> Resum
 
 
 def _the_named(checkpoint: TrainerCheckpoint) -> ResumePoint:
-    """The script may want the weights alone, so only real damage is refused."""
+    """Takes a checkpoint that the script names. It may want only weights, so gaps only warn."""
     if damage := broadcast_object(_real_damage(checkpoint) if is_rank0() else None):
         message = f"cannot go on from {checkpoint.path}: {damage}"
         raise LauncherError.of("damaged-checkpoint", message)
@@ -203,7 +195,7 @@ class GlobalBatch:
 def keep_the_batch(
     checkpoint: TrainerCheckpoint, args: Any, now: GlobalBatch, *, is_named: bool
 ) -> tuple[GlobalBatch, list[Diagnostic]]:
-    """Changes the accumulation in `args`. Trainer finds its place in the data by that batch."""
+    """Changes the accumulation in `args` to keep the global batch, by which Trainer skips data."""
     then = broadcast_object(_saved_batch(checkpoint, args, now))
     if then is None:
         message = f"{checkpoint.path} is from another rank count, and does not tell its batch"
@@ -216,17 +208,14 @@ def keep_the_batch(
         message = f"{was}, and the script now asks for {now.rows}, so Trainer will lose its place"
         found = warning("batch-changed", message, hint="keep the batch, or rows repeat or drop out")
         return now, [unless_named(found, is_named)]
-    passes, rest = divmod(then.rows, now.ranks * args.per_device_train_batch_size)
+    accumulation, rest = divmod(then.rows, now.ranks * args.per_device_train_batch_size)
     # Trainers that generate have derived more from the accumulation already.
     if rest or hasattr(args, "generation_batch_size"):
         message = f"{was}, and on {counted(now.ranks, 'rank')} the script would take {now.rows}"
-        hint = (
-            "make per_device_train_batch_size x gradient_accumulation_steps x ranks "
-            f"equal {then.rows}"
-        )
-        raise LauncherError.of("batch-differs", message, hint=hint)
-    change = f"gradient_accumulation_steps: {args.gradient_accumulation_steps} -> {passes}"
-    args.gradient_accumulation_steps = passes
+        product = "per_device_train_batch_size x gradient_accumulation_steps x ranks"
+        raise LauncherError.of("batch-differs", message, hint=f"make {product} equal {then.rows}")
+    change = f"gradient_accumulation_steps: {args.gradient_accumulation_steps} -> {accumulation}"
+    args.gradient_accumulation_steps = accumulation
     return replace(now, rows=then.rows), [note("batch-kept", f"{was}, so {change}")]
 
 
@@ -248,7 +237,7 @@ def _saved_batch(checkpoint: TrainerCheckpoint, args: Any, now: GlobalBatch) -> 
 
 
 def caveats(trainer: Any, checkpoint: TrainerCheckpoint) -> Iterator[Diagnostic]:
-    """Where going on from it is not what the script says, or not the unbroken run."""
+    """Yields a warning for each way in which resuming will differ from the unbroken run."""
     args = trainer.args
     if syncs_its_reference(trainer) and not (checkpoint.path / REFERENCE).exists():
         message = f"sync_ref_model: {checkpoint.path} has no reference model, so it starts anew"
@@ -271,18 +260,18 @@ def refuse_what_cannot_resume(trainer: Any, *, resumes_there_again: bool) -> Non
 
 
 def place_in_a_stream(checkpoint: TrainerCheckpoint, args: Any) -> tuple[int, int]:
-    """The passes over a stream that are over, and the micro-batches of the one under way.
+    """Returns the finished epochs of a stream, and the micro-batches of the one under way.
 
-    Trainer would skip all steps in the first pass. Its `epoch` counts a pass as `max_steps` long.
+    Trainer would skip all steps in the first epoch. It counts an epoch as `max_steps` long.
     """
     state = checkpoint.state()
-    passes = max(math.ceil(state["epoch"]) - 1, 0)
-    steps = math.ceil(round((state["epoch"] - passes) * state["max_steps"], 4))
-    return passes, steps * args.gradient_accumulation_steps
+    epochs = max(math.ceil(state["epoch"]) - 1, 0)
+    steps = math.ceil(round((state["epoch"] - epochs) * state["max_steps"], 4))
+    return epochs, steps * args.gradient_accumulation_steps
 
 
 def find_the_best_beside(checkpoint: TrainerCheckpoint, state: Any) -> None:
-    """Trainer keeps its path, which leads nowhere or to another run once the folder has moved."""
+    """Points Trainer at the best checkpoint beside this one, since the folder may have moved."""
     if best := checkpoint.state().get("best_model_checkpoint"):
         beside = checkpoint.path.with_name(Path(best).name)
         if beside.is_dir():
@@ -290,7 +279,7 @@ def find_the_best_beside(checkpoint: TrainerCheckpoint, state: Any) -> None:
 
 
 def restore_early_stopping(callbacks: list[Any], checkpoint: TrainerCheckpoint) -> bool:
-    """Trainer would start its count anew. Returns whether that has ended the run already."""
+    """Restores early stopping's count, and returns whether that has ended the run already."""
     saved = checkpoint.state().get("stateful_callbacks") or {}
     has_ended = False
     for each in callbacks:
@@ -303,6 +292,8 @@ def restore_early_stopping(callbacks: list[Any], checkpoint: TrainerCheckpoint) 
 
 @dataclass(frozen=True)
 class Start:
+    """Where a call of `Trainer.train` starts, and what must make way for it."""
+
     choice: ResumePoint
     earlier: EarlierRun
     stage: int  # how often the script has trained in this folder before
@@ -315,12 +306,12 @@ class Start:
     is_another_run: bool = False  # than the one that the folder holds
 
     def facts(self, args: Any) -> dict[str, Any]:
-        """What each manifest says of the run."""
+        """Returns what each checkpoint's manifest says of the run."""
         batch, rate = asdict(self.batch), args.learning_rate
         return {"stage": self.stage, "batch": batch, "learning_rate": rate, "job": self.job}
 
     def clear_the_way(self) -> None:
-        """Call it on rank 0 once nothing more can be refused."""
+        """Moves aside what the run would write over. Call it on rank 0, after the last refusal."""
         output_dir = self.earlier.output_dir
         for damaged in self.choice.damaged:
             damaged.set_aside()
@@ -357,19 +348,23 @@ def find_start(
     output_dir = output_dir.resolve()
     job = broadcast_object(job_of(trainer, output_dir) if is_rank0() else {})
     batch = GlobalBatch.of(trainer.args, trainer.accelerator.settings.data_ranks)
-    earlier = EarlierRun(output_dir, folder, model_source(trainer.model), context.started)
+    earlier = EarlierRun(output_dir, folder, jobs.model_source(trainer.model), context.started)
     start = Start(choice, earlier, stage, _with(job, batch), batch, origin=origin)
     # A resume that finds no checkpoint here only takes the steps again that a failure has lost.
     has_a_result = broadcast_object(bool(earlier.model_files()))
     is_a_retry = resumes and record.status not in (None, "succeeded") and not has_a_result
     if choice.checkpoint is None:
         if resumes:
-            context.tell((note("resume", "there is no checkpoint yet, so the run starts afresh"),))
+            context.report(
+                (note("resume", "there is no checkpoint yet, so the run starts afresh"),)
+            )
         return replace(start, is_another_run=stage == 0 and not is_a_retry)
 
     checkpoint = TrainerCheckpoint(choice.checkpoint.path)
-    start, said = _going_on_from(checkpoint, start, trainer, is_named=is_named)
-    context.tell((*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *said))
+    start, remarks = _going_on_from(checkpoint, start, trainer, is_named=is_named)
+    context.report(
+        (*choice.remarks, note("resume", f"continuing from {checkpoint.path}"), *remarks)
+    )
     branch = record.branched_from
     is_from_elsewhere = checkpoint.path.parent.resolve() != output_dir
     has_checkpoints = broadcast_object(bool(trainer_storage(output_dir).list()))
@@ -385,14 +380,14 @@ def _going_on_from(
         now.pop("model", None)
     if "model" in then and "model" not in now:  # it is loaded from the run, which keeps its start
         now["model"] = then["model"]
-    said = []
-    if found := another_model_or_data(checkpoint.path, then, now):
-        said.append(unless_named(found, is_named))
+    warnings = []
+    if found := jobs.another_model_or_data(checkpoint.path, then, now):
+        warnings.append(unless_named(found, is_named))
     batch, remarks = keep_the_batch(checkpoint, trainer.args, start.batch, is_named=is_named)
     start = replace(
         start, checkpoint=checkpoint, saved_job=then, job=_with(now, batch), batch=batch
     )
-    return start, [*said, *remarks, *caveats(trainer, checkpoint)]
+    return start, [*warnings, *remarks, *caveats(trainer, checkpoint)]
 
 
 def _with(job: JobDescription, batch: GlobalBatch) -> JobDescription:

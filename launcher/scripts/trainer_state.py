@@ -41,7 +41,7 @@ class _Stored:
     fill: Callable[[dict[str, Any]], dict[str, Any]]  # of entries by those keys
 
     def keys_for(self, names: Iterable[str], model: Any) -> dict[str, str]:
-        """The key of each of the model's names that is here. peft drops the adapter's name."""
+        """Maps each of the model's names that is stored to its key. peft drops the adapter's name."""
         if not hasattr(model, "peft_config"):
             return {name: name for name in names if name in self.keys}
         adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(_adapter_of(model))}(?=\.|$)")
@@ -110,7 +110,7 @@ def load_model(original: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 
 def as_saved(plugin: Any, *, sharded: bool) -> Any:
-    """For accelerate's loaders."""
+    """Sets the plugin's state dict type to the checkpoint's for a while, for accelerate's loaders."""
     other = copy(plugin)
     other.state_dict_config = other.optim_state_dict_config = None
     other.set_state_dict_type("SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT")
@@ -119,7 +119,7 @@ def as_saved(plugin: Any, *, sharded: bool) -> Any:
 
 
 def _adapter_of(model: Any) -> str:
-    """A method where transformers itself holds the adapter."""
+    """Names the active adapter. peft has a property for it, and transformers a method."""
     active = model.active_adapters
     return (active() if callable(active) else active)[0]
 
@@ -165,7 +165,7 @@ def _fill(read: Callable[[str], Any], entries: dict[str, Any]) -> dict[str, Any]
 
 
 def _converted(model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """transformers saves some models under other names, and only it can undo that."""
+    """Loads weights that transformers has saved under other names, which only it can undo."""
     loader: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         return loader.from_pretrained(folder, dtype=torch.float32).state_dict()
@@ -229,7 +229,7 @@ def _fill_from_whole(saved: dict[str, Any], entries: dict[str, Any]) -> dict[str
 
 
 def _read_whole(folder: Path, model: Any, optimizer: Any) -> tuple[dict[str, Any], list[Any]]:
-    """Its state by name, and its groups. Each rank reads only its own rows of the file."""
+    """Returns an optimizer's state by name, and its groups. Each rank reads only its own rows."""
     path = folder / (_WHOLE_OPTIMIZER if (folder / _WHOLE_OPTIMIZER).exists() else _PLAIN_OPTIMIZER)
     saved = torch.load(path, "cpu", weights_only=True, mmap=True)
     state, groups = saved["state"], saved["param_groups"]
@@ -249,7 +249,7 @@ def _names_in_order(model: Any, optimizer: Any) -> list[str]:
 
 
 def _is_torchs(optimizer: Any) -> bool:
-    """Another's state may have shapes of its own."""
+    """Whether the optimizer is one of torch's. Another's state may have shapes of its own."""
     classes = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
     return any(each.__module__.startswith("torch.optim") for each in classes)
 
@@ -260,7 +260,7 @@ def syncs_its_reference(trainer: Any) -> bool:
 
 
 def drop_gathered_reference(trainer: Any) -> None:
-    """With no backward pass to free them, FSDP keeps gathered copies of its root's weights.
+    """Frees the gathered weights that FSDP keeps for a reference model's backward pass.
 
     TRL moves only the shards. FSDP2 would then crash, and FSDP1 go on with the stale copies.
     """

@@ -105,7 +105,7 @@ for name, (flags, code) in json.loads(Path(cases_file).read_text()).items():
     runner.current.request = replace(
         gather_request(args.profile, [args.settings_layer()]), gpus=runner.current.request.gpus
     )
-    runner.current.said.clear()
+    runner.current.layers.clear()
     runner.current.plugin_objects = {}
     try:
         results[name] = eval(code)
