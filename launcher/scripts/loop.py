@@ -22,9 +22,9 @@ from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.runs.checkpoints import DESCRIPTION, Checkpoint
 from launcher.scripts import job as jobs
 from launcher.scripts import runner
-from launcher.scripts.earlier_run import EarlierRun
+from launcher.scripts.folder import EarlierRun, script_session
 from launcher.scripts.job import JobDescription, plain
-from launcher.scripts.supervision import Supervision, script_session, whole_state
+from launcher.scripts.supervision import Supervision, whole_state
 
 _REST = "rest.pt"
 _HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")

@@ -28,6 +28,7 @@ from launcher.parallel.verify import enforce
 from launcher.process import Interruptions
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
+from launcher.scripts.folder import ScriptFolder, script_session
 from launcher.session import RunSession
 
 # Installed only once the script imports these, so that variables it sets first still count.
@@ -62,8 +63,6 @@ class ScriptContext:
 
     def run_in(self, output_dir: Path) -> tuple[RunSession, int]:
         """Returns the session of that folder, and how often the script has trained in it before."""
-        from launcher.scripts.supervision import script_session  # it imports accelerate
-
         path = output_dir.resolve()
         if path in self.runs:
             session, stage = self.runs[path]
@@ -164,7 +163,7 @@ def launch_script(script: Script, request: Request) -> int:
 
 
 def _folder(pointer: Path) -> RunFolder:
-    return RunFolder(Path(pointer.read_text(encoding="utf-8")) if pointer.exists() else pointer)
+    return ScriptFolder(Path(pointer.read_text(encoding="utf-8")) if pointer.exists() else pointer)
 
 
 def _run_rank(script: Script, request: Request, pointer: Path) -> int:

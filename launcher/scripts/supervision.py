@@ -1,12 +1,10 @@
 """Watching a script's training: its metrics, stop signals, and weights that are not finite."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -17,19 +15,17 @@ from torch.distributed.tensor import DTensor
 
 from launcher import terminal
 from launcher.checkpoint.stateful import ModelState
-from launcher.diagnostics import LauncherError, RunError, warning
+from launcher.diagnostics import RunError, warning
 from launcher.distributed.device import peak_memory
 from launcher.distributed.utils import (
     all_gather_numbers,
     all_gather_object,
-    broadcast_object,
     is_rank0,
 )
 from launcher.distributed.watchdog import Watchdog
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.units import plain_name
 from launcher.runs.files import append_line
-from launcher.runs.folder import RunFolder
 from launcher.runs.record import SCRIPT_TASK
 from launcher.session import RunSession
 
@@ -113,31 +109,6 @@ def _first_not_finite(model: nn.Module) -> str | None:
         return None
     spoilt = (name for name, each in shards.items() if not each.isfinite().all())
     return next(map(plain_name, spoilt), None)
-
-
-def script_session(output_dir: Path, *options: Any) -> RunSession:
-    """Returns the session of a script that trains in `output_dir`. Call it on every rank."""
-    return RunSession(broadcast_object(_beside_the_scripts_files(output_dir)), *options)
-
-
-def _beside_the_scripts_files(output_dir: Path) -> RunFolder:
-    """One that has a run.json or metrics.jsonl of its own keeps it."""
-    own, aside = RunFolder(output_dir), RunFolder(output_dir / "launcher")
-    with suppress(LauncherError):
-        task = own.record().task
-        is_taken = task or own.metrics_path.exists() or _script_names(own)
-        is_free = not (is_taken or aside.record_path.exists())
-        if task == SCRIPT_TASK or is_free:
-            return own
-    return aside
-
-
-def _script_names(folder: RunFolder) -> bool:
-    """It may make such a file only once it trains."""
-    with suppress(OSError):
-        text = Path(sys.argv[0]).read_bytes()
-        return any(path.name.encode() in text for path in (folder.record_path, folder.metrics_path))
-    return False
 
 
 def whole_state(model: Any, accelerator: ShardingAccelerator) -> ModelState:

@@ -19,7 +19,7 @@ from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import RunRecord
 from launcher.scripts import job as jobs
-from launcher.scripts.earlier_run import EarlierRun
+from launcher.scripts.folder import EarlierRun
 from launcher.scripts.job import JobDescription, plain
 from launcher.scripts.runner import ScriptContext
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, trainer_storage

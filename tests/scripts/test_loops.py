@@ -21,8 +21,9 @@ from transformers import AutoModelForCausalLM
 import launcher
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
+from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
-from launcher.scripts.earlier_run import EarlierRun
+from launcher.scripts.folder import EarlierRun, script_session
 from launcher.scripts.job import (
     another_model_or_data,
     describe,
@@ -243,3 +244,22 @@ def test_data_is_known_by_its_rows(kind):
     assert not objection(then, {"data": describe_data(kind(rows))})
     assert "digest" in objection(then, {"data": describe_data(kind(rows[::-1]))})
     assert "rows: 2000 -> 1999" in objection(then, {"data": describe_data(kind(rows[1:]))})
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "run.json"])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_our_files_give_way_once_the_script_writes_one_so_named(tmp_path, name, is_replaced):
+    folder = script_session(tmp_path).folder
+    folder.update_record(task="run")
+    append_line(folder.metrics_path, {"step": 1})
+    assert (tmp_path / name).read_text() and files(tmp_path) == {"run.json", "metrics.jsonl"}
+    write(tmp_path, "checkpoints/step-1/manifest.json")
+    with (tmp_path / ("draft" if is_replaced else name)).open("a") as file:
+        file.write("the script's own")
+    if is_replaced:
+        (tmp_path / "draft").replace(tmp_path / name)
+    append_line(folder.metrics_path, {"step": 2})
+    assert (tmp_path / name).read_text() == "the script's own"
+    resumed = script_session(tmp_path).folder
+    assert resumed.path == tmp_path / "launcher" and resumed.record().task == "run"
+    assert metrics(resumed.path, "step") == [1, 2] and len(resumed.storage.list()) == 1

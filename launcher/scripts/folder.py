@@ -1,17 +1,27 @@
-"""Moving an earlier run of a script to `branches/N`, before a new start would write over it."""
+"""A script's run folder, which gives way to the script's own files, and keeps earlier runs."""
 
 import os
 import shutil
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from launcher import terminal
-from launcher.diagnostics import note
+from launcher.diagnostics import LauncherError, note
+from launcher.distributed.utils import broadcast_object, is_rank0
+from launcher.runs.checkpoints import MANIFEST
 from launcher.runs.files import sync, sync_tree
 from launcher.runs.folder import RunFolder
+from launcher.runs.record import SCRIPT_TASK
+from launcher.session import RunSession
 
 # transformers finds a model by these. Left behind, they would pass for the new run's result.
 _MODEL_FILES = (
@@ -20,6 +30,72 @@ _MODEL_FILES = (
 )
 # A model's config is written shortly before its weights, and a file server has its own clock.
 _SECONDS_OF_SLACK = 60
+_BENEATH = "launcher"  # where our files go if the script has files of their names
+
+
+def script_session(output_dir: Path, *options: Any) -> RunSession:
+    """Returns the session of a script that trains in `output_dir`. Call it on every rank."""
+    folder = broadcast_object(
+        _choose_folder(output_dir) if is_rank0() else ScriptFolder(output_dir)
+    )
+    if isinstance(folder, ScriptFolder):
+        sys.addaudithook(folder.give_way)
+    return RunSession(folder, *options)
+
+
+class ScriptFolder(RunFolder):
+    """A script's `output_dir`. Our record and metrics move down if it writes files so named."""
+
+    @property
+    def record_path(self) -> Path:
+        return self._records.record_path
+
+    @property
+    def metrics_path(self) -> Path:
+        return self._records.metrics_path
+
+    @property
+    def _records(self) -> RunFolder:
+        beneath = RunFolder(self.path / _BENEATH)
+        return beneath if beneath.metrics_path.exists() else RunFolder(self.path)
+
+    def give_way(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Is Python's audit hook, and so acts just before a file is opened or replaced."""
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            target = str(arguments[0])
+        elif event == "os.rename":
+            target = str(arguments[1])
+        else:
+            return
+        own, beneath = RunFolder(self.path), RunFolder(self.path / _BENEATH)
+        ours = (own.record_path, own.metrics_path)
+        if Path(target).name not in (path.name for path in ours) or _is_our_write():
+            return
+        if Path(target).resolve().parent == self.path.resolve() and self._records == own:
+            with FileLock(self.path / ".moving"):  # every rank may be about to write
+                if self._records == own:
+                    beneath.path.mkdir(exist_ok=True)
+                    for path in filter(Path.exists, ours):
+                        path.rename(beneath.path / path.name)
+                    beneath.metrics_path.touch()
+
+
+def _is_our_write() -> bool:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return sync.__module__ in callers
+
+
+def _choose_folder(output_dir: Path) -> RunFolder:
+    own, beneath = RunFolder(output_dir), RunFolder(output_dir / _BENEATH)
+    if beneath.record_path.exists():
+        if any(own.checkpoints.glob(f"step-*/{MANIFEST}")) and not beneath.checkpoints.exists():
+            own.checkpoints.rename(beneath.checkpoints)  # the record gave way in mid-run
+        return beneath
+    with suppress(LauncherError):  # a run.json of the script's
+        task = own.record().task
+        if task == SCRIPT_TASK or not (task or own.metrics_path.exists()):
+            return ScriptFolder(output_dir)
+    return beneath
 
 
 @dataclass(frozen=True)
