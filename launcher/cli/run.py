@@ -1,9 +1,7 @@
 """The commands that start ranks for a script or the doctor, and slurm, which does so in a job."""
 
-import re
 import sys
 from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,7 +12,7 @@ from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
-from launcher.diagnostics import LauncherError, did_you_mean, error, warning
+from launcher.diagnostics import LauncherError, did_you_mean, error
 from launcher.launch.request import (
     adopt_slurm_task,
     find_accelerate_launch,
@@ -203,10 +201,6 @@ def _request_of(command: str, words: list[str]) -> Request:
     """Bad input is refused now, not after the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else parse_doctor(words)
-        if command == "run" and inner.rest and not _seems_resumable(inner.rest[0], inner.module):
-            message = f"a resume cannot be promised: {inner.rest[0]} names no Trainer"
-            hint = "without one, or launcher.resumable, each requeue starts it from its beginning"
-            terminal.report([warning("no-resume", message, hint=hint)])
         return gather_request(inner.profile, [inner.settings_layer()])
     task: Task = "train" if command == "train" else "pretrain"
     request, recipe = train.read_job(train.parse(words, task), task)
@@ -216,13 +210,3 @@ def _request_of(command: str, words: list[str]) -> Request:
         message = f"this job would resume whatever run is in {recipe.output_dir} when it starts"
         raise LauncherError.of("default-folder", message, hint="pass --output_dir or --run_name")
     return request
-
-
-def _seems_resumable(target: str, is_module: bool) -> bool:
-    """By its text. A module is found without importing its packages."""
-    stem = target.replace(".", "/")
-    places = [Path(root, stem + end) for root in ("", *sys.path) for end in (".py", "/__main__.py")]
-    for path in places if is_module else [Path(target)]:
-        with suppress(OSError):
-            return bool(re.search(rb"Trainer\b|\bresumable\(", path.read_bytes()))
-    return False

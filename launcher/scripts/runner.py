@@ -1,6 +1,7 @@
 """Running a user's script on the ranks as `python script.py` would, with our hooks installed."""
 
 import runpy
+import signal
 import sys
 import tempfile
 import time
@@ -11,13 +12,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook
 
 from launcher import terminal
 from launcher.config.layers import Layer
 from launcher.config.profile import export
 from launcher.config.resolve import Request, resolve
-from launcher.diagnostics import Diagnostic, error, warning
+from launcher.diagnostics import Diagnostic, RunError, error, warning
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.agent import start_ranks
@@ -111,12 +113,27 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
     sys.argv = [script.target, *script.arguments]
     sys.path[0] = str(Path.cwd() if script.is_module else Path(script.target).resolve().parent)
     with context.ending:
+        if resumes:
+            first_update = partial(_end_for_good_at_a_stop, script, context)
+            context.ending.enter_context(register_optimizer_step_pre_hook(first_update))
         _run(script)
         _require_a_verified_model(script, context)
     if (script.resumes or script.save_minutes) and not context.runs:
         message = "--resume and --save_minutes act only through Trainer or launcher.resumable"
         context.report((warning("no-effect", message),))
     return 0
+
+
+def _end_for_good_at_a_stop(script: Script, context: ScriptContext, *_: Any) -> None:
+    """Makes SLURM's warning a failure for a script that cannot resume, so that it is not requeued."""
+
+    def fail(*_: Any) -> None:
+        message = f"{script.target} was stopped, and would start from its beginning"
+        hint = "train with Trainer or inside launcher.resumable, or give the job more time"
+        raise RunError.of("no-resume", message, hint=hint)
+
+    if not context.runs and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        signal.signal(signal.SIGUSR1, fail)
 
 
 def _run(script: Script) -> None:

@@ -111,12 +111,9 @@ def test_the_set_up_runs_first_and_its_failure_ends_the_job(slurm, submit, tmp_p
         assert slurm(f"--setup {setup}")[:2] == (2, "")
 
 
-def test_it_says_when_a_script_may_not_resume(capsys, tmp_path):
-    (tmp_path / "loop.py").write_text("import accelerate")
-    for target, warns in ([tmp_path / "loop.py"], True), (["-m", "trl.scripts.sft"], False):
-        assert main(["slurm", "--time", "60", "run", *map(str, target)]) == 0
-        script, told = capsys.readouterr()
-        assert "run --resume" in script and ("no-resume" in told) == warns
+def test_a_script_is_asked_to_resume(capsys):
+    assert main(["slurm", "--time", "60", "run", "-m", "trl.scripts.sft"]) == 0
+    assert "run --resume" in capsys.readouterr().out
 
 
 def test_a_job_with_gpus_never_falls_back_to_cpu_ranks(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import scripting
 import torch
 from processes import ROOT, accelerate_launch, launcher, metrics, python, torchrun
 from pytest import approx
@@ -318,3 +319,15 @@ def test_a_launch_from_python_asks_for_the_profile(monkeypatch):
         monkeypatch.setitem(os.environ, f"ACCELERATE_DYNAMO_{name}", "no")
     with pytest.raises(api.LauncherError, match="--profile"):
         api.resolve()
+
+
+@pytest.mark.ranks
+def test_a_loop_that_cannot_resume_fails_at_slurms_warning_and_so_is_not_requeued(tmp_path):
+    (script := tmp_path / "loop.py").write_text(
+        "import os, signal, time, torch\n"
+        "torch.optim.SGD([torch.ones(1)]).step()\n"
+        "os.kill(os.getppid(), signal.SIGUSR1)\n"
+        "time.sleep(60)\n"
+    )
+    done = scripting.run("--resume", script, ranks=1)
+    assert done.status == 1 and "error[no-resume]" in done.output, done.output
