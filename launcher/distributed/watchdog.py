@@ -140,7 +140,7 @@ class Watchdog:
         faulthandler.dump_traceback_later(self._timeout + 5, exit=True, file=self._stacks)
 
     def beat_for_all(self) -> None:
-        """Counts as progress on all ranks, for work that leaves some of them idle, such as a gather."""
+        """Counts as progress on all ranks, for work such as a gather that leaves some idle."""
         self._has_news = True
         self.beat()
 
@@ -171,7 +171,7 @@ class Watchdog:
         return min(max(USUAL_STEPS * usual, LEAST_SECONDS), self._timeout / 2)
 
     def _give_a_sign(self) -> None:
-        """Tells the other ranks of progress, through a file in the run folder that all of them share."""
+        """Tells the other ranks of progress, through a file in the shared run folder."""
         is_long = self._still_for() > self._patience() / 2
         if self._has_news or (self._is_in_io and is_long):
             self._has_news = False

@@ -75,7 +75,7 @@ def _fsdp2_fields(placement: Placement) -> dict[str, Any]:
 
 
 def _dtypes(settings: Settings) -> dict[str, Any]:
-    """Returns the dtypes of FSDP's policy. Buffers keep theirs: rotary angles do not survive bf16."""
+    """Returns the dtypes of FSDP's policy. Buffers keep theirs, since bf16 spoils rotary angles."""
     compute = DTYPES.get(settings.mixed_precision)  # None leaves each parameter its own
     is_cast = compute or settings.fsdp_reduce_dtype
     return {

@@ -185,7 +185,7 @@ class Resumable:
             yield found
 
     def _require_the_same_job(self) -> None:
-        """Refuses new arguments if the loop takes no step, since only it knows which is its last."""
+        """Refuses new arguments if the loop takes no step. Only it knows which is its last."""
         if self._untrained is None:
             return
         (then, earlier_record), self._untrained = self._untrained, None
@@ -210,7 +210,7 @@ class Resumable:
                 group[key] = tuple(now[key]) if isinstance(now[key], list) else now[key]
 
     def _restore_the_rest(self, path: Path) -> int:
-        """Restores all but the weights and moments, and returns the number of ranks that saved it."""
+        """Restores all but weights and moments, and returns the number of ranks that saved it."""
         rest, groups, randoms = torch.load(path, "cpu", weights_only=False)
         for name, part in self._others.items():
             part.load_state_dict(rest[name])

@@ -125,7 +125,7 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
 
 
 def _end_for_good_at_a_stop(script: Script, context: ScriptContext, *_: Any) -> None:
-    """Makes SLURM's warning a failure for a script that cannot resume, so that it is not requeued."""
+    """Makes a script that cannot resume fail at SLURM's warning, so that it is not requeued."""
 
     def fail(*_: Any) -> None:
         message = f"{script.target} was stopped, and would start from its beginning"

@@ -61,7 +61,7 @@ class TrainerCheckpoint(Checkpoint):
 
     @property
     def random_states(self) -> int:
-        """The number of ranks that have written their random state. Stock Trainer waits for none."""
+        """The number of ranks whose random state is there. Stock Trainer waits for none."""
         return len(list(self.path.glob(_RANDOM_STATE)))
 
     def facts(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class TrainerCheckpoint(Checkpoint):
         return any(path for pattern in _NEEDED[what] for path in self.path.glob(pattern))
 
     def begin(self) -> None:
-        """Marks it as unfinished, on rank 0. It replaces an earlier save, not a callback's files."""
+        """Marks it as unfinished, on rank 0. It replaces an earlier save, but no other files."""
         if (self.path / STATE).exists():
             self.make_way()
         self.path.mkdir(parents=True, exist_ok=True)

@@ -98,7 +98,7 @@ def load_with_new_values(
 
 
 def _set_learning_rates(scheduler: Any, groups: list[Any], rates: list[float]) -> None:
-    """Scales a schedule to new rates. It must be a function of the step, as most of Trainer's are."""
+    """Scales a schedule to new rates. It must be a function of the step, as most are."""
     if not isinstance(scheduler, LambdaLR):
         raise _cannot_change(scheduler, scheduler.base_lrs[0], rates[0])
     scheduler.base_lrs = list(rates)

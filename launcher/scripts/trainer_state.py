@@ -41,7 +41,7 @@ class _Stored:
     fill: Callable[[dict[str, Any]], dict[str, Any]]  # of entries by those keys
 
     def keys_for(self, names: Iterable[str], model: Any) -> dict[str, str]:
-        """Maps each of the model's names that is stored to its key. peft drops the adapter's name."""
+        """Maps each of the model's stored names to its key. peft drops the adapter's name."""
         if not hasattr(model, "peft_config"):
             return {name: name for name in names if name in self.keys}
         adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(_adapter_of(model))}(?=\.|$)")
@@ -110,7 +110,7 @@ def load_model(original: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 
 def as_saved(plugin: Any, *, sharded: bool) -> Any:
-    """Sets the plugin's state dict type to the checkpoint's for a while, for accelerate's loaders."""
+    """Gives the plugin the checkpoint's state dict type for a while, for accelerate's loaders."""
     other = copy(plugin)
     other.state_dict_config = other.optim_state_dict_config = None
     other.set_state_dict_type("SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT")
