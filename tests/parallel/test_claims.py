@@ -148,6 +148,7 @@ def _split_layers(device):
     return observed.parameter_share / observed.tensor_share, observed.tensor_parallel_size
 
 
+@pytest.mark.full
 def test_layers_that_are_really_split_pass(groups):
     ranks = groups(4)
     assert ranks.run(_split_layers, ranks.device) == [(pytest.approx(0.5, abs=0.02), 2)] * 4

@@ -24,6 +24,7 @@ def trains_and_resumes(ranks, model, pairs, folder, tolerance, **options):
 
 @versions
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.full
 def test_every_strategy_trains_and_resumes(groups, model, pairs, tmp_path, strategy, version):
     options = {"fsdp_sharding_strategy": strategy, "fsdp_version": version}
     ran = trains_and_resumes(groups(1), model, pairs, tmp_path, 3e-5, **options)

@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 from processes import metrics, record
 from pytest import approx
+from selection import sampled
 from training import (
     Collectives,
     attempt,
@@ -80,11 +81,17 @@ def train(ranks, pairs, out, **options):
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [
-        *((family, mesh) for family in FAMILIES for mesh in list(MESHES)[:5]),
-        *(("llama", mesh) for mesh in list(MESHES)[5:]),
-        *((family, "tensor-context") for family in OTHERS),
-    ],
+    sampled(
+        [
+            *((family, mesh) for family in FAMILIES for mesh in list(MESHES)[:5]),
+            *(("llama", mesh) for mesh in list(MESHES)[5:]),
+            *((family, "tensor-context") for family in OTHERS),
+        ],
+        ("qwen3", "tensor"),
+        ("mistral", "context"),
+        ("llama", "half-recomputed"),
+        ("llama", "tensor-context"),
+    ),
 )
 def test_a_step_does_not_depend_on_the_split(groups, models, pairs, tmp_path, family, mesh):
     (size, options), model = MESHES[mesh], models[family]
@@ -98,6 +105,7 @@ def test_a_step_does_not_depend_on_the_split(groups, models, pairs, tmp_path, fa
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 4}, {"optim": "adamw_8bit"}], ids=str)
+@pytest.mark.full
 def test_a_checkpoint_resumes_under_any_mesh(groups, tmp_path, pairs, options):
     model = tiny.save(tmp_path / "m", num_hidden_layers=2, intermediate_size=128, head_dim=32)
     job = {"model": model, "max_steps": 4, "save_steps": 1, "save_total_limit": 0, **options}
@@ -173,6 +181,7 @@ QLORA = {"load_in_4bit": True, "lora_rank": 4}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.full
 def test_qlora_is_that_of_bitsandbytes_and_peft(groups, pairs, tmp_path, family):
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
     job = {"model": (model := tiny.save(tmp_path / "m", family, **sizes)), **QLORA}

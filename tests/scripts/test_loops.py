@@ -23,6 +23,7 @@ from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.files import append_line
 from launcher.runs.folder import RunFolder
+from launcher.runs.record import RunRecord
 from launcher.scripts.folder import EarlierRun, script_session
 from launcher.scripts.job import (
     another_model_or_data,
@@ -183,7 +184,7 @@ def test_a_kill_while_a_step_is_saved_again_keeps_the_earlier_save(tmp_path):
 def test_a_named_checkpoint_whose_optimizer_trainer_would_drop_is_refused(tmp_path):
     write(tmp_path / "kept", STATE, "model.safetensors", "optimizer.pt", "rng_state.pth")
     with pytest.raises(LauncherError, match=r"lacks scheduler\.pt"):
-        choose(tmp_path, tmp_path / "kept", {}, 0)
+        choose(tmp_path, tmp_path / "kept", RunRecord(), 0)
 
 
 def test_adafactor_is_refused_before_it_trains_under_fsdp():

@@ -197,6 +197,7 @@ def test_origins_the_banner_and_checkpointing(cases):
     assert results["recomputed"]["norms"] == approx(results["plain"]["norms"], rel=1e-6)
 
 
+@pytest.mark.full
 def test_trl_with_lora_trains_saves_and_resumes(model, tmp_path):
     launcher(
         "run", "--use_fsdp", "--device", "cpu", SCRIPTS / "sft_lora.py", model, tmp_path, 1, 2
@@ -226,6 +227,7 @@ def test_a_script_sees_its_own_world_and_its_status_comes_back(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["parallelism_config_tp_size", "parallelism_config_cp_size"])
+@pytest.mark.full
 def test_a_mesh_axis_that_splits_nothing_is_not_verified(model, tmp_path, key):
     (tmp_path / "script.py").write_text(
         "import accelerate, transformers\n"
@@ -238,6 +240,7 @@ def test_a_mesh_axis_that_splits_nothing_is_not_verified(model, tmp_path, key):
     assert "verified" not in done.output
 
 
+@pytest.mark.full
 def test_the_trainer_example_under_accelerate_launch(model, text, tmp_path):
     script = [
         ROOT / "examples/trainer_script.py",
@@ -270,6 +273,7 @@ def test_the_api_example_finds_the_profile_and_the_typed_flags(tmp_path):
     assert last < first / 2
 
 
+@pytest.mark.full
 def test_the_api_under_torchrun_patches_nothing_and_leaks_nothing(tmp_path):
     (tmp_path / "script.py").write_text(
         "import accelerate, torch, launcher\n"
@@ -286,6 +290,7 @@ def test_the_api_under_torchrun_patches_nothing_and_leaks_nothing(tmp_path):
     torchrun(2, tmp_path / "script.py", env=NO_GPU).ok()
 
 
+@pytest.mark.full
 def test_the_bug_side_by_side():
     stock, ours = python(ROOT / "examples/override_bug.py", env=NO_GPU).ok().output.splitlines()
     assert stock.endswith("got FULL_SHARD") and ours.endswith("got SHARD_GRAD_OP")

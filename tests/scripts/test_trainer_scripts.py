@@ -91,6 +91,7 @@ def test_a_stop_at_an_epochs_end_saves_and_the_scripts_handler_runs(script, whol
     ],
     ids=["sharded-2-to-1", "sharded-1-to-2", "gathered-1-to-2"],
 )
+@pytest.mark.full
 def test_a_checkpoint_loads_under_other_settings(script, whole, tmp_path, before, after):
     assert run(*before, *script(tmp_path), fault=stop_in(3)).status == 128 + signal.SIGUSR1
     run(*after, "--resume", *script(tmp_path)).ok()
@@ -98,12 +99,14 @@ def test_a_checkpoint_loads_under_other_settings(script, whole, tmp_path, before
 
 
 @pytest.mark.parametrize("form", [FSDP2, GATHERED], ids=["sharded", "gathered"])
+@pytest.mark.full
 def test_flat_parameters_resume(script, whole, tmp_path, form):
     ours = [*form, *FSDP1, "--fsdp_use_orig_params", "false", "--max_restarts", 1]
     run(*ours, *script(tmp_path, "--save_steps", 2), fault=kill_while_saving(4)).ok()
     assert losses(tmp_path) == approx(losses(whole), abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_model_that_is_saved_under_other_names_resumes(script, tmp_path):
     words = ["--model", tiny.save(tmp_path / "moe", "mixtral", num_hidden_layers=1)]
     run(*GATHERED, *script(out := tmp_path / "out", *words, "--save_steps", 4)).ok()
@@ -112,6 +115,7 @@ def test_a_model_that_is_saved_under_other_names_resumes(script, tmp_path):
     assert losses(out) == unbroken
 
 
+@pytest.mark.full
 def test_a_damaged_checkpoint_is_passed_over_and_only_damaged_ones_are_refused(
     script, whole, cut_off
 ):
@@ -132,6 +136,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_only_damaged_ones_are_refused(
     assert losses(cut_off) == losses(whole)
 
 
+@pytest.mark.full
 def test_the_checkpoint_that_the_script_names_wins(script, whole, cut_off):
     named = ["--resume_from_checkpoint", cut_off / "checkpoint-2"]
     output = run(*GATHERED, "--resume", *script(cut_off, *named)).ok().output
@@ -142,6 +147,7 @@ def test_the_checkpoint_that_the_script_names_wins(script, whole, cut_off):
     assert losses(cut_off) == losses(whole)
 
 
+@pytest.mark.full
 def test_without_the_flag_it_starts_over_and_a_resume_follows_that_start(script, whole, cut_off):
     stopped = run(*GATHERED, *script(cut_off), fault=stop_in(1))
     assert "continuing from" not in stopped.output and steps(cut_off) == [1]
@@ -155,6 +161,7 @@ def test_without_the_flag_it_starts_over_and_a_resume_follows_that_start(script,
     assert losses(cut_off) == losses(whole)
 
 
+@pytest.mark.full
 def test_a_finished_run_takes_no_more_steps(script, whole, tmp_path):
     out = shutil.copytree(whole, tmp_path / "out")
     run(*GATHERED, "--resume", *script(out)).ok()
@@ -162,6 +169,7 @@ def test_a_finished_run_takes_no_more_steps(script, whole, tmp_path):
     torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (out, whole)))
 
 
+@pytest.mark.full
 def test_a_finished_run_refuses_other_arguments_by_name(script, whole, tmp_path):
     out = shutil.copytree(whole, tmp_path / "out")
     other = ["--learning_rate", 0.1, "--seed", 1, "--patience", 0, "--logging_steps", 2]
@@ -173,6 +181,7 @@ def test_a_finished_run_refuses_other_arguments_by_name(script, whole, tmp_path)
     assert record(out) == record(whole) and metrics(out) == metrics(whole)
 
 
+@pytest.mark.full
 def test_more_steps_go_on_at_the_longer_schedules_rate(script, whole, tmp_path):
     out = shutil.copytree(whole, tmp_path / "out")
     run(*GATHERED, "--resume", *script(out, "--max_steps", 8)).ok()
@@ -180,6 +189,7 @@ def test_more_steps_go_on_at_the_longer_schedules_rate(script, whole, tmp_path):
     assert metrics(out, "learning_rate")[7:] == approx([0.003 / 8])
 
 
+@pytest.mark.full
 def test_a_resume_refuses_another_model_of_the_same_shape(script, model, cut_off, tmp_path):
     weights = load_file(Path(model, "model.safetensors"))
     other = shutil.copytree(model, tmp_path / "other")
@@ -188,6 +198,7 @@ def test_a_resume_refuses_another_model_of_the_same_shape(script, model, cut_off
     assert refused.status == 2 and "the model's weights" in refused.output, refused.output
 
 
+@pytest.mark.full
 def test_a_resume_refuses_a_batch_that_loses_its_place_in_the_rows(script, cut_off):
     refused = run(*GATHERED, "--resume", *script(cut_off, "--gradient_accumulation_steps", 1))
     assert refused.status == 2 and "error[batch-changed]" in refused.output, refused.output
@@ -202,6 +213,7 @@ def _spoil_a_weight():
     register_optimizer_step_post_hook(spoil)
 
 
+@pytest.mark.full
 def test_weights_that_turn_nan_fail_and_a_resume_takes_a_lower_rate(script, whole, tmp_path):
     words = script(tmp_path, "--save_steps", 1, "--save_total_limit", 1)
     failed = run(*FSDP2, *words, fault=At(3, _spoil_a_weight))
@@ -233,6 +245,7 @@ class _Overflows:
 
 
 @pytest.mark.parametrize(("version", "overflows", "status"), [(2, 3, 1), (1, 2, 0)])
+@pytest.mark.full
 def test_fp16_marks_skipped_steps_and_fails_if_all_are(
     script, tmp_path, version, overflows, status
 ):
@@ -267,6 +280,7 @@ class _StopAfterTraining:
 
 
 @pytest.mark.parametrize("evaluates", [False, True])
+@pytest.mark.full
 def test_a_stop_after_training_leaves_the_model_or_a_checkpoint(script, whole, tmp_path, evaluates):
     words = script(tmp_path, "--save_strategy", "no")
     stopped = run(*GATHERED, *words, fault=_StopAfterTraining(evaluates))
@@ -281,6 +295,7 @@ def test_a_stop_after_training_leaves_the_model_or_a_checkpoint(script, whole, t
     torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
+@pytest.mark.full
 def test_a_stop_cuts_an_evaluation_short_and_the_best_model_stays(script, whole, tmp_path):
     """The worst loss counts as the best, so that the best step is the first evaluated one."""
     words = ["--eval_strategy", "steps", "--eval_steps", 2, "--save_steps", 2]
@@ -307,6 +322,7 @@ class _StopInAnEvaluation:
         At(2, stop_now, "prediction_step", rank=0)()
 
 
+@pytest.mark.full
 def test_a_stream_resumes_in_its_second_pass(script, tmp_path):
     run(*FSDP2, *script(tmp_path, "--stream", "--max_steps", 8, "--save_steps", 6)).ok()
     unbroken = losses(tmp_path)
@@ -327,12 +343,14 @@ class _TrainTwice:
             trainer.train()
 
 
+@pytest.mark.full
 def test_a_second_training_in_one_folder_is_refused_before_it_spoils_the_resume(script, tmp_path):
     refused = run(*FSDP2, "--resume", *script(tmp_path, "--max_steps", 1), fault=_TrainTwice())
     assert refused.status == 2 and "error[no-resume]" in refused.output, refused.output
     assert steps(tmp_path) == [1]
 
 
+@pytest.mark.full
 def test_an_optimizer_of_the_scripts_own_keeps_its_state_and_its_betas(script, tmp_path):
     ours = [*FSDP2, *FSDP1, "--resume"]
     run(*ours, *script(tmp_path, "--cycle", "--save_steps", 4)).ok()
@@ -342,6 +360,7 @@ def test_an_optimizer_of_the_scripts_own_keeps_its_state_and_its_betas(script, t
     assert losses(tmp_path) == unbroken
 
 
+@pytest.mark.full
 def test_early_stopping_keeps_its_count_and_its_end(script, tmp_path):
     words = [
         "--patience",
@@ -361,6 +380,7 @@ def test_early_stopping_keeps_its_count_and_its_end(script, tmp_path):
         assert len(losses(tmp_path)) == 4 and steps(tmp_path) == [3, 4]
 
 
+@pytest.mark.full
 def test_a_callbacks_copy_has_a_slow_ranks_file_and_can_be_resumed(script, whole, tmp_path):
     words = ["--save_steps", 4, "--backup", backup := tmp_path / "backup"]
     slow = At(4, partial(time.sleep, 0.5), "_save_rng_state")
@@ -371,6 +391,7 @@ def test_a_callbacks_copy_has_a_slow_ranks_file_and_can_be_resumed(script, whole
     assert losses(backup) == losses(whole)[4:]
 
 
+@pytest.mark.full
 def test_a_ranks_missing_random_state_is_told_and_keeps_the_batch(script, whole, cut_off):
     for name in ("manifest.json", "rng_state_1.pth"):
         (cut_off / "checkpoint-4" / name).unlink()
@@ -379,6 +400,7 @@ def test_a_ranks_missing_random_state_is_told_and_keeps_the_batch(script, whole,
     assert losses(cut_off) == losses(whole)
 
 
+@pytest.mark.full
 def test_saves_of_weights_alone_never_push_out_the_last_whole_one(script, whole, cut_off):
     words = ["--save_only_model", "--save_steps", 1, "--save_total_limit", 1]
     command = [*GATHERED, "--resume", *script(cut_off, *words)]
@@ -386,17 +408,20 @@ def test_saves_of_weights_alone_never_push_out_the_last_whole_one(script, whole,
     assert "checkpoint-4" in run(*command).ok().output and losses(cut_off) == losses(whole)
 
 
+@pytest.mark.full
 def test_the_clock_saves(script, tmp_path):
     words = script(tmp_path, "--save_strategy", "no", "--max_steps", 3)
     run(*FSDP2, "--save_minutes", 1e-9, *words).ok()
     assert len(losses(tmp_path)) == 3 and steps(tmp_path) == [1, 2, 3]
 
 
+@pytest.mark.full
 def test_a_batch_that_cannot_be_kept_is_refused(script, cut_off):
     refused = run(*GATHERED, "--resume", *script(cut_off), ranks=3)
     assert refused.status == 2 and "took 8 rows a step" in refused.output
 
 
+@pytest.mark.full
 def test_stock_trainer_resumes_from_ours_and_we_from_its(script, whole, cut_off):
     alone = ["--use_cpu", "--gradient_accumulation_steps", 4, "--save_steps", 2]
     alone += ["--resume_from_checkpoint", cut_off / "checkpoint-2"]
@@ -415,6 +440,7 @@ def _raise():
     raise ValueError("a planted fault")
 
 
+@pytest.mark.full
 def test_a_failure_is_told_once_and_recorded(script, tmp_path):
     failed = run(*FSDP2, *script(tmp_path), fault=At(2, _raise))
     assert failed.status == 1 and failed.output.count("error[") == 1
@@ -429,6 +455,7 @@ def _fill_the_disk():
 
 
 @pytest.mark.parametrize("form", [FSDP2, GATHERED], ids=["sharded", "gathered"])
+@pytest.mark.full
 def test_a_full_disk_is_named(script, tmp_path, form):
     failed = run(*form, *script(tmp_path, "--save_steps", 2), fault=At(3, _fill_the_disk, rank=0))
     assert failed.status == 1 and "File too large" in failed.output.partition("error[")[2]
@@ -443,6 +470,7 @@ def _end_a_fork():
     assert child.exitcode == -signal.SIGTERM
 
 
+@pytest.mark.full
 def test_a_script_can_still_end_its_own_children(script, tmp_path):
     run(*FSDP2, *script(tmp_path, "--max_steps", 2), fault=At(1, _end_a_fork)).ok()
 
@@ -451,6 +479,7 @@ def _sleep():
     time.sleep(600)
 
 
+@pytest.mark.full
 def test_a_hang_ends_the_job_and_names_the_rank(script, tmp_path):
     failed = run(*FSDP2, "--hang_timeout", 6, *script(tmp_path), fault=At(2, _sleep))
     assert failed.status == 1 and "_sleep" in failed.output, failed.output
@@ -469,6 +498,7 @@ class _KillTheLauncher:
         _sleep()
 
 
+@pytest.mark.full
 def test_no_rank_outlives_the_launcher(script, tmp_path):
     run(*FSDP2, *script(tmp_path / "out"), fault=At(2, _KillTheLauncher(tmp_path / "ranks")))
     ranks = json.loads((tmp_path / "ranks").read_text())
@@ -485,11 +515,13 @@ def test_no_rank_outlives_the_launcher(script, tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.full
 def test_an_evaluation_before_training_changes_nothing(script, whole, tmp_path, version):
     run(*GATHERED, "--fsdp_version", version, *script(tmp_path, "--evaluate_first")).ok()
     assert losses(tmp_path) == approx(losses(whole), abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_grown_tied_vocabulary_trains_beside_an_adapter(script, tmp_path):
     run(*script(plain := tmp_path / "plain", "--grow")).ok()
     ours = [*FSDP2, "--fsdp_cpu_ram_efficient_loading", "true", "--max_restarts", 1]
@@ -501,6 +533,7 @@ def test_a_grown_tied_vocabulary_trains_beside_an_adapter(script, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["parallelism_config_tp_size", "parallelism_config_cp_size"])
+@pytest.mark.full
 def test_trainer_refuses_to_split_layers_or_rows(script, tmp_path, key):
     refused = run(*FSDP2, f"--{key}", 2, *script(tmp_path))
     assert refused.status == 2 and f"{key}: 2" in refused.output
@@ -515,6 +548,7 @@ def test_a_hand_written_loop_stops_and_resumes(tmp_path):
     assert losses(tmp_path / "out") == losses(tmp_path / "whole")
 
 
+@pytest.mark.full
 def test_a_stop_after_a_loop_waits_for_the_scripts_own_save(tmp_path):
     source = (ROOT / "examples/accelerate_loop.py").read_text()
     source = source.replace(" or step == STEPS", "").replace("STEPS, ROWS = 32", "STEPS, ROWS = 2")
@@ -524,6 +558,7 @@ def test_a_stop_after_a_loop_waits_for_the_scripts_own_save(tmp_path):
     assert len(losses(tmp_path / "out")) == 2 and (tmp_path / "out/model.safetensors").exists()
 
 
+@pytest.mark.full
 def test_a_stop_waits_no_longer_once_the_model_is_saved(script, tmp_path):
     ending = "\nif trainer.is_world_process_zero():\n    os.kill(os.getppid(), 15)\ntime.sleep(600)"
     (tmp_path / "slow.py").write_text(f"import os, time\n{SCRIPT.read_text()}{ending}")

@@ -57,6 +57,7 @@ def weights(folder):
         pytest.param("dpo", FP32, ["--disable_dropout", False], id="dpo"),
     ],
 )
+@pytest.mark.full
 def test_a_stop_and_a_kill_in_mid_save_change_no_loss(script, tmp_path, name, ours, options):
     """An epoch has five steps."""
     options = [*options, "--save_steps", 2, "--save_total_limit", 1]
@@ -78,6 +79,7 @@ def test_a_stop_and_a_kill_in_mid_save_change_no_loss(script, tmp_path, name, ou
     assert record(out)["status"] == "succeeded"
 
 
+@pytest.mark.full
 def test_qlora_with_its_codes_sharded_resumes(script, tmp_path):
     options = [*QLORA, "--bnb_4bit_quant_storage", "float32", "--save_steps", 4]
     run(*(command := [*FP32, "--resume", *script("sft", "out", *options)])).ok()
@@ -87,6 +89,7 @@ def test_qlora_with_its_codes_sharded_resumes(script, tmp_path):
     assert record(out)["observed"]["ignored_modules"] == []
 
 
+@pytest.mark.full
 def test_a_reference_model_that_moves_is_restored(script, tmp_path):
     options = ["--sync_ref_model", "--ref_model_sync_steps", 1, "--max_steps", 4, "--save_steps", 2]
     words, out = script("dpo", "out", *options), tmp_path / "out"
@@ -97,6 +100,7 @@ def test_a_reference_model_that_moves_is_restored(script, tmp_path):
     assert "checkpoint-2" in output and losses(out) == approx(unbroken, abs=1e-5)
 
 
+@pytest.mark.full
 def test_kto_stops_and_resumes(script, tmp_path):
     run(*FP32, *script("kto", "whole")).ok()
     command = [*FP32, "--resume", *script("kto", "out")]
@@ -105,6 +109,7 @@ def test_kto_stops_and_resumes(script, tmp_path):
     assert losses(tmp_path / "out") == losses(tmp_path / "whole")
 
 
+@pytest.mark.full
 def test_grpo_stops_and_resumes_with_its_second_models_sharded(script, tmp_path):
     config = tiny.config(num_hidden_layers=3, num_labels=1, pad_token_id=0)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
@@ -131,6 +136,7 @@ def test_a_teacher_is_sharded(script, deep_model, tmp_path):
     assert teacher["parameter_share"] == approx(0.5, abs=0.03)
 
 
+@pytest.mark.full
 def test_two_ranks_go_on_as_four_under_a_hybrid(script, model, tmp_path):
     words = {key: script("sft", key, "--model_name_or_path", model) for key in ("whole", "out")}
     run(*FP32, *words["whole"]).ok()
@@ -142,6 +148,7 @@ def test_two_ranks_go_on_as_four_under_a_hybrid(script, model, tmp_path):
     assert losses(tmp_path / "out") == approx(losses(tmp_path / "whole"), abs=1e-4)
 
 
+@pytest.mark.full
 def test_dpo_has_the_same_losses_on_fsdp1_and_a_verdict_for_its_reference(script, tmp_path):
     for version in ("1", "2"):
         ours = ["--profile", "fsdp1", "--mixed_precision", "no"] if version == "1" else FP32
@@ -154,6 +161,7 @@ def test_dpo_has_the_same_losses_on_fsdp1_and_a_verdict_for_its_reference(script
     assert losses(tmp_path / "1") == approx(losses(tmp_path / "2"), abs=1e-5)
 
 
+@pytest.mark.full
 def test_dpo_with_lora_and_gradient_checkpointing_on_fsdp1(script, tmp_path):
     ours = ["--profile", "fsdp1", "--fsdp_forward_prefetch", "true"]
     ours += ["--fsdp_state_dict_type", "SHARDED_STATE_DICT", "--mixed_precision", "no"]
