@@ -38,7 +38,7 @@ from launcher.data.findings import (
 )
 from launcher.data.rows import IGNORED_LABEL, ColumnSets, Row, Shape, column_sets, with_shapes
 from launcher.data.sources import DataSource
-from launcher.data.tokenize import Encoded, Encoder, Tokenizing
+from launcher.data.tokenize import Encoded, Encoder, TokenizeConfig
 from launcher.diagnostics import LauncherError, RunError
 from launcher.process import follow, usable_cores
 from launcher.runs.files import appearing_whole
@@ -56,7 +56,7 @@ _FINDINGS = "findings.json"
 
 
 def encode_rows(
-    rows: Iterator[tuple[Shape, Row]], tokenizing: Tokenizing
+    rows: Iterator[tuple[Shape, Row]], tokenizing: TokenizeConfig
 ) -> Generator[Results, None, None]:
     batches, cores = _batched(rows), usable_cores()
     first = list(islice(batches, 2))
@@ -94,7 +94,7 @@ def _batched(rows: Iterator[tuple[Shape, Row]]) -> Iterator[Batch]:
         yield batch
 
 
-def _start_worker(tokenizing: Tokenizing, parent: int) -> None:
+def _start_worker(tokenizing: TokenizeConfig, parent: int) -> None:
     global _encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us
     follow(parent, lambda: os._exit(1))
@@ -115,7 +115,7 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "fsdp-launcher")
 
 
-def cache_key(source: DataSource, tokenizing: Tokenizing) -> str:
+def cache_key(source: DataSource, tokenizing: TokenizeConfig) -> str:
     tokenizer = tokenizing.tokenizer
     inputs = vars(tokenizing) | {
         "options": {key: getattr(tokenizing.options, key) for key in declared(TokenOptions)},
@@ -129,7 +129,9 @@ def cache_key(source: DataSource, tokenizing: Tokenizing) -> str:
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()[:32]
 
 
-def load_corpus(source: DataSource, tokenizing: Tokenizing, cache: Path) -> tuple[Corpus, Findings]:
+def load_corpus(
+    source: DataSource, tokenizing: TokenizeConfig, cache: Path
+) -> tuple[Corpus, Findings]:
     folder = cache.absolute() / cache_key(source, tokenizing)
     try:
         if not folder.exists():
@@ -150,7 +152,7 @@ def load_corpus(source: DataSource, tokenizing: Tokenizing, cache: Path) -> tupl
         raise LauncherError.of("bad-cache", message, hint="delete that folder") from None
 
 
-def _write(source: DataSource, tokenizing: Tokenizing, folder: Path) -> None:
+def _write(source: DataSource, tokenizing: TokenizeConfig, folder: Path) -> None:
     findings = Findings()
     trainable = column_sets(tokenizing.options)
     rows = with_shapes(

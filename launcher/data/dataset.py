@@ -30,7 +30,7 @@ from launcher.data.findings import (
 from launcher.data.rows import TokenRow
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.data.sources import DataSource, Selection, short_names
-from launcher.data.tokenize import Tokenizing
+from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
@@ -181,7 +181,7 @@ class RunData:
 def load_data(
     selection: Selection,
     options: DataOptions,
-    tokenizing: Tokenizing,
+    tokenizing: TokenizeConfig,
     cache: Path,
     global_batch: int,
     seed: int,
@@ -227,10 +227,10 @@ def load_data(
     )
 
 
-def _load_alike(selection: Selection, tokenizing: Tokenizing, cache: Path) -> list[Part]:
+def _load_alike(selection: Selection, tokenizing: TokenizeConfig, cache: Path) -> list[Part]:
     """Reads each source, and again where the training data as a whole calls for another way."""
 
-    def load(source: DataSource, how: Tokenizing) -> Part:
+    def load(source: DataSource, how: TokenizeConfig) -> Part:
         return Part(source.name, source.listing, *load_corpus(source, how, cache))
 
     sources = [*selection.train, *selection.held_out.values()]

@@ -62,7 +62,7 @@ _START, _END = itemgetter(0), itemgetter(1)
 
 
 @dataclass(frozen=True)
-class Tokenizing:
+class TokenizeConfig:
     """All that decides a source's tokens, but its rows."""
 
     options: TokenOptions
@@ -87,7 +87,7 @@ class Tokenizing:
 class SampleReader:
     """Each method takes the columns that it uses out of `columns`."""
 
-    def __init__(self, tokenizing: Tokenizing) -> None:
+    def __init__(self, tokenizing: TokenizeConfig) -> None:
         self._options, self._tokenizer = tokenizing.options, tokenizing.tokenizer
         self._vocabulary = max(tokenizing.vocabulary, len(tokenizing.tokenizer))
         self._alpaca_has_history = tokenizing.alpaca_has_history
@@ -271,7 +271,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizing: Tokenizing) -> None:
+    def __init__(self, tokenizing: TokenizeConfig) -> None:
         tokenizer, self._cuts = tokenizing.tokenizer, tokenizing.row_limit is None
         self._max_length = tokenizing.longest_row
         self._reader, self._eos = SampleReader(tokenizing), tokenizer.eos_token

@@ -18,7 +18,7 @@ from launcher.config.recipe_rules import global_batch, split_batch
 from launcher.data.cache import cache_folder
 from launcher.data.dataset import RunData, load_data
 from launcher.data.sources import select_sources
-from launcher.data.tokenize import Tokenizing
+from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import Placement, has_bf16
 from launcher.distributed.utils import all_gather_object
@@ -131,7 +131,7 @@ def prepare_run(
     stats, said = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
-    tokenizing = Tokenizing(
+    tokenizing = TokenizeConfig(
         recipe,
         tokenizer,
         spec.block_length,

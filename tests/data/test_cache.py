@@ -21,7 +21,7 @@ from launcher.config.options import declared
 from launcher.config.recipe import SourceSpec, TokenOptions
 from launcher.data.cache import cache_key
 from launcher.data.sources import find_source
-from launcher.data.tokenize import Tokenizing
+from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import LauncherError
 
 CHATS = [{"messages": turns(("user", str(row)), ("assistant", "b" * row))} for row in range(1, 99)]
@@ -98,7 +98,7 @@ def test_every_option_of_the_tokens_keys_the_cache(text, key):
         (recipe_of(), replace(recipe_of(), **{key: "new"})),
     )
     assert (
-        len({cache_key(source, Tokenizing(each, tiny.tokenizer(), 8, 261)) for each in recipes})
+        len({cache_key(source, TokenizeConfig(each, tiny.tokenizer(), 8, 261)) for each in recipes})
         == 2
     )
 

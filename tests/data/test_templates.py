@@ -13,7 +13,7 @@ from audits import TRL_TEMPLATES, turns
 from resolving import recipe_of
 
 from launcher.data.rows import Row, Shape
-from launcher.data.tokenize import Encoder, Tokenizing
+from launcher.data.tokenize import Encoder, TokenizeConfig
 from launcher.diagnostics import LauncherError
 
 # The tokens at which each family stops generating. The first name that a template's starts with.
@@ -101,7 +101,7 @@ def tokenizer_of(name, eos=None):
 def encoder_of(name):
     tokenizer = tokenizer_of(name)
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(stops_of(name)))
-    return Encoder(Tokenizing(recipe_of(), tokenizer, 10**5, len(tokenizer), stop_ids))
+    return Encoder(TokenizeConfig(recipe_of(), tokenizer, 10**5, len(tokenizer), stop_ids))
 
 
 def encoded(encoder, row):
@@ -181,7 +181,7 @@ def test_a_base_model_learns_the_stops_from_the_template(name, chat):
     base = tokenizer_of(name, eos="<eos>")
     if can_express(base, CHATS[chat]):
         _, labels, _, _ = encoded(
-            Encoder(Tokenizing(recipe_of(), base, 10**5, len(base))), CHATS[chat]
+            Encoder(TokenizeConfig(recipe_of(), base, 10**5, len(base))), CHATS[chat]
         )
         assert labels.tolist() == encoded(encoder_of(name), CHATS[chat]).labels.tolist()
     else:

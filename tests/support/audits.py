@@ -13,7 +13,7 @@ from resolving import recipe_of
 from launcher.cli import main
 from launcher.data.dataset import load_data
 from launcher.data.sources import select_sources
-from launcher.data.tokenize import Tokenizing
+from launcher.data.tokenize import TokenizeConfig
 
 TRL_TEMPLATES = {
     path.stem: path
@@ -34,7 +34,7 @@ def loaded(data, cache, tokenizer=None, max_length=200, stop_ids=(), **options):
     """What a run would train on, with no model."""
     recipe, tokenizer = recipe_of(data=data, **options), tokenizer or tiny.tokenizer()
     assert not recipe.diagnostics
-    tokenizing = Tokenizing(recipe, tokenizer, max_length, len(tokenizer), stop_ids)
+    tokenizing = TokenizeConfig(recipe, tokenizer, max_length, len(tokenizer), stop_ids)
     return load_data(select_sources(recipe, [cache]), recipe, tokenizing, cache, 1, 42)
 
 
