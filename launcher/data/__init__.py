@@ -1,15 +1,19 @@
 """From a user's files to the micro-batches of one rank.
 
-Every part of every row is trained on, kept as context, or named as left out.
+Every part of every row is trained on, kept as context, or named as left out. In the data's order:
 
-sources   DATA as a stream of rows: `locating`, `folders` and `splits` pick the files, and
-          `readers` reads them, through `json_files`, `tables` and `columnar`
-samples   a row as text, with the spans that carry loss; `chat` finds them in a conversation,
-          and `loss_fields` and `token_rows` obey the fields that say what to train
-encoding  a sample as tokens and labels
-cache     all of that on every core, written once; `findings` counts what was left out
-corpus    the cached rows of one source or several, each in its `token_file`
-loading   a run's corpora to train and to evaluate on, from the sources of its `selection`
-steps     which rows make up step k; `mixing` orders sources, and `packing` groups rows
-feed      one data rank's micro-batches for each step; `spreading` deals, `batches` collates
+sources    finds what to train and to evaluate on, and `files` picks a folder's or a glob's files
+readers    reads a file as rows, and `rows` tells a file's shape from its columns
+tokenize   turns a row into token ids and labels
+cache      does that once, on every core, and `findings` counts what was left out
+corpus     reads the cached tokens back
+sampler    says which rows make up step k: shuffling, mixing and packing
+dataset    `load_data` runs all of the above, and returns the `RunData` that other packages ask
+loader     `DataLoader` spreads a step's rows over the ranks, and collates the micro-batches
+
+The loss mask is made in `tokenize.py`: `Encoder` gives the label -100 to each token outside a
+row's trained spans. `chat/masks.py` finds the spans of a chat, and `rows.py` those of a prompt with
+its completion. `loss_mask.py` reads a row's own say in it: `labels`, masks and `weight`.
+
+Only this package may import `corpus` and `sampler`.
 """

@@ -26,99 +26,33 @@ from launcher import terminal
 from launcher.config.options import declared
 from launcher.config.recipe import TokenOptions
 from launcher.data.corpus import INDEX, TOKENS, Corpus
-from launcher.data.findings import (
-    CAPPED,
-    CUT_TOKENS,
-    PASSED_OVER,
-    READ_TOKENS,
-    SWITCHED_OFF,
-    TAIL,
-    UNLABELLED,
-    Findings,
-)
-from launcher.data.rows import IGNORED_LABEL, ColumnSets, Row, Shape, column_sets, with_shapes
+from launcher.data.findings import Findings, Kind
+from launcher.data.rows import IGNORED_LABEL, Row, Shape, column_sets, with_shapes
 from launcher.data.sources import DataSource
 from launcher.data.tokenize import Encoded, Encoder, TokenizeConfig
 from launcher.diagnostics import LauncherError, RunError
 from launcher.process import follow, usable_cores
 from launcher.runs.files import appearing_whole
 
-_BATCH_BYTES = 2**19
-
-Batch = list[bytes]  # pickled rows, which gives each its size
-Results = list[tuple[Row, Encoded]]  # the rows without their columns
-
-_encoder: Encoder  # in a worker
-
 # Raised whenever the same rows would give other tokens. Checkpoints note it.
 TOKENS_VERSION = 4
 _FINDINGS = "findings.json"
+_BATCH_BYTES = 2**19
 
+_Batch = list[bytes]  # pickled rows, which gives each its size
+_Results = list[tuple[Row, Encoded]]  # the rows without their columns
 
-def encode_rows(
-    rows: Iterator[tuple[Shape, Row]], tokenizing: TokenizeConfig
-) -> Generator[Results, None, None]:
-    batches, cores = _batched(rows), usable_cores()
-    first = list(islice(batches, 2))
-    if len(first) < 2 or cores == 1:
-        encoder = Encoder(tokenizing)
-        yield from (_encode(batch, encoder) for batch in chain(first, batches))
-        return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(cores, context, _start_worker, (tokenizing, os.getpid()))
-    pending: deque[Future[Results]] = deque()
-    try:
-        for batch in chain(first, batches):
-            pending.append(pool.submit(_encode, batch))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
-    except BrokenProcessPool:
-        message = "a process that tokenizes was killed, probably for want of memory"
-        raise RunError.of("out-of-memory", message) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _batched(rows: Iterator[tuple[Shape, Row]]) -> Iterator[Batch]:
-    batch, size = [], 0
-    for shape, row in rows:
-        try:
-            batch.append(pickle.dumps((shape, row)))
-        except RecursionError:
-            raise row.refusal("this row is nested too deeply") from None
-        if (size := size + len(batch[-1])) >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _start_worker(tokenizing: TokenizeConfig, parent: int) -> None:
-    global _encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us
-    follow(parent, lambda: os._exit(1))
-    _encoder = Encoder(tokenizing)
-
-
-def _encode(batch: Batch, encoder: Encoder | None = None) -> Results:
-    results = []
-    for shape, row in map(pickle.loads, batch):
-        try:
-            results.append((row._replace(columns=None), (encoder or _encoder).encode(shape, row)))
-        except RecursionError:
-            raise row.refusal("this row is nested too deeply") from None
-    return results
+_encoder: Encoder  # in a worker
 
 
 def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "fsdp-launcher")
 
 
-def cache_key(source: DataSource, tokenizing: TokenizeConfig) -> str:
-    tokenizer = tokenizing.tokenizer
-    inputs = vars(tokenizing) | {
-        "options": {key: getattr(tokenizing.options, key) for key in declared(TokenOptions)},
+def cache_key(source: DataSource, config: TokenizeConfig) -> str:
+    tokenizer = config.tokenizer
+    inputs = vars(config) | {
+        "options": {key: getattr(config.options, key) for key in declared(TokenOptions)},
         "tokenizer": [
             tokenizer.backend_tokenizer.to_str(),
             tokenizer.chat_template,
@@ -129,101 +63,107 @@ def cache_key(source: DataSource, tokenizing: TokenizeConfig) -> str:
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()[:32]
 
 
-def load_corpus(
-    source: DataSource, tokenizing: TokenizeConfig, cache: Path
-) -> tuple[Corpus, Findings]:
-    folder = cache.absolute() / cache_key(source, tokenizing)
+def load_corpus(source: DataSource, config: TokenizeConfig, cache: Path) -> tuple[Corpus, Findings]:
+    folder = cache.absolute() / cache_key(source, config)
     try:
         if not folder.exists():
             cache.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
                 if not folder.exists():
                     with appearing_whole(folder) as partial:
-                        _write(source, tokenizing, partial)
+                        _write(source, config, partial)
     except OSError as failure:
         message = f"cannot write the token cache: {failure}"
         raise LauncherError.of("bad-cache", message, hint="pass another --cache_dir") from None
     try:
-        return Corpus.open(folder), Findings.from_json(
-            json.loads((folder / _FINDINGS).read_bytes())
-        )
+        return Corpus.open(folder), Findings.read(folder / _FINDINGS)
     except (OSError, ValueError, EOFError) as damage:
         message = f"the token cache in {folder} is damaged: {damage}"
         raise LauncherError.of("bad-cache", message, hint="delete that folder") from None
 
 
-def _write(source: DataSource, tokenizing: TokenizeConfig, folder: Path) -> None:
-    findings = Findings()
-    trainable = column_sets(tokenizing.options)
-    rows = with_shapes(
-        _rows(source, trainable, findings), _rows(source, trainable, Findings()), tokenizing.options
-    )
+def _write(source: DataSource, config: TokenizeConfig, folder: Path) -> None:
+    findings, options = Findings(), config.options
+    again = _rows(source, options, Findings())  # so that nothing is counted twice
+    rows = with_shapes(_rows(source, options, findings), again, options)
     with (
         (folder / TOKENS).open("wb") as file,
         terminal.progress(f"tokenizing {source.name}", source.extent) as show,
-        closing(encode_rows(rows, tokenizing)) as batches,
+        closing(_encode_all(rows, config)) as batches,
     ):
-        writer = _Writer(file, tokenizing.max_length, tokenizing.longest_row)
+        writer = _Writer(file, config, findings)
         for batch in batches:
             for row, encoded in batch:
-                _add(row, encoded, writer, findings)
+                writer.add(row, encoded)
             show(batch[-1][0].done)
-        if tokenizing.keeps_left_over:
+        if config.keeps_left_over:
             writer.add_left_over()
     index = np.array(writer.index, dtype=np.uint32).reshape(-1, 3)
     if len(writer.left_over):
-        findings.add(TAIL, "", source.name, 1, len(writer.left_over))
+        findings.add(Kind.TAIL, "", source.name, 1, len(writer.left_over))
     if source.max_rows and len(index) > source.max_rows:  # a text can give many blocks
-        index, findings.found[CAPPED, ""] = (
-            index[: source.max_rows],
-            [source.max_rows, source.name, 1],
-        )
+        index = index[: source.max_rows]
+        findings.found[Kind.CAPPED, ""] = [source.max_rows, source.name, 1]
     np.save(folder / INDEX, index)
-    (folder / _FINDINGS).write_text(json.dumps(findings.to_json()))
+    findings.write(folder / _FINDINGS)
 
 
-def _rows(source: DataSource, trainable: ColumnSets, findings: Findings) -> Iterator[Row]:
-    """The source's rows, up to its max_rows."""
+def _rows(source: DataSource, options: TokenOptions, findings: Findings) -> Iterator[Row]:
+    """Yields the source's rows, up to its max_rows."""
     documents = 0
-    for row in source.rows(trainable):
+    for row in source.rows(column_sets(options)):
         if row.passed_over:
-            findings.add(PASSED_OVER, row.passed_over, row.file, row.line)
+            findings.add(Kind.PASSED_OVER, row.passed_over, row.file, row.line)
         elif source.max_rows and (documents := documents + row.starts_document) > source.max_rows:
-            findings.found[CAPPED, ""] = [source.max_rows, row.file, row.line]
+            findings.found[Kind.CAPPED, ""] = [source.max_rows, row.file, row.line]
             return
         else:
             yield row
 
 
-def _add(row: Row, encoded: Encoded, writer: "_Writer", findings: Findings) -> None:
-    ids, labels, seen, lost = encoded
-    findings.add(READ_TOKENS, "", row.file, row.line, len(ids) + lost)
-    if labels is None:
-        writer.add_text(ids)
-    elif not writer.add_sample(ids, labels):
-        if lost:  # the cut took all its labels, and so its prompt is lost too
-            lost += len(ids)
-        if not any(kind == SWITCHED_OFF for kind, _ in seen):
-            seen.add((UNLABELLED, ""))
-    elif len(ids) % writer.longest_row == 1:  # alone in a row, nothing would predict it
-        findings.add(TAIL, "", row.file, row.line)
-    if lost:
-        findings.add(CUT_TOKENS, "", row.file, row.line, lost)
-    for kind, subject in seen:
-        findings.add(kind, subject, row.file, row.line)
-
-
 class _Writer:
-    def __init__(self, file: IO[bytes], block: int, longest_row: int) -> None:
-        self._file, self._block, self.longest_row = file, block, longest_row
+    """Appends rows to the token file, keeps their index, and counts what is left out."""
+
+    def __init__(self, file: IO[bytes], config: TokenizeConfig, findings: Findings) -> None:
+        self._file, self._findings = file, findings
+        self._block, self._longest_row = config.max_length, config.longest_row
         self.index = array("I")
         self.left_over = np.zeros(0, dtype=np.int32)
 
-    def add_sample(self, ids: np.ndarray, labels: np.ndarray) -> bool:
-        """One row, or several for a longer document. False if it has no label, and is left out."""
+    def add(self, row: Row, encoded: Encoded) -> None:
+        ids, labels, seen, lost = encoded
+        self._findings.add(Kind.READ_TOKENS, "", row.file, row.line, len(ids) + lost)
+        if labels is None:
+            self._add_text(ids)
+        elif not self._add_sample(ids, labels):
+            if lost:  # the cut took all its labels, and so its prompt is lost too
+                lost += len(ids)
+            if not any(kind == Kind.SWITCHED_OFF for kind, _ in seen):
+                seen.add((Kind.UNLABELLED, ""))
+        elif len(ids) % self._longest_row == 1:  # alone in a row, nothing would predict it
+            seen.add((Kind.TAIL, ""))
+        if lost:
+            self._findings.add(Kind.CUT_TOKENS, "", row.file, row.line, lost)
+        for kind, subject in seen:
+            self._findings.add(kind, subject, row.file, row.line)
+
+    def add_left_over(self) -> None:
+        """Makes a short row of the text that fills no block."""
+        if self._add_row(self.left_over, self.left_over):
+            self.left_over = self.left_over[:0]
+
+    def _add_text(self, ids: np.ndarray) -> None:
+        ids = np.concatenate([self.left_over, ids])
+        whole = len(ids) - len(ids) % self._block
+        for block in ids[:whole].reshape(-1, self._block):
+            self._add_row(block, block)
+        self.left_over = ids[whole:].copy()
+
+    def _add_sample(self, ids: np.ndarray, labels: np.ndarray) -> bool:
+        """Adds one row, or several for a longer document. Returns whether any had a label."""
         has_labels = False
-        for start in range(0, len(ids), self.longest_row):
-            piece = slice(start, start + self.longest_row)
+        for start in range(0, len(ids), self._longest_row):
+            piece = slice(start, start + self._longest_row)
             has_labels |= self._add_row(ids[piece], labels[piece])
         return has_labels
 
@@ -238,14 +178,59 @@ class _Writer:
             self.index.extend([len(ids), count, checksum])
         return count > 0
 
-    def add_text(self, ids: np.ndarray) -> None:
-        ids = np.concatenate([self.left_over, ids])
-        whole = len(ids) - len(ids) % self._block
-        for block in ids[:whole].reshape(-1, self._block):
-            self._add_row(block, block)
-        self.left_over = ids[whole:].copy()
 
-    def add_left_over(self) -> None:
-        """Makes a short row of the text that fills no block."""
-        if self._add_row(self.left_over, self.left_over):
-            self.left_over = self.left_over[:0]
+def _encode_all(
+    rows: Iterator[tuple[Shape, Row]], config: TokenizeConfig
+) -> Generator[_Results, None, None]:
+    """Yields the encoded rows in order, batch by batch. Workers start only for several batches."""
+    batches, cores = _batched(rows), usable_cores()
+    first = list(islice(batches, 2))
+    if len(first) < 2 or cores == 1:
+        encoder = Encoder(config)
+        yield from (_encode(batch, encoder) for batch in chain(first, batches))
+        return
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(cores, context, _start_worker, (config, os.getpid()))
+    pending: deque[Future[_Results]] = deque()
+    try:
+        for batch in chain(first, batches):
+            pending.append(pool.submit(_encode, batch))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    except BrokenProcessPool:
+        message = "a process that tokenizes was killed, probably for want of memory"
+        raise RunError.of("out-of-memory", message) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batched(rows: Iterator[tuple[Shape, Row]]) -> Iterator[_Batch]:
+    batch, size = [], 0
+    for shape, row in rows:
+        try:
+            batch.append(pickle.dumps((shape, row)))
+        except RecursionError:
+            raise row.refusal("this row is nested too deeply") from None
+        if (size := size + len(batch[-1])) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _start_worker(config: TokenizeConfig, parent: int) -> None:
+    global _encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us
+    follow(parent, lambda: os._exit(1))
+    _encoder = Encoder(config)
+
+
+def _encode(batch: _Batch, encoder: Encoder | None = None) -> _Results:
+    results = []
+    for shape, row in map(pickle.loads, batch):
+        try:
+            results.append((row._replace(columns=None), (encoder or _encoder).encode(shape, row)))
+        except RecursionError:
+            raise row.refusal("this row is nested too deeply") from None
+    return results

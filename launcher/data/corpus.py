@@ -19,13 +19,11 @@ _SPARE_DESCRIPTORS = 1024  # for sockets, checkpoints and logs
 
 TOKENS = "tokens.bin"  # int32: each row's ids, then its labels
 INDEX = "index.npy"  # each row's length, number of labels and checksum
-
-
 _PER_ROW = ("parts", "starts", "lengths", "labels", "checksums")
 
 
 class TokenFile:
-    """Forked ranks and threads share its descriptor, since no read moves a file position."""
+    """An open token file. Forked ranks and threads share it, as no read moves its position."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
@@ -51,7 +49,7 @@ class TokenFile:
 
 
 def _allow_descriptors(count: int) -> None:
-    """Each source holds one, and a run may have more sources than the usual limit of 1,024."""
+    """Raises the limit on open files, since each source holds one and the usual is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < count:
         allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
@@ -76,18 +74,12 @@ class Corpus:
         tokens = TokenFile(folder / TOKENS)
         if len(tokens) < 2 * lengths.sum(dtype=np.int64):
             raise ValueError(f"{TOKENS} is cut short")
-        return cls(
-            (tokens,),
-            np.zeros(len(index), np.uint16),
-            starts,
-            lengths,
-            labels,
-            index[:, 2].copy(),
-        )
+        parts, checksums = np.zeros(len(index), np.uint16), index[:, 2].copy()
+        return cls((tokens,), parts, starts, lengths, labels, checksums)
 
     @classmethod
     def join(cls, corpora: Sequence[Self]) -> Self:
-        """Of corpora that have one file each."""
+        """Returns the rows of all these corpora, which must have one file each."""
         numbered = [replace(each, parts=each.parts + part) for part, each in enumerate(corpora)]
         arrays = (np.concatenate([getattr(each, name) for each in numbered]) for name in _PER_ROW)
         return cls(tuple(each.files[0] for each in corpora), *arrays)
@@ -105,13 +97,13 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """Of the tokens, so that data is the same wherever it lies and however it was saved."""
+        """A hash of the tokens, which is the same wherever and however the data was saved."""
         return hashlib.sha256(self.checksums.tobytes()).hexdigest()
 
     def select(self, rows: np.ndarray) -> Self:
         return replace(self, **{name: getattr(self, name)[rows] for name in _PER_ROW})
 
     def split(self, held: int) -> tuple[Self, Self]:
-        """The held-out rows do not depend on --seed, so that runs can be compared."""
+        """Returns the kept and the held-out rows, whatever the seed, so that runs compare."""
         order = np.random.default_rng(0).permutation(len(self))
         return self.select(np.sort(order[held:])), self.select(np.sort(order[:held]))

@@ -16,17 +16,7 @@ from launcher.data.cache import load_corpus
 from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
 from launcher.data.files import Listing
-from launcher.data.findings import (
-    ALPACA_AS,
-    APPLIED,
-    BEYOND,
-    CUT,
-    FORM,
-    STOP,
-    TAIL,
-    UNLABELLED,
-    Findings,
-)
+from launcher.data.findings import Findings, Kind
 from launcher.data.rows import TokenRow
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.data.sources import DataSource, Selection, short_names
@@ -59,7 +49,10 @@ class Part:
 
 @dataclass(frozen=True)
 class RunData:
-    """The first four fields are for `data/` alone. A `state` is a `DataLoader`'s state dict."""
+    """A run's tokenized rows and their order. A `state` is a `DataLoader`'s state dict.
+
+    The first four fields are for `data/` alone.
+    """
 
     parts: list[Part]
     train: Corpus
@@ -114,20 +107,20 @@ class RunData:
 
     @property
     def stop_tokens(self) -> list[str]:
-        """Those that end what is trained."""
-        return sorted({token for part in self.parts for token in part.findings.subjects(STOP)})
+        """The tokens in which trained replies and documents end."""
+        return sorted({token for part in self.parts for token in part.findings.subjects(Kind.STOP)})
 
     @property
     def prompt_form(self) -> str | None:
         """How prompts were written, if all were alike. `generate` then writes its own so."""
-        forms = {form for part in self.parts for form in part.findings.subjects(FORM)}
+        forms = {form for part in self.parts for form in part.findings.subjects(Kind.FORM)}
         return forms.pop() if len(forms) == 1 else None
 
     def too_little(self) -> Diagnostic | None:
-        if self.sampler.items() >= self.sampler.global_batch:
+        if self.epoch_size >= self.global_batch:
             return None
-        have = counted(self.sampler.items(), self.sampler.unit)
-        return _too_little(self.parts, "one step", have, self.sampler.global_batch)
+        have = counted(self.epoch_size, "pack" if self.sampler.pack_tokens else "row")
+        return _too_little(self.parts, "one step", have, self.global_batch)
 
     def with_global_batch(self, global_batch: int) -> Self:
         return replace(self, sampler=replace(self.sampler, global_batch=global_batch))
@@ -181,15 +174,15 @@ class RunData:
 def load_data(
     selection: Selection,
     options: DataOptions,
-    tokenizing: TokenizeConfig,
+    config: TokenizeConfig,
     cache: Path,
     global_batch: int,
     seed: int,
 ) -> RunData:
-    check_template_arguments(options, tokenizing.tokenizer, tokenizing.template_name)
-    remarks, loaded = list(selection.remarks()), _load_alike(selection, tokenizing, cache)
+    check_template_arguments(options, config.tokenizer, config.template_name)
+    remarks, loaded = list(selection.remarks()), _load_alike(selection, config, cache)
     for part in loaded:
-        remarks += part.findings.remarks(part.name, tokenizing.template_name, tokenizing.max_length)
+        remarks += part.findings.remarks(part.name, config.template_name, config.max_length)
     remarks = list(dict.fromkeys(remarks))
     parts, tests = loaded[: len(selection.train)], loaded[len(selection.train) :]
     evaluation = {name: each.corpus for name, each in zip(selection.held_out, tests, strict=True)}
@@ -198,67 +191,57 @@ def load_data(
     for purpose, group in {"training": parts, "evaluation": tests}.items():
         if empty := [part for part in group if not len(part.corpus)]:
             raise LauncherError(_too_little(empty, purpose, "0 rows", 1), *remarks)
-    if idle := list(_idle_options(options, loaded)):
-        raise LauncherError(*idle)
-    if options.completion_only_loss is not None and not any(
-        "completion_only_loss" in part.findings.subjects(APPLIED) for part in loaded
-    ):  # no refusal, since a converted recipe says it for data of any shape
-        message = "completion_only_loss has no effect: no row has a prompt and a completion"
-        remarks.append(note("no-effect", message, options.origin("completion_only_loss")))
+    remarks += _check_options_apply(options, loaded)
 
     train = Corpus.join([part.corpus for part in parts])
     mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
-    sampler = Sampler(
-        mixture, global_batch, seed, train.lengths, tokenizing.max_length * options.packing
-    )
-    weighted = parts if len(mixture.weights) > 1 else ()
-    for part, share, repeats in zip(weighted, mixture.shares, mixture.repeats, strict=False):
-        message = (
-            f"{part.name} is {share:.1%} of the mixture, and repeats {repeats:.3g} times an epoch"
-        )
-        remarks.append(note("mixture", message))
-    return RunData(
-        parts,
-        train,
-        sampler,
-        evaluation,
-        tuple(remarks),
-        any(part.findings.count(BEYOND) for part in loaded),
-    )
+    pack_tokens = config.max_length if options.packing else 0
+    sampler = Sampler(mixture, global_batch, seed, train.lengths, pack_tokens)
+    if len(mixture.weights) > 1:
+        for part, share, repeats in zip(parts, mixture.shares, mixture.repeats, strict=True):
+            message = f"{part.name} is {share:.1%} of the mixture"
+            remarks.append(note("mixture", f"{message}, and repeats {repeats:.3g} times an epoch"))
+    outgrows_the_model = any(part.findings.count(Kind.BEYOND) for part in loaded)
+    return RunData(parts, train, sampler, evaluation, tuple(remarks), outgrows_the_model)
 
 
-def _load_alike(selection: Selection, tokenizing: TokenizeConfig, cache: Path) -> list[Part]:
+def check_template_arguments(options: DataOptions, tokenizer: Any, template: str) -> None:
+    if not tokenizer.chat_template:
+        return
+    for name in options.chat_template_kwargs or {}:
+        if is_reserved(tokenizer, name) or not reads(tokenizer, name):
+            message = f"chat_template_kwargs: {template} has no argument {name}"
+            raise LauncherError.of("cannot-work", message, options.origin("chat_template_kwargs"))
+
+
+def _load_alike(selection: Selection, config: TokenizeConfig, cache: Path) -> list[Part]:
     """Reads each source, and again where the training data as a whole calls for another way."""
 
     def load(source: DataSource, how: TokenizeConfig) -> Part:
         return Part(source.name, source.listing, *load_corpus(source, how, cache))
 
     sources = [*selection.train, *selection.held_out.values()]
-    parts = [load(source, tokenizing) for source in sources]
+    parts = [load(source, config) for source in sources]
     trained = parts[: len(selection.train)]
     # If Alpaca data is trained on as chats, all the run's other Alpaca data becomes chats too.
-    as_chats = any(part.findings.subjects(ALPACA_AS) == ["chat"] for part in trained)
-    keeps_left_over = _leaves_much_over(trained, tokenizing.max_length)
+    as_chats = any(part.findings.subjects(Kind.ALPACA_AS) == ["chat"] for part in trained)
+    # Each source of text leaves less than a block over, which adds up over many short ones.
+    left_over = sum(part.findings.count(Kind.TAIL) for part in trained)
+    kept = sum(int(part.corpus.lengths.sum()) for part in trained)
+    keeps_left_over = left_over > max(config.max_length, _MOST_LEFT_OVER * (kept + left_over))
     for index, (source, part) in enumerate(zip(sources, parts, strict=True)):
         how = replace(
-            tokenizing,
-            alpaca_has_history=as_chats and "plain" in part.findings.subjects(ALPACA_AS),
-            keeps_left_over=keeps_left_over and part.findings.count(TAIL) > 0,
+            config,
+            alpaca_has_history=as_chats and "plain" in part.findings.subjects(Kind.ALPACA_AS),
+            keeps_left_over=keeps_left_over and part.findings.count(Kind.TAIL) > 0,
         )
         if how.alpaca_has_history or how.keeps_left_over:
             parts[index] = load(source, how)
     return parts
 
 
-def _leaves_much_over(parts: list[Part], block: int) -> bool:
-    """Each source of text leaves less than a block over, which adds up over many short ones."""
-    left_over = sum(part.findings.count(TAIL) for part in parts)
-    kept = sum(int(part.corpus.lengths.sum()) for part in parts)
-    return left_over > max(block, _MOST_LEFT_OVER * (kept + left_over))
-
-
 def _hold_out(parts: list[Part], options: DataOptions) -> tuple[list[Part], dict[str, Corpus]]:
-    """The parts without their held-out rows, and those rows by the source's short name."""
+    """Returns the parts without their held-out rows, and those rows by a short name."""
     sizes = [len(part.corpus) for part in parts]
     share = options.eval_fraction or options.eval_rows / max(sum(sizes), 1)
     names, kept, evaluation = short_names([part.name for part in parts]), [], {}
@@ -270,34 +253,8 @@ def _hold_out(parts: list[Part], options: DataOptions) -> tuple[list[Part], dict
     return kept, evaluation
 
 
-def check_template_arguments(options: DataOptions, tokenizer: Any, template: str) -> None:
-    for name in options.chat_template_kwargs or () if tokenizer.chat_template else ():
-        if is_reserved(tokenizer, name) or not reads(tokenizer, name):
-            message = f"chat_template_kwargs: {template} has no argument {name}"
-            raise LauncherError.of("cannot-work", message, options.origin("chat_template_kwargs"))
-
-
-def _idle_options(options: DataOptions, parts: list[Part]) -> Iterator[Diagnostic]:
-    applied = {key for part in parts for key in part.findings.subjects(APPLIED)}
-    for key, rows in _FOR_SOME_ROWS.items():
-        if getattr(options, key) != options.declarations[key].default and key not in applied:
-            message = f"--{key} has no effect: it is for {rows}, and the data has none"
-            yield error("cannot-work", message, options.origin(key))
-
-
-def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diagnostic:
-    names = ", ".join(part.name for part in parts)
-    message = f"too little data for {purpose}: {names} gives {have}, and it takes {needed}"
-    hint = "add data, hold out less, or lower the batch size (or, for plain text, --max_length)"
-    if unlabelled := sum(part.findings.count(UNLABELLED) for part in parts):
-        message += f"; {counted(unlabelled, 'row')} had no label"
-        if any(part.findings.count(CUT) for part in parts):
-            hint = "raise --max_length, so that prompts leave room"
-    return error("too-little-data", message, hint=hint)
-
-
 def rows_to_hold_out(sizes: Sequence[int], share: float) -> list[int]:
-    """How many of each source's rows. Each gives one at least, if that keeps near the share."""
+    """Counts each source's held-out rows: one at least, if the total then stays near `share`."""
     exact = np.array(sizes) * share
     wanted = max(round(exact.sum()), 1)
     rounded = np.maximum(exact.round(), 1).astype(int)
@@ -311,6 +268,33 @@ def rows_to_hold_out(sizes: Sequence[int], share: float) -> list[int]:
         owed = np.where(held < spare, exact - held, -np.inf)
         held[shuffled[owed[shuffled].argmax()]] += 1
     return held.tolist()
+
+
+def _check_options_apply(options: DataOptions, parts: list[Part]) -> Iterator[Diagnostic]:
+    """Refuses the options that no row takes, and yields a note for one that may be idle."""
+    applied = {key for part in parts for key in part.findings.subjects(Kind.APPLIED)}
+    errors = []
+    for key, rows in _FOR_SOME_ROWS.items():
+        if getattr(options, key) != options.declarations[key].default and key not in applied:
+            message = f"--{key} has no effect: it is for {rows}, and the data has none"
+            errors.append(error("cannot-work", message, options.origin(key)))
+    if errors:
+        raise LauncherError(*errors)
+    # This one is not refused, since a converted recipe gives it for data of any shape.
+    if options.completion_only_loss is not None and "completion_only_loss" not in applied:
+        message = "completion_only_loss has no effect: no row has a prompt and a completion"
+        yield note("no-effect", message, options.origin("completion_only_loss"))
+
+
+def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diagnostic:
+    names = ", ".join(part.name for part in parts)
+    message = f"too little data for {purpose}: {names} gives {have}, and it takes {needed}"
+    hint = "add data, hold out less, or lower the batch size (or, for plain text, --max_length)"
+    if unlabelled := sum(part.findings.count(Kind.UNLABELLED) for part in parts):
+        message += f"; {counted(unlabelled, 'row')} had no label"
+        if any(part.findings.count(Kind.CUT) for part in parts):
+            hint = "raise --max_length, so that prompts leave room"
+    return error("too-little-data", message, hint=hint)
 
 
 def _counts(corpus: Corpus) -> dict[str, int]:
@@ -330,7 +314,7 @@ def _audit_sources(parts: list[Part], mixture: Mixture) -> Iterator[dict[str, An
             **_counts(part.corpus),
             "share": float(share),
             "repeats": float(repeats),
-            "stop_tokens": part.findings.subjects(STOP),
+            "stop_tokens": part.findings.subjects(Kind.STOP),
             "files": list(map(str, part.listing.files)),
             "passed_over": {str(path): why for path, why in part.listing.passed_over.items()},
         }

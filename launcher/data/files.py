@@ -9,17 +9,19 @@ from pathlib import Path
 
 from launcher.config.options import HUB_NAME
 from launcher.config.recipe import SourceSpec
-from launcher.data.readers import COMPRESSIONS, READERS, format_of
+from launcher.data.readers import COMPRESSIONS, READERS, TEXT_FORMATS, format_of
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.folder import RunFolder
 
+TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
+
+# The reasons for which a file is passed over, where other modules must know them.
 UNKNOWN_FORMAT = "in no format that we read"
+LIKE_TEST_DATA = "named like test data; list it as DATA to train on it"
+
 _ABOUT_THE_DATA = re.compile(
     r"readme|licen[cs]e|copying|notice|change(s|log)|contributing|citation|dataset_infos?", re.I
 )
-
-LIKE_TEST_DATA = "named like test data; list it as DATA to train on it"
-
 _SPLIT_WORDS = {
     "train": re.compile(r"train(ing)?(set)?"),
     "validation": re.compile(r"(val|valid|validation|dev|eval|evaluation)(set)?"),
@@ -27,9 +29,6 @@ _SPLIT_WORDS = {
 }
 # With no training split beside it, these leave no doubt. `dev/` and `test_api.md` may be a corpus.
 _A_WHOLE_SPLIT = re.compile(r"(test|val|valid|validation|eval)([-_]?\d+(-of-\d+)?)?", re.IGNORECASE)
-
-TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
-
 _LIKE_A_SPLIT = re.compile(r"train|test|val", re.IGNORECASE)
 _FORMATS = (
     f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
@@ -46,29 +45,78 @@ class Listing:
         return Listing(tuple(f for f in self.files if f not in dropped), self.passed_over | dropped)
 
     def only_split(self, root: Path, split: str) -> "Listing":
-        """By name, as on the Hub: `test.jsonl`, `test-00001.parquet`, `test/a.jsonl`."""
+        """Keeps the files named after the split: `test.jsonl`, `test-01.csv`, `test/a.jsonl`."""
         named = re.compile(rf"(^|[/._-]){re.escape(split)}([/.-]|_?\d)")
         others = [f for f in self.files if not named.search(f.relative_to(root).as_posix())]
         return self.without(others, f"not of the split {split}")
 
 
-def list_folder(folder: Path, outputs: Collection[Path]) -> Listing:
-    """`outputs` are real paths that a run writes to."""
+def is_on_the_hub(name: str) -> bool:
+    path = Path(name)
+    in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
+    is_a_file_name = format_of(path) in READERS or (path.suffix and did_you_mean_path(name))
+    looks_local = os.path.lexists(path) or in_a_folder or is_a_file_name
+    return not looks_local and bool(HUB_NAME.fullmatch(name))
+
+
+def has_splits(name: str) -> bool:
+    is_one_split = os.path.isfile(Path(name, "state.json"))  # as `save_to_disk` writes it
+    return is_on_the_hub(name) or (os.path.isdir(name) and not is_one_split)
+
+
+def list_files(
+    spec: SourceSpec, outputs: Collection[Path], unasked: tuple[str, ...] = TRAIN
+) -> Listing:
+    """Returns a source's files, without those among `outputs`, the real paths that a run writes.
+
+    `unasked` are the splits to take if `spec` names none: TRAIN or HELD_OUT.
+    """
+    name, path = spec.path, Path(spec.path).absolute()
+    if os.path.isdir(path):
+        listing = _list_folder(path, outputs)
+        has_named_splits = any(_LIKE_A_SPLIT.match(f.name) for f in listing.files)
+        if spec.split and (of_the_split := listing.only_split(path, spec.split)).files:
+            listing = of_the_split
+        elif spec.split and (spec.split not in TRAIN or has_named_splits):
+            message = f"no file in {name} is named after the split {spec.split}"
+            raise LauncherError.of("no-data", message)
+        else:
+            listing = (to_train_on if unasked == TRAIN else _to_evaluate_on)(listing, path)
+    elif os.path.exists(path):
+        listing = Listing((path,))
+    else:
+        listing = _list_matches(name, outputs)
+        if unasked == TRAIN and len(listing.files) > 1:
+            root = Path(os.path.commonpath([each.parent for each in listing.files]))
+            listing = to_train_on(listing, root)
+    if not listing.files:
+        hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
+        raise LauncherError.of("no-data", f"no data at {name}", hint=hint)
+    for each in listing.files:
+        if format_of(each) not in READERS:
+            message = f"{each} is not in a format that we read"
+            raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
+        if not os.path.exists(each):
+            raise LauncherError.of("bad-data", f"{each} is a link to nothing")
+    return listing
+
+
+def _list_folder(folder: Path, outputs: Collection[Path]) -> Listing:
     passed_over: dict[Path, str] = {}
     found = sorted(_walk(folder, outputs, passed_over, seen={folder.resolve()}))
     listing = Listing(tuple(found), passed_over)
     listing = listing.without((f for f in found if format_of(f) not in READERS), UNKNOWN_FORMAT)
     documents = [f for f in listing.files if _ABOUT_THE_DATA.fullmatch(f.name.partition(".")[0])]
     listing = listing.without(documents, "about the data")
-    if any(READERS[format_of(f)] is not READERS["md"] for f in listing.files):
-        listing = listing.without(
-            (f for f in listing.files if format_of(f) == "md"), "about the data"
-        )
+    if any(format_of(f) not in TEXT_FORMATS for f in listing.files):
+        markdown = [f for f in listing.files if format_of(f) == "md"]
+        listing = listing.without(markdown, "about the data")
     return listing
 
 
-def list_matches(paths: Iterable[Path], outputs: Collection[Path]) -> Listing:
-    """The user chose these, so only what a run wrote is passed over."""
+def _list_matches(pattern: str, outputs: Collection[Path]) -> Listing:
+    """Lists a glob's files. The user chose these, so only what a run wrote is passed over."""
+    paths = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     files = tuple(path.absolute() for path in paths if not path.is_dir())
     written = [f for f in files if any(_is_written(each, outputs) for each in (f, *f.parents))]
     return Listing(files).without(written, "written by a run")
@@ -108,7 +156,7 @@ def to_train_on(listing: Listing, root: Path) -> Listing:
     return listing.without(list(held_out), LIKE_TEST_DATA)
 
 
-def to_evaluate_on(listing: Listing, root: Path) -> Listing:
+def _to_evaluate_on(listing: Listing, root: Path) -> Listing:
     """Keeps a folder's validation split, or else its test split, if it has training data too."""
     held_out = _held_out_files(listing.files, root)
     if len(held_out) in (0, len(listing.files)):
@@ -142,7 +190,7 @@ def _held_out_files(files: Sequence[Path], root: Path) -> dict[Path, str]:
             continue
         is_whole = any(_A_WHOLE_SPLIT.fullmatch(name.partition(".")[0]) for name in parts[path])
         has_a_counterpart = _stem(parts[path]) in stems and format_of(path) != "md"
-        holds_rows = format_of(path) not in ("md", "txt", "text")
+        holds_rows = format_of(path) not in TEXT_FORMATS
         if is_whole or has_a_counterpart or (holds_rows and has_a_train_split):
             held_out[path] = split
     return held_out
@@ -166,53 +214,3 @@ def _stem(parts: Sequence[str]) -> tuple[str, ...]:
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
-def is_on_the_hub(name: str) -> bool:
-    path = Path(name)
-    in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
-    is_a_file_name = format_of(path) in READERS or (path.suffix and did_you_mean_path(name))
-    looks_local = os.path.lexists(path) or in_a_folder or is_a_file_name
-    return not looks_local and bool(HUB_NAME.fullmatch(name))
-
-
-def has_splits(name: str) -> bool:
-    return is_on_the_hub(name) or (
-        os.path.isdir(name) and not os.path.isfile(Path(name, "state.json"))
-    )
-
-
-def list_files(
-    spec: SourceSpec, outputs: Collection[Path], unasked: tuple[str, ...] = TRAIN
-) -> Listing:
-    """`unasked` says whether the files are to train on or to evaluate on."""
-    name, path = spec.path, Path(spec.path).absolute()
-    of_the_purpose = to_train_on if unasked == TRAIN else to_evaluate_on
-    if os.path.isdir(path):
-        listing = list_folder(path, outputs)
-        of_the_split = listing.only_split(path, spec.split) if spec.split else Listing()
-        is_all_of_it = spec.split in TRAIN and not any(
-            _LIKE_A_SPLIT.match(f.name) for f in listing.files
-        )
-        if spec.split and not (of_the_split.files or is_all_of_it):
-            raise LauncherError.of(
-                "no-data", f"no file in {name} is named after the split {spec.split}"
-            )
-        listing = of_the_split if of_the_split.files else of_the_purpose(listing, path)
-    elif os.path.exists(path):
-        listing = Listing((path,))
-    else:
-        listing = list_matches(sorted(map(Path, glob.glob(name, recursive=True))), outputs)  # noqa: PTH207
-        if unasked == TRAIN and len(listing.files) > 1:
-            root = Path(os.path.commonpath([each.parent for each in listing.files]))
-            listing = to_train_on(listing, root)
-    if not listing.files:
-        hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
-        raise LauncherError.of("no-data", f"no data at {name}", hint=hint)
-    for each in listing.files:
-        if format_of(each) not in READERS:
-            message = f"{each} is not in a format that we read"
-            raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
-        if not os.path.exists(each):
-            raise LauncherError.of("bad-data", f"{each} is a link to nothing")
-    return listing

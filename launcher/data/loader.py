@@ -25,19 +25,20 @@ if TYPE_CHECKING:  # it imports the readers, which a model's loss has no use for
 _ROWS_A_SHAPE = 64
 
 T = TypeVar("T")
+Shares = list[list[list[int]]]  # the rows of each micro-batch of each rank
 
 
 @dataclass(frozen=True)
 class CollateConfig:
     packed: bool  # whether the model takes a batch's rows as one sequence
     max_length: int
-    few_shapes: bool = False  # for CUDA graphs, which are recorded for each
-    slices: int = 1  # context ranks cut the packed sequence into so many
+    few_shapes: bool = False  # whether to pad to a few shapes, as each needs its own CUDA graph
+    slices: int = 1  # context parallelism cuts the packed sequence into this many
     own_slice: int = 0
 
 
 class RowLengths:
-    """Opaque on purpose: torch.compile would recompile for every new tuple of numbers."""
+    """The lengths of packed rows, made opaque: torch.compile recompiles for each new tuple."""
 
     def __init__(self, lengths: list[int], longest: int, device: Any = "cpu") -> None:
         self.lengths, self.longest = lengths, longest
@@ -92,7 +93,7 @@ class DataLoader:
 
     @property
     def fingerprint(self) -> str:
-        """A state means the same rows only in a loader with the same fingerprint."""
+        """A digest of the data. A state means the same rows only where this is the same."""
         return self.data.fingerprint
 
     @property
@@ -151,38 +152,35 @@ class DataLoader:
 
 def spread(
     rows: np.ndarray, lengths: np.ndarray, ranks: int, batch_size: int, *, by_tokens: bool
-) -> list[list[list[int]]]:
-    """Each rank's micro-batches. All ranks get as many, though some may be empty.
+) -> Shares:
+    """Returns each rank's micro-batches. All ranks get as many, though some may be empty.
 
-    Packed rows are balanced by tokens, the longest first, since a pass waits for its slowest rank.
+    Packed rows are balanced by tokens, the longest first, since all wait for the slowest rank.
     Padded rows are sorted by length, which wastes the least.
     """
-    passes = math.ceil(len(rows) / (ranks * batch_size))
+    count = ranks * math.ceil(len(rows) / (ranks * batch_size))
     longest_first = sorted(map(int, rows), key=lambda row: -lengths[row])
     if by_tokens:
-        bins: list[list[int]] = [[] for _ in range(ranks * passes)]
+        bins: list[list[int]] = [[] for _ in range(count)]
         loads = [(0, index) for index in range(len(bins))]
         for row in longest_first:
             load, index = loads[0]
             bins[index].append(row)
             heapq.heapreplace(loads, (load + int(lengths[row]), index))
     else:
-        bins = [part.tolist() for part in np.array_split(longest_first, ranks * passes)]
+        bins = [part.tolist() for part in np.array_split(longest_first, count)]
     return _dealt(bins, ranks)
 
 
-def spread_packs(packs: list[np.ndarray], ranks: int, batch_size: int) -> list[list[list[int]]]:
-    """Packs are about equally long, so each micro-batch takes as many."""
+def spread_packs(packs: list[np.ndarray], ranks: int, batch_size: int) -> Shares:
+    """Returns each rank's micro-batches of whole packs, which are about equally long."""
     count = ranks * math.ceil(len(packs) / (ranks * batch_size))
-    return _dealt(
-        [[int(row) for each in packs[i::count] for row in each] for i in range(count)], ranks
-    )
+    bins = [[int(row) for each in packs[i::count] for row in each] for i in range(count)]
+    return _dealt(bins, ranks)
 
 
-def spread_padded(
-    rows: np.ndarray, lengths: np.ndarray, ranks: int, tokens: int
-) -> list[list[list[int]]]:
-    """For a model that cannot keep a pack's rows apart. Padding included, each has `tokens`."""
+def spread_padded(rows: np.ndarray, lengths: np.ndarray, ranks: int, tokens: int) -> Shares:
+    """Returns padded micro-batches of at most `tokens`, for a model that cannot take packs."""
     bins: list[list[int]] = []
     for row in sorted(map(int, rows), key=lambda row: -lengths[row]):
         if not bins or (len(bins[-1]) + 1) * lengths[bins[-1][0]] > tokens:
@@ -191,35 +189,29 @@ def spread_padded(
     return _dealt(bins + [[] for _ in range(-len(bins) % ranks)], ranks)
 
 
-def _dealt(bins: list[list[int]], ranks: int) -> list[list[list[int]]]:
+def _dealt(bins: list[list[int]], ranks: int) -> Shares:
     return [bins[rank::ranks] for rank in range(ranks)]
 
 
 def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
     rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
     is_full = config.slices == 1 and all(len(ids) == config.max_length for ids, _ in rows)
-    ids, labels, extras = (_collate_packed if config.packed and not is_full else _collate_padded)(
-        rows, config
-    )
-    # Never a row's first token, so the one before is in its row.
+    join = _collate_packed if config.packed and not is_full else _collate_padded
+    ids, labels, extras = join(rows, config)
+    # A row's first token has no label, so the token before a label is in the same row.
     trained = np.flatnonzero(labels != IGNORED_LABEL)
     positions, targets = trained - 1, labels.ravel()[trained]
     inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
     if config.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
         length = ids.size // config.slices
-        start, is_own = (
-            config.own_slice * length,
-            positions // length == config.own_slice,
-        )
+        start, is_own = config.own_slice * length, positions // length == config.own_slice
         inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
         positions, targets = positions[is_own] - start, targets[is_own]
-    return MicroBatch(
-        inputs, torch.tensor(positions), torch.tensor(targets, dtype=torch.long), is_full
-    )
+    return MicroBatch(inputs, torch.tensor(positions), torch.tensor(targets).long(), is_full)
 
 
 def _collate_packed(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
-    for multiple in [config.max_length] * config.few_shapes + [config.slices]:
+    for multiple in (config.max_length if config.few_shapes else 1, config.slices):
         if rest := -sum(len(ids) for ids, _ in rows) % multiple:
             rows = [*rows, _idle_row(rest)]
     if config.few_shapes:
@@ -252,7 +244,7 @@ def _moved(value: Any, device: Any) -> Any:
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Make the next item in a thread while the caller works on this one."""
+    """Yields the items, and makes the next one in a thread while the caller works."""
     with ThreadPoolExecutor(max_workers=1) as thread:
         coming = thread.submit(next, items, None)
         while (item := coming.result()) is not None:

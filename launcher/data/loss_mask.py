@@ -1,4 +1,7 @@
-"""The fields of a row that say which tokens to train on. Each is obeyed, or refused by its name."""
+"""The fields of a row that say which tokens to train on. Each is obeyed, or refused by its name.
+
+The loss mask of text is made in `tokenize.py`, and that of a chat from `chat/masks.py`'s spans.
+"""
 
 import re
 from functools import lru_cache
@@ -47,7 +50,7 @@ def take_switches(row: Row, fields: dict[str, Any], *, of_a_turn: bool = False) 
     hold a score or a remark under a switch's name, such as `loss: 2.3`.
     """
     switches = {}
-    for name in [each for each in fields if is_about_the_loss(each)]:
+    for name in [each for each in fields if _is_about_the_loss(each)]:
         value = fields[name]
         truth = truth_of(value)
         if not as_written(value).strip() or value == []:
@@ -63,41 +66,10 @@ def take_switches(row: Row, fields: dict[str, Any], *, of_a_turn: bool = False) 
     return switches
 
 
-def truth_of(value: Any) -> bool | None:
-    """True for 1 and false for 0, also as a table writes them. None for any other value."""
-    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
-        return _TRUTHS[value.strip().lower()]
-    number = number_of(value)
-    return bool(number) if number in (0, 1) else None
-
-
-def number_of(value: Any) -> float | None:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-@lru_cache(maxsize=1024)
-def is_about_the_loss(name: str) -> bool:
-    return name in _SWITCHES or any(map(_ABOUT_THE_LOSS.fullmatch, re.split(r"[\W_]+", name)))
-
-
-def _could_steer(name: str, value: Any) -> bool:
-    """Whether the value is a flag, a weight or a list of spans, and not a score or a remark."""
-    if _NAMES_WHAT_IS_TRAINED.fullmatch(name) or as_written(value).strip().lower() in _TRUTHS:
-        return True
-    if isinstance(value, str) and re.match(r"\s*\[\s*([\d\[{]|true|false)", value, re.IGNORECASE):
-        return True
-    if isinstance(value, list):
-        return not all(isinstance(each, str) for each in value)
-    return bool(_A_FACTOR_OF_THE_LOSS.fullmatch(name)) and number_of(value) not in (None, 1)
-
-
 def read_tokens(row: Row, columns: dict[str, Any], vocabulary: int) -> Tokens:
-    """Takes the columns that it uses out of `columns`."""
+    """Reads a row that is tokenized already, and takes the columns it uses out of `columns`."""
     ids = from_json(row, columns.pop("input_ids"), "input_ids")
-    if not (isinstance(ids, list) and all(_is_token(each, vocabulary) for each in ids)):
+    if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < vocabulary for i in ids)):
         raise row.refusal(f"input_ids must be a list of numbers below {vocabulary}")
 
     def beside(name: str) -> list[Any]:
@@ -109,9 +81,8 @@ def read_tokens(row: Row, columns: dict[str, Any], vocabulary: int) -> Tokens:
             raise row.refusal(f"{name} must be a list as long as input_ids")
         if name != "labels" and not all(each in (0, 1) for each in values):
             numbers_documents = name == "attention_mask"
-            raise row.refusal(
-                f"{name} must hold only 0 and 1", _UNPACK if numbers_documents else None
-            )
+            problem = f"{name} must hold only 0 and 1"
+            raise row.refusal(problem, _UNPACK if numbers_documents else None)
         return values
 
     is_a_document = columns.keys().isdisjoint(("labels", *LOSS_MASKS))
@@ -130,8 +101,35 @@ def read_tokens(row: Row, columns: dict[str, Any], vocabulary: int) -> Tokens:
     return Tokens([token for token, _ in kept], trained, is_a_document)
 
 
-def _is_token(value: Any, vocabulary: int) -> bool:
-    return isinstance(value, int) and 0 <= value < vocabulary
+def truth_of(value: Any) -> bool | None:
+    """Returns True for 1 and False for 0, also as a table writes them, and otherwise None."""
+    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
+        return _TRUTHS[value.strip().lower()]
+    number = number_of(value)
+    return bool(number) if number in (0, 1) else None
+
+
+def number_of(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _is_about_the_loss(name: str) -> bool:
+    return name in _SWITCHES or any(map(_ABOUT_THE_LOSS.fullmatch, re.split(r"[\W_]+", name)))
+
+
+def _could_steer(name: str, value: Any) -> bool:
+    """Whether the value is a flag, a weight or a list of spans, and not a score or a remark."""
+    if _NAMES_WHAT_IS_TRAINED.fullmatch(name) or as_written(value).strip().lower() in _TRUTHS:
+        return True
+    if isinstance(value, str) and re.match(r"\s*\[\s*([\d\[{]|true|false)", value, re.IGNORECASE):
+        return True
+    if isinstance(value, list):
+        return not all(isinstance(each, str) for each in value)
+    return bool(_A_FACTOR_OF_THE_LOSS.fullmatch(name)) and number_of(value) not in (None, 1)
 
 
 def _check_the_rest(
@@ -159,16 +157,15 @@ def _check_the_rest(
 def _check_per_token(row: Row, name: str, values: list[float], length: int) -> None:
     if name == "position_ids":
         if values != list(range(length)):
-            raise row.refusal(
-                "position_ids does not count up from 0, as one document's do", _UNPACK
-            )
+            problem = "position_ids does not count up from 0, as one document's do"
+            raise row.refusal(problem, _UNPACK)
     elif len(set(values)) > 1 or ("type" not in name and set(values) - {1}):
         hint = "labels and loss_mask say what to train; take other such columns out"
         raise row.refusal(f"{name} has a value for each token, and cannot be obeyed", hint)
 
 
 def _numbers(row: Row, value: Any, name: str) -> list[float]:
-    """The value if it is a list of numbers, also one that a table keeps as text."""
+    """Returns the value if it is a list of numbers, also one that a table keeps as text."""
     if isinstance(value, str) and re.fullmatch(r"\s*\[[\d\s,.-]*\]\s*", value):
         value = from_json(row, value, name)
     if isinstance(value, list) and all(isinstance(each, int | float) for each in value):

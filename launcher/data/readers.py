@@ -1,6 +1,4 @@
-"""Reading files as rows: text, JSON, CSV, Parquet and Arrow.
-
-What the file holds decides, since `.json` and `.jsonl` are both used for each of these.
+"""Reads files as rows: text, JSON, CSV, Parquet and Arrow.
 
 datasets' text loaders cannot say on which line a broken row stands, so line formats go through
 the standard library's readers.
@@ -27,7 +25,7 @@ import pyarrow.parquet
 from launcher.data.rows import JSON, ColumnSets, Row, matched_columns, refusal_at, texts_in
 from launcher.diagnostics import LauncherError
 
-MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
+_MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
 
 COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -36,7 +34,11 @@ COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": partial(pa.input_stream, compression="zstd"),
 }
 
+TEXT_FORMATS = ("txt", "text", "md")
+
+_READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, pa.ArrowException)
 _BATCH_ROWS = 256
+_PIECE_CHARACTERS = 32_768  # of a text file
 
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 _NEXT_MEMBER = re.compile(r"[^\s,:]")
@@ -46,13 +48,29 @@ _LINES_SEARCHED = 32  # for the header
 _EXCELS_DELIMITER = re.compile(r'\ufeff?"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _QUOTING = "put a cell that has quotes in quotes, and double its own; or save the data as JSONL"
 
-_PIECE_CHARACTERS = 32_768
+
+def format_of(path: Path) -> str:
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix[1:]
 
 
-class Lines:
-    """Lines with Unix endings. One that is longer than `limit` comes in pieces."""
+def read_file(path: Path, trainable: ColumnSets) -> Iterator[Row]:
+    """Yields a file's rows. `trainable` tells a header from a title, and a row from a wrapper."""
+    try:
+        yield from READERS[format_of(path)](path, trainable)
+    except _READ_ERRORS as failure:
+        raise LauncherError.of("bad-data", f"cannot read {path}: {failure}") from None
 
-    def __init__(self, path: Path, limit: int = MAX_ROW_CHARACTERS) -> None:
+
+def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
+    """Reads a dataset in Arrow's form, so that no saved format applies and no picture decodes."""
+    return _arrow_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name, len(dataset))
+
+
+class _Lines:
+    """A file's lines, with Unix endings. One that is longer than `limit` comes in pieces."""
+
+    def __init__(self, path: Path, limit: int = _MAX_ROW_CHARACTERS) -> None:
         self._path, self._limit = path, limit
         self.done = 0.0  # the share of the file that has been read
 
@@ -67,69 +85,71 @@ class Lines:
             text = io.TextIOWrapper(unpacked, encoding="utf-8-sig", errors="surrogateescape")
             for line in iter(partial(text.readline, self._limit), ""):
                 if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
-                    raise refusal_at(
-                        path, number, "this is not UTF-8 text", "save the file as UTF-8"
-                    )
-                if len(line) == MAX_ROW_CHARACTERS:
-                    raise too_long(path, number)
+                    hint = "save the file as UTF-8"
+                    raise refusal_at(path, number, "this is not UTF-8 text", hint)
+                if len(line) == _MAX_ROW_CHARACTERS:
+                    raise _too_long(path, number)
                 number += line.endswith("\n")
                 self.done = stored.tell() / size if size else 0.0
                 yield line
 
 
-def too_long(path: Path, line: int) -> LauncherError:
-    problem = f"a row or a JSON array may hold {MAX_ROW_CHARACTERS:,} characters"
+def _too_long(path: Path, line: int) -> LauncherError:
+    problem = f"a row or a JSON array may hold {_MAX_ROW_CHARACTERS:,} characters"
     return refusal_at(path, line, problem, "write one JSON object per line")
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
+def _read_text(path: Path, _: ColumnSets) -> Iterator[Row]:
+    """Yields the file as one document, in pieces and without its blank lines."""
+    lines, piece, is_first = _Lines(path, _PIECE_CHARACTERS), "", True
+    for line in filter(str.strip, lines):
+        if len(piece) >= _PIECE_CHARACTERS:
+            yield lines.row({"text": piece}, 1, starts_document=is_first, ends_document=False)
+            piece, is_first = "", False
+        piece += line
+    yield lines.row({"text": piece.removesuffix("\n")}, 1, starts_document=is_first)
+
+
+def _read_parquet(path: Path, _: ColumnSets) -> Iterator[Row]:
     with path.open("rb") as stored:
         file = pyarrow.parquet.ParquetFile(stored, arrow_extensions_enabled=True)
-        yield from _rows(file.iter_batches(_BATCH_ROWS), str(path), file.metadata.num_rows)
+        yield from _arrow_rows(file.iter_batches(_BATCH_ROWS), str(path), file.metadata.num_rows)
 
 
-def read_arrow(path: Path) -> Iterator[Row]:
-    """Mapped, not loaded."""
+def _read_arrow(path: Path, _: ColumnSets) -> Iterator[Row]:
     with pa.memory_map(str(path)) as mapped:
         opener = pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
         table = opener(mapped).read_all()
-        yield from _rows(table.to_batches(_BATCH_ROWS), str(path), len(table))
+        yield from _arrow_rows(table.to_batches(_BATCH_ROWS), str(path), len(table))
 
 
-def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
-    """In Arrow's form, so that no saved format applies and no picture is decoded."""
-    return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name, len(dataset))
-
-
-def _rows(batches: Iterable[Any], name: str, total: int) -> Iterator[Row]:
+def _arrow_rows(batches: Iterable[Any], name: str, total: int) -> Iterator[Row]:
     number = 0
     for batch in batches:
         kinds = {field.name: field.type for field in batch.schema}
         for columns in batch.to_pylist():
             number += 1
-            plain = {key: _plain(value, kinds[key]) for key, value in columns.items()}
+            plain = {key: _from_arrow(value, kinds[key]) for key, value in columns.items()}
             yield Row(plain, name, number, number / total)
 
 
-def _plain(value: Any, kind: Any) -> Any:
+def _from_arrow(value: Any, kind: Any) -> Any:
     if isinstance(value, str):
         return JSON.decode(value) if isinstance(kind, pa.JsonType) else value
     if isinstance(value, float) and kind == pa.float32():  # else 1.1 has 16 digits
         return float(str(np.float32(value)))
     if isinstance(value, dict) and isinstance(kind, pa.StructType):
         # Arrow gives each object the keys of all the others, with null for those that it lacked.
-        return {
-            k: _plain(each, kind.field(k).type) for k, each in value.items() if each is not None
-        }
+        return {k: _from_arrow(v, kind.field(k).type) for k, v in value.items() if v is not None}
     if isinstance(value, list) and isinstance(kind, pa.MapType):
-        return {str(key): _plain(each, kind.item_type) for key, each in value}
+        return {str(key): _from_arrow(each, kind.item_type) for key, each in value}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
-        return [_plain(each, getattr(kind, "value_type", None)) for each in value]
+        return [_from_arrow(each, getattr(kind, "value_type", None)) for each in value]
     return value
 
 
-class _Value(NamedTuple):
-    """A parsed value, and where it starts."""
+class _JsonValue(NamedTuple):
+    """A parsed JSON value, and where in its text and its file it starts."""
 
     parsed: Any
     text: str
@@ -138,7 +158,8 @@ class _Value(NamedTuple):
     done: float
 
 
-def read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
+def _read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
+    """Reads rows by what the file holds, since `.json` and `.jsonl` are used for every form."""
     values = _top_level(path)
     first = list(islice(values, 2))
     if len(first) == 1 and (key := _key_of_the_rows(first[0], path, trainable)) is not None:
@@ -154,8 +175,8 @@ def read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
             yield Row(each.parsed, str(path), each.line, each.done)
 
 
-def _key_of_the_rows(value: _Value, path: Path, trainable: ColumnSets) -> str | None:
-    """The key under which a file's only object holds its rows, unless it is a row itself."""
+def _key_of_the_rows(value: _JsonValue, path: Path, trainable: ColumnSets) -> str | None:
+    """Returns the key under which a file's only object holds its rows, unless it is a row."""
     if not isinstance(value.parsed, dict):
         return None
     firsts = {
@@ -178,9 +199,9 @@ def _key_of_the_rows(value: _Value, path: Path, trainable: ColumnSets) -> str | 
     return keys[0] if keys else None
 
 
-def _top_level(path: Path) -> Iterator[_Value]:
+def _top_level(path: Path) -> Iterator[_JsonValue]:
     """Streams a line at a time, unless the first value goes on past its line."""
-    lines = Lines(path)
+    lines = _Lines(path)
     numbered, is_first = enumerate(lines, start=1), True
     for number, line in numbered:
         if not line.lstrip("\ufeff").strip():
@@ -209,12 +230,12 @@ def _joined(lines: Iterator[str], path: Path, first_line: int) -> str:
     parts, size = [], 0
     for line in lines:
         parts.append(line)
-        if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-            raise too_long(path, first_line)
+        if (size := size + len(line)) > _MAX_ROW_CHARACTERS:
+            raise _too_long(path, first_line)
     return "".join(parts)
 
 
-def _values_in(text: str, path: Path, first_line: int, done: float) -> Iterator[_Value]:
+def _values_in(text: str, path: Path, first_line: int, done: float) -> Iterator[_JsonValue]:
     line, counted, end = first_line, 0, 0
     while found := _NEXT_VALUE.search(text, end):
         start = found.start()
@@ -228,29 +249,29 @@ def _values_in(text: str, path: Path, first_line: int, done: float) -> Iterator[
             raise refusal_at(path, at_fault, problem, hint) from None
         except RecursionError:
             raise refusal_at(path, line, "this JSON is nested too deeply") from None
-        yield _Value(parsed, text, start, line, done)
+        yield _JsonValue(parsed, text, start, line, done)
 
 
-def _members(outer: _Value) -> Iterator[_Value]:
+def _members(outer: _JsonValue) -> Iterator[_JsonValue]:
     """Parses a list's items, or an object's keys and values, again to find their lines."""
     text, line, counted, end = outer.text, outer.line, outer.start, outer.start + 1
     while (found := _NEXT_MEMBER.search(text, end)) and found[0] not in "]}":
         start = found.start()
         line, counted = line + text.count("\n", counted, start), start
         parsed, end = JSON.raw_decode(text, start)
-        yield _Value(parsed, text, start, line, outer.done * end / len(text))
+        yield _JsonValue(parsed, text, start, line, outer.done * end / len(text))
 
 
-def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
-    """`usual` is the delimiter that the file's name stands for."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = Lines(path)
+def _read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
+    """Reads CSV or TSV. `usual` is the delimiter that the file's name stands for."""
+    csv.field_size_limit(_MAX_ROW_CHARACTERS)
+    lines = _Lines(path)
     rest = iter(lines)
     head = list(islice(rest, _LINES_SEARCHED))
     above, delimiter = _find_header(head, trainable, usual)
     titles = [_names(_cells(line, delimiter)) for line in head[:above]]
-    width = len(_names(_cells("".join(head[above : above + 1]), delimiter)))
-    if sum(len(title) == width > 1 for title in titles) > 1:
+    first_header = _unpadded(_cells("".join(head[above : above + 1]), delimiter))
+    if sum(len(title) == len(first_header) > 1 for title in titles) > 1:
         problem = "this line looks like the header, but the lines above it look like a table too"
         raise refusal_at(path, above + 1, problem, "keep one table in a file, header first")
     for number, (text, title) in enumerate(zip(head, titles, strict=False), start=1):
@@ -258,8 +279,7 @@ def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
             yield lines.row({}, number, passed_over="a title above the header")
 
     # A header such as "a, b" shows that the space after a delimiter is no content.
-    later_names = _unpadded(_cells("".join(head[above : above + 1]), delimiter))[1:]
-    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    is_spaced = len(first_header) > 1 and all(name.startswith(" ") for name in first_header[1:])
     reader = csv.reader(
         chain(head[above:], rest), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
@@ -292,7 +312,7 @@ def read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
 
 
 def _find_header(head: list[str], trainable: ColumnSets, usual: str) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter."""
+    """Returns the number of lines above the header, and the delimiter."""
     start, delimiters = 0, list(dict.fromkeys(usual + _DELIMITERS))
     if head and (declared := _EXCELS_DELIMITER.fullmatch(head[0])):
         start, delimiters = 1, [declared[1]]
@@ -319,7 +339,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    """Cells as they compare with a header, without the empty ones that pad a row's end."""
+    """Returns cells as they compare with a header, without the empty ones that pad a row."""
     names = [cell.strip().lstrip("\ufeff").strip('"').lower() for cell in cells]
     return names[: len(_unpadded(cells))]
 
@@ -339,7 +359,7 @@ def _checked_header(cells: list[str], path: Path, line: int) -> list[str]:
 
 
 def _columns(header: list[str], cells: list[str]) -> dict[str, str]:
-    """A column without a name gets its number, unless it only counts the rows, as pandas' does."""
+    """Names the cells. A nameless column gets its number, unless it is pandas' row index."""
     columns = {}
     for number, (name, cell) in enumerate(zip(header, cells + [""] * len(header), strict=False), 1):
         if name or not cell.strip().isdigit():
@@ -348,50 +368,16 @@ def _columns(header: list[str], cells: list[str]) -> dict[str, str]:
 
 
 def _may_be_several_rows(cells: list[str], header: list[str]) -> bool:
-    """Many programs write TSV without quoting, so that a quote in it is only text."""
-    lines = "\t".join(cells).split("\n")
-    return (
-        sum(line.count("\t") >= len(header) - 1 >= line.rstrip("\t").count("\t") for line in lines)
-        > 1
-    )
-
-
-def format_of(path: Path) -> str:
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix[1:]
-
-
-def read_file(path: Path, trainable: ColumnSets) -> Iterator[Row]:
-    """`trainable` tells a header from a title, and a row from an object that holds rows."""
-    try:
-        yield from READERS[format_of(path)](path, trainable)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        zlib.error,
-        lzma.LZMAError,
-        pa.ArrowException,
-    ) as failure:
-        raise LauncherError.of("bad-data", f"cannot read {path}: {failure}") from None
-
-
-def _read_text(path: Path, _: ColumnSets) -> Iterator[Row]:
-    """One document, without its blank lines, in pieces."""
-    lines, piece, is_first = Lines(path, _PIECE_CHARACTERS), "", True
-    for line in filter(str.strip, lines):
-        if len(piece) >= _PIECE_CHARACTERS:
-            yield lines.row({"text": piece}, 1, starts_document=is_first, ends_document=False)
-            piece, is_first = "", False
-        piece += line
-    yield lines.row({"text": piece.removesuffix("\n")}, 1, starts_document=is_first)
+    """Whether a quoted cell may be rows. Many programs write TSV in which a quote is only text."""
+    lines, tabs = "\t".join(cells).split("\n"), len(header) - 1
+    return sum(line.count("\t") >= tabs >= line.rstrip("\t").count("\t") for line in lines) > 1
 
 
 READERS: dict[str, Callable[[Path, ColumnSets], Iterator[Row]]] = {
-    **dict.fromkeys(["txt", "text", "md"], _read_text),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
-    "csv": partial(read_table, usual=","),
-    "tsv": partial(read_table, usual="\t"),
-    "parquet": lambda path, _: read_parquet(path),
-    "arrow": lambda path, _: read_arrow(path),
+    **dict.fromkeys(TEXT_FORMATS, _read_text),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], _read_json),
+    "csv": partial(_read_table, usual=","),
+    "tsv": partial(_read_table, usual="\t"),
+    "parquet": _read_parquet,
+    "arrow": _read_arrow,
 }

@@ -1,11 +1,11 @@
-"""A row as it was read, which of its columns say what, and the text or tokens it stands for."""
+"""A row as it was read, its shape (which columns it is trained on), and the sample it becomes."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,11 @@ ColumnSets = Sequence[tuple[str, ...]]  # the columns of each shape that a row m
 _PREFERENCES = ("chosen", "rejected")
 
 # Stanford Alpaca's prompt. Models that were tuned on it expect it to the letter.
-_ALPACA_TASK = "Below is an instruction that describes a task"
+_ALPACA_OPENING = (
+    "Below is an instruction that describes a task{}. "
+    "Write a response that appropriately completes the request."
+)
 _ALPACA_INPUT = ", paired with an input that provides further context"
-_ALPACA_REQUEST = ". Write a response that appropriately completes the request."
 
 
 class Row(NamedTuple):
@@ -39,21 +41,35 @@ class Row(NamedTuple):
         return refusal_at(self.file, self.line, problem, hint, code)
 
     def checked(self, text: str) -> str:
-        """JSON can escape half of a surrogate pair, which no tokenizer takes."""
+        """Refuses half of a surrogate pair, which JSON can escape and no tokenizer takes."""
         if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
             raise self.refusal(f"{half[0]!a} is half of a character")
         return text
 
 
+def place(file: object, line: int) -> Origin:
+    return Origin(Source.COMMAND_LINE, str(file), line)
+
+
+def refusal_at(
+    file: object, line: int, problem: str, hint: str | None = None, code: str = "bad-row"
+) -> LauncherError:
+    return LauncherError.of(code, problem, place(file, line), hint=hint)
+
+
+def preference_refusal(row: Row, problem: str) -> LauncherError:
+    hint = (
+        "train on preferences with your own script, under `launcher run`; "
+        "if the column means something else, rename it"
+    )
+    return row.refusal(problem, hint, "preference-data")
+
+
 class _WrittenNumber(float):
     """A number that prints as its file wrote it, such as 1.10 or 1e3."""
 
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
@@ -71,34 +87,32 @@ JSON = json.JSONDecoder(parse_float=_number, parse_constant=_number)
 
 
 def as_written(value: Any) -> str:
-    """Text as it is, and a number or a truth value as JSON writes it. No value gives no text."""
+    """Returns text as it is, a number or a truth value as JSON writes it, and None as empty."""
     if value is None or value != value:
         return ""
     text = json.dumps(value) if isinstance(value, bool) else str(value)
     return text.replace("\r\n", "\n")
 
 
+def from_json(row: Row, value: Any, what: str) -> Any:
+    """Returns a list or an object, which tables and many datasets keep as JSON text."""
+    if not isinstance(value, str):
+        return [] if value is None else value
+    try:
+        return JSON.decode(value) if value.strip() else []
+    except (ValueError, RecursionError):
+        raise row.refusal(f"{what} is text that is not valid JSON: {value[:60]}") from None
+
+
 def matched_columns(names: Iterable[str], trainable: ColumnSets) -> int:
-    """The most columns that a shape finds among `names`, or 0 if none finds all of its own."""
+    """Returns the size of the largest column set that is all among `names`, or else 0."""
     found = {name.strip().lower() for name in names}
     return max((len(each) for each in trainable if found.issuperset(each)), default=0)
 
 
-def place(file: object, line: int) -> Origin:
-    return Origin(Source.COMMAND_LINE, str(file), line)
-
-
-def refusal_at(
-    file: object, line: int, problem: str, hint: str | None = None, code: str = "bad-row"
-) -> LauncherError:
-    return LauncherError.of(code, problem, place(file, line), hint=hint)
-
-
 def fields_of(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Under names in lower case, and with None for NaN, which is how pandas says "no value"."""
-    return {
-        name.strip().lower(): None if value != value else value for name, value in mapping.items()
-    }
+    """Returns the fields under lower-case names, with None for NaN, pandas' missing value."""
+    return {key.strip().lower(): None if each != each else each for key, each in mapping.items()}
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -130,7 +144,7 @@ _SHAPES = (
 
 
 def column_sets(options: TokenOptions) -> ColumnSets:
-    """The columns that make a row, or that get it refused for the right cause."""
+    """Returns the columns that make a row, or that get it refused for the right cause."""
     named = _named_shape(options)
     shapes = [named, *_SHAPES] if named else _SHAPES
     return [*(each.columns for each in shapes), _PREFERENCES]
@@ -139,7 +153,7 @@ def column_sets(options: TokenOptions) -> ColumnSets:
 def with_shapes(
     rows: Iterator[Row], again: Iterator[Row], options: TokenOptions
 ) -> Iterator[tuple[Shape, Row]]:
-    """`again` gives the same rows, and is read only if a shape depends on all of them."""
+    """Yields each row with its file's shape. `again` is read if that depends on all rows."""
     has_history = cache(lambda: any(map(_has_history, again)))
     file, shape = None, ALPACA
     for row in rows:
@@ -160,16 +174,8 @@ def columns_of(row: Row, shape: Shape) -> dict[str, Any]:
     return columns
 
 
-def preference_refusal(row: Row, problem: str) -> LauncherError:
-    hint = (
-        "train on preferences with your own script, under `launcher run`; "
-        "if the column means something else, rename it"
-    )
-    return row.refusal(problem, hint, "preference-data")
-
-
 def _shape(row: Row, options: TokenOptions) -> Shape:
-    """A file with none of the columns that the user named may be another source of a mixture."""
+    """Returns a file's shape. One without the named columns may be another part of a mixture."""
     columns, named = _columns(row), _named_shape(options)
     usual = next((each for each in _SHAPES if columns.keys() >= set(each.columns)), None)
     if named and (usual is None or columns.keys() & set(named.columns)):
@@ -206,7 +212,7 @@ def _has_history(row: Row) -> bool:
 
 
 class Span(NamedTuple):
-    """Characters that carry loss."""
+    """The characters of an `Example` that carry loss."""
 
     start: int
     end: int
@@ -215,8 +221,8 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Document:
-    """Text that runs on into blocks."""
+class PlainText:
+    """A document, or a piece of one, whose tokens run on into blocks."""
 
     text: str
     starts_document: bool
@@ -225,7 +231,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Example:
-    """Text that stays one row."""
+    """A text that stays one row, with the spans of it that are trained on."""
 
     text: str
     trained: list[Span]
@@ -239,7 +245,7 @@ class Tokens:
     is_a_document: bool = False  # nothing says what to train, so it may go on in another row
 
 
-Sample = Document | Example | Tokens
+Sample = PlainText | Example | Tokens
 
 
 @dataclass(frozen=True)
@@ -256,19 +262,17 @@ class Pair:
 
 
 def plain_prompt(pair: Pair, end: str, *, gap: str) -> Example:
-    """`gap` follows each prompt, and `end` each earlier completion."""
+    """Writes the pair as it is, with `gap` after each prompt and `end` after earlier replies."""
     asked = [*pair.history, (pair.request, pair.completion)]
     opening = f"{pair.system}\n\n" if pair.system else ""
     return _joined(opening, [(prompt and prompt + gap, reply) for prompt, reply in asked], end)
 
 
 def alpaca_prompt(pair: Pair, end: str) -> Example:
-    opening = pair.system or _ALPACA_TASK + _ALPACA_INPUT * bool(pair.input) + _ALPACA_REQUEST
+    opening = pair.system or _ALPACA_OPENING.format(_ALPACA_INPUT if pair.input else "")
     last = pair.prompt + (f"\n\n### Input:\n{pair.input}" if pair.input else "")
     asked = [*pair.history, (last, pair.completion)]
-    turns = [
-        (f"\n\n### Instruction:\n{prompt}\n\n### Response:\n", reply) for prompt, reply in asked
-    ]
+    turns = [(f"\n\n### Instruction:\n{ask}\n\n### Response:\n", reply) for ask, reply in asked]
     return _joined(opening, turns, end)
 
 
@@ -282,13 +286,3 @@ def _joined(text: str, turns: list[tuple[str, str]], end: str) -> Example:
         if reply.strip():
             spans.append(Span(start, len(text)))
     return Example(text, spans)
-
-
-def from_json(row: Row, value: Any, what: str) -> Any:
-    """Tables, and many datasets, keep a list or an object as text."""
-    if not isinstance(value, str):
-        return [] if value is None else value
-    try:
-        return JSON.decode(value) if value.strip() else []
-    except (ValueError, RecursionError):
-        raise row.refusal(f"{what} is text that is not valid JSON: {value[:60]}") from None

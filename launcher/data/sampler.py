@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import nlargest
-from itertools import pairwise
+from itertools import count, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -35,7 +35,7 @@ class Mixture:
 
     @property
     def repeats(self) -> np.ndarray:
-        """How often each source is gone through in an epoch."""
+        """The number of times that an epoch goes through each source."""
         return self.shares * sum(self.sizes) / self.sizes
 
     def epoch(self, seed: int, epoch: int) -> np.ndarray:
@@ -48,7 +48,7 @@ class Mixture:
         return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
 
     def _taken(self, total: int) -> np.ndarray:
-        """From each source, among the first `total` rows. Draw j is due at (j + 0.5) / share."""
+        """Counts each source's rows among the first `total`. Draw j is due at (j + 0.5) / share."""
         taken = np.maximum(np.floor((total - len(self.sizes)) * self.shares), 0).astype(np.int64)
         for _ in range(total - taken.sum()):
             taken[np.argmin((taken + 0.5) / self.shares)] += 1
@@ -66,7 +66,7 @@ class Mixture:
 
 
 def pack(rows: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows pack by pack, and where each pack starts and the last one ends.
+    """Returns the rows pack by pack, and where each pack starts and the last one ends.
 
     A row that is longer than `capacity` is a pack of its own.
     """
@@ -95,7 +95,7 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """Counts in items: rows, or with `pack_tokens` packs of rows."""
+    """The order of a run's data. Its items are rows, or with `pack_tokens` packs of rows."""
 
     mixture: Mixture
     global_batch: int
@@ -104,32 +104,20 @@ class Sampler:
     pack_tokens: int = 0
     _packs: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
-    @property
-    def unit(self) -> str:
-        return "pack" if self.pack_tokens else "row"
-
     def steps_from(self, position: Position) -> Iterator[tuple[list[np.ndarray], Position]]:
-        """Each step's items as rows, and the position after it. An epoch's last may be short."""
-        step, epoch, offset, seed = (
-            position.step,
-            position.epoch,
-            position.offset,
-            self._seed_at(position),
-        )
-        while True:
+        """Yields each step's items and the position after it. An epoch's last may be short."""
+        step, offset, seed = position.step, position.offset, self._seed_at(position)
+        for epoch in count(position.epoch):
             rows, edges = self._epoch(seed, epoch)
             for start in range(offset, len(edges) - 1, self.global_batch):
                 step, end = step + 1, start + self.global_batch
-                items = [rows[a:b] for a, b in pairwise(edges[start : end + 1])]
                 is_last = end >= len(edges) - 1
-                yield (
-                    items,
-                    Position(step, epoch + 1) if is_last else Position(step, epoch, end, seed),
-                )
-            epoch, offset, seed = epoch + 1, 0, self.seed
+                after = Position(step, epoch + 1) if is_last else Position(step, epoch, end, seed)
+                yield [rows[a:b] for a, b in pairwise(edges[start : end + 1])], after
+            offset, seed = 0, self.seed
 
     def items(self, position: Position = Position()) -> int:
-        """In the position's epoch."""
+        """Returns the number of items in the position's epoch."""
         key = (self._seed_at(position), position.epoch)
         if self.pack_tokens and key not in self._packs:
             self._epoch(*key)
@@ -139,7 +127,7 @@ class Sampler:
         return position.epoch + (position.offset / self.items(position) if position.offset else 0.0)
 
     def last_step(self, epochs: float, position: Position) -> int:
-        """Counted from `position`, since the batch may have been another before it."""
+        """Returns the step that ends `epochs`. The batch may have differed before `position`."""
         step = position.step
         for epoch in range(position.epoch, math.ceil(epochs)):
             here = position if epoch == position.epoch else Position(epoch=epoch)
@@ -149,7 +137,7 @@ class Sampler:
         return step
 
     def heaviest_steps(self, start: Position, last_step: int) -> list[list[np.ndarray]]:
-        """The items of those with the most tokens, and of those with the longest row.
+        """Returns the items of the steps with the most tokens, and of those with the longest row.
 
         The search ends with the epoch in which it has seen a few million items.
         """

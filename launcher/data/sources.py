@@ -12,25 +12,21 @@ from typing import Any
 import datasets
 
 from launcher.config.recipe import DataOptions, SourceSpec
-from launcher.data.files import (
-    HELD_OUT,
-    LIKE_TEST_DATA,
-    TRAIN,
-    UNKNOWN_FORMAT,
-    Listing,
-    has_splits,
-    is_on_the_hub,
-    list_files,
-)
+from launcher.data import files
+from launcher.data.files import HELD_OUT, TRAIN, Listing, has_splits, is_on_the_hub
 from launcher.data.readers import read_dataset, read_file
 from launcher.data.rows import ColumnSets, Row
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.terminal import counted, size
 
 _BYTES_HASHED = 2**28  # of a source, which takes under a second at each start
-
 _NAMES_SHOWN = 12
 _LIKE_A_TEST_SET = re.compile(r"(test|val|valid|validation|eval|dev)\b")
+_SOURCE_OPTIONS = {
+    "dataset_config_name": "a dataset on the Hub",
+    "dataset_train_split": "a folder, or a dataset with splits",
+    "dataset_test_split": "a folder, or a dataset with splits",
+}
 
 
 @dataclass(frozen=True)
@@ -52,27 +48,27 @@ class DataSource:
         return size(sum(path.stat().st_size for path in self.files))
 
     def version(self) -> list[Any]:
-        """Changes whenever the rows may have, even if a file keeps its size and its mtime.
+        """Returns what changes whenever the rows may have, even if size and mtime stay.
 
         A large source is not read for this. The kernel sets a file's ctime at each write, and
         no program can set it back.
         """
         stats = [(path.resolve(), path.stat()) for path in self.files]
         is_small = sum(stat.st_size for _, stat in stats) <= _BYTES_HASHED
-        files: list[Any] = []
+        versions: list[Any] = []
         for path, stat in stats:
             if is_small and path.is_file():
-                files.append((str(path), _digest(path)))
+                versions.append((str(path), _digest(path)))
             else:
-                files.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        return [files, self.max_rows, self.dataset is not None and self.dataset._fingerprint]
+                versions.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return [versions, self.max_rows, self.dataset is not None and self.dataset._fingerprint]
 
     def has_rows_of(self, other: "DataSource") -> bool:
         if self.dataset is not None and other.dataset is not None:  # slices share their files
             are_slices = all("[" in (each.split or "") for each in (self, other))
             if are_slices or self.files != other.files:
                 return self.dataset._fingerprint == other.dataset._fingerprint
-        return not {*map(file_identity, self.files)}.isdisjoint(map(file_identity, other.files))
+        return not {*map(_file_identity, self.files)}.isdisjoint(map(_file_identity, other.files))
 
     def rows(self, trainable: ColumnSets) -> Iterator[Row]:
         if self.dataset is not None:
@@ -86,26 +82,92 @@ class DataSource:
             before += length
 
 
+@dataclass(frozen=True)
+class Selection:
+    train: list[DataSource]
+    held_out: dict[str, DataSource]  # by a short name, which a lone eval_data does without
+
+    def remarks(self) -> Iterator[Diagnostic]:
+        for source in [*self.train, *self.held_out.values()]:
+            if source.dataset is None and not os.path.isfile(source.name):
+                yield from _listing_remarks(source)
+        for sources in (self.train, list(self.held_out.values())):
+            if shared := _sharing_rows(sources):
+                yield warning("sources-overlap", shared)
+        for source in self.train:
+            if any(source.has_rows_of(each) for each in self.held_out.values()):
+                message = f"{source.name} is both trained and evaluated on"
+                yield warning("trains-on-test", message, hint="--eval_fraction holds rows out")
+        owners = {path: each for each in self.train if each.dataset is None for path in each.files}
+        if len(owners) < 2:
+            return
+        for path, source in owners.items():
+            root = Path(source.name).absolute()
+            names = path.relative_to(root).parts if root in path.parents else [path.name]
+            if any(_LIKE_A_TEST_SET.match(name.lower().replace("_", "-")) for name in names):
+                hint = "give it as --eval_data to hold it out"
+                yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
+
+
+def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
+    """Finds all sources. `outputs` are the run's own folders, which may lie among its data."""
+    written = {Path(os.path.realpath(path)) for path in outputs}
+    specs, used = options.sources(), set()
+
+    def find(spec: SourceSpec, split_key: str, unasked: tuple[str, ...]) -> DataSource:
+        for field, key in [("config", "dataset_config_name"), ("split", split_key)]:
+            can_take = is_on_the_hub if field == "config" else has_splits
+            if getattr(options, key) and not getattr(spec, field) and can_take(spec.path):
+                spec = spec.model_copy(update={field: getattr(options, key)})
+                used.add(key)
+        return find_source(spec, unasked, written)
+
+    train = [find(spec, "dataset_train_split", TRAIN) for spec in specs]
+    tests: dict[str, SourceSpec] = {}
+    if listed := options.eval_sources():
+        names = short_names([each.path for each in listed]) if len(listed) > 1 else [""]
+        tests = dict(zip(names, listed, strict=True))
+    elif options.dataset_test_split:
+        whole = {"split": None, "max_rows": None}
+        named = zip(short_names([each.path for each in specs]), specs, strict=True)
+        tests = {name: s.model_copy(update=whole) for name, s in named if has_splits(s.path)}
+    held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
+    _refuse_idle_options(options, used)
+    if options.holds_out and (shared := _sharing_rows(train)):
+        message = f"{shared}, so that rows held out of one would be trained on in the other"
+        raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
+    return Selection(_without_held_out_files(train, list(held_out.values())), held_out)
+
+
 def find_source(
     spec: SourceSpec, unasked: tuple[str, ...] = TRAIN, outputs: Collection[Path] = ()
 ) -> DataSource:
-    """`unasked` are the splits to look for if `spec` names none."""
+    """Finds a source's files, or loads its dataset. `unasked` are the splits to look for."""
     name, path = spec.path, Path(spec.path)
     for key in ("config", "revision"):
         if getattr(spec, key) and not is_on_the_hub(name):
-            raise LauncherError.of(
-                "cannot-work", f"a {key} is for a dataset on the Hub, and {name} is local"
-            )
+            message = f"a {key} is for a dataset on the Hub, and {name} is local"
+            raise LauncherError.of("cannot-work", message)
     if spec.split not in (None, *TRAIN) and not has_splits(name):
-        raise LauncherError.of(
-            "cannot-work", f"{name} has no splits, so none is called {spec.split}"
-        )
+        message = f"{name} has no splits, so none is called {spec.split}"
+        raise LauncherError.of("cannot-work", message)
     is_saved = any(os.path.isfile(path / each) for each in ("state.json", "dataset_dict.json"))
     if is_saved or is_on_the_hub(name):
         dataset = _load(spec, unasked, is_saved=is_saved)
-        files = tuple(Path(each["filename"]) for each in dataset.cache_files)
-        return DataSource(name, Listing(files), dataset, spec.max_rows, spec.split)
-    return DataSource(name, list_files(spec, outputs, unasked), max_rows=spec.max_rows)
+        paths = tuple(Path(each["filename"]) for each in dataset.cache_files)
+        return DataSource(name, Listing(paths), dataset, spec.max_rows, spec.split)
+    return DataSource(name, files.list_files(spec, outputs, unasked), max_rows=spec.max_rows)
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """Returns a name for each source's metrics. Those that would share one get their numbers."""
+    names = [
+        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
+        for path in paths
+    ]
+    while len(counts := Counter(names)) < len(names):
+        names = [name if counts[name] == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
+    return names
 
 
 def _load(spec: SourceSpec, unasked: tuple[str, ...], *, is_saved: bool) -> Any:
@@ -137,135 +199,58 @@ def _digest(path: Path) -> str:
         raise LauncherError.of("bad-data", f"cannot read {path}: {failure.strerror}") from None
 
 
-def file_identity(path: Path) -> tuple[int, int]:
+def _file_identity(path: Path) -> tuple[int, int]:
     return (stat := path.stat()).st_dev, stat.st_ino
-
-
-@dataclass(frozen=True)
-class Selection:
-    train: list[DataSource]
-    held_out: dict[str, DataSource]  # by a short name, which a lone eval_data does without
-
-    def remarks(self) -> Iterator[Diagnostic]:
-        for source in [*self.train, *self.held_out.values()]:
-            yield from _listing(source) if source.dataset is None else ()
-        for sources in (self.train, list(self.held_out.values())):
-            if shared := _sharing_rows(sources):
-                yield warning("sources-overlap", shared)
-        for source in self.train:
-            if any(source.has_rows_of(each) for each in self.held_out.values()):
-                message = f"{source.name} is both trained and evaluated on"
-                yield warning("trains-on-test", message, hint="--eval_fraction holds rows out")
-        files = {path: each for each in self.train if each.dataset is None for path in each.files}
-        for path, source in files.items() if len(files) > 1 else ():
-            root = Path(source.name).absolute()
-            names = path.relative_to(root).parts if root in path.parents else [path.name]
-            if any(_LIKE_A_TEST_SET.match(name.lower().replace("_", "-")) for name in names):
-                hint = "give it as --eval_data to hold it out"
-                yield warning("trains-on-test", f"{path} is part of the training data", hint=hint)
-
-
-def select_sources(options: DataOptions, outputs: Iterable[Path]) -> Selection:
-    """`outputs` are folders that the run writes to, and that may lie among its data."""
-    written = {Path(os.path.realpath(path)) for path in outputs}
-    specs, used = options.sources(), set()
-
-    def find(spec: SourceSpec, split_key: str, unasked: tuple[str, ...]) -> DataSource:
-        applies = {
-            "config": ("dataset_config_name", is_on_the_hub),
-            "split": (split_key, has_splits),
-        }
-        for field, (key, can_take) in applies.items():
-            if getattr(options, key) and not getattr(spec, field) and can_take(spec.path):
-                spec = spec.model_copy(update={field: getattr(options, key)})
-                used.add(key)
-        return find_source(spec, unasked, written)
-
-    train = [find(spec, "dataset_train_split", TRAIN) for spec in specs]
-    tests: dict[str, SourceSpec] = {}
-    if listed := options.eval_sources():
-        names = short_names([each.path for each in listed]) if len(listed) > 1 else [""]
-        tests = dict(zip(names, listed, strict=True))
-    elif options.dataset_test_split:
-        whole = {"split": None, "max_rows": None}
-        named = zip(short_names([each.path for each in specs]), specs, strict=True)
-        tests = {name: s.model_copy(update=whole) for name, s in named if has_splits(s.path)}
-    held_out = {key: find(spec, "dataset_test_split", HELD_OUT) for key, spec in tests.items()}
-    _refuse_idle_options(options, used)
-    if options.holds_out and (shared := _sharing_rows(train)):
-        message = f"{shared}, so that rows held out of one would be trained on in the other"
-        raise LauncherError.of("cannot-work", message, hint="list it once, and use --data_weights")
-    return Selection(_without(train, list(held_out.values())), held_out)
-
-
-def short_names(paths: list[str]) -> list[str]:
-    """A name for each source's metrics. Sources that would share one get their numbers."""
-    names = [
-        re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_") or "data"
-        for path in paths
-    ]
-    while len(counts := Counter(names)) < len(names):
-        names = [name if counts[name] == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
-    return names
 
 
 def _sharing_rows(sources: list[DataSource]) -> str | None:
     readers: dict[tuple[int, int], DataSource] = {}
     for source in sources:
-        for other in (readers.setdefault(file_identity(path), source) for path in source.files):
+        for other in (readers.setdefault(_file_identity(path), source) for path in source.files):
             if other is not source and source.has_rows_of(other):
                 return f"{other.name} and {source.name} share rows"
     return None
 
 
 def _refuse_idle_options(options: DataOptions, used: set[str]) -> None:
-    for key in ("dataset_config_name", "dataset_train_split", "dataset_test_split"):
+    for key, taker in _SOURCE_OPTIONS.items():
         is_all_of_it = (key, getattr(options, key)) == ("dataset_train_split", *TRAIN)
         if getattr(options, key) and key not in used and not is_all_of_it:
-            takes = (
-                "a dataset on the Hub" if "config" in key else "a folder, or a dataset with splits"
-            )
-            message = f"{key} is for {takes}, and no source takes it"
+            message = f"{key} is for {taker}, and no source takes it"
             raise LauncherError.of("cannot-work", message, options.origin(key))
 
 
-def _without(train: list[DataSource], held_out: list[DataSource]) -> list[DataSource]:
-    """However each file was reached. A source that would be left with nothing stays whole."""
-    taken = {file_identity(path) for source in held_out for path in source.files}
+def _without_held_out_files(
+    train: list[DataSource], held_out: list[DataSource]
+) -> list[DataSource]:
+    """Drops the held-out files, by whatever path, unless that would leave a source empty."""
+    taken = {_file_identity(path) for source in held_out for path in source.files}
     kept = []
     for source in train:
-        shared = [path for path in source.files if file_identity(path) in taken]
+        shared = [path for path in source.files if _file_identity(path) in taken]
         can_spare = source.dataset is None and len(shared) < len(source.files)
         for path, reason in source.listing.passed_over.items():
-            if reason == LIKE_TEST_DATA and path.exists() and file_identity(path) in taken:
+            if reason == files.LIKE_TEST_DATA and path.exists() and _file_identity(path) in taken:
                 shared.append(path)
-        kept.append(
-            replace(source, listing=source.listing.without(shared, "held out"))
-            if can_spare
-            else source
-        )
+        if can_spare:
+            source = replace(source, listing=source.listing.without(shared, "held out"))
+        kept.append(source)
     return kept
 
 
-def _listing(source: DataSource) -> Iterator[Diagnostic]:
-    if os.path.isfile(source.name):
-        return
+def _listing_remarks(source: DataSource) -> Iterator[Diagnostic]:
     root = Path(source.name).absolute()
 
     def names(paths: Iterable[Path]) -> str:
-        shown = [
-            str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths
-        ]
+        shown = [str(p.relative_to(root) if p.is_relative_to(root) else p) for p in paths]
         more = len(shown) - _NAMES_SHOWN
         return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
-    yield note(
-        "files-read",
-        f"{source.name}: reading {counted(len(source.files), 'file')}: {names(source.files)}",
-    )
+    count = counted(len(source.files), "file")
+    yield note("files-read", f"{source.name}: reading {count}: {names(source.files)}")
     by_reason = defaultdict(list)
     for path, reason in source.listing.passed_over.items():
         by_reason[reason].append(path)
     for reason, paths in by_reason.items():
-        say = warning if reason == UNKNOWN_FORMAT else note
+        say = warning if reason == files.UNKNOWN_FORMAT else note
         yield say("files-passed-over", f"{source.name}: passing over {names(paths)} ({reason})")

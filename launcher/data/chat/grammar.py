@@ -13,6 +13,7 @@ from launcher.data.chat.turns import Call, Chat, Turn
 _ASKS, _REPLIES, _ANSWERS = Turn("user", "Ask"), Turn("assistant", "Reply"), Turn("tool", "Result")
 _THINKS = replace(_REPLIES, reasoning="Think")
 _CALLS = Turn("assistant", "", calls=(Call("look", {"key": "value"}),))
+_AS_PYTHON_PRINTS = ("{'key': 'value'}", "{'type': 'text'")  # where a template expects text
 _TOOL = {
     "type": "function",
     "function": {
@@ -31,9 +32,8 @@ class Words:
     """Compares text in whole tokens, tags and words: <think> shares nothing with </think>."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.ids = {
-            t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()
-        }
+        added = tokenizer.added_tokens_decoder
+        self.ids = {token.content: i for i, token in added.items() if token.content.strip()}
         tokens = any_of(self.ids).pattern
         self._token = re.compile(tokens)
         self._word = re.compile(rf"{tokens}|</?\w+>|\w+|.", re.DOTALL)
@@ -42,7 +42,7 @@ class Words:
         return self._token.findall(text)
 
     def shared(self, *texts: str) -> str:
-        """What they all begin with."""
+        """Returns the text that all of `texts` begin with."""
         same = []
         for words in zip(*map(self._word.finditer, texts), strict=False):
             if len({word[0] for word in words}) > 1:
@@ -78,7 +78,7 @@ class Grammar:
 
 
 def learn(template: Template, words: Words, stops: frozenset[str], *, with_tools: bool) -> Grammar:
-    """`stops` are those that the model declares."""
+    """Learns the template's grammar. `stops` are the stop tokens that the model declares."""
     probe = _Probe(template, words, [_TOOL] if with_tools else []).in_its_dialect()
     openings = [probe.opening([_ASKS])]
     after_call = after_text = probe.text_ending(stops, openings[0])
@@ -91,25 +91,24 @@ def learn(template: Template, words: Words, stops: frozenset[str], *, with_tools
 
 @dataclass(frozen=True)
 class _Probe:
+    """Renders short chats with a template, to see what it writes around their content."""
+
     template: Template
     words: Words
     tools: list[dict[str, Any]]
     start: tuple[Turn, ...] = ()
 
     def in_its_dialect(self) -> "_Probe":
+        """Returns a probe with the first form of input in which the template loses nothing."""
         starts = [(), (Turn("system", "Rules"),)]
-        readers = [
-            self._with(Dialect(parts), start) for start, parts in product(starts, (False, True))
-        ]
+        readers = [self._with(Dialect(parts), start) for start in starts for parts in (False, True)]
         probe = next((each for each in readers if each._keeps([_ASKS, _REPLIES])), readers[0])
         parts = probe.template.dialect.content_as_parts
-        callers = (
-            probe._with(Dialect(parts, *flags[::-1]), probe.start)
-            for flags in product((False, True), repeat=3)
-        )
-        return next(
-            (each for each in callers if each._keeps([_ASKS, _CALLS, _ANSWERS, _REPLIES])), probe
-        )
+        for flags in product((False, True), repeat=3):
+            caller = probe._with(Dialect(parts, *flags[::-1]), probe.start)
+            if caller._keeps([_ASKS, _CALLS, _ANSWERS, _REPLIES]):
+                return caller
+        return probe
 
     def opening(self, before: list[Turn]) -> Opening:
         index = len(before) - 1
@@ -147,37 +146,28 @@ class _Probe:
         return Ending(frozenset([stop]), stop, closing, earlier)
 
     def _by_what_follows(self, closing: str, last: str, earlier: str) -> Ending:
-        """A last reply and an earlier one end differently. GLM's ends in the next role's header."""
-        stops = self.words.tokens(last)[:1] + [
-            t for t in self.words.tokens(earlier)[:1] if earlier.startswith(t)
-        ]
-        return Ending(
-            frozenset(stops), next(iter(stops), self.template.tokenizer.eos_token), closing, earlier
-        )
+        """Returns the ending where last and earlier replies differ. GLM's is the next header."""
+        stops = self.words.tokens(last)[:1]
+        stops += [token for token in self.words.tokens(earlier)[:1] if earlier.startswith(token)]
+        final = stops[0] if stops else self.template.tokenizer.eos_token
+        return Ending(frozenset(stops), final, closing, earlier)
 
     def _after(self, reply: Turn, following: Turn) -> tuple[str, str, str]:
-        """What follows a reply in any case, and then if it is the last, or if it is not."""
-        last, earlier = (
-            self._gap([_ASKS, reply], 1),
-            self._gap([_ASKS, reply, following, _REPLIES], 1),
-        )
+        """Returns what follows every reply, then what follows a last one, and an earlier one."""
+        last = self._gap([_ASKS, reply], 1)
+        earlier = self._gap([_ASKS, reply, following, _REPLIES], 1)
         closing = self.words.shared(last, earlier)
         return closing.strip(), last[len(closing) :].strip(), earlier[len(closing) :].strip()
 
     def _gaps_before_replies(self, before: list[Turn]) -> Iterator[str]:
-        for reply in (
-            [_REPLIES],
-            [_THINKS],
-            [_CALLS],
-            [_REPLIES, _ASKS, _REPLIES],
-            [_THINKS, _ASKS, _REPLIES],
-        ):
+        earlier = [[_REPLIES, _ASKS, _REPLIES], [_THINKS, _ASKS, _REPLIES]]
+        for reply in [[_REPLIES], [_THINKS], [_CALLS], *earlier]:
             with suppress(CannotRender):
                 self._gap(before + reply, len(before))  # the reply must be there
                 yield self._gap(before + reply, len(before) - 1)
 
     def _gap(self, turns: list[Turn], index: int, *, as_a_prompt: bool = False) -> str:
-        """From the end of that turn's content to the next content."""
+        """Returns the text from the end of that turn's content to the next content."""
         rendering = self._render(turns, as_a_prompt=as_a_prompt)
         places = [(piece.turn - len(self.start), piece.place) for piece in rendering.pieces]
         ends = [place[1] for turn, place in places if place and turn == index]
@@ -191,21 +181,15 @@ class _Probe:
             rendering = self._render(turns)
         except CannotRender:
             return False
-        has_calls = any(turn.calls for turn in turns)
-        wanted = [
-            p
-            for p in rendering.pieces
-            if (p.field == CALL if has_calls else p.turn >= len(self.start))
-        ]
-        as_python_prints = ("{'key': 'value'}", "{'type': 'text'")
-        return all(p.place for p in wanted) and not any(
-            each in rendering.text for each in as_python_prints
-        )
+        if any(each in rendering.text for each in _AS_PYTHON_PRINTS):
+            return False
+        if any(turn.calls for turn in turns):
+            return all(piece.place for piece in rendering.pieces if piece.field == CALL)
+        return all(piece.place for piece in rendering.pieces if piece.turn >= len(self.start))
 
     def _render(self, turns: list[Turn], *, as_a_prompt: bool = False) -> Rendering:
-        return self.template.render(
-            Chat([*self.start, *turns], self.tools), as_a_prompt=as_a_prompt
-        )
+        chat = Chat([*self.start, *turns], self.tools)
+        return self.template.render(chat, as_a_prompt=as_a_prompt)
 
     def _with(self, dialect: Dialect, start: tuple[Turn, ...]) -> "_Probe":
         return replace(self, template=replace(self.template, dialect=dialect), start=start)

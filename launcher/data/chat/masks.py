@@ -1,4 +1,4 @@
-"""The spans of a rendered chat that carry loss, checked on every row."""
+"""Finds the spans of a rendered chat that carry loss, and checks them on every row."""
 
 import json
 import re
@@ -9,18 +9,11 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+from launcher.data.chat import template
 from launcher.data.chat.grammar import Ending, Grammar, Words, any_of, learn
-from launcher.data.chat.template import (
-    CALL,
-    REASONING,
-    CannotRender,
-    Piece,
-    Rendering,
-    Template,
-    is_reserved,
-)
-from launcher.data.chat.turns import Chat, Turn
-from launcher.data.findings import EMPTY_REPLY, LOST, STOP, STOP_IN_TEXT, STOP_NOT_WRITTEN, Seen
+from launcher.data.chat.template import CALL, REASONING, CannotRender, Piece, Rendering, Template
+from launcher.data.chat.turns import Chat
+from launcher.data.findings import Kind, Seen
 from launcher.data.rows import Example, Row, Span, texts_in
 from launcher.diagnostics import LauncherError
 
@@ -31,8 +24,8 @@ _ONLY_FOR_MATCHING = ("tool_call_id", "id", "type")
 
 
 @dataclass(frozen=True)
-class _Run:
-    """Pieces of one turn with no other between them. Some templates put a result inside a turn."""
+class _Stretch:
+    """Adjacent pieces of one turn. Some templates put a tool's result inside a turn."""
 
     turn: int
     start: int
@@ -41,19 +34,19 @@ class _Run:
 
 
 class ChatMasker:
+    """Renders chats with their trained spans. `stop_ids` are from the generation config."""
+
     def __init__(self, tokenizer: Any, name: str, stop_ids: tuple[int, ...]) -> None:
-        """`stop_ids` are those of the model's generation config."""
         self._tokenizer, self._name, self._words = tokenizer, name, Words(tokenizer)
         self._declared = frozenset(t for t, i in self._words.ids.items() if i in stop_ids)
         self._grammar = lru_cache(maxsize=64)(self._learn)
 
     def mask(
-        self, row: Row, chat: Chat, arguments: Mapping[str, Any], seen: Seen, *, replies_only: bool
+        self, row: Row, chat: Chat, arguments: Mapping[str, Any], seen: Seen, replies_only: bool
     ) -> Example:
         if not self._tokenizer.chat_template:
-            message = (
-                f"the data holds chats, and {self._tokenizer.name_or_path} has no chat template"
-            )
+            model = self._tokenizer.name_or_path
+            message = f"the data holds chats, and {model} has no chat template"
             hint = "pass --chat_template FILE.jinja, or use an instruction-tuned model"
             raise LauncherError.of("no-chat-template", message, hint=hint)
         if not chat.turns or (replies_only and not _trained_turns(chat, seen)):
@@ -61,9 +54,8 @@ class ChatMasker:
         try:
             grammar, stops = self._grammar(json.dumps(arguments, default=str), bool(chat.tools))
             chat = self._without_doubled_tokens(chat, stops)
-            seen.update(
-                (STOP_IN_TEXT, each) for turn in chat.turns for each in stops.findall(turn.text)
-            )
+            for turn in chat.turns:
+                seen.update((Kind.STOP_IN_TEXT, each) for each in stops.findall(turn.text))
             rendering = grammar.template.render(chat)
             row.checked(rendering.text)
             trained = _trained_turns(chat, seen)
@@ -79,28 +71,24 @@ class ChatMasker:
         return Example(rendering.text, spans, is_templated=True)
 
     def _learn(self, arguments: str, with_tools: bool) -> tuple[Grammar, re.Pattern[str]]:
-        said = json.loads(arguments)
-        if taken := [name for name in said if is_reserved(self._tokenizer, name)]:
+        parsed = json.loads(arguments)
+        if taken := [name for name in parsed if template.is_reserved(self._tokenizer, name)]:
             raise CannotRender(f"{taken[0]} cannot be one of the chat_template_kwargs")
         declared = self._declared | {self._tokenizer.eos_token}
-        grammar = learn(
-            Template(self._tokenizer, said), self._words, declared, with_tools=with_tools
-        )
+        renderer = Template(self._tokenizer, parsed)
+        grammar = learn(renderer, self._words, declared, with_tools=with_tools)
         return grammar, any_of(declared | grammar.after_text.stops | grammar.after_call.stops)
 
     def _without_doubled_tokens(self, chat: Chat, stops: re.Pattern[str]) -> Chat:
-        """The template writes the start and the end itself."""
-
-        def bare(index: int, turn: Turn) -> Turn:
-            text = (
-                turn.text.removeprefix(self._tokenizer.bos_token or "") if index < 2 else turn.text
-            )
+        """Takes start and stop tokens off the turns' text, since the template writes its own."""
+        turns, start = [], self._tokenizer.bos_token or ""
+        for index, turn in enumerate(chat.turns):
+            text = turn.text.removeprefix(start) if index < 2 else turn.text
             ending = text.rstrip()[-100:] if turn.role == "assistant" else ""
             if (found := stops.findall(ending)) and ending.endswith(found[-1]):
                 text = text.rstrip().removesuffix(found[-1])
-            return turn if len(text) == len(turn.text) else replace(turn, text=text)
-
-        return replace(chat, turns=[bare(*each) for each in enumerate(chat.turns)])
+            turns.append(turn if len(text) == len(turn.text) else replace(turn, text=text))
+        return replace(chat, turns=turns)
 
     def _spans(
         self,
@@ -111,44 +99,41 @@ class ChatMasker:
         stops: re.Pattern[str],
         seen: Seen,
     ) -> Iterator[Span]:
-        text, runs = rendering.text, _runs(rendering.pieces)
-        ends, limits = (
-            [0, *(run.end for run in runs)],
-            [*(run.start for run in runs[1:]), len(text)],
-        )
+        text, stretches = rendering.text, _stretches(rendering.pieces)
+        ends = [0, *(stretch.end for stretch in stretches)]
+        limits = [*(stretch.start for stretch in stretches[1:]), len(text)]
         starts = {
-            i: self._start(text, ends[i], run.start, grammar)
-            for i, run in enumerate(runs)
-            if run.turn in trained
+            i: self._start(text, ends[i], stretch.start, grammar)
+            for i, stretch in enumerate(stretches)
+            if stretch.turn in trained
         }
         written = len(text.rstrip())
         for index, start in starts.items():
             if start is None:
                 raise CannotRender("it gives a reply no header, so that its start cannot be found")
-            run, limit = runs[index], limits[index]
-            ending = grammar.after_call if run.last_field == CALL else grammar.after_text
-            stop = stops.search(text, run.end, limit)
+            stretch, limit = stretches[index], limits[index]
+            ending = grammar.after_call if stretch.last_field == CALL else grammar.after_text
+            stop = stops.search(text, stretch.end, limit)
             if not stop and starts.get(index + 1, 0) is None:  # it joins two replies into one
                 starts[index + 1] = start
             elif stop and self._stops_generation(stop[0], ending):
-                seen.add((STOP, stop[0]))
+                seen.add((Kind.STOP, stop[0]))
                 yield Span(start, stop.end(), last=self._tokenizer.convert_tokens_to_ids(stop[0]))
                 if starts.get(index + 1, 0) is None:  # the next follows it without a header
-                    starts[index + 1] = runs[index + 1].start
+                    starts[index + 1] = stretches[index + 1].start
             else:
-                is_last = index == len(runs) - 1 and run.turn >= len(chat.turns) - 1
-                end = (
-                    stop.start()
-                    if stop
-                    else _end_without_a_stop(text, run.end, limit, ending, is_last)
-                )
-                seen.update(
-                    [(STOP, ending.final), *[(STOP_NOT_WRITTEN, ending.final)] * (end < written)]
-                )
+                is_last = index == len(stretches) - 1 and stretch.turn >= len(chat.turns) - 1
+                if stop:
+                    end = stop.start()
+                else:
+                    end = _end_without_a_stop(text, stretch.end, limit, ending, is_last)
+                seen.add((Kind.STOP, ending.final))
+                if end < written:
+                    seen.add((Kind.STOP_NOT_WRITTEN, ending.final))
                 yield Span(start, end, then=self._tokenizer.convert_tokens_to_ids(ending.final))
 
     def _start(self, text: str, after: int, before: int, grammar: Grammar) -> int | None:
-        """Where the prompt ends, between the content before a reply and the reply's own."""
+        """Returns where a reply's prompt ends, between the content before it and its own."""
         starts = []
         for opening in grammar.openings:
             found = text.rfind(opening.header, after, before) if opening.header else after
@@ -158,39 +143,37 @@ class ChatMasker:
         return max(starts, default=None)
 
     def _stops_generation(self, token: str, ending: Ending) -> bool:
-        """gpt-oss writes an earlier reply with an end that its model lists as no stop."""
+        """Whether the model stops at the token, as it does not after gpt-oss's earlier replies."""
         lists_its_stops = len(self._declared) > 1 and ending.final in self._declared
         return token in self._declared or not lists_its_stops
 
 
 def _trained_turns(chat: Chat, seen: Seen) -> set[int]:
-    """Nothing prompts a chat's first turn, so that is context even if it is a reply."""
-    replies = {
-        i for i, turn in enumerate(chat.turns) if i and turn.role == "assistant" and turn.is_wanted
-    }
-    if empty := {index for index in replies if chat.turns[index].is_empty}:
-        seen.add((EMPTY_REPLY, ""))
-    return replies - empty
+    """Returns the replies to train on. Nothing prompts a chat's first turn, so it is never one."""
+    trained = set()
+    for index, turn in enumerate(chat.turns[1:], start=1):
+        if turn.role == "assistant" and turn.is_wanted:
+            if turn.is_empty:
+                seen.add((Kind.EMPTY_REPLY, ""))
+            else:
+                trained.add(index)
+    return trained
 
 
 def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen) -> None:
     lost = [piece for piece in rendering.pieces if piece.start is None or piece.end is None]
     answering = {piece.turn for piece in rendering.pieces if piece.field != REASONING}
-    written = {
-        p.turn
-        for p in rendering.pieces
-        if p.place and (p.field != REASONING or p.turn not in answering)
-    }
+    placed = [piece for piece in rendering.pieces if piece.place]
+    written = {p.turn for p in placed if p.field != REASONING or p.turn not in answering}
     if empty := trained - written:
-        fields = sorted({piece.field for piece in lost if piece.turn in empty}) or [
-            "assistant content"
-        ]
-        raise CannotRender(f"it drops {' and '.join(fields)}, so an empty reply would be trained")
+        fields = sorted({piece.field for piece in lost if piece.turn in empty})
+        dropped = " and ".join(fields) or "assistant content"
+        raise CannotRender(f"it drops {dropped}, so an empty reply would be trained")
     for piece in lost:
         is_answered = piece.turn < max(trained, default=0)
         if piece.field in ("user content", "tool output") and is_answered and not piece.place:
             raise CannotRender(f"it drops {piece.field}, which a trained reply answers")
-    seen.update((LOST, piece.field) for piece in lost)
+    seen.update((Kind.LOST, piece.field) for piece in lost)
     # A template treats all turns alike, and a search for each would take quadratic time.
     firsts = {
         (turn.role, key): value
@@ -201,15 +184,18 @@ def _note_losses(chat: Chat, rendering: Rendering, trained: set[int], seen: Seen
     for (role, key), value in firsts.items():
         is_content = key not in _ONLY_FOR_MATCHING and (role, key) != ("tool", "name")
         if key == "is_error":  # a flag, which leaves no text to look for
-            seen.add((LOST, "a result's is_error"))
+            seen.add((Kind.LOST, "a result's is_error"))
         elif is_content and not all(each in rendering.text for each in texts_in(value)):
-            seen.add((LOST, f"a turn's {key}"))
+            seen.add((Kind.LOST, f"a turn's {key}"))
 
 
-def _runs(pieces: list[Piece]) -> list[_Run]:
+def _stretches(pieces: list[Piece]) -> list[_Stretch]:
     placed = sorted((piece.place, piece.turn, piece.field) for piece in pieces if piece.place)
-    groups = (list(group) for _, group in groupby(placed, key=lambda each: each[1]))
-    return [_Run(group[0][1], group[0][0][0], group[-1][0][1], group[-1][2]) for group in groups]
+    stretches = []
+    for turn, group in groupby(placed, key=lambda each: each[1]):
+        places, _, fields = zip(*group, strict=True)
+        stretches.append(_Stretch(turn, places[0][0], places[-1][1], fields[-1]))
+    return stretches
 
 
 def _end_without_a_stop(text: str, after: int, limit: int, ending: Ending, is_last: bool) -> int:
@@ -235,8 +221,8 @@ def _check_only_replies_are_trained(
 
 def _all_but(rendering: Rendering, turns: set[int]) -> Iterator[Span]:
     start = 0
-    for run in _runs(rendering.pieces):
-        if run.turn in turns:
-            yield Span(start, run.start)
-            start = run.end
+    for stretch in _stretches(rendering.pieces):
+        if stretch.turn in turns:
+            yield Span(start, stretch.start)
+            start = stretch.end
     yield Span(start, len(rendering.text))

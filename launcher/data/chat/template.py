@@ -1,4 +1,4 @@
-"""Rendering a chat with its template, and finding each piece of content in the result.
+"""Renders a chat with its template, and finds each piece of content in the result.
 
 A mark is made of digits, which no escaping or change of case alters. It goes inside any tags and
 punctuation at the edges of a text, since templates look at those.
@@ -15,9 +15,10 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
-from launcher.data.chat.turns import Chat, Turn
+from launcher.data.chat.turns import REASONING_KEYS, Call, Chat, Turn
 
 TOOL_LIST, CALL, REASONING = "tools", "tool_calls", "reasoning_content"
+_CONTENT_NAMES = {"tool": "tool output", "system": "system prompt"}
 
 _SALT = "7391506248173"
 _MARK = re.compile(rf"{_SALT}(\d{{8}})")
@@ -32,6 +33,8 @@ _STOPPED_CLOCK = SimpleNamespace(now=lambda: datetime(2024, 7, 26))
 
 @dataclass
 class Piece:
+    """One piece of a chat's content, such as a turn's text, and its place in the rendering."""
+
     turn: int  # -1 for the list of tools
     field: str
     before: str  # its own text outside the marks
@@ -45,89 +48,13 @@ class Piece:
         return (known[0], known[-1]) if known else None
 
 
-class Marked:
-    def __init__(self, chat: Chat) -> None:
-        self.pieces: list[Piece] = []
-        self.sightings: list[tuple[float, Piece]] = []  # every place inside a piece, repeats too
-        turns = [self._turn(index, turn) for index, turn in enumerate(chat.turns)]
-        self.chat = Chat(turns, [self._tool(tool) for tool in chat.tools])
-
-    def locate(self, marked: str) -> str:
-        """Gives each piece its place, and returns the rendering without the marks."""
-        text, removed = _MARK.sub("", marked), 0
-        for mark in _MARK.finditer(marked):
-            position, (index, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
-            piece, removed = self.pieces[index], removed + len(mark[0])
-            self.sightings.append((position + (-0.5 if is_end else 0.5), piece))
-            if is_end and piece.end is None:
-                piece.end = position + len(piece.after) * text.startswith(piece.after, position)
-            elif not is_end and piece.place is None:
-                piece.start = position - len(piece.before) * text.endswith(
-                    piece.before, 0, position
-                )
-        return text
-
-    def _turn(self, index: int, turn: Turn) -> Turn:
-        thought, closing, text = "", "", turn.text
-        if turn.role == "assistant":  # many templates keep the answer and drop the thought
-            thought, closing, text = text.rpartition("</think>")
-        label = {"tool": "tool output", "system": "system prompt"}.get(
-            turn.role, f"{turn.role} content"
-        )
-        return replace(
-            turn,
-            reasoning=self._mark(turn.reasoning, index, REASONING),
-            text=self._mark(thought, index, REASONING) + closing + self._mark(text, index, label),
-            calls=tuple(
-                replace(
-                    call,
-                    name=self._mark(call.name, index, CALL),
-                    arguments=self._leaves(call.arguments, index),
-                )
-                for call in turn.calls
-            ),
-        )
-
-    def _leaves(self, value: Any, turn: int) -> Any:
-        if isinstance(value, dict):
-            return {key: self._leaves(each, turn) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._leaves(each, turn) for each in value]
-        return self._mark(value, turn, CALL) if isinstance(value, str) else value
-
-    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        """By its description if it has one, since templates may look a name up."""
-        function = tool.get("function")
-        for key in ("description", "name") if isinstance(function, dict) else ():
-            if isinstance(text := tool["function"].get(key), str) and text.strip():
-                return tool | {
-                    "function": tool["function"] | {key: self._mark(text, -1, TOOL_LIST)}
-                }
-        return tool
-
-    def _mark(self, text: str, turn: int, field: str) -> str:
-        head = _OPENING.match(text).end()  # type: ignore[union-attr]
-        tail = len(text) - _CLOSING_REVERSED.match(text[:-_LONGEST_CLOSING:-1]).end()  # type: ignore[union-attr]
-        if head >= tail:  # it has no word outside of tags
-            is_switches = field in ("system prompt", "user content") and _SWITCHES.fullmatch(text)
-            if field == REASONING or is_switches or not text.strip():
-                return text
-            head, tail = len(text) - len(text.lstrip()), len(text.rstrip())
-        number = 2 * len(self.pieces)
-        before = "" if field == REASONING else text[:head].lstrip()  # <think> may be the prompt's
-        self.pieces.append(Piece(turn, field, before, text[tail:].rstrip()))
-        return (
-            f"{text[:head]}{_SALT}{number:08d}{text[head:tail]}{_SALT}{number + 1:08d}{text[tail:]}"
-        )
-
-
 class CannotRender(Exception):
-    pass
+    """The template fails on a chat, or writes it so that its replies cannot be found."""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a template needs, where it differs from transformers' usual form."""
+    """The form of input that a template needs, where it differs from transformers' usual one."""
 
     content_as_parts: bool = False
     arguments_as_text: bool = False
@@ -149,7 +76,7 @@ class Template:
     dialect: Dialect = Dialect()
 
     def render(self, chat: Chat, *, as_a_prompt: bool = False) -> Rendering:
-        marked = Marked(chat)
+        marked = _MarkedChat(chat)
         text = self._apply(chat, as_a_prompt)
         if marked.locate(self._apply(marked.chat, as_a_prompt)) != text:
             raise CannotRender("it rewrites the text, so that the turns cannot be told apart")
@@ -175,14 +102,11 @@ class Template:
         dialect, calls = self.dialect, 0
         unanswered: list[dict[str, Any]] = []
         for turn in turns:
-            content = (
-                [{"type": "text", "text": turn.text}] if dialect.content_as_parts else turn.text
-            )
-            message: dict[str, Any] = {**turn.extras, "role": turn.role, "content": content}
+            message: dict[str, Any] = {**turn.extras, "role": turn.role, "content": turn.text}
+            if dialect.content_as_parts:
+                message["content"] = [{"type": "text", "text": turn.text}]
             if turn.reasoning:
-                message |= dict.fromkeys(
-                    ["reasoning_content", "reasoning", "thinking"], turn.reasoning
-                )
+                message |= dict.fromkeys(REASONING_KEYS, turn.reasoning)
             if turn.calls:
                 message["tool_calls"] = list(self._calls(turn, first=calls))
                 unanswered, calls = list(message["tool_calls"]), calls + len(turn.calls)
@@ -194,29 +118,93 @@ class Template:
 
     def _calls(self, turn: Turn, first: int) -> Iterator[dict[str, Any]]:
         for number, call in enumerate(turn.calls, first):
-            as_text = self.dialect.arguments_as_text
-            arguments = (
-                json.dumps(call.arguments, ensure_ascii=False) if as_text else call.arguments
-            )
+            function: dict[str, Any] = {"name": call.name, "arguments": call.arguments}
+            if self.dialect.arguments_as_text:
+                function["arguments"] = json.dumps(call.arguments, ensure_ascii=False)
             name = call.id or (f"call{number:05d}" if self.dialect.needs_call_ids else None)
-            function = {"name": call.name, "arguments": arguments}
             yield {"type": "function", "function": function} | ({"id": name} if name else {})
 
 
-def _answering(unanswered: list[dict[str, Any]], call_id: Any) -> dict[str, Any]:
-    """Some shapes of data do not say which call a result is for. It is then the next."""
-    call = next((each for each in unanswered if each.get("id") == call_id), unanswered[0])
-    unanswered.remove(call)
-    return {"name": call["function"]["name"]} | (
-        {"tool_call_id": call["id"]} if "id" in call else {}
-    )
-
-
 def is_reserved(tokenizer: Any, argument: str) -> bool:
-    """For transformers, so that it would change the rendering and not reach the template."""
+    """Whether transformers takes this argument itself, so that it never reaches the template."""
     taken = inspect.signature(tokenizer.apply_chat_template).parameters
     return argument in (*taken, "messages", "conversations")
 
 
 def reads(tokenizer: Any, argument: str) -> bool:
     return bool(re.search(rf"\b{re.escape(argument)}\b", str(tokenizer.chat_template)))
+
+
+def _answering(unanswered: list[dict[str, Any]], call_id: Any) -> dict[str, Any]:
+    """Returns the name and id of a result's call. If the data names none, it is the next one."""
+    call = next((each for each in unanswered if each.get("id") == call_id), unanswered[0])
+    unanswered.remove(call)
+    name = {"name": call["function"]["name"]}
+    return name | {"tool_call_id": call["id"]} if "id" in call else name
+
+
+class _MarkedChat:
+    """A copy of a chat that has a numbered mark at both ends of each piece of content."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.pieces: list[Piece] = []
+        self.sightings: list[tuple[float, Piece]] = []  # every place inside a piece, repeats too
+        turns = [self._turn(index, turn) for index, turn in enumerate(chat.turns)]
+        self.chat = Chat(turns, [self._tool(tool) for tool in chat.tools])
+
+    def locate(self, marked: str) -> str:
+        """Gives each piece its place, and returns the rendering without the marks."""
+        text, removed = _MARK.sub("", marked), 0
+        for mark in _MARK.finditer(marked):
+            position, (index, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
+            piece, removed = self.pieces[index], removed + len(mark[0])
+            self.sightings.append((position + (-0.5 if is_end else 0.5), piece))
+            if is_end and piece.end is None:
+                is_written = text.startswith(piece.after, position)
+                piece.end = position + len(piece.after) if is_written else position
+            elif not is_end and piece.place is None:
+                is_written = text.endswith(piece.before, 0, position)
+                piece.start = position - len(piece.before) if is_written else position
+        return text
+
+    def _turn(self, index: int, turn: Turn) -> Turn:
+        thought, closing, text = "", "", turn.text
+        if turn.role == "assistant":  # many templates keep the answer and drop the thought
+            thought, closing, text = text.rpartition("</think>")
+        label = _CONTENT_NAMES.get(turn.role, f"{turn.role} content")
+        reasoning = self._mark(turn.reasoning, index, REASONING)
+        text = self._mark(thought, index, REASONING) + closing + self._mark(text, index, label)
+        calls = tuple(
+            Call(self._mark(call.name, index, CALL), self._leaves(call.arguments, index), call.id)
+            for call in turn.calls
+        )
+        return replace(turn, reasoning=reasoning, text=text, calls=calls)
+
+    def _leaves(self, value: Any, turn: int) -> Any:
+        if isinstance(value, dict):
+            return {key: self._leaves(each, turn) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._leaves(each, turn) for each in value]
+        return self._mark(value, turn, CALL) if isinstance(value, str) else value
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Marks a tool by its description if it has one, since templates may look a name up."""
+        if isinstance(function := tool.get("function"), dict):
+            for key in ("description", "name"):
+                if isinstance(text := function.get(key), str) and text.strip():
+                    return tool | {"function": function | {key: self._mark(text, -1, TOOL_LIST)}}
+        return tool
+
+    def _mark(self, text: str, turn: int, field: str) -> str:
+        head = _OPENING.match(text).end()  # type: ignore[union-attr]
+        tail = len(text) - _CLOSING_REVERSED.match(text[:-_LONGEST_CLOSING:-1]).end()  # type: ignore[union-attr]
+        if head >= tail:  # it has no word outside of tags
+            is_switches = field in ("system prompt", "user content") and _SWITCHES.fullmatch(text)
+            if field == REASONING or is_switches or not text.strip():
+                return text
+            head, tail = len(text) - len(text.lstrip()), len(text.rstrip())
+        number = 2 * len(self.pieces)
+        before = "" if field == REASONING else text[:head].lstrip()  # <think> may be the prompt's
+        self.pieces.append(Piece(turn, field, before, text[tail:].rstrip()))
+        opening, closing = f"{_SALT}{number:08d}", f"{_SALT}{number + 1:08d}"
+        return text[:head] + opening + text[head:tail] + closing + text[tail:]

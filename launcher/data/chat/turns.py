@@ -1,4 +1,4 @@
-"""OpenAI's, Anthropic's, ShareGPT's and transformers' forms of a chat, read as one."""
+"""Reads OpenAI's, Anthropic's, ShareGPT's and transformers' forms of a chat as one form."""
 
 import json
 import re
@@ -16,55 +16,10 @@ _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "thinking")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MEDIA = ("image", "image_url", "document", "audio", "input_audio")
-
-
-def without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The turn as OpenAI writes it: calls beside the content, and a turn for each result."""
-    content = turn.get("content")
-    if not (isinstance(content, list) and {"tool_use", "tool_result"} & set(map(_type, content))):
-        yield turn
-        return
-    for are_results, group in groupby(content, key=lambda part: _type(part) == "tool_result"):
-        parts = list(group)
-        if are_results:
-            yield from (turn | _result(part) for part in parts)
-            continue
-        rest = turn | {"content": [part for part in parts if _type(part) != "tool_use"]}
-        if calls := [_call_of_a_part(part) for part in parts if _type(part) == "tool_use"]:
-            rest["tool_calls"] = turn.get("tool_calls") or calls  # LangChain writes them twice
-        yield rest
-
-
-def with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool's definition under the names that templates read."""
-    if "input_schema" not in tool:
-        return tool
-    return {
-        "parameters" if key == "input_schema" else key: value
-        for key, value in tool.items()
-        if key not in ("type", "cache_control")
-    }
-
-
-def _type(part: Any) -> str | None:
-    return str(part.get("type")) if isinstance(part, dict) else None
-
-
-def _call_of_a_part(part: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in part.items() if key not in ("cache_control", "caller")}
-
-
-def _result(part: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "role": "tool",
-        "content": part.get("content") or "",
-        "tool_call_id": part.get("tool_use_id"),
-        "is_error": part.get("is_error") or None,
-    }
 
 
 @dataclass(frozen=True)
@@ -95,75 +50,43 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
 
 
+def looks_like_turns(value: Any) -> bool:
+    """Whether the value is a list, or a list of turns that is stored as JSON text."""
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+        return isinstance(value, list)
+    try:
+        turns = json.loads(value)
+    except (ValueError, RecursionError):  # as Python prints it, which is then refused as no JSON
+        return bool(re.match(r"\s*\[\{'(role|content|from)':", value))
+    return bool(turns) and all(
+        isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns
+    )
+
+
 def read_turns(row: Row, turns: Any) -> list[Turn]:
     turns = from_json(row, turns, "a chat")
     if not isinstance(turns, list):
         raise row.refusal("a chat must be a list of turns")
     if not all(isinstance(turn, dict) for turn in turns):
         raise row.refusal("a turn must be an object with a role and a content")
-    return [_turn(row, each) for turn in turns for each in without_tool_parts(fields_of(turn))]
+    return [_turn(row, each) for turn in turns for each in _without_tool_parts(fields_of(turn))]
 
 
-def read_system(row: Row, system: list[Any]) -> str:
-    """A system prompt that is a list of text parts."""
-    return _text(row, system, "system")[0]
+def read_tools(row: Row, listed: Any) -> list[dict[str, Any]]:
+    """Returns the tools' definitions in the form that templates read."""
+    tools = []
+    for tool in _objects(row, listed, "tools"):
+        if "input_schema" in tool:  # Anthropic's form
+            fields = _without(tool, "type", "cache_control")
+            tool = {"parameters" if k == "input_schema" else k: v for k, v in fields.items()}
+        if "type" not in tool or "parameters" in tool:
+            tool = {"type": "function", "function": tool.get("function", tool)}
+        tools.append(tool)
+    return tools
 
 
-def read_tools(row: Row, tools: Any) -> list[dict[str, Any]]:
-    listed = map(with_parameters, _objects(row, tools, "tools"))
-    return [
-        each
-        if "type" in each and "parameters" not in each
-        else {"type": "function", "function": each.get("function", each)}
-        for each in listed
-    ]
-
-
-def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
-    value = from_json(row, value, what)
-    listed = [
-        from_json(row, each, what) for each in (value if isinstance(value, list) else [value])
-    ]
-    if not all(isinstance(each, dict) for each in listed):
-        raise row.refusal(f"{what} must be a list of objects")
-    return listed
-
-
-def _turn(row: Row, turn: dict[str, Any]) -> Turn:
-    said = {name: value for name, value in turn.items() if value is not None}
-    name = str(said.pop("role", None) or said.pop("from", None)).strip().lower()
-    if name not in _ROLES:
-        raise row.refusal(f"a turn has the role {name}", f"the roles are {', '.join(_ROLES)}")
-    role, content = _ROLES[name], said.pop("content", said.pop("value", None))
-    calls = [said.pop(key) for key in ("tool_calls", "function_call") if key in said]
-    if name == "function_call":
-        calls, content = [content], ""
-    if (
-        content is None
-        and not calls
-        and any(texts_in([said[key] for key in said.keys() - _REASONING]))
-    ):
-        raise row.refusal(f"a turn of {name} has no content; it has {', '.join(turn)}")
-    text, thought = _text(row, content, role)
-    reasoning = [as_written(said.pop(key)) for key in _REASONING if key in said]
-    switches = _take_switches(row, said)
-    # Datasets give every turn a weight or a label, so those do not ask for a prompt to be trained.
-    asking = (key for key, is_on in switches.items() if is_on and re.search("^train|loss$", key))
-    return Turn(
-        role,
-        text,
-        reasoning=next(filter(str.strip, [*reasoning, thought]), ""),
-        calls=tuple(
-            _call(row, call) for each in calls for call in _objects(row, each, "a tool call")
-        ),
-        is_wanted=all(switches.values()),
-        extras=said,
-        trained_by=next(asking, None),
-    )
-
-
-def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
-    """The text, and any reasoning among its parts."""
+def read_text(row: Row, content: Any, role: str) -> tuple[str, str]:
+    """Returns a turn's content as text, and any reasoning among its parts."""
     is_parts = isinstance(content, list) and all(map(_is_text_part, content))
     if is_parts and (content or role != "tool"):
         for part in content:
@@ -171,10 +94,8 @@ def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
                 if not is_on:
                     problem = f"a part of a turn has {key}, which cannot be obeyed"
                     raise row.refusal(problem, "a turn is trained or kept as context whole")
-        text, thought = (
-            "".join(as_written(part.get(key)) for part in content) for key in ("text", "thinking")
-        )
-        return text, thought
+        text = "".join(as_written(part.get("text")) for part in content)
+        return text, "".join(as_written(part.get("thinking")) for part in content)
     parts = content if isinstance(content, list) else []
     kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and part.get("type")]
     if role == "tool" and isinstance(content, dict | list) and not set(kinds) & set(_MEDIA):
@@ -186,11 +107,47 @@ def _text(row: Row, content: Any, role: str) -> tuple[str, str]:
     return as_written(content), ""
 
 
+def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
+    value = from_json(row, value, what)
+    members = value if isinstance(value, list) else [value]
+    listed = [from_json(row, each, what) for each in members]
+    if not all(isinstance(each, dict) for each in listed):
+        raise row.refusal(f"{what} must be a list of objects")
+    return listed
+
+
+def _turn(row: Row, turn: dict[str, Any]) -> Turn:
+    fields = {name: value for name, value in turn.items() if value is not None}
+    name = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
+    if name not in _ROLES:
+        raise row.refusal(f"a turn has the role {name}", f"the roles are {', '.join(_ROLES)}")
+    role, content = _ROLES[name], fields.pop("content", fields.pop("value", None))
+    calls = [fields.pop(key) for key in ("tool_calls", "function_call") if key in fields]
+    if name == "function_call":
+        calls, content = [content], ""
+    if content is None and not calls and any(texts_in(_without(fields, *REASONING_KEYS))):
+        raise row.refusal(f"a turn of {name} has no content; it has {', '.join(turn)}")
+    text, thought = read_text(row, content, role)
+    reasoning = [as_written(fields.pop(key)) for key in REASONING_KEYS if key in fields]
+    switches = _take_switches(row, fields)
+    # Datasets give every turn a weight or a label, so those do not ask for a prompt to be trained.
+    asking = (key for key, is_on in switches.items() if is_on and re.search("^train|loss$", key))
+    return Turn(
+        role,
+        text,
+        reasoning=next(filter(str.strip, [*reasoning, thought]), ""),
+        calls=tuple(_call(row, c) for each in calls for c in _objects(row, each, "a tool call")),
+        is_wanted=all(switches.values()),
+        extras=fields,
+        trained_by=next(asking, None),
+    )
+
+
 def _is_text_part(part: Any) -> bool:
-    """Not a picture, nor a search result that has a text among its fields."""
+    """Whether a part is text, and not a picture or a search result that has a text field."""
     if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS:
         return False
-    others = [value for key, value in part.items() if key not in ("type", "text", "thinking")]
+    others = _without(part, "type", "text", "thinking").values()
     return ("text" in part or "thinking" in part) and (bool(part.get("type")) or not any(others))
 
 
@@ -208,23 +165,45 @@ def _call(row: Row, call: dict[str, Any]) -> Call:
     return Call(function["name"], arguments, call.get("id"))
 
 
-def _take_switches(row: Row, said: dict[str, Any]) -> dict[str, bool]:
-    """On a turn, a label of true or false is a switch too."""
-    switches = take_switches(row, said, of_a_turn=True)
-    if (truth := truth_of(said.get("label"))) is not None:
+def _take_switches(row: Row, fields: dict[str, Any]) -> dict[str, bool]:
+    """Takes a turn's switches out of `fields`. There, a label of true or false is one too."""
+    switches = take_switches(row, fields, of_a_turn=True)
+    if (truth := truth_of(fields.get("label"))) is not None:
         switches["label"] = truth
-        del said["label"]
+        del fields["label"]
     return switches
 
 
-def looks_like_turns(value: Any) -> bool:
-    """A list, or one of turns that is stored as JSON text."""
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
-        return isinstance(value, list)
-    try:
-        turns = json.loads(value)
-    except (ValueError, RecursionError):  # as Python prints it, which is then refused as no JSON
-        return bool(re.match(r"\s*\[\{'(role|content|from)':", value))
-    return bool(turns) and all(
-        isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns
-    )
+def _without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields Anthropic's turn as OpenAI's: calls beside the content, a turn for each result."""
+    content = turn.get("content")
+    if not (isinstance(content, list) and {"tool_use", "tool_result"} & set(map(_type, content))):
+        yield turn
+        return
+    for are_results, group in groupby(content, key=lambda part: _type(part) == "tool_result"):
+        parts = list(group)
+        if are_results:
+            yield from (turn | _result(part) for part in parts)
+            continue
+        rest = turn | {"content": [part for part in parts if _type(part) != "tool_use"]}
+        uses = [part for part in parts if _type(part) == "tool_use"]
+        if calls := [_without(use, "cache_control", "caller") for use in uses]:
+            rest["tool_calls"] = turn.get("tool_calls") or calls  # LangChain writes them twice
+        yield rest
+
+
+def _result(part: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "role": "tool",
+        "content": part.get("content") or "",
+        "tool_call_id": part.get("tool_use_id"),
+        "is_error": part.get("is_error") or None,
+    }
+
+
+def _type(part: Any) -> str | None:
+    return str(part.get("type")) if isinstance(part, dict) else None
+
+
+def _without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
