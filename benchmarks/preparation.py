@@ -29,13 +29,13 @@ trl.SFTTrainer(model, config, train_dataset=rows)
 ONE_ROW = """
 import sys, time
 from launcher.cli import main
-from launcher.data import loading
-load = loading.load_corpus
+from launcher.data import dataset
+load = dataset.load_corpus
 def timed(*arguments):
     began, loaded = time.perf_counter(), load(*arguments)
     print(time.perf_counter() - began, file=open(sys.argv[1], "w"))
     return loaded
-loading.load_corpus = timed
+dataset.load_corpus = timed
 sys.exit(main(sys.argv[2:]))
 """
 PARAGRAPHS = [part for part in "\n".join(topics.values()).split("\n\n") if len(part) > 80]
