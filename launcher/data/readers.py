@@ -200,30 +200,33 @@ def _key_of_the_rows(value: _JsonValue, path: Path, trainable: ColumnSets) -> st
 
 
 def _top_level(path: Path) -> Iterator[_JsonValue]:
-    """Streams a line at a time, unless the first value goes on past its line."""
-    lines = _Lines(path)
-    numbered, is_first = enumerate(lines, start=1), True
-    for number, line in numbered:
-        if not line.lstrip("\ufeff").strip():
-            continue
-        if is_first and _is_unfinished(line):
-            text = _joined(chain([line], (each for _, each in numbered)), path, number)
-        else:
-            text = line
-        is_first = False
-        yield from _values_in(text.rstrip(), path, number, lines.done)
+    """Yields a file's JSON values a line at a time, unless the first goes on past its line."""
+    lines, may_go_on = _Lines(path), True
+    rest = iter(lines)
+    for first_line, text in enumerate(map(str.rstrip, rest), start=1):
+        line, counted, end = first_line, 0, 0
+        while found := _NEXT_VALUE.search(text, end):
+            start = found.start()
+            line, counted = line + text.count("\n", counted, start), start
+            try:
+                parsed, end = JSON.raw_decode(text, start)
+            except json.JSONDecodeError as broken:
+                if not (may_go_on and broken.pos >= len(text)):
+                    raise _invalid_json(broken, path, first_line, line) from None
+                text = _joined(chain([text, "\n"], rest), path, first_line).rstrip()
+            except RecursionError:
+                raise refusal_at(path, line, "this JSON is nested too deeply") from None
+            else:
+                yield _JsonValue(parsed, text, start, line, lines.done)
+            may_go_on = False
 
 
-def _is_unfinished(line: str) -> bool:
-    """Whether nothing is wrong with the line's JSON but that it ends too soon."""
-    text = line.lstrip("\ufeff").strip()
-    try:
-        JSON.decode(text)
-    except json.JSONDecodeError as broken:
-        return broken.pos >= len(text)
-    except RecursionError:
-        return False
-    return False
+def _invalid_json(broken: json.JSONDecodeError, path: Path, first: int, own: int) -> LauncherError:
+    """Returns the refusal. The parsed text began on line `first`, and the value on line `own`."""
+    problem = f"this is not valid JSON: {broken.msg}, at column {broken.colno}"
+    at_fault = first + broken.lineno - 1
+    hint = f"it is in the value that begins on line {own}" if own < at_fault else None
+    return refusal_at(path, at_fault, problem, hint)
 
 
 def _joined(lines: Iterator[str], path: Path, first_line: int) -> str:
@@ -233,23 +236,6 @@ def _joined(lines: Iterator[str], path: Path, first_line: int) -> str:
         if (size := size + len(line)) > _MAX_ROW_CHARACTERS:
             raise _too_long(path, first_line)
     return "".join(parts)
-
-
-def _values_in(text: str, path: Path, first_line: int, done: float) -> Iterator[_JsonValue]:
-    line, counted, end = first_line, 0, 0
-    while found := _NEXT_VALUE.search(text, end):
-        start = found.start()
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            parsed, end = JSON.raw_decode(text, start)
-        except json.JSONDecodeError as broken:
-            problem = f"this is not valid JSON: {broken.msg}, at column {broken.colno}"
-            at_fault = first_line + broken.lineno - 1
-            hint = f"it is in the value that begins on line {line}" if line < at_fault else None
-            raise refusal_at(path, at_fault, problem, hint) from None
-        except RecursionError:
-            raise refusal_at(path, line, "this JSON is nested too deeply") from None
-        yield _JsonValue(parsed, text, start, line, done)
 
 
 def _members(outer: _JsonValue) -> Iterator[_JsonValue]:
