@@ -52,9 +52,10 @@ class Listing:
 
 
 def is_on_the_hub(name: str) -> bool:
+    """Whether the name is a Hub dataset's. There, only a name that has an owner has a dot."""
     path = Path(name)
     in_a_folder = bool(path.parent.name) and os.path.exists(path.parent)
-    is_a_file_name = format_of(path) in READERS or (path.suffix and did_you_mean_path(name))
+    is_a_file_name = format_of(path) in READERS or (path.suffix and "/" not in name)
     looks_local = os.path.lexists(path) or in_a_folder or is_a_file_name
     return not looks_local and bool(HUB_NAME.fullmatch(name))
 

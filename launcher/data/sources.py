@@ -16,7 +16,7 @@ from launcher.data import files
 from launcher.data.files import HELD_OUT, TRAIN, Listing, has_splits, is_on_the_hub
 from launcher.data.readers import read_dataset, read_file
 from launcher.data.rows import ColumnSets, Row
-from launcher.diagnostics import Diagnostic, LauncherError, note, warning
+from launcher.diagnostics import Diagnostic, LauncherError, did_you_mean_path, note, warning
 from launcher.terminal import counted, size
 
 _BYTES_HASHED = 2**28  # of a source, which takes under a second at each start
@@ -180,7 +180,7 @@ def _load(spec: SourceSpec, unasked: tuple[str, ...], *, is_saved: bool) -> Any:
             )
     except Exception as failure:  # datasets and the Hub's client raise many kinds
         message = f"{spec.path} is not a file, a folder or a dataset that loads: {failure}"
-        raise LauncherError.of("no-data", message) from None
+        raise LauncherError.of("no-data", message, hint=did_you_mean_path(spec.path)) from None
     if isinstance(loaded, datasets.Dataset):
         return loaded
     wanted = (spec.split,) if spec.split else unasked

@@ -15,6 +15,7 @@ import tiny
 from audits import jsonl, loaded, marked, remarks
 from tokenizers import processors
 
+from launcher.data.files import is_on_the_hub
 from launcher.diagnostics import LauncherError
 
 ROWS = [{"prompt": "2, 2?", "completion": ' "4"\nи всё'}, {"prompt": "NA", "completion": "007"}]
@@ -279,6 +280,22 @@ def test_a_file_that_may_be_test_data_is_named(load, tmp_path):
         (tmp_path / name).write_text(jsonl(ROWS))
     assert marked(data := load("d")) == MARKED * 2
     assert "test_api.jsonl is part of the training data" in remarks(data, "trains-on-test")[0]
+
+
+def test_a_neighbours_spelling_is_a_hint_and_decides_nothing(tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("offline")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets, "load_dataset", offline)
+    on_the_hub = {"chats": True, "org/chats-v1.5": True, "chats.jsnl": False, "org/a.csv": False}
+    assert {name: is_on_the_hub(name) for name in on_the_hub} == on_the_hub
+    (tmp_path / "chats.jsonl").touch()
+    (tmp_path / "chats2").mkdir()
+    assert {name: is_on_the_hub(name) for name in on_the_hub} == on_the_hub
+    for name, meant in {"chats": "chats2", "chats.jsnl": "chats.jsonl"}.items():
+        with pytest.raises(LauncherError, match=f"did you mean {meant}"):
+            loaded(name, tmp_path / "cache")
 
 
 def test_splits_by_name(load, tmp_path):
