@@ -131,6 +131,10 @@ class RunData:
     def epochs_done(self, state: Mapping[str, Any]) -> float:
         return self.sampler.epochs_done(Position(**state))
 
+    def start_of_epoch(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the state from which the epoch under way would begin again."""
+        return {**state, "offset": 0}
+
     def first_step_rows(self) -> list[TokenRow]:
         items, _ = next(self.sampler.steps_from(Position()))
         return self.train.read(np.concatenate(items))

@@ -64,7 +64,7 @@ def loader_state_at(run: PreparedRun, checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the state from which the data loader goes on after this checkpoint."""
     has_other_tokens = checkpoint.manifest()["identity"]["data"] != run.data.fingerprint
     if has_other_tokens and _rows_have_shifted(run, checkpoint):
-        return _saved_state(checkpoint) | {"offset": 0}
+        return run.data.start_of_epoch(_saved_state(checkpoint))
     return _saved_state(checkpoint)
 
 
@@ -159,7 +159,7 @@ def _rows_have_shifted(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     """Whether the data now has another number of rows, as the step's share of its epoch tells."""
     state, metrics = _saved_state(checkpoint), RunFolder(run_of(checkpoint.path)).metrics()
     epochs = [row["epoch"] for row in metrics if row["step"] == state["step"]]
-    return state["offset"] > 0 and epochs != [run.data.epochs_done(state)]
+    return state != run.data.start_of_epoch(state) and epochs != [run.data.epochs_done(state)]
 
 
 def _saved_state(checkpoint: Checkpoint) -> dict[str, Any]:
