@@ -128,11 +128,16 @@ def _changes_of_the_data(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[D
         yield error("other-job", message + changes_since(saved, run.recipe), hint=START_OVER)
         return
     message = f"{checkpoint.path} is from an earlier release, which made other tokens of this data"
+    # Rows are held out by their numbers, so one row more or less draws a wholly other set.
+    evaluated = (checkpoint.manifest()["best"] or {}).get("data")
+    if run.recipe.holds_out and evaluated != run.data.eval_fingerprint:
+        message += ", so rows that it was trained on may now be held out, and the reverse"
+        hint = "finish the run with that release, or `launcher export` it and train on from that"
+        yield error("other-job", message, hint=hint)
+        return
     yield warning("tokens-corrected", f"{message}; the run goes on with the corrected ones")
     if _rows_have_shifted(run, checkpoint):
-        caveat = "rows that are held out now may have been trained on"
-        hint = caveat if run.recipe.holds_out else None
-        yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts", hint=hint)
+        yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts")
 
 
 def _is_the_same_data_read_better(

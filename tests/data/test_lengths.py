@@ -1,13 +1,14 @@
 """Long rows stay whole, and only a length that the user gave cuts them."""
 
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from audits import dry_run, jsonl, loaded, remarks, turns
+from audits import dry_run, jsonl, loaded, marked, remarks, turns
 from processes import metrics, record
 from pytest import approx
 from training import load as load_model
@@ -125,6 +126,32 @@ def as_a_release_wrote_it(run):
         del facts["sha256"], facts["format_version"]
         folder.rename(Checkpoint(folder).partial)
         Checkpoint(folder).commit(**facts)
+
+
+@pytest.mark.parametrize("steps", [1, 2], ids=["inside-an-epoch", "at-its-end"])
+def test_a_released_run_does_not_resume_with_other_rows_held_out(groups, model, tmp_path, steps):
+    """An edit that keeps the file's time stands for a release that read the file otherwise."""
+    rows = [{"prompt": "?", "completion": f"row {number}"} for number in range(10)]
+    (data := tmp_path / "a.jsonl").write_text(jsonl(rows))
+    options = {"model": model, "batch_size": 4, "eval_rows": 2, "save_at_end": True}
+    train(groups(1), data, run := tmp_path / "run", max_steps=steps, **options)
+    as_a_release_wrote_it(run)
+    trained = marked(loaded(data, tmp_path / "cache", eval_rows=2))
+
+    def resumed(rows):
+        data.write_text(jsonl(rows))
+        os.utime(data, (0, 0))
+        status, audit = dry_run("--resume", "--output_dir", run, "--max_steps", 3)
+        return status, {each["code"]: each["message"] for each in audit["diagnostics"]}
+
+    status, found = resumed(rows[1:])
+    assert set(marked(loaded(data, tmp_path / "cache", eval_rows=2))) - set(trained)
+    assert status == 2 and "may now be held out" in found["other-job"]
+    corrected = [
+        row | {"prompt": "!"} if f"?[{row['completion']}<eos>]" in trained else row for row in rows
+    ]
+    status, found = resumed(corrected)
+    assert status == 0 and "tokens-corrected" in found
 
 
 def test_a_released_run_keeps_its_length_through_every_resume(groups, long_model, tmp_path):
