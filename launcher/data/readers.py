@@ -84,9 +84,11 @@ class _Lines:
             unpacked = COMPRESSIONS.get(path.suffix.lower(), lambda file: file)(stored)
             text = io.TextIOWrapper(unpacked, encoding="utf-8-sig", errors="surrogateescape")
             for line in iter(partial(text.readline, self._limit), ""):
-                if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
-                    hint = "save the file as UTF-8"
-                    raise refusal_at(path, number, "this is not UTF-8 text", hint)
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise refusal_at(path, number, "this is not UTF-8 text", "save it as UTF-8")
+                if "\0" in line:
+                    problem = "this line holds a NUL, as UTF-16 and binary files do"
+                    raise refusal_at(path, number, problem, "save the file as UTF-8, without NULs")
                 if len(line) == _MAX_ROW_CHARACTERS:
                     raise _too_long(path, number)
                 number += line.endswith("\n")
@@ -313,8 +315,8 @@ def _find_header(head: list[str], trainable: ColumnSets, usual: str) -> tuple[in
             return index, delimiter
     # With no column to train on, the likeliest header lets the refusal list the right names.
     for index, delimiter in places:
-        names, *later = tables[delimiter][index:]
-        widths = {len(each) for each in later[:2] if each}
+        names, later = tables[delimiter][index], csv.reader(head[index + 1 :], delimiter=delimiter)
+        widths = {len(_unpadded(cells)) for cells in islice(later, 2)} - {0}
         if len(names) > 1 and widths <= {len(names)} and (widths or index == start):
             return index, delimiter
     return start, delimiters[0]

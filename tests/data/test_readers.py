@@ -160,6 +160,9 @@ def test_cut_and_unlabelled_rows_are_counted(load):
             "preference",
         ),
         ("a.csv", "My list\nquestion;answer\na;b\n", 3, "the columns are question, answer"),
+        ("a.csv", 'answer,id\n"a\nb",1\nc,2\nd,3\n', 2, "the columns are answer, id"),
+        ("a.txt", "a\nb\0\n", 2, "holds a NUL"),
+        ("a.txt", "a\nb".encode("utf-16"), 1, "not UTF-8"),
         ("a.txt", "a\ncafé".encode("latin-1"), 2, "UTF-8"),
     ],
 )
