@@ -14,6 +14,7 @@ import tiny
 from audits import jsonl, loaded, marked, turns
 from processes import Command, metrics, until
 from resolving import recipe_of
+from selection import sampled
 from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -83,6 +84,7 @@ def _delete_the_cache_in_each_step():
     Trainer.train_step = deleting
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 def test_a_run_trains_on_when_its_cache_is_deleted(unbroken, pairs, tmp_path):
     words, losses, _ = unbroken
@@ -152,7 +154,9 @@ def _three_workers():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+@pytest.mark.parametrize(
+    "number", sampled([signal.SIGINT, signal.SIGKILL], signal.SIGINT), ids=["Ctrl-C", "SIGKILL"]
+)
 def test_a_stop_leaves_no_worker_and_no_half_cache(model, tmp_path, number):
     (tmp_path / "a.jsonl").write_text(jsonl(CHATS) * 2000)
     words = [tmp_path / "a.jsonl", "--model", model, "--cache_dir", tmp_path, "--dry_run"]

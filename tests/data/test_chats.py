@@ -9,6 +9,7 @@ import datasets
 import pytest
 import tiny
 from audits import TRL_TEMPLATES, jsonl, marked, remarks, turns
+from selection import sampled
 
 from launcher.diagnostics import LauncherError
 
@@ -310,7 +311,7 @@ def in_every_format(rows, folder):
     return sorted(folder.iterdir())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sampled(range(4), 0, 1))
 def test_a_conversation_gives_the_same_tokens_in_every_shape_and_format(load, tmp_path, seed):
     rng, tokenizer = random.Random(seed), from_trl("qwen3")
     tools = [{"name": "tide", "description": "Tides.", "parameters": {"type": "object"}}] * (

@@ -10,6 +10,7 @@ from audits import dry_run, jsonl
 from hub import hub_server
 from processes import ROOT, metrics, python
 from pytest import approx
+from selection import sampled
 from training import attempt, cut_back, encode_pairs, load, mean_loss, prepared, summed_loss, train
 
 from launcher.data.sampler import Position
@@ -23,7 +24,7 @@ def sources(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", sampled([False, True], True))
 def test_a_mixture_resumes_on_other_ranks_with_a_loss_for_each_source(
     groups, model, sources, tmp_path, packing
 ):

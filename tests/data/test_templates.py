@@ -11,6 +11,7 @@ import pytest
 import tiny
 from audits import TRL_TEMPLATES, turns
 from resolving import recipe_of
+from selection import sampled
 
 from launcher.data.rows import Row, Shape
 from launcher.data.tokenize import Encoder, TokenizeConfig
@@ -163,7 +164,7 @@ def outcome(name, row):
     return "whole" if all(word in text for word in words) else "named"
 
 
-@pytest.mark.parametrize("chat", CHATS)
+@pytest.mark.parametrize("chat", sampled(CHATS, "tool"))
 def test_every_template_keeps_the_rules_or_is_refused(chat, subtests):
     counts = Counter()
     for name in TRL_TEMPLATES:
