@@ -11,9 +11,10 @@ import pytest
 import tiny
 from audits import TRL_TEMPLATES, turns
 from resolving import recipe_of
+from selection import sampled
 
 from launcher.data.rows import Row, Shape
-from launcher.data.tokenize import Encoder, Tokenizing
+from launcher.data.tokenize import Encoder, TokenizeConfig
 from launcher.diagnostics import LauncherError
 
 # The tokens at which each family stops generating. The first name that a template's starts with.
@@ -101,7 +102,7 @@ def tokenizer_of(name, eos=None):
 def encoder_of(name):
     tokenizer = tokenizer_of(name)
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(stops_of(name)))
-    return Encoder(Tokenizing(recipe_of(), tokenizer, 10**5, len(tokenizer), stop_ids))
+    return Encoder(TokenizeConfig(recipe_of(), tokenizer, 10**5, len(tokenizer), stop_ids))
 
 
 def encoded(encoder, row):
@@ -163,7 +164,7 @@ def outcome(name, row):
     return "whole" if all(word in text for word in words) else "named"
 
 
-@pytest.mark.parametrize("chat", CHATS)
+@pytest.mark.parametrize("chat", sampled(CHATS, "tool"))
 def test_every_template_keeps_the_rules_or_is_refused(chat, subtests):
     counts = Counter()
     for name in TRL_TEMPLATES:
@@ -181,7 +182,7 @@ def test_a_base_model_learns_the_stops_from_the_template(name, chat):
     base = tokenizer_of(name, eos="<eos>")
     if can_express(base, CHATS[chat]):
         _, labels, _, _ = encoded(
-            Encoder(Tokenizing(recipe_of(), base, 10**5, len(base))), CHATS[chat]
+            Encoder(TokenizeConfig(recipe_of(), base, 10**5, len(base))), CHATS[chat]
         )
         assert labels.tolist() == encoded(encoder_of(name), CHATS[chat]).labels.tolist()
     else:
