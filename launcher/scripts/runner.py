@@ -129,6 +129,7 @@ def _run(script: Script) -> None:
 
 
 def _install(context: ScriptContext, module: str, function: str, library: Any) -> None:
+    import_module("accelerate")  # first, or its hook would run inside a half-imported one of ours
     getattr(import_module(f"launcher.scripts.{module}"), function)(context, library)
 
 
