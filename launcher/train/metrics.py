@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,19 +66,14 @@ def flops_of(spec: ModelSpec, stats: ModelStats, lengths: np.ndarray) -> float:
     return per_token * lengths.sum() + per_pair * (lengths**2).sum()
 
 
-class Utilisation:
-    """Model FLOPs utilisation, for dense models on known GPUs."""
-
-    def __init__(self, spec: ModelSpec, stats: ModelStats, device: torch.device) -> None:
-        config, settings = spec.stored.config.get_text_config(), spec.settings
-        is_dense = not any("experts" in key and value for key, value in vars(config).items())
-        known = device.type == "cuda" and settings.mixed_precision != "no" and is_dense
-        peak = peak_flops(torch.cuda.get_device_name(device)) if known else None
-        self._peak = peak and peak * settings.num_processes
-        self.flops = partial(flops_of, spec, stats)
-
-    def of(self, lengths: np.ndarray, seconds: float) -> dict[str, float]:
-        return {"mfu": self.flops(lengths) / seconds / self._peak} if self._peak else {}
+def total_peak_flops(spec: ModelSpec, device: torch.device) -> float | None:
+    """Returns the FLOP/s that MFU is a share of, for a dense model in 16 bits on known GPUs."""
+    config, settings = spec.stored.config.get_text_config(), spec.settings
+    has_experts = any("experts" in key and value for key, value in vars(config).items())
+    if device.type != "cuda" or settings.mixed_precision == "no" or has_experts:
+        return None
+    peak = peak_flops(torch.cuda.get_device_name(device))
+    return peak and peak * settings.num_processes
 
 
 @contextmanager

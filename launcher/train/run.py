@@ -22,7 +22,7 @@ from launcher.runs.folder import RunFolder
 from launcher.session import RunSession
 from launcher.terminal import counted, output_to_log
 from launcher.train.evaluation import Evaluation
-from launcher.train.metrics import Reporter, Utilisation, profiling
+from launcher.train.metrics import Reporter, flops_of, profiling, total_peak_flops
 from launcher.train.optimizer import check_state_fits, learning_rate
 from launcher.train.resume import loader_state_at
 from launcher.train.saving import Checkpointer, check_disk_holds, save_result
@@ -108,7 +108,9 @@ class TrainingLoop:
 
         traces = self.run.recipe.trace and is_rank0()
         with profiling(self.run.folder.path / "trace.json" if traces else None) as trace_step:
-            for metrics, requests in train_steps(self.trainer, self.loader, last, self._requests):
+            for metrics, requests in train_steps(
+                self.run, self.trainer, self.loader, self._requests
+            ):
                 step, signal = metrics["step"], requests.stop_signal
                 if not evaluation.is_due(step, last):
                     signal = signal if step < last else 0  # only the result is left to write
@@ -158,14 +160,15 @@ class TrainingLoop:
 
 
 def train_steps(
+    run: PreparedRun,
     trainer: Trainer,
     loader: DataLoader,
-    last_step: int,
     own_requests: Callable[[], Requests] = Requests,
 ) -> Iterator[tuple[dict[str, Any], Requests]]:
     """Takes the steps, and yields each one's metrics with what any rank has asked for by then."""
-    recipe, dims = trainer.recipe, trainer.dims
-    utilisation = Utilisation(trainer.build.spec, trainer.stats, dims.device)
+    recipe, dims = run.recipe, trainer.dims
+    last_step = run.last_step(loader.state_dict())
+    peak_flops = total_peak_flops(run.spec, dims.device)
 
     def poll() -> tuple[float, ...]:
         return peak_memory(dims.device), *own_requests()
@@ -189,8 +192,9 @@ def train_steps(
             "step_seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "peak_memory_bytes": max(int(peak), peak_memory(dims.device)),  # with the update's
-            **utilisation.of(batch.row_lengths, seconds),
         }
+        if peak_flops:
+            metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops
         yield metrics, Requests(int(signal), bool(is_time), bool(has_failed))
         began = time.perf_counter()
 

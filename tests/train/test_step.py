@@ -76,6 +76,23 @@ def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(
         assert (spoiled, sound) == ((False, True), (True, False))
 
 
+def _flops_of_a_step(data, options):
+    run, trainer = trainer_of(data, options)
+    with patch("launcher.train.run.total_peak_flops", return_value=1.0):
+        ((metrics, _),) = train_steps(run, trainer, trainer.data_loader(run.data))
+    return metrics["mfu"] * metrics["step_seconds"]
+
+
+def test_mfu_counts_the_whole_model_under_tensor_parallelism(groups, model, pairs):
+    options = {"model": model, "device": groups(2).device, "use_fsdp": True, "max_steps": 1}
+    options["global_batch_size"] = 4
+    whole, split = (
+        groups(2).run(_flops_of_a_step, pairs, options | {"parallelism_config_tp_size": size})
+        for size in (1, 2)
+    )
+    assert split == approx(whole)
+
+
 class HostCollectives(TorchDispatchMode):
     count = 0
 
@@ -89,7 +106,7 @@ class HostCollectives(TorchDispatchMode):
 def _events_of_two_steps(data, options):
     """In order: each micro-batch that is sent to the GPU, and each wait of the host."""
     run, trainer = trainer_of(data, options)
-    steps = train_steps(trainer, trainer.data_loader(run.data), 3)
+    steps = train_steps(run, trainer, trainer.data_loader(run.data))
     next(steps)
     events, to, synchronize = [], MicroBatch.to, torch.cuda.Event.synchronize
 
