@@ -5,13 +5,13 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.files import read_versioned, sync, sync_tree, write_json
+from launcher.runs.record import upgrade_manifest
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -57,7 +57,7 @@ class Checkpoint:
         return False
 
     def manifest(self) -> dict[str, Any]:
-        return _upgrade(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
+        return upgrade_manifest(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
 
     def damage(self, share: int = 0, shares: int = 1) -> str | None:
         """What is wrong, if anything. Ranks each check their `share` of the files."""
@@ -158,25 +158,6 @@ class CheckpointStorage(Generic[C]):
         others = [each for each in reversed(newest_first) if each.path.name not in spared]
         for old in others[: max(len(newest_first) - keep, 0)]:
             old.remove()
-
-
-def _upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns a manifest of the built-in trainer, of any released format, in the current one."""
-    if manifest["format_version"] > 1 or "task" not in manifest.get("identity", ()):
-        return manifest
-    added = {"tokens_version": 0, "saved_as": None, "best": None, "model_config": None}
-    manifest = added | manifest
-    manifest["identity"] = {"optim": "adamw", "load_in_4bit": False} | manifest["identity"]
-    if manifest["best"]:  # it was saved after any evaluation that was due
-        manifest["best"].setdefault("evaluated", manifest["position"]["step"])
-    if "trained_with" not in manifest:  # the run's record is the nearest thing to it
-        manifest["trained_with"] = {}
-        with suppress(OSError, ValueError, KeyError):
-            record = json.loads((folder.parent.parent / "run.json").read_bytes())
-            entries = record["settings"] | record["recipe"]
-            entries.pop("global_batch_size", None)
-            manifest["trained_with"] = {key: entry["value"] for key, entry in entries.items()}
-    return manifest
 
 
 def describe_files(root: Path, paths: Iterable[Path]) -> dict[str, Any]:

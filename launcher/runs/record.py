@@ -1,9 +1,15 @@
-"""The record of a run, `run.json`. `docs/formats.md` describes its keys."""
+"""The record of a run, and the upgrades of its files from older formats.
 
+`docs/formats.md` describes the keys. No other module knows which of them an older format lacks.
+"""
+
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import psutil
@@ -59,9 +65,8 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        return cls(
-            **{each.name: content[each.name] for each in fields(cls) if each.name in content}
-        )
+        known = {each.name for each in fields(cls)}
+        return cls(**{key: value for key, value in content.items() if key in known})
 
     @property
     def exists(self) -> bool:
@@ -81,6 +86,29 @@ def upgrade(record: Json) -> Json:
         if isinstance(rank, dict) and rank.get("value"):
             recipe.setdefault("lora_modules_to_save", rank | {"value": [], "overrode": []})
     return record | {"format_version": FORMAT_VERSION}
+
+
+def upgrade_manifest(manifest: Json, checkpoint: Path) -> Json:
+    """Returns a checkpoint's manifest of any released format with the current one's keys."""
+    # Trainer's have no identity. Their readers need no key, since stock Trainer writes no manifest.
+    if manifest["format_version"] > 1 or "identity" not in manifest:
+        return manifest
+    if "task" not in manifest["identity"]:  # a plain loop's
+        return {"job": {}, "hyperparameters": None} | manifest
+    added: Json = {"tokens_version": 0, "saved_as": None, "best": None}
+    added |= {"model_config": {}, "trained_with": {}}
+    with suppress(OSError, ValueError):  # an adapter's checkpoint has no config
+        added["model_config"] = json.loads((checkpoint / "config/config.json").read_bytes())
+    with suppress(OSError, ValueError, KeyError):  # the run's record is the nearest thing to it
+        record = json.loads((checkpoint.absolute().parent.parent / "run.json").read_bytes())
+        entries = record["settings"] | record["recipe"]
+        entries.pop("global_batch_size", None)
+        added["trained_with"] = {key: entry["value"] for key, entry in entries.items()}
+    manifest = added | manifest
+    manifest["identity"] = {"optim": "adamw", "load_in_4bit": False} | manifest["identity"]
+    if manifest["best"]:  # it was saved after any evaluation that was due
+        manifest["best"].setdefault("evaluated", manifest["position"]["step"])
+    return manifest
 
 
 class Attempt(NamedTuple):

@@ -114,11 +114,11 @@ class Resumable:
             self.manager.restore(checkpoint)
             manifest = checkpoint.manifest()
             ranks = self._restore_the_rest(checkpoint.path / DESCRIPTION / _REST)
-            self._apply_new_values(manifest.get("hyperparameters", self._asked))
+            self._apply_new_values(manifest["hyperparameters"] or self._asked)
             step = self._step = self.saved_step = checkpoint.step
             self._run.health.go_on_from(manifest)
-            self._untrained = manifest.get("job", {}), self._session.folder.record_json() or {}
-            self._job = manifest.get("job", {}) | self._job
+            self._untrained = manifest["job"], self._session.folder.record_json() or {}
+            self._job = manifest["job"] | self._job
             remarks.append(note("resume", f"continuing from {checkpoint.path}"))
             if ranks != dist.get_world_size():
                 message = f"it was saved on {ranks} ranks, and the loop must keep its own batch"
@@ -188,7 +188,7 @@ class Resumable:
 
     def _objections(self, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
         yield from identity_errors(self._identity, checkpoint)
-        then = checkpoint.manifest().get("job", {})
+        then = checkpoint.manifest()["job"]
         if found := another_model_or_data(checkpoint.path, then, self._job):
             yield found
 

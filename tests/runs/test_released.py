@@ -19,6 +19,9 @@ from transformers import AutoModelForCausalLM
 
 import launcher as api
 from launcher.cli import main
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.folder import RunFolder
+from launcher.runs.record import FORMAT_VERSION
 from launcher.train.setup import PreparedRun
 
 pytestmark = pytest.mark.ranks
@@ -59,15 +62,40 @@ def unbroken_losses(root, name):
     return json.loads((root / "losses.json").read_text())[name]
 
 
+def test_every_record_and_manifest_opens_with_all_that_it_holds(root):
+    records, manifests = list(root.rglob("run.json")), list(root.rglob("manifest.json"))
+    assert len(records) == len(manifests) > 5
+    for path in records:
+        stored, opened = json.loads(path.read_text()), RunFolder(path.parent).record()
+        assert (stored.pop("format_version"), opened.format_version) == (1, FORMAT_VERSION)
+        assert_holds(vars(opened), stored)
+    for path in manifests:
+        stored, checkpoint = json.loads(path.read_text()), Checkpoint(path.parent)
+        assert stored["format_version"] == 1 and checkpoint.damage() is None
+        assert_holds(checkpoint.manifest(), stored)
+
+
+def assert_holds(opened, stored):
+    """An upgrade may add keys at any depth, and changes nothing else."""
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            assert_holds(opened[key], value)
+        else:
+            assert opened[key] == value, key
+
+
 @runs
 def test_a_stopped_run_resumes_with_its_losses_under_a_new_identity_key(root, name):
     assert record(name)["status"] == "stopped" and len(metrics(name)) == 2
+    upgraded = RunFolder(Path(name)).storage.at(2).manifest()
     done = launcher("train", "--resume", "--output_dir", name, before=InTheRelease(root)).ok()
     assert_sharded(name, 2)
     assert metrics(name, "loss") == approx(unbroken_losses(root, name), abs=1e-5)
     assert "->" not in done.output and "warning" not in done.output
     manifest = json.loads(Path(name, "checkpoints/step-6/manifest.json").read_text())
     assert manifest["identity"]["a later release's key"] == 1
+    assert upgraded.keys() == manifest.keys()
+    assert record(name)["format_version"] == manifest["format_version"] == 2
 
 
 @runs
