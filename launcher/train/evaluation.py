@@ -1,7 +1,4 @@
-"""Evaluation: the loss on held-out data, sample answers, and the best step so far.
-
-Every rank must take part in each forward pass, so all decode in step, greedily and without a cache.
-"""
+"""Evaluation: the loss on held-out data, sample answers, and the best step so far."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,12 +25,13 @@ from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer
 
 _TAKE_THE_LAST = "pass --resume --load_best_model_at_end false to make the last step the result"
-
 MAX_NEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Best:
+    """The step with the lowest evaluation loss so far, and how long it has stood."""
+
     data: str  # a digest of what is evaluated on, since losses on other data do not compare
     step: int | None = None
     loss: float | None = None
@@ -42,10 +40,11 @@ class Best:
 
     @classmethod
     def on(cls, data: RunData, manifest: Mapping[str, Any] | None = None) -> Self:
-        """Returns it as a checkpoint's manifest has it, if that is of the same evaluation data."""
+        """Returns the best step that a manifest names, if it is of the same evaluation data."""
         saved = manifest["best"] if manifest else None
-        is_the_same = saved and saved["data"] == data.eval_fingerprint
-        return cls(**saved) if saved and is_the_same else cls(data.eval_fingerprint)
+        if saved and saved["data"] == data.eval_fingerprint:
+            return cls(**saved)
+        return cls(data.eval_fingerprint)
 
     def after(self, step: int, loss: float) -> Self:
         if loss < (math.inf if self.loss is None else self.loss):
@@ -105,18 +104,20 @@ def best_model_errors(
 
 
 def show_samples(run: PreparedRun, trainer: Trainer, step: int, beat: Callable[[], None]) -> None:
+    """Generates answers to the first evaluation rows, and adds them to samples.jsonl."""
     dims = trainer.dims
     rows = [_prompt_and_reply(row) for row in run.data.eval_rows(run.recipe.eval_samples)]
     answers: dict[int, list[int]] = {}
-    per_pass = dims.dp_size * run.recipe.batch_size
+    at_once = dims.dp_size * run.recipe.batch_size
     with trainer.evaluating():
-        for first in range(0, len(rows), per_pass):
-            mine = range(first, min(first + per_pass, len(rows)))[dims.dp_rank :: dims.dp_size]
-            answers |= zip(
-                mine, _answers(run, trainer, [rows[i][0] for i in mine], beat), strict=True
-            )
+        for first in range(0, len(rows), at_once):
+            mine = range(first, min(first + at_once, len(rows)))[dims.dp_rank :: dims.dp_size]
+            prompts = [rows[index][0] for index in mine]
+            answers |= zip(mine, _generate(run, trainer, prompts, beat), strict=True)
     answers = {index: each for ranks in all_gather_object(answers) for index, each in ranks.items()}
-    for index, (prompt, reply) in enumerate(rows) if is_rank0() else ():
+    if not is_rank0():
+        return
+    for index, (prompt, reply) in enumerate(rows):
         tokens = {"prompt": prompt, "answer": answers[index], "expected": reply}
         sample: dict[str, Any] = {key: run.tokenizer.decode(ids) for key, ids in tokens.items()}
         stopped = any(token in run.assets.stop_ids for token in answers[index])
@@ -126,7 +127,7 @@ def show_samples(run: PreparedRun, trainer: Trainer, step: int, beat: Callable[[
 
 
 def _prompt_and_reply(row: TokenRow) -> tuple[list[int], list[int]]:
-    """The reply is the row's last trained span. Plain text is cut in half."""
+    """Splits a row before its last trained span. Plain text is cut in half."""
     ids, labels = row
     trained = labels != IGNORED_LABEL
     start = int(np.flatnonzero(trained[1:] & ~trained[:-1])[-1]) + 1
@@ -134,22 +135,23 @@ def _prompt_and_reply(row: TokenRow) -> tuple[list[int], list[int]]:
     return ids[:start].tolist(), labels[start:][trained[start:]].tolist()
 
 
-def _answers(
+def _generate(
     run: PreparedRun, trainer: Trainer, prompts: list[list[int]], beat: Callable[[], None]
 ) -> list[list[int]]:
+    """Decodes greedily and without a cache, since every rank must join each forward pass."""
     texts = [list(prompt) for prompt in prompts] or [[0]]  # a rank without any still takes part
     limit = run.spec.stored.max_positions or math.inf
-    going = {index for index, prompt in enumerate(prompts) if len(prompt) < limit}
+    active = {index for index, prompt in enumerate(prompts) if len(prompt) < limit}
     for _ in range(MAX_NEW_TOKENS):
-        if not any(all_gather_numbers(len(going))[0]):
+        if not any(all_gather_numbers(len(active))[0]):
             break
         # The padding comes last, where a causal model's earlier tokens cannot see it.
         ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
         logits = trainer.model(input_ids=ids.to(trainer.accelerator.device), use_cache=False).logits
-        for index in sorted(going):
+        for index in sorted(active):
             texts[index].append(token := int(logits[index, len(texts[index]) - 1].argmax()))
             if token in run.assets.stop_ids or len(texts[index]) >= limit:
-                going.remove(index)
+                active.remove(index)
         beat()
     return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=False)]
 
@@ -160,6 +162,8 @@ class _Stopped(Exception):
 
 @dataclass
 class Evaluation:
+    """Evaluates the model between steps, and gives way to a stop signal. Use it on every rank."""
+
     run: PreparedRun
     trainer: Trainer
     loader: DataLoader
@@ -167,7 +171,7 @@ class Evaluation:
     stop_signal: int = 0  # the one that has cut an evaluation short
 
     def is_due(self, step: int, last_step: int) -> bool:
-        """Whether one is wanted after this step. Step 0 is the run's start."""
+        """Whether an evaluation follows this step. Step 0 is the run's start."""
         recipe = self.run.recipe
         if not self.run.data.eval_label_counts:
             return False
@@ -193,10 +197,9 @@ class Evaluation:
         losses = {name: self.trainer.evaluate(batches(name), after_a_batch) for name in counts}
         loss = fmean(losses.values(), list(counts.values()))
         metrics = {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-        is_mixed = self.run.data.has_several_sources
-        return metrics | {
-            f"eval_{name}_loss": each for name, each in losses.items() if name and is_mixed
-        }
+        if self.run.data.has_several_sources:
+            metrics |= {f"eval_{name}_loss": each for name, each in losses.items() if name}
+        return metrics
 
     def _beat_or_stop(self) -> None:
         self.session.watchdog.beat()

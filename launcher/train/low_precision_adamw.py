@@ -24,6 +24,8 @@ BYTES_IN_8_BITS = 2 * (1 + 4 / _BLOCK)
 
 
 class LowPrecisionAdamW(torch.optim.Optimizer):
+    """AdamW for DTensors, with 8-bit moments, bf16 weights, or both."""
+
     def __init__(self, groups: Any, defaults: dict[str, Any], in_8_bits: bool, seed: int) -> None:
         super().__init__(groups, defaults)
         self._in_8_bits, self._seed = in_8_bits, seed
@@ -43,7 +45,7 @@ class LowPrecisionAdamW(torch.optim.Optimizer):
                 _update(piece, state["step"], group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would cast codes and moments to the dtype of their parameter."""
+        """Takes the state as it is. torch's method would cast it to its parameter's dtype."""
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 self.state[parameter] = state_dict["state"].get(key, {})
@@ -75,13 +77,16 @@ def try_an_update(in_8_bits: bool, dtype: torch.dtype) -> None:
 
 
 def block_of(parameter: torch.Tensor) -> int | None:
-    """Vectors, and rows of an odd width, have none, and keep fp32 moments."""
+    """Returns how many elements share a scale, or None where the moments stay in fp32.
+
+    They do for vectors, and for rows of an odd width.
+    """
     block = math.gcd(parameter.shape[-1], _BLOCK)
     return block if parameter.ndim > 1 and block >= _SMALLEST_BLOCK else None
 
 
 def _zeros(parameter: Any, dtype: torch.dtype, block: int = 1) -> torch.Tensor:
-    """One for each block of a row."""
+    """Returns a zero for each block of the parameter's rows, sharded as the parameter is."""
     local = parameter.to_local()
     own, whole = ((*each.shape[:-1], each.shape[-1] // block) for each in (local, parameter))
     stride = torch.empty(whole, device="meta").stride()
@@ -101,7 +106,7 @@ def _place_of_shard(parameter: Any) -> list[int]:
 
 
 def _pieces(tensors: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
-    """Views of this rank's part: all of it on a GPU, and some rows at a time on a CPU."""
+    """Yields views of this rank's shard: all of it on a GPU, some rows at a time on a CPU."""
     local = {name: each.to_local() for name, each in tensors.items() if name != "step"}
     weight = local["weight"]
     rows = len(weight) if weight.is_cuda else _ELEMENTS_AT_ONCE // math.prod(weight.shape[1:])
@@ -114,8 +119,9 @@ def _update(piece: dict[str, torch.Tensor], step: torch.Tensor, group: dict[str,
     moments = [piece[name] if name in piece else _coded(piece, name) for name in _MOMENTS]
     rate, rounds = torch.tensor(group["lr"], dtype=torch.float32), weight.dtype is torch.bfloat16
     numbers = (rate, *group["betas"], group["weight_decay"], group["eps"])
-    step_function, limits = _torchaos_step(compiled=weight.is_cuda)
-    with limits():
+    # The step compiles once for each shape, which a CPU would not repay.
+    step_function = _compiled_step() if weight.is_cuda else _torchao("adam").single_param_adam
+    with torch._dynamo.utils.disable_cache_limit() if weight.is_cuda else nullcontext():
         step_function(weight, piece["grad"], step, *moments, None, *numbers, True, rounds)
 
 
@@ -131,15 +137,10 @@ def _levels(signed: bool, device: torch.device) -> torch.Tensor:
 
 
 @cache
-def _torchaos_step(*, compiled: bool) -> tuple[Any, Any]:
-    """And a context to call it in. It compiles once for each shape, which a CPU would not repay."""
-    step = _torchao("adam").single_param_adam
-    if not compiled:
-        return step, nullcontext
-    return torch.compile(
-        step, fullgraph=True, dynamic=False
-    ), torch._dynamo.utils.disable_cache_limit
+def _compiled_step() -> Any:
+    return torch.compile(_torchao("adam").single_param_adam, fullgraph=True, dynamic=False)
 
 
+@cache
 def _torchao(module: str) -> Any:
     return import_extra(f"torchao.optim.{module}", extra="optim")

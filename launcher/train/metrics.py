@@ -19,12 +19,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from launcher import terminal
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import as_a_folder_name
-from launcher.config.settings import Settings
 from launcher.diagnostics import spelled
 from launcher.distributed.utils import is_rank0
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.files import append_line
-from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.session import RunSession
 from launcher.train.optimizer import is_due
@@ -42,11 +40,11 @@ _PEAK_TERAFLOPS = {
     "L40S": 362,
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-
 _STEPS_FOR_THE_PACE = 200
 
 
 def peak_flops(gpu_name: str) -> float | None:
+    """Returns a GPU's dense 16-bit FLOP/s by its data sheet, if it is a known one."""
     if "MIG" in gpu_name:  # a part of a GPU
         return None
     names = (name for name in _PEAK_TERAFLOPS if re.search(rf"{name}(?!\d)", gpu_name))
@@ -54,7 +52,7 @@ def peak_flops(gpu_name: str) -> float | None:
 
 
 def flops_of(spec: ModelSpec, stats: ModelStats, lengths: np.ndarray) -> float:
-    """Of training on rows of these lengths, as the PaLM paper counts them."""
+    """Returns the FLOPs of training on rows of these lengths, as the PaLM paper counts them."""
     config, lengths = spec.stored.config.get_text_config(), lengths.astype(float)
     tied = getattr(config, "tie_word_embeddings", False)
     lookup = 0 if tied else config.vocab_size * config.hidden_size
@@ -77,25 +75,26 @@ def total_peak_flops(spec: ModelSpec, device: torch.device) -> float | None:
 
 
 @contextmanager
-def profiling(path: Path | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. The trace holds the second step to the fourth."""
-    if path is None:
+def profiling(run: PreparedRun) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step. Under `--trace`, rank 0 traces its steps 2 to 4."""
+    if not (run.recipe.trace and is_rank0()):
         yield lambda: None
         return
     with torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
-        on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+        on_trace_ready=lambda trace: trace.export_chrome_trace(str(run.folder.path / "trace.json")),
     ) as trace:
         yield trace.step
 
 
-def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe, done: int) -> list[Any]:
-    """Call it on the first rank, with so many steps `done`."""
+def _start_trackers(run: PreparedRun, done: int) -> list[Any]:
+    """Starts the trackers of `--report_to`, for a run that has `done` steps behind it."""
+    settings, recipe, folder = run.placement.requested, run.recipe, run.folder
     values = {key: spelled(value) for key, value in (settings.values() | recipe.values()).items()}
     trackers = []
     for kind in dict.fromkeys(map(str.lower, recipe.report_to)):
         folder.trackers.mkdir(parents=True, exist_ok=True)
-        arguments, variables = _set_up(kind, folder.trackers.absolute(), recipe, done)
+        arguments, variables = _tracker_config(kind, folder.trackers.absolute(), recipe, done)
         for variable, value in variables.items():
             os.environ.setdefault(variable, value)
         trackers.append(tracker := LOGGER_TYPE_TO_CLASS[kind](**arguments))
@@ -104,10 +103,10 @@ def start_trackers(folder: RunFolder, settings: Settings, recipe: Recipe, done: 
     return trackers
 
 
-def _set_up(
+def _tracker_config(
     kind: str, place: Path, recipe: Recipe, done: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its arguments, and its variables unless they are set. Most call a project `run_name`."""
+    """Returns a tracker's arguments and default environment. Most call a project `run_name`."""
     name = Run(Path(recipe.output_dir)).name
     project = recipe.project or os.environ.get("WANDB_PROJECT") or "fsdp-launcher"
     in_wandb = recipe.run_name or os.environ.get("WANDB_NAME") or name
@@ -133,7 +132,7 @@ def _set_up(
     return known.get(kind, (usual, {}))
 
 
-def summary(metrics: dict[str, Any]) -> str:
+def _summary(metrics: dict[str, Any]) -> str:
     parts = [
         f"loss {metrics['loss']:.4f}",
         f"lr {metrics['learning_rate']:.2e}",
@@ -148,7 +147,7 @@ def summary(metrics: dict[str, Any]) -> str:
 
 
 class Reporter:
-    """Every rank logs. Only the first shows and records."""
+    """Writes each step to every rank's log. Rank 0 also shows, records and tracks it."""
 
     def __init__(
         self, run: PreparedRun, session: RunSession, first_step: int, last_step: int
@@ -156,13 +155,14 @@ class Reporter:
         self._record = session.record
         self._run, self._folder, self._last_step = run, run.folder, last_step
         self._first_step, self._last_line = first_step, -math.inf
-        self._speaks, self._trackers = is_rank0(), list[Any]()
+        self._is_rank0, self._trackers = is_rank0(), list[Any]()
         self._ends: deque[float] = deque(maxlen=_STEPS_FOR_THE_PACE)
         self._bar = Progress(
-            *(BarColumn(bar_width=20), MofNCompleteColumn()),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
             TextColumn("{task.description}"),
             console=terminal.err,
-            disable=not (self._speaks and terminal.err.is_terminal),
+            disable=not (self._is_rank0 and terminal.err.is_terminal),
             redirect_stdout=False,
             redirect_stderr=False,
         )
@@ -170,10 +170,8 @@ class Reporter:
 
     def __enter__(self) -> Self:
         self._record(last_step=self._last_step)
-        if self._speaks:
-            self._trackers = start_trackers(
-                self._folder, self._run.placement.requested, self._run.recipe, self._first_step
-            )
+        if self._is_rank0:
+            self._trackers = _start_trackers(self._run, self._first_step)
         self._bar.start()
         return self
 
@@ -183,66 +181,58 @@ class Reporter:
         for tracker in self._trackers:
             tracker.finish()
 
-    def start(self) -> None:
-        if self._first_step >= self._last_step:
-            self.say(f"no steps are left: the run is at step {self._first_step}")
-
-    def forget_samples(self, step: int) -> None:
-        """Removes those of an evaluation that is about to be repeated."""
-        if self._speaks and self._run.recipe.eval_samples:
-            self._folder.drop_samples(step)
-
     def evaluated_the_start(self, evaluation: dict[str, Any]) -> None:
         if not self._first_step:
             self._record(eval_on_start=evaluation)
-        elif self._speaks:
+        elif self._is_rank0:
             self._folder.replace_evaluation(self._first_step, evaluation)
         self._track(self._first_step, evaluation)
-        self._evaluation(self._first_step, evaluation)
+        self._show_evaluation(self._first_step, evaluation)
 
     def step(self, metrics: dict[str, Any]) -> None:
         step, every = metrics["step"], self._run.recipe.logging_steps
-        news = f"{summary(metrics)}  {self._time_left(metrics)} left"
-        print(line := f"step {step}/{self._last_step}  {news}", flush=True)
-        if not self._speaks:
+        summary = f"{_summary(metrics)}  {self._time_left(metrics)} left"
+        print(line := f"step {step}/{self._last_step}  {summary}", flush=True)
+        if not self._is_rank0:
             return
         append_line(self._folder.metrics_path, metrics)
         is_last = step == self._last_step
         is_logged = not every or is_last or is_due(step, self._last_step, every=every)
         if is_logged or "eval_loss" in metrics:
             self._track(step, metrics)
-        self._bar.update(self._task, completed=step, description=news if is_logged else None)
+        self._bar.update(self._task, completed=step, description=summary if is_logged else None)
         is_time = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
         is_shown = is_logged and (every or (self._bar.disable and (is_time or is_last)))
         if is_shown or metrics["skipped"]:
             self._last_line = time.monotonic()
             terminal.err.print(line)
         if "eval_loss" in metrics:
-            self._evaluation(step, metrics)
+            self._show_evaluation(step, metrics)
 
     def _track(self, step: int, metrics: dict[str, Any]) -> None:
         for tracker in self._trackers:
             tracker.log({k: v for k, v in metrics.items() if v is not None}, step=step)
 
     def _time_left(self, metrics: dict[str, Any]) -> str:
-        """At the pace of the latest steps, with their evaluations and saves."""
+        """Estimates the time left from the latest steps, with their evaluations and saves."""
         self._ends.append(time.monotonic())
         steps = len(self._ends) - 1
         pace = (self._ends[-1] - self._ends[0]) / steps if steps else metrics["step_seconds"]
         return str(timedelta(seconds=round(pace * (self._last_step - metrics["step"]))))
 
-    def _evaluation(self, step: int, metrics: dict[str, Any]) -> None:
+    def _show_evaluation(self, step: int, metrics: dict[str, Any]) -> None:
         loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
         self._record(last_evaluation={"step": step, "eval_loss": loss})
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {round(perplexity, 2):g}{sources}")
 
-    def stopped_early(self, step: int, patience: int) -> None:
+    def stopped_early(self, step: int) -> None:
+        patience = self._run.recipe.early_stopping_patience
         self._record(stopped_early=True, last_step=step)
         self.say(f"stopping early at step {step}, after {patience} evaluations with no lower loss")
 
     def say(self, line: str) -> None:
         print(line, flush=True)
-        if self._speaks:
+        if self._is_rank0:
             terminal.err.print(line)

@@ -23,9 +23,12 @@ from launcher.train.low_precision_adamw import BYTES_IN_8_BITS, LowPrecisionAdam
 
 @dataclass(frozen=True)
 class OptimizerKind:
-    """In a checkpoint, its state goes by parameter and by the optimizer's own keys."""
+    """How an optimizer is built, and the bytes of state that it keeps for each parameter.
 
-    build: Callable[[nn.Module, Recipe, bool], torch.optim.Optimizer]  # may it use a fused kernel?
+    A checkpoint stores that state by parameter and by the optimizer's own keys.
+    """
+
+    build: Callable[[nn.Module, Recipe, bool], torch.optim.Optimizer]  # the bool is `fused`
     bytes_per_parameter: float
     bytes_in_blocks: float  # for the blocks' matrices
 
@@ -38,11 +41,12 @@ def optimizer_kind(recipe: Recipe) -> OptimizerKind:
     if recipe.optim == "muon":
         return OptimizerKind(_muon, bytes_per_parameter=8, bytes_in_blocks=4)
     if recipe.optim == "adamw_8bit":
-        return OptimizerKind(_low_precision_adamw, *[BYTES_IN_8_BITS] * 2)
+        return OptimizerKind(_low_precision_adamw, BYTES_IN_8_BITS, BYTES_IN_8_BITS)
     return OptimizerKind(_low_precision_adamw if recipe.param_dtype == "bf16" else _adamw, 8, 8)
 
 
 def check_optimizer(build: ModelBuild) -> None:
+    """Refuses an optimizer that cannot train this model, and warns of options it will ignore."""
     recipe, ranks = build.spec.recipe, build.spec.settings.parallelism_config_tp_size
     if optimizer_kind(recipe).build is _low_precision_adamw:
         require_extra("torchao", extra="optim")
@@ -51,9 +55,11 @@ def check_optimizer(build: ModelBuild) -> None:
         for key in filter(recipe.given, ("adam_beta1", "adam_beta2", "adam_epsilon")):
             message = f"{key} has no effect: Muon takes all that is trained here, and AdamW nothing"
             build.remarks.append(warning("no-effect", message, recipe.origin(key)))
+    if recipe.optim != "adamw_8bit":
+        return
     split = split_dimensions(build.options.tp_plan)
     cut_within_rows = [layer.weight for layer, dimension in split.items() if dimension]
-    for weight in cut_within_rows if recipe.optim == "adamw_8bit" else ():
+    for weight in cut_within_rows:
         block, width = block_of(weight), weight.shape[1] // ranks
         if weight.requires_grad and block and width % block:
             message = (
@@ -65,40 +71,39 @@ def check_optimizer(build: ModelBuild) -> None:
 
 
 def _adamw(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(_groups(model, recipe), **_of_adam(recipe), fused=fused)
+    return torch.optim.AdamW(_param_groups(model, recipe), **_adam_options(recipe), fused=fused)
 
 
 def _low_precision_adamw(model: nn.Module, recipe: Recipe, _: bool) -> torch.optim.Optimizer:
-    in_8_bits = recipe.optim == "adamw_8bit"
-    return LowPrecisionAdamW(_groups(model, recipe), _of_adam(recipe), in_8_bits, recipe.seed)
+    groups, in_8_bits = _param_groups(model, recipe), recipe.optim == "adamw_8bit"
+    return LowPrecisionAdamW(groups, _adam_options(recipe), in_8_bits, recipe.seed)
 
 
 def _muon(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
-    """Its updates are scaled to AdamW's size, so one learning rate serves both."""
+    """Returns Muon for the blocks' matrices and AdamW for the rest, at one learning rate."""
     matrices = {id(each) for each in block_matrices(model)}
-    theirs = _groups(model, recipe, lambda each: id(each) in matrices)
-    rest = _groups(model, recipe, lambda each: id(each) not in matrices)
-    if not theirs:
+    for_muon = _param_groups(model, recipe, lambda each: id(each) in matrices)
+    rest = _param_groups(model, recipe, lambda each: id(each) not in matrices)
+    if not for_muon:
         message = "optim: muon finds no trained matrix in this model's blocks"
         raise LauncherError.of("cannot-work", message, recipe.origin("optim"))
-    muon = torch.optim.Muon(theirs, lr=recipe.learning_rate, adjust_lr_fn="match_rms_adamw")
-    return (
-        OptimizersContainer(muon, torch.optim.AdamW(rest, **_of_adam(recipe), fused=fused))
-        if rest
-        else muon
-    )
+    # Its updates are scaled to AdamW's size, which is why one rate serves both.
+    muon = torch.optim.Muon(for_muon, lr=recipe.learning_rate, adjust_lr_fn="match_rms_adamw")
+    if not rest:
+        return muon
+    return OptimizersContainer(muon, torch.optim.AdamW(rest, **_adam_options(recipe), fused=fused))
 
 
-def _of_adam(recipe: Recipe) -> dict[str, Any]:
+def _adam_options(recipe: Recipe) -> dict[str, Any]:
     betas = (recipe.adam_beta1, recipe.adam_beta2)
     return {"lr": recipe.learning_rate, "betas": betas, "eps": recipe.adam_epsilon}
 
 
-def _groups(
+def _param_groups(
     model: nn.Module, recipe: Recipe, takes: Callable[[nn.Parameter], bool] = lambda _: True
 ) -> list[dict[str, Any]]:
-    """By weight decay, and by mesh: one kernel cannot take tensors of two."""
-    # By name and class, since under FSDP1 every parameter looks flat.
+    """Groups the parameters by weight decay and by mesh, since a kernel takes only one mesh."""
+    # Biases and norms are told by name and class, since under FSDP1 every parameter looks flat.
     spared = {
         id(parameter)
         for module in model.modules()
@@ -130,7 +135,7 @@ class OptimizersContainer(torch.optim.Optimizer):
 
 
 def learning_rate(recipe: Recipe, step: int, last_step: int) -> float:
-    """`step` counts from 1. No step is wasted on a rate of zero."""
+    """Returns the learning rate of `step`, which counts from 1. No step gets a rate of zero."""
     warmup = _warmup_steps(recipe, last_step)
     if step <= warmup:
         return recipe.learning_rate * step / warmup
@@ -155,16 +160,17 @@ def _warmup_steps(recipe: Recipe, last_step: int) -> int:
 
 
 def steps_between(spacing: float, last_step: int) -> int:
+    """Returns an interval in steps. One below 1 is a share of the run."""
     return math.ceil(round(spacing * last_step, 9)) if spacing < 1 else int(spacing)
 
 
 def is_due(step: int, last_step: int, *, every: float) -> bool:
-    """0 means never."""
+    """Whether something that happens `every` so often happens at this step. 0 means never."""
     return every > 0 and step % max(steps_between(every, last_step), 1) == 0
 
 
 def state_bytes(spec: ModelSpec, stats: ModelStats) -> dict[str, int]:
-    """`stats` is that of one tensor rank."""
+    """Returns one rank's bytes of each kind of state, from one tensor-parallel rank's `stats`."""
     trained = _trained_bytes(spec, stats)
     whole = {
         "parameters": trained + stats.frozen_bytes,
@@ -175,7 +181,7 @@ def state_bytes(spec: ModelSpec, stats: ModelStats) -> dict[str, int]:
 
 
 def checkpoint_bytes(spec: ModelSpec, stats: ModelStats) -> int:
-    """Of all ranks together."""
+    """Returns the size of a checkpoint, with the files of all ranks."""
     state = optimizer_kind(spec.recipe).state_bytes(stats)
     return int(_trained_bytes(spec, stats) + state)
 

@@ -8,18 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.manager import START_OVER, identity_errors
+from launcher.config import recipe_rules as rules
 from launcher.config.options import declared
 from launcher.config.recipe import DataOptions
-from launcher.config.recipe_rules import (
-    GLOBAL_BATCH,
-    GRAD_ACCUM,
-    MICRO_BATCH,
-    is_from_before,
-    run_of,
-)
 from launcher.data.cache import TOKENS_VERSION
 from launcher.diagnostics import Diagnostic, error, spelled, warning
-from launcher.model.assets import CONFIG
 from launcher.model.stored import ADAPTER_CONFIG
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
@@ -33,7 +26,6 @@ _NOT_COMPUTED_WITH = {
     *("transformers_version", "architectures", "auto_map", "dtype", "quantization_config"),
     *("use_cache", "bos_token_id", "eos_token_id", "vocab_size"),
 }
-
 _LAYERS = "set of trained layers"
 
 
@@ -57,7 +49,7 @@ def resume_errors(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnost
     if manifest["identity"]["data"] != run.data.fingerprint:
         yield from _changes_of_the_data(run, checkpoint)
     elif not has_steps_left:
-        yield from _changes_that_come_too_late(run, state, manifest["trained_with"])
+        yield from _changes_after_the_end(run, state, manifest["trained_with"])
 
 
 def loader_state_at(run: PreparedRun, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -79,18 +71,19 @@ def trained_with(run: PreparedRun) -> dict[str, Any]:
     return {
         **{key: getattr(run.recipe, key) for key in options if options[key].affects_training},
         "mixed_precision": run.placement.requested.mixed_precision,
-        GLOBAL_BATCH: run.data.global_batch,
+        rules.GLOBAL_BATCH: run.data.global_batch,
     }
 
 
 def _changes_of_the_model(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     """Refuses a config under which the weights would not compute what they were trained to."""
-    then, now, folder = {}, {}, checkpoint.path / DESCRIPTION
-    saved = checkpoint.manifest()["model_config"] or _read(folder / CONFIG)
+    then, now, saved = {}, {}, checkpoint.manifest()["model_config"]
     config_class = type(run.spec.stored.config)
     if saved.get("model_type") == config_class.model_type:  # else the identity differs, and says so
         then, now = (_normalized_config(config_class, each) for each in (saved, model_config(run)))
-    if (adapter := _read(folder / ADAPTER_CONFIG)).get("r") == run.recipe.lora_rank:
+    adapter_path = checkpoint.path / DESCRIPTION / ADAPTER_CONFIG
+    adapter = json.loads(adapter_path.read_bytes()) if adapter_path.exists() else {}
+    if adapter.get("r") == run.recipe.lora_rank:
         then["lora_alpha"] = adapter["lora_alpha"]
         now["lora_alpha"] = run.recipe.lora_alpha or 2 * run.recipe.lora_rank
     if changes := _listed({key: (then.get(key), now.get(key)) for key in then | now}):
@@ -99,16 +92,16 @@ def _changes_of_the_model(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[
         yield error("other-job", message, hint=hint)
 
 
-def _changes_that_come_too_late(
+def _changes_after_the_end(
     run: PreparedRun, state: Mapping[str, Any], then: Mapping[str, Any]
 ) -> Iterator[Diagnostic]:
     """Refuses values that would train nothing, though run.json and the model would carry them."""
     recipe, now = run.recipe, trained_with(run)
-    batch_keys = (GLOBAL_BATCH, MICRO_BATCH, GRAD_ACCUM)
-    if all(not recipe.given(key) or is_from_before(recipe, key) for key in batch_keys):
-        del now[GLOBAL_BATCH]  # other ranks may save the model
+    batch_keys = (rules.GLOBAL_BATCH, rules.MICRO_BATCH, rules.GRAD_ACCUM)
+    if all(not recipe.given(key) or rules.is_from_before(recipe, key) for key in batch_keys):
+        del now[rules.GLOBAL_BATCH]  # other ranks may save the model
     values = {key: (then.get(key, value), value) for key, value in now.items()}
-    one_step = then.get(GLOBAL_BATCH, run.data.global_batch) / run.data.epoch_size
+    one_step = then.get(rules.GLOBAL_BATCH, run.data.global_batch) / run.data.epoch_size
     if not recipe.max_steps and (done := run.data.epochs_done(state)) > recipe.epochs + one_step:
         values["epochs"] = (round(done, 2), recipe.epochs)
     if changes := _listed(values):
@@ -121,8 +114,8 @@ def _changes_that_come_too_late(
 
 def _changes_of_the_data(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     """Refuses other tokens, unless they are this release's reading of the same data."""
-    record = record_from_here(RunFolder(run_of(checkpoint.path)))
-    if not _is_the_same_data_read_better(run, checkpoint, record):
+    record = record_from_here(RunFolder(rules.run_of(checkpoint.path)))
+    if not _is_retokenized(run, checkpoint, record):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
         saved = {key: record.recipe[key] for key in declared(DataOptions) if key in record.recipe}
         yield error("other-job", message + changes_since(saved, run.recipe), hint=START_OVER)
@@ -135,18 +128,17 @@ def _changes_of_the_data(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[D
         yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts", hint=hint)
 
 
-def _is_the_same_data_read_better(
-    run: PreparedRun, checkpoint: Checkpoint, record: RunRecord
-) -> bool:
-    """Whether the options match and no file is newer. No old reader is kept to prove more."""
+def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint, record: RunRecord) -> bool:
+    """Whether only the release explains the other tokens: no option changed, no file is newer.
+
+    No earlier release's reader is kept, so nothing more can be proved.
+    """
     recipe = run.recipe
     if checkpoint.manifest()["tokens_version"] >= TOKENS_VERSION:
         return False
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
-        is_as_it_ran = recipe.origin(key) == EARLIER_LENGTH
-        if not is_as_it_ran and _comparable(record.option(key)) != _comparable(
-            getattr(recipe, key)
-        ):
+        has_changed = _comparable(record.option(key)) != _comparable(getattr(recipe, key))
+        if has_changed and recipe.origin(key) != EARLIER_LENGTH:
             return False
     files = [*run.data.files, *Path(recipe.tokenizer or recipe.model).glob("*")]
     if recipe.chat_template:
@@ -157,7 +149,7 @@ def _is_the_same_data_read_better(
 
 def _rows_have_shifted(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     """Whether the data now has another number of rows, as the step's share of its epoch tells."""
-    state, metrics = _saved_state(checkpoint), RunFolder(run_of(checkpoint.path)).metrics()
+    state, metrics = _saved_state(checkpoint), RunFolder(rules.run_of(checkpoint.path)).metrics()
     epochs = [row["epoch"] for row in metrics if row["step"] == state["step"]]
     return state["offset"] > 0 and epochs != [run.data.epochs_done(state)]
 
@@ -192,13 +184,9 @@ def _comparable(value: Any) -> str:
     return os.path.realpath(value) if is_a_path else spelled(value)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _normalized_config(config_class: Any, said: dict[str, Any]) -> dict[str, Any]:
+def _normalized_config(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
     """Reads a config as this transformers does, so that defaults and old spellings compare."""
-    return dict(_flat(json.loads(config_class.from_dict(deepcopy(said)).to_json_string(False))))
+    return dict(_flat(json.loads(config_class.from_dict(deepcopy(config)).to_json_string(False))))
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

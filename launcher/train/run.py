@@ -1,4 +1,8 @@
-"""One rank's part in a run: the training loop, from an empty process to the saved model."""
+"""One rank's part in a run, from an empty process to the saved model.
+
+`run_on_this_rank` joins the process group and takes the run folder. `train_steps` feeds each batch
+to the `Trainer`, and `TrainingLoop` evaluates, reports, saves and stops between the steps.
+"""
 
 import math
 import time
@@ -27,14 +31,14 @@ from launcher.train.optimizer import check_state_fits, learning_rate
 from launcher.train.resume import loader_state_at
 from launcher.train.saving import Checkpointer, check_disk_holds, save_result
 from launcher.train.setup import PreparedRun, check_compiler, check_nodes_match
-from launcher.train.start import Start, claim_folder
+from launcher.train.start import RunStart, claim_folder
 from launcher.train.trainer import StepResult, Trainer
 
 _LEAST_LOSS_SCALE = 2**-8  # 24 halvings below the first; there, most gradients round to zero
 
 
 class Requests(NamedTuple):
-    """What may differ by rank, and needs all of them to act. Any rank's request counts."""
+    """What one rank may notice alone, and all must act on after the same step."""
 
     stop_signal: int = 0
     is_time_to_save: bool = False
@@ -60,10 +64,10 @@ def run_on_this_rank(run: PreparedRun) -> int:
 class TrainingLoop:
     """Takes the steps, and between them evaluates, reports, saves and stops."""
 
-    def __init__(self, run: PreparedRun, session: RunSession, start: Start) -> None:
+    def __init__(self, run: PreparedRun, session: RunSession, start: RunStart) -> None:
         """Loads the model and any checkpoint. Only then does a resumed run's folder change."""
         self.run, self.session = run, session
-        self.trainer = _load(run)
+        self.trainer = _build_trainer(run)
         self.loader = self.trainer.data_loader(run.data)
         self.evaluation = Evaluation(run, self.trainer, self.loader, session)
         self.checkpointer = Checkpointer(run, self.trainer, self.loader, session)
@@ -75,7 +79,8 @@ class TrainingLoop:
         start.begin(session, run)
 
     def run_to_the_end(self) -> int:
-        self._introduce()
+        """Trains and saves the model, and returns the exit status."""
+        self._report_setup()
         if self.run.is_on_trial and self.loader.step < self.last_step:
             self.trainer.probe_memory(self.loader, self.last_step)
         with self.reporter, self.checkpointer.manager:
@@ -93,60 +98,72 @@ class TrainingLoop:
         return 0
 
     def _train(self) -> int:
-        """Returns the signal that has stopped it, or 0."""
-        checkpointer, evaluation, reporter = self.checkpointer, self.evaluation, self.reporter
-        last, patience = self.last_step, self.run.recipe.early_stopping_patience
-        if not checkpointer.best.has_run_out_of(patience):
-            reporter.start()
+        """Takes the steps that are left. Returns the stop signal that has ended them, or 0."""
+        run, watchdog = self.run, self.session.watchdog
+        if not self._is_out_of_patience():
+            if self.loader.step >= self.last_step:
+                self.reporter.say(f"no steps are left: the run is at step {self.loader.step}")
             self._evaluate_the_start()
-        if evaluation.stop_signal:
-            return evaluation.stop_signal
-        if checkpointer.best.has_run_out_of(patience):
-            reporter.stopped_early(self.loader.step, patience)
+        if self.evaluation.stop_signal:
+            return self.evaluation.stop_signal
+        if self._is_out_of_patience():
+            self.reporter.stopped_early(self.loader.step)
             return 0
-        self.session.watchdog.beat()
+        watchdog.beat()
 
-        traces = self.run.recipe.trace and is_rank0()
-        with profiling(self.run.folder.path / "trace.json" if traces else None) as trace_step:
-            for metrics, requests in train_steps(
-                self.run, self.trainer, self.loader, self._requests
-            ):
-                step, signal = metrics["step"], requests.stop_signal
-                if not evaluation.is_due(step, last):
-                    signal = signal if step < last else 0  # only the result is left to write
-                elif not signal:  # else the resumed run makes up for it
-                    metrics, signal = metrics | evaluation.after(step), evaluation.stop_signal
-                reporter.step(metrics)
-                if "eval_loss" in metrics:
-                    checkpointer.best = checkpointer.best.after(step, metrics["eval_loss"])
-                if step < last and checkpointer.best.has_run_out_of(patience):
-                    reporter.stopped_early(last := step, patience)
-                if requests.save_has_failed:
-                    checkpointer.manager.wait()
-                if signal or requests.is_time_to_save or checkpointer.is_due(step, last):
-                    checkpointer.save()
-                self.session.watchdog.beat(metrics["step_seconds"])
-                trace_step()
-                if signal or step == last:
+        with profiling(run) as profiler_step:
+            for metrics, requests in train_steps(run, self.trainer, self.loader, self._requests):
+                signal = self._after_step(metrics, requests)
+                watchdog.beat(metrics["step_seconds"])
+                profiler_step()
+                if signal or self.loader.step == self.last_step:
                     return signal
         return 0
+
+    def _after_step(self, metrics: dict[str, Any], requests: Requests) -> int:
+        """Evaluates, reports and saves, as each is due. Returns the signal to stop for, or 0."""
+        step, signal, checkpointer = self.loader.step, requests.stop_signal, self.checkpointer
+        if self.evaluation.is_due(step, self.last_step):
+            if not signal:  # a stop must not wait, and the resumed run makes up for it
+                metrics = metrics | self.evaluation.after(step)
+                signal = self.evaluation.stop_signal
+        elif step == self.last_step:
+            signal = 0  # only the result is left to write
+        self.reporter.step(metrics)
+
+        if "eval_loss" in metrics:
+            checkpointer.best = checkpointer.best.after(step, metrics["eval_loss"])
+        if step < self.last_step and self._is_out_of_patience():
+            self.last_step = step
+            self.reporter.stopped_early(step)
+
+        if requests.save_has_failed:
+            checkpointer.manager.wait()  # which raises the cause on every rank
+        if signal or requests.is_time_to_save or checkpointer.is_due(step, self.last_step):
+            checkpointer.save()
+        return signal
+
+    def _is_out_of_patience(self) -> bool:
+        return self.checkpointer.best.has_run_out_of(self.run.recipe.early_stopping_patience)
 
     def _requests(self) -> Requests:
         session, has_failed = self.session, self.checkpointer.manager.has_failed
         return Requests(session.interruptions.signal, session.is_time_to_save, has_failed)
 
     def _evaluate_the_start(self) -> None:
-        """Evaluates before step 1, or where a stop or other data has left a step without."""
+        """Evaluates before step 1, or a resumed step that lacks an evaluation on today's data."""
         step, best = self.loader.step, self.checkpointer.best
         if not self.evaluation.is_due(step, self.last_step) or best.evaluated == step:
             return
-        self.reporter.forget_samples(step)
+        if is_rank0() and self.run.recipe.eval_samples:
+            self.run.folder.drop_samples(step)  # they are about to be written again
         if metrics := self.evaluation.after(step):
             self.reporter.evaluated_the_start(metrics)
             if step:
                 self.checkpointer.best = best.after(step, metrics["eval_loss"])
 
-    def _introduce(self) -> None:
+    def _report_setup(self) -> None:
+        """Logs and records what was verified of the live model, and warns of a small disk."""
         verdict = self.trainer.accelerator.verdicts[-1]
         print(banner(self.run.placement, verdict).plain, flush=True)
         self.session.record(
@@ -178,9 +195,10 @@ def train_steps(
         _seed_dropout(recipe.seed, loader.step, dims.dp_cp_rank)
         lr = learning_rate(recipe, loader.step, last_step)
         result = trainer.train_step(batch.micro_batches, batch.label_count, lr, poll)
-        seconds, tokens = time.perf_counter() - began, int(batch.row_lengths.sum())
+        seconds = time.perf_counter() - began
         _check_finite(result, loader.step, trainer.scaler)
-        peak, signal, is_time, has_failed = result.polled
+        memory, signal, is_time_to_save, save_has_failed = result.polled
+        tokens = int(batch.row_lengths.sum())
         metrics = {
             "step": loader.step,
             "epoch": loader.data.epochs_done(loader.state_dict()),
@@ -191,15 +209,16 @@ def train_steps(
             "tokens": tokens,
             "step_seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "peak_memory_bytes": max(int(peak), peak_memory(dims.device)),  # with the update's
+            # The poll came before the update, which may have raised this rank's peak.
+            "peak_memory_bytes": max(int(memory), peak_memory(dims.device)),
         }
         if peak_flops:
             metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops
-        yield metrics, Requests(int(signal), bool(is_time), bool(has_failed))
+        yield metrics, Requests(int(signal), bool(is_time_to_save), bool(save_has_failed))
         began = time.perf_counter()
 
 
-def _load(run: PreparedRun) -> Trainer:
+def _build_trainer(run: PreparedRun) -> Trainer:
     accelerator = ShardingAccelerator(run.placement)
     build = build_model(run.spec, run.weights)
     if accelerator.device.type == "cuda" and is_rank0():
@@ -218,22 +237,20 @@ def _check_finite(result: StepResult, step: int, scaler: torch.amp.GradScaler) -
     """Raises for a skipped step, unless it is an overflow that a lower loss scale may cure."""
     if not result.is_skipped:
         return
-    name, value = "loss", result.loss
-    if math.isfinite(result.loss):
-        name, value = "grad_norm", result.grad_norm
-    message = f"the {name} is not finite at step {step}: {value}"
+    name = "grad_norm" if math.isfinite(result.loss) else "loss"
+    message = f"the {name} is not finite at step {step}: {getattr(result, name)}"
     hint = "any checkpoints are untouched; try --resume with a lower --learning_rate"
     if scaler.is_enabled():
         hint += ", or with --mixed_precision bf16 or no"
-        if name == "grad_norm" and scaler.get_scale() >= _LEAST_LOSS_SCALE:
-            return
         if name == "grad_norm":
+            if scaler.get_scale() >= _LEAST_LOSS_SCALE:
+                return
             message += f", even with fp16's loss scale down to {_LEAST_LOSS_SCALE:g}"
     raise RunError.of("not-finite", message, hint=hint)
 
 
 def _check_steps_were_taken(folder: RunFolder) -> None:
-    """Tells of the steps that fp16 has skipped, and raises if they are all that there were."""
+    """Warns of the steps that fp16 has skipped, and raises if it has skipped them all."""
     norms = [row.get("grad_norm") for row in folder.metrics()]
     if not (skipped := norms.count(None)):
         return

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -21,15 +21,8 @@ from launcher.diagnostics import Diagnostic, RunError, warning
 from launcher.distributed.device import DTYPES
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0, serve_rank0
 from launcher.distributed.watchdog import Watchdog
+from launcher.model import save
 from launcher.model.assets import Provenance
-from launcher.model.save import (
-    OnDemand,
-    model_folder,
-    stays_in_fp32,
-    write_adapter,
-    write_afresh,
-    write_like_the_source,
-)
 from launcher.model.source import progress_of
 from launcher.model.spec import ModelSpec, ModelStats, SavedState
 from launcher.runs.checkpoints import Checkpoint
@@ -50,7 +43,7 @@ class Checkpointer:
     ) -> None:
         self._run, self._recipe, self._trainer = run, run.recipe, trainer
         self._loader, self._session = loader, session
-        self._places = [run.folder.checkpoints]  # where the best checkpoint may lie
+        self._folders = [run.folder.checkpoints]  # where the best checkpoint may lie
         self.best = Best.on(run.data)
         optimizer = OptimizerState(trainer.model, trainer.optimizer)
         self.manager = CheckpointManager(
@@ -73,19 +66,19 @@ class Checkpointer:
     def restore(
         self, checkpoint: Checkpoint, origin: str | None, evaluate: Callable[[], float]
     ) -> None:
-        """Restores all but the data loader. `origin` is the checkpoint it branched from."""
+        """Restores all but the data loader. `origin` is the checkpoint the run branched from."""
         manifest = checkpoint.manifest()
         if origin:
-            self._places.append(Path(origin).parent)
+            self._folders.append(Path(origin).parent)
         self.best = Best.on(self._run.data, manifest)
         if self._recipe.load_best_model_at_end and (step := (manifest["best"] or {}).get("step")):
-            self._take_over_the_best(step, evaluate)
+            self._resume_the_best(step, evaluate)
         self.manager.restore(checkpoint)
         if manifest["loss_scale"]:
             self._trainer.scaler.load_state_dict(manifest["loss_scale"])
 
-    def _take_over_the_best(self, step: int, evaluate: Callable[[], float]) -> None:
-        """On other evaluation data, the earlier best is evaluated again and so stays a rival."""
+    def _resume_the_best(self, step: int, evaluate: Callable[[], float]) -> None:
+        """Keeps the best step in the running, and evaluates it anew if the data has changed."""
         checkpoint = self._checkpoint_of(step)
         if checkpoint and self.best.step:
             return
@@ -103,29 +96,27 @@ class Checkpointer:
         if not (self._recipe.load_best_model_at_end and (step := self.best.step)):
             return
         checkpoint = self._checkpoint_of(step)
-        damage = shared_damage(checkpoint) if checkpoint else None
-        if damage or not checkpoint:
-            if not self._checkpoint_of(
-                self._loader.step
-            ):  # or the steps since the last would be lost
-                with self.manager:
-                    self.save()
-            raise RunError(
-                damaged_best(checkpoint, damage) if checkpoint and damage else lost_best(step)
-            )
+        if not checkpoint:
+            self._save_and_raise(lost_best(step))
+        if damage := shared_damage(checkpoint):
+            self._save_and_raise(damaged_best(checkpoint, damage))
         self.manager.restore(checkpoint, "model")
         self._session.record(best_step=self.best.step, best_eval_loss=self.best.loss)
         if is_rank0():
-            terminal.err.print(
-                f"the result is step {self.best.step}, with eval loss {self.best.loss:.4f}"
-            )
+            terminal.err.print(f"the result is step {step}, with eval loss {self.best.loss:.4f}")
             before = self._run.folder.record().eval_on_start.get("eval_loss")
             if before and self.best.loss and before < self.best.loss:
                 message = f"no step beat the eval loss at the start, {before:.4f}"
                 terminal.report([warning("no-better", message, hint="lower --learning_rate")])
 
+    def _save_and_raise(self, problem: Diagnostic) -> NoReturn:
+        if not self._checkpoint_of(self._loader.step):  # or the latest steps would be lost
+            with self.manager:
+                self.save()
+        raise RunError(problem)
+
     def _checkpoint_of(self, step: int) -> Checkpoint | None:
-        return broadcast_object(checkpoint_of(step, self._places))
+        return broadcast_object(checkpoint_of(step, self._folders))
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Whether this step is one to save, which every rank answers alike."""
@@ -145,53 +136,49 @@ class Checkpointer:
             "loss_scale": self._trainer.scaler.state_dict(),
             "best": asdict(self.best),
         }
-        add_files = partial(describe, self._run, self._trainer.build.saved_state)
+        add_files = partial(_write_assets, self._run, self._trainer.build.saved_state)
         best_step = self.best.step if self._recipe.load_best_model_at_end else None
         self.manager.save(position["step"], facts, add_files, best_step)
         self._session.record_save(position["step"], pause_seconds=time.monotonic() - began)
 
 
-def describe(run: PreparedRun, saved_state: SavedState, folder: Path) -> None:
-    """Everything of a model folder but the weights."""
+def _write_assets(run: PreparedRun, saved_state: SavedState, folder: Path) -> None:
+    """Writes all of a model's or an adapter's folder but the weights."""
     run.assets.write(folder, with_config=saved_state.adapter_config is None)
-    known = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)
-    known.write(folder)
+    provenance = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)
+    provenance.write(folder)
     if saved_state.adapter_config:
         saved_state.adapter_config.save_pretrained(folder)
 
 
 def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
-    saved_state, stored, asked = (
-        trainer.build.saved_state,
-        run.spec.stored,
-        DTYPES.get(run.recipe.save_dtype),
-    )
+    """Writes the model or adapter from rank 0, which gathers one tensor at a time."""
+    saved_state, stored = trainer.build.saved_state, run.spec.stored
+    asked = DTYPES.get(run.recipe.save_dtype)
     layout = None if saved_state.adapter_config else run.layout
-    exact = (name for name in saved_state.names if stays_in_fp32(trainer.build.base, name))
+    exact = (name for name in saved_state.names if save.stays_in_fp32(trainer.build.base, name))
     dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
     usual = torch.float32 if saved_state.adapter_config else asked or stored.stored_dtype
     trainer.optimizer.state.clear()  # room for the gathered weights
     state = trainer.weights.state_dict()
 
-    def gather(name: str) -> Any:
-        """By its saved name."""
-        part = {name: state[saved_state.names[name]]}
-        return gathered(part, watchdog.beat_for_all, dtypes.get(name, usual)).get(name)
+    def gather(saved_name: str) -> Any:
+        part = {saved_name: state[saved_state.names[saved_name]]}
+        return gathered(part, watchdog.beat_for_all, dtypes.get(saved_name, usual)).get(saved_name)
 
     def write(fetch: Callable[[str], torch.Tensor]) -> None:
-        weights = OnDemand(saved_state.names, fetch)
-        with watchdog.io_in_progress(), model_folder(run.folder.model) as folder:
-            describe(run, saved_state, folder)
+        weights = save.OnDemand(saved_state.names, fetch)
+        with watchdog.io_in_progress(), save.model_folder(run.folder.model) as folder:
+            _write_assets(run, saved_state, folder)
             replace(Provenance.read(folder), trained_to=progress_of(run.folder)).write(folder)
             if saved_state.adapter_config:
-                write_adapter(folder, weights, asked)
+                save.write_adapter(folder, weights, asked)
             elif layout:
-                terminal.report(write_like_the_source(folder, weights, layout, asked))
+                terminal.report(save.write_like_the_source(folder, weights, layout, asked))
             else:
                 saved = {live: name for name, live in saved_state.names.items()}
-                write_afresh(
-                    folder, OnDemand(saved, lambda live: fetch(saved[live])), stored, usual
-                )
+                by_live_name = save.OnDemand(saved, lambda live: fetch(saved[live]))
+                save.write_afresh(folder, by_live_name, stored, usual)
             _carry_over(run.folder.model, folder)
         terminal.err.print(f"done: the {saved_state.noun} is in {run.folder.model}")
 
@@ -199,8 +186,10 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """What the user has put beside an earlier result, such as its model card."""
-    for path in old.iterdir() if old.is_dir() else ():
+    """Copies what the user has put beside an earlier result, such as its model card."""
+    if not old.is_dir():
+        return
+    for path in old.iterdir():
         is_ours = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
         if is_ours or (new / path.name).exists() or not path.exists():
             continue
@@ -212,6 +201,8 @@ def _carry_over(old: Path, new: Path) -> None:
 
 @dataclass(frozen=True)
 class DiskNeed:
+    """The bytes that a run's checkpoints and its result take on the disk."""
+
     checkpoint: int
     checkpoints: int  # the most that are new at once
     result: int
@@ -233,11 +224,11 @@ class DiskNeed:
 
 
 def check_disk_holds(run: PreparedRun, steps: range) -> Iterator[Diagnostic]:
-    """A warning only: a disk may compress, and a run may end before it saves by the clock."""
+    """Warns of a small disk. It may compress, or the run end early, so this refuses nothing."""
     folder, recipe = run.folder, run.recipe
     place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
-    there = folder.storage.list()
-    count = most_new_at_once(recipe, steps, len(there), by_the_clock=bool(recipe.save_minutes))
+    existing = len(folder.storage.list())
+    count = most_new_at_once(recipe, steps, existing, by_the_clock=bool(recipe.save_minutes))
     need = DiskNeed.of(run.spec, run.stats, count)
     if need.total > (free := shutil.disk_usage(place).free):
         message = f"{place} has {size(free)} free, and the run may need {need}"
@@ -245,8 +236,11 @@ def check_disk_holds(run: PreparedRun, steps: range) -> Iterator[Diagnostic]:
         yield warning("disk-too-small", message, hint=hint)
 
 
-def most_new_at_once(recipe: Recipe, steps: range, there: int, *, by_the_clock: bool) -> int:
-    """`steps` count from 0, and `there` are the checkpoints that the run has already."""
+def most_new_at_once(recipe: Recipe, steps: range, existing: int, *, by_the_clock: bool) -> int:
+    """Returns how many checkpoints beyond the `existing` ones the disk must hold at one time.
+
+    `steps` are those still to take, and count from 0.
+    """
     limit, last = recipe.save_total_limit, steps.stop
     every = steps_between(recipe.save_steps, last)
     saves = (last - 1) // every - steps.start // every if every else 0
@@ -254,6 +248,6 @@ def most_new_at_once(recipe: Recipe, steps: range, there: int, *, by_the_clock: 
     if recipe.load_best_model_at_end:
         saves += len(steps) // steps_between(recipe.eval_steps, last)
     if limit:  # the oldest goes only once a new one is complete
-        most = limit + 1 + recipe.load_best_model_at_end - min(there, limit)
+        most = limit + 1 + recipe.load_best_model_at_end - min(existing, limit)
         saves = most if by_the_clock else min(saves, most)
     return max(min(saves, len(steps)), 0)

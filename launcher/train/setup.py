@@ -1,4 +1,4 @@
-"""Everything that can be found out, and go wrong, before the weights load."""
+"""Preparing a run: everything that can be found out, or go wrong, before the weights load."""
 
 import json
 import socket
@@ -41,12 +41,13 @@ from launcher.train.low_precision_adamw import try_an_update
 from launcher.train.optimizer import check_optimizer
 
 _SHAPE_KEYS = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"}
-
 _TOOLS = {"cuda": "Triton, a C compiler and Python's headers", "cpu": "a C++ compiler"}
 
 
 @dataclass(frozen=True)
 class PreparedRun:
+    """A run whose model is found and whose data is tokenized, with no weight loaded yet."""
+
     task: Task
     placement: Placement
     spec: ModelSpec
@@ -56,7 +57,7 @@ class PreparedRun:
     assets: ModelAssets
     data: RunData
     remarks: tuple[Diagnostic, ...]
-    is_on_trial: bool = False  # whether a leaner way is at hand, should this one not fit
+    is_on_trial: bool = False  # whether auto has leaner settings to try, should these not fit
 
     @property
     def recipe(self) -> Recipe:
@@ -71,7 +72,7 @@ class PreparedRun:
         return RunFolder(Path(self.recipe.output_dir))
 
     def rearranged(self, placement: Placement, recipe: Recipe) -> "PreparedRun":
-        """The same steps on the same model, split in another way."""
+        """Returns a run of the same steps on the same model, split in another way."""
         spec = self.spec.under(placement.settings, recipe)
         _validate_on_meta(spec, placement)
         return replace(self, placement=placement, spec=spec, is_on_trial=True)
@@ -81,6 +82,7 @@ class PreparedRun:
         return self.recipe.max_steps or self.data.last_step(self.recipe.epochs, state)
 
     def identity(self) -> Identity:
+        """Returns what a resumed run must have in common with its checkpoint."""
         stored = self.spec.stored
         config, start = stored.config.to_dict(), stored.adapter or stored
         return {
@@ -98,7 +100,7 @@ class PreparedRun:
 
     @property
     def base_weights(self) -> str | None:
-        """What stays frozen is in no checkpoint, so it must not change beneath one."""
+        """A digest of the local model under an adapter, which no checkpoint holds a copy of."""
         needs_it = self.recipe.lora_rank and self.spec.stored.commit is None
         return self.layout.files.fingerprint if self.layout and needs_it else None
 
@@ -106,6 +108,7 @@ class PreparedRun:
 def prepare_run(
     task: Task, placement: Placement, recipe: Recipe, *, for_training: bool = True
 ) -> PreparedRun:
+    """Finds the model, checks it on the meta device, and tokenizes the data."""
     check_trackers(recipe)
     recipe = split_batch(recipe, placement.settings.data_ranks)
     cache = cache_folder(recipe.cache_dir)
@@ -117,18 +120,18 @@ def prepare_run(
         raise LauncherError.of(
             "cannot-work", f"{recipe.model} is an adapter", hint="use `launcher train`"
         )
-    words = load_tokenizer(recipe, stored)
-    tokenizer = words.tokenizer
+    loaded = load_tokenizer(recipe, stored)
+    tokenizer = loaded.tokenizer
     if recipe.tokenizer or recipe.add_tokens:
         stored = stored.with_vocabulary(len(tokenizer))
     if stored.is_4bit and task == "train" and for_training:
         stored = with_what_it_left_whole(stored)
     spec = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
-    spec = replace(spec, has_new_tokens=words.has_new_tokens)
+    spec = replace(spec, has_new_tokens=loaded.has_new_tokens)
     if not recipe.max_length and began_with_rows_cut(recipe):
         recipe = recipe.amended("max_length", spec.block_length, EARLIER_LENGTH)
         spec = spec.under(placement.settings, recipe)
-    stats, said = _validate_on_meta(spec, placement)
+    stats, model_remarks = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
     tokenizing = Tokenizing(
@@ -145,23 +148,23 @@ def prepare_run(
         raise LauncherError(too_little, *data.remarks)
     if data.outgrows_the_model:  # many a tokenizer has a token that its model lacks, and never uses
         spec = replace(spec, stored=(stored := stored.with_vocabulary(len(tokenizer))))
-        stats, said = _validate_on_meta(spec, placement)
+        stats, model_remarks = _validate_on_meta(spec, placement)
 
-    weights, layout = _first_weights(task, spec) if for_training else (meta_weights, None)
+    weights, layout = _initial_weights(task, spec) if for_training else (meta_weights, None)
     inherited = () if task == "pretrain" and recipe.tokenizer else stored.stop_ids
-    taught = [tokenizer.eos_token] * bool(recipe.eos_token or not inherited) + data.stop_tokens
+    taught = data.stop_tokens
+    if recipe.eos_token or not inherited:
+        taught = [tokenizer.eos_token, *taught]
     stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
-    assets = ModelAssets(stored, tokenizer, words.is_the_sources, stop_ids)
-    remarks = (
-        *_remarks(task, stored, data),
-        *said,
-        *(_of_loading(layout, spec) if layout else ()),
-    )
+    assets = ModelAssets(stored, tokenizer, loaded.is_the_sources, stop_ids)
+    remarks = (*_remarks(task, stored, data), *model_remarks)
+    if layout:
+        remarks += tuple(_loading_remarks(layout, spec))
     return PreparedRun(task, placement, spec, weights, layout, stats, assets, data, remarks)
 
 
 def _revision(recipe: Recipe) -> str | None:
-    """A resume holds the commit of the run's first start, even if the branch has moved since."""
+    """Returns the revision to load. A resume keeps its commit, even if the branch has moved."""
     record = earlier_record(recipe)
     keys = ("model", "model_revision")
     is_the_same = all(getattr(recipe, key) == record.option(key) for key in keys)
@@ -169,7 +172,7 @@ def _revision(recipe: Recipe) -> str | None:
 
 
 def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats, list[Diagnostic]]:
-    """Try the stages and the wrap policy on an empty model."""
+    """Builds the model on the meta device, and tries the optimizer and the wrap policy on it."""
     build = build_model(spec, meta_weights)
     check_optimizer(build)
     if placement.settings.use_fsdp:
@@ -177,7 +180,7 @@ def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats
     return ModelStats.of(build), build.remarks
 
 
-def _first_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]:
+def _initial_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
         return random_weights, None
     files = weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
@@ -185,7 +188,7 @@ def _first_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]
     return partial(stored_weights, layout), layout
 
 
-def _of_loading(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
+def _loading_remarks(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
     yield from layout.remarks()
     stored = spec.stored
     if not (spec.settings.fsdp_cpu_ram_efficient_loading or stored.is_4bit):
@@ -210,6 +213,7 @@ def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnos
 
 
 def check_nodes_match(run: PreparedRun) -> None:
+    """Refuses machines whose tokenizer, data, config or weights differ. Call it on every rank."""
     if run.placement.settings.num_machines > 1:
         check_machines_agree(run.placement.settings, _facts(run), _files(run))
 
@@ -234,11 +238,12 @@ def _facts(run: PreparedRun) -> dict[str, Any]:
 def _files(run: PreparedRun) -> dict[str, Path]:
     stored = run.spec.stored
     weights = {entry.file for entry in run.layout.files.entries.values()} if run.layout else set()
-    weights |= {stored.adapter.weights_file} if stored.adapter else set()
-    code = stored.folder.glob("*.py") if stored.folder and stored.trust_remote_code else ()
-    return {f"the weights in {path.name}": path for path in weights} | {
-        f"the code in {path.name}": path for path in code
-    }
+    if stored.adapter:
+        weights.add(stored.adapter.weights_file)
+    files = {f"the weights in {path.name}": path for path in weights}
+    if stored.folder and stored.trust_remote_code:
+        files |= {f"the code in {path.name}": path for path in stored.folder.glob("*.py")}
+    return files
 
 
 def check_compiler(spec: ModelSpec) -> None:
@@ -246,7 +251,7 @@ def check_compiler(spec: ModelSpec) -> None:
     settings, recipe, device = spec.settings, spec.recipe, spec.device
     if settings.dynamo_backend == "inductor":
         kernel = torch.compile(lambda numbers: 2 * numbers + 1, backend="inductor")
-        _require(
+        _require_compiles(
             lambda: kernel(torch.ones(8, device=device)),
             "dynamo_backend: inductor",
             f"install {_TOOLS[device]}, or pass --dynamo_backend no",
@@ -257,14 +262,14 @@ def check_compiler(spec: ModelSpec) -> None:
             message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
             hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
             raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
-        _require(
+        _require_compiles(
             lambda: try_an_update(in_8_bits, torch.bfloat16 if in_bf16 else torch.float32),
             "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16",
             f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32",
         )
 
 
-def _require(trial: Callable[[], object], setting: str, hint: str) -> None:
+def _require_compiles(trial: Callable[[], object], setting: str, hint: str) -> None:
     failure = None
     try:
         trial()

@@ -23,7 +23,9 @@ from launcher.train.setup import PreparedRun
 
 
 @dataclass(frozen=True)
-class Start:
+class RunStart:
+    """The checkpoint that a run starts from, if any, and what must make way in its folder."""
+
     resumes: bool = False  # else what an earlier run has left is cleared away
     resume_point: ResumePoint = ResumePoint()
     origin: str | None = None  # the checkpoint that this line of training branched from
@@ -61,7 +63,7 @@ class Start:
         folder.storage.remove_unfinished()
 
 
-def claim_folder(session: RunSession, run: PreparedRun) -> Start:
+def claim_folder(session: RunSession, run: PreparedRun) -> RunStart:
     """Finds the start, or refuses where something would be lost. Call it on every rank."""
     recipe, folder = run.recipe, run.folder
     if broadcast_object(_is_a_restart(folder)):
@@ -69,7 +71,7 @@ def claim_folder(session: RunSession, run: PreparedRun) -> Start:
     run_on_rank0(lambda: check_folder_is_free(recipe, run.spec.stored))
     if refusal := session.unshared():
         raise LauncherError(refusal)
-    start = broadcast_object(find_resume(run, recipe)) if recipe.resume else Start()
+    start = broadcast_object(find_resume(run, recipe)) if recipe.resume else RunStart()
     if is_rank0():
         terminal.report(start.resume_point.remarks)
     if not broadcast_object(recipe.resume and folder.holds_results()):
@@ -77,8 +79,8 @@ def claim_folder(session: RunSession, run: PreparedRun) -> Start:
     return start
 
 
-def find_resume(run: PreparedRun, recipe: Recipe) -> Start:
-    """Returns where a resume would start, with what there is to say of it. It changes nothing."""
+def find_resume(run: PreparedRun, recipe: Recipe) -> RunStart:
+    """Returns where a resume would start, with its notes and warnings. It changes nothing."""
     folder = run.folder
     origin, goes_back = _origin(folder, recipe), _goes_back(folder, recipe)
     candidates = folder.storage.list()
@@ -87,7 +89,7 @@ def find_resume(run: PreparedRun, recipe: Recipe) -> Start:
     point = latest_valid(candidates, partial(resume_errors, run))
     earlier = RunFolder(run_of(origin)) if origin and goes_back else folder
     point = replace(point, remarks=(*point.remarks, _resume_note(run, earlier, point.checkpoint)))
-    return Start(True, point, origin, branches=goes_back and folder.holds_results())
+    return RunStart(True, point, origin, branches=goes_back and folder.holds_results())
 
 
 def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> None:
@@ -102,29 +104,30 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
         path = Path(name).resolve()
         is_the_run = key == "model" and path == folder.path.resolve() and folder.record().exists
         if is_the_run or any(path.is_relative_to(each.resolve()) for each in replaced):
-            message = f"the {key} lies in {folder.path}, where this run would replace it"
-            raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+            raise _taken(f"the {key} lies in {folder.path}, where this run would replace it")
     check_replaceable(folder.model)
     if recipe.eval_samples and folder.samples_path.exists() and not folder.has_samples:
         message = f"eval_samples would write to {folder.samples_path}, which we did not make"
-        raise LauncherError.of("folder-taken", message, hint="move it")
+        raise _taken(message, "move it")
     named = recipe.resume_from_checkpoint
     is_anothers = named and not _is_in(folder, Checkpoint(Path(named)))
     if is_anothers and _goes_back(folder, recipe) and folder.holds_results():
-        message = f"{folder.path} holds another run than that of {named}"
-        raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+        raise _taken(f"{folder.path} holds another run than that of {named}")
     if recipe.overwrite_output_dir and folder.record().exists:
         return
     has_one_to_resume = recipe.resume and folder.storage.list()
     if not folder.record().exists and folder.holds_results() and not has_one_to_resume:
-        message = f"{folder.path} holds a model, checkpoints or metrics that we did not write"
-        raise LauncherError.of("folder-taken", message, hint="choose another --output_dir")
+        raise _taken(f"{folder.path} holds a model, checkpoints or metrics that we did not write")
     if recipe.resume and folder.model.exists() and not folder.storage.list():
         message = f"the run in {folder.path} is finished, and kept no checkpoint to continue from"
-        raise LauncherError.of("folder-taken", message, hint=START_OVER)
+        raise _taken(message, START_OVER)
     if folder.holds_results() and not recipe.resume:
         hint = f"pass --resume to continue it, or {START_OVER}"
-        raise LauncherError.of("folder-taken", f"{folder.path} holds another run", hint=hint)
+        raise _taken(f"{folder.path} holds another run", hint)
+
+
+def _taken(message: str, hint: str = "choose another --output_dir") -> LauncherError:
+    return LauncherError.of("folder-taken", message, hint=hint)
 
 
 def _resume_note(run: PreparedRun, earlier: RunFolder, checkpoint: Checkpoint | None) -> Diagnostic:
@@ -143,7 +146,7 @@ def _origin(folder: RunFolder, recipe: Recipe) -> str | None:
 
 
 def _goes_back(folder: RunFolder, recipe: Recipe) -> bool:
-    """Whether it starts a branch. The same command again continues the branch that it began."""
+    """Whether the run starts a new branch. Repeating a command continues the branch it began."""
     record = folder.record()
     trains_differently = any(
         recipe.given(key) and getattr(recipe, key) != record.recipe[key]["value"]

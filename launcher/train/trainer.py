@@ -1,7 +1,7 @@
-"""One optimizer step: forward and backward, then the decision whether to update, then the update.
+"""One optimizer step: forward and backward, the decision whether to update, and the update.
 
-The loss is summed over a step's labels and divided by their number on all ranks. So the result is
-the same however the rows are split into ranks and micro-batches.
+The loss is summed over a step's labels and divided by their number on all ranks, so the gradient
+is the same however the rows are split into ranks and micro-batches. The loop is in `run.py`.
 """
 
 import math
@@ -30,24 +30,27 @@ from launcher.train.optimizer import optimizer_kind, state_bytes
 
 @dataclass(frozen=True)
 class StepResult:
+    """What the ranks know of a step once they have all-gathered their numbers."""
+
     loss: float  # the mean over the labels of all ranks
     grad_norm: float  # before clipping
     polled: list[float]  # of each polled number, the largest that any rank gave
 
     @property
     def is_skipped(self) -> bool:
-        """Whether the update was left out."""
+        """Whether the update was left out, because some rank's loss or norm was not finite."""
         return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
 
 
 class Trainer:
-    """A sharded model with its optimizer. Call each method on every rank."""
+    """Shards a model, builds its optimizer, and trains it. Call each method on every rank."""
 
     def __init__(self, build: ModelBuild, accelerator: ShardingAccelerator) -> None:
         self.accelerator, self.dims = accelerator, accelerator.dims
         self.build, self.recipe = build, build.spec.recipe
         self.collate_config = replace(build.collate_config, own_slice=self.dims.cp_rank)
-        self.stats = ModelStats.of(build, self.dims.tp_size)
+        # Sharding replaces the parameters, so they are counted and their ties are noted first.
+        self.stats = ModelStats.of(build, self.dims.tp_size)  # of one tensor-parallel rank
         aliases = tied_names(build.model)
         self.model: Any = build.parallelize(accelerator)
         self.weights = ModelState(self.model, set(build.saved_state.names.values()), aliases)
@@ -60,6 +63,7 @@ class Trainer:
         self.scaler = accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
     def data_loader(self, data: RunData) -> DataLoader:
+        """Returns a loader of this rank's share of each step, collated as the model takes it."""
         dims, size = self.dims, self.recipe.batch_size
         return DataLoader(data, self.collate_config, size, dims.dp_rank, dims.dp_size, dims.device)
 
@@ -72,18 +76,19 @@ class Trainer:
     ) -> StepResult:
         """Takes one optimizer step, in which the host waits for the device once.
 
-        `poll` gives numbers that the ranks must agree on. They travel with the loss.
+        `label_count` is that of all ranks and micro-batches. `poll` returns numbers that the ranks
+        must agree on, such as a stop signal. They share the loss's collective.
         """
         loss = self.forward_backward(micro_batches, label_count)
         grad_norm = self.clip_gradients()
         gathered = AsyncAllGather(torch.stack([loss, grad_norm.to(loss)]), poll())
         self.update(lr, self.should_update(gathered), grad_norm)
         losses, norms, *polled = gathered.wait()
-        own_norm = norms[self.accelerator.process_index]
+        not_finite = (norm for norm in norms if not math.isfinite(norm))
         return StepResult(
-            loss=self._sum_of(losses) / label_count,
-            grad_norm=next((each for each in norms if not math.isfinite(each)), own_norm),
-            polled=[max(each) for each in polled],
+            loss=self._sum_over_ranks(losses) / label_count,
+            grad_norm=next(not_finite, norms[self.accelerator.process_index]),
+            polled=[max(values) for values in polled],
         )
 
     def forward_backward(self, micro_batches: list[MicroBatch], label_count: int) -> Any:
@@ -91,7 +96,7 @@ class Trainer:
         weight = self.dims.dp_cp_size / label_count  # FSDP's reduction takes the ranks' mean
         accumulation = GradientAccumulation(self.model, self.accelerator, len(micro_batches))
         if self.collate_config.few_shapes and len(micro_batches) > 1:
-            self._own_the_gradients()
+            self._allocate_gradients()
         losses = []
         for index, batch in enumerate(micro_batches):
             with accumulation.micro_batch(index), cudnn_attention(allowed=batch.is_full):
@@ -101,22 +106,25 @@ class Trainer:
         return sum(losses)
 
     def clip_gradients(self) -> torch.Tensor:
-        """Returns the gradients' norm, and clips them unless the fused update will."""
+        """Returns the gradients' norm, and clips them unless the fused optimizer will."""
         self.scaler.unscale_(self.optimizer)
         max_norm = math.inf if self._is_fused else self.recipe.max_grad_norm or math.inf
         return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
 
     def should_update(self, gathered: AsyncAllGather) -> torch.Tensor | bool:
-        """Whether every rank's loss and norm are finite. A fused update reads it on the device."""
+        """Whether every rank's loss and norm are finite. For a fused optimizer, it is a tensor."""
         if self._is_fused:
             return gathered.table[:, :2].isfinite().all()
-        return all(math.isfinite(each) for column in gathered.wait()[:2] for each in column)
+        losses, norms, *_ = gathered.wait()
+        return all(map(math.isfinite, losses + norms))
 
     def update(self, lr: float, should_update: Any, grad_norm: torch.Tensor) -> None:
+        """Steps the optimizer if `should_update`, adjusts the loss scale, and drops gradients."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         if self._is_fused:
-            # The kernel clips, or leaves the update out, by the attributes that a loss scaler sets.
+            # The kernel divides the gradients by `grad_scale`, and does nothing if `found_inf`.
+            # It reads both on the device, as it does for a GradScaler, so the host need not wait.
             excess = (grad_norm + 1e-6) / (self.recipe.max_grad_norm or math.inf)
             self.optimizer.grad_scale = excess.float().clamp(min=1.0)
             self.optimizer.found_inf = (~should_update).float()
@@ -136,12 +144,14 @@ class Trainer:
             for batch in batches:
                 _, loss = self._forward(*batch.micro_batches)
                 (losses,) = all_gather_numbers(loss.item())
-                total, label_count = total + self._sum_of(losses), label_count + batch.label_count
+                total += self._sum_over_ranks(losses)
+                label_count += batch.label_count
                 after_a_batch()
         return total / label_count
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Puts the model in eval mode without gradients, and leaves it sharded afterwards."""
         self.model.eval()
         try:
             with torch.no_grad(), cudnn_attention(allowed=False):
@@ -156,31 +166,36 @@ class Trainer:
         It leaves no mark: the gradients are dropped, and each step seeds its own dropout.
         """
         first, largest = loader.largest_micro_batches(last_step)
-        has_moments = self.optimizer.state or self.accelerator.settings.fsdp_offload_params
-        to_come = 0 if has_moments else state_bytes(self.build.spec, self.stats)["optimizer"]
-        ballast = torch.zeros(to_come, dtype=torch.uint8, device=self.dims.device)
-        firsts, largests = all_gather_numbers(first.token_count, largest.token_count)
-        if max(largests) > min(firsts):  # else the first steps are the trial
+        # The optimizer allocates its state at the first update, so this stands in for it.
+        has_state = self.optimizer.state or self.accelerator.settings.fsdp_offload_params
+        reserved = 0 if has_state else state_bytes(self.build.spec, self.stats)["optimizer"]
+        placeholder = torch.zeros(reserved, dtype=torch.uint8, device=self.dims.device)
+        first_sizes, largest_sizes = all_gather_numbers(first.token_count, largest.token_count)
+        if max(largest_sizes) > min(first_sizes):  # otherwise the first step is as good a test
             # A second micro-batch has the first one's gradients beside it.
             count = min(self.recipe.gradient_accumulation_steps, 2)
             self.forward_backward([largest] * count, max(len(largest.targets), 1))
             self.optimizer.zero_grad()
         for name in loader.data.eval_label_counts:
             self.evaluate(islice(loader.eval_batches(name), 1))
-        del ballast
+        del placeholder
 
     def _forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the objective and the cross-entropy, each summed over the labels."""
         if self.collate_config.few_shapes:
-            torch.compiler.cudagraph_mark_step_begin()  # torch cannot tell, with a graph a block
+            # With a CUDA graph for each block, torch cannot tell where a forward pass begins.
+            torch.compiler.cudagraph_mark_step_begin()
         return self.build.loss(self.model, batch.to(self.dims.device))
 
-    def _sum_of(self, losses: list[float]) -> float:
-        """Adds up every rank's loss. Tensor ranks compute the same one, so it counts once."""
+    def _sum_over_ranks(self, losses: list[float]) -> float:
+        """Adds up the ranks' losses. A tensor-parallel group's ranks repeat one loss."""
         return sum(losses) / self.dims.tp_size
 
-    def _own_the_gradients(self) -> None:
-        """Allocates them. Without FSDP they are a CUDA graph's outputs, which it overwrites."""
+    def _allocate_gradients(self) -> None:
+        """Keeps `.grad` from being a CUDA graph's output, which the next micro-batch overwrites.
+
+        FSDP copies the gradients to buffers of its own, so it needs none of this.
+        """
         if not self.accelerator.settings.use_fsdp:
             for parameter in self.model.parameters():
                 if parameter.requires_grad and parameter.grad is None:
@@ -196,12 +211,15 @@ class GradientAccumulation:
     def __init__(self, model: Any, accelerator: ShardingAccelerator, count: int) -> None:
         self._model, self._accelerator, self._count = model, accelerator, count
         self._settings = accelerator.settings
-        self._sums: list[torch.Tensor] = []  # FSDP1's
-        self._shards: dict[Any, torch.Tensor] = {}  # FSDP2's
+        self._sums: list[torch.Tensor] = []  # of unsharded gradients, without FSDP2
+        self._shards: dict[Any, torch.Tensor] = {}  # of shards that await FSDP2's all-reduce
 
     @contextmanager
     def micro_batch(self, index: int) -> Iterator[None]:
-        """Puts off the collectives that can wait for the last one at no cost in sharded memory."""
+        """Wraps a forward and backward pass, and defers what collectives it can to the last one.
+
+        It defers only those that cost no sharded memory, unless FSDP1 leaves no choice.
+        """
         is_last, is_next_last = index == self._count - 1, index == self._count - 2
         if self._settings.is_fsdp2:
             reshards = self._settings.effective_strategy.reshards
@@ -211,22 +229,28 @@ class GradientAccumulation:
             yield
             if self._count > 2 and not is_last:
                 add_up_unreduced_shards(self._model, self._shards, gives_back=is_next_last)
-        elif is_last or not self._keeps_whole_gradients():
+        elif is_last or not self._needs_no_sync():
             yield
         else:
             with self._accelerator.no_sync(self._model):
                 yield
             if self._count > 2 and self._settings.mixed_precision != "no":
-                self._add_up_whole_gradients(gives_back=is_next_last)
+                self._accumulate_in_fp32(gives_back=is_next_last)
 
-    def _keeps_whole_gradients(self) -> bool:
-        """Whether it must: FSDP1 drops offloaded shards, and shards trip torch.compile."""
+    def _needs_no_sync(self) -> bool:
+        """Whether the gradients stay unreduced, and so unsharded, until the last micro-batch."""
         settings = self._settings
-        needs_them = settings.fsdp_offload_params or settings.dynamo_backend != "no"
-        return needs_them or settings.effective_strategy is Strategy.NO_SHARD
+        return (
+            settings.effective_strategy is Strategy.NO_SHARD
+            or settings.fsdp_offload_params  # FSDP1 would drop the offloaded shards
+            or settings.dynamo_backend != "no"  # torch.compile fails on sharded gradients
+        )
 
-    def _add_up_whole_gradients(self, *, gives_back: bool) -> None:
-        """Moves them into fp32 sums. It works in place, since FSDP1's parameters hold views."""
+    def _accumulate_in_fp32(self, *, gives_back: bool) -> None:
+        """Moves FSDP1's unreduced gradients into fp32 sums, or with `gives_back` the sums to them.
+
+        It works in place, since the parameters hold views of the gradients.
+        """
         gradients = unreduced_flat_gradients(self._model)
         device = "cpu" if self._settings.fsdp_offload_params else self._accelerator.device
         self._sums = self._sums or [
