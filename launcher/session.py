@@ -99,6 +99,7 @@ class RunSession:
             yield
 
     def record(self, **changes: Any) -> None:
+        """Writes these keys of the record, on rank 0 only."""
         if is_rank0():
             self.folder.update_record(**changes)
 
@@ -110,7 +111,7 @@ class RunSession:
         self.record(status="stopped")
 
     def record_failure(self, raised: BaseException) -> None:
-        """Records it as rank 0 saw it. It may be another rank's doing, which our launcher knows."""
+        """Records a failure as rank 0 saw it. Only our launcher knows which rank was the cause."""
         failure = replace(Failure.of(raised, 0, 0), rank=None, machine=None)
         with suppress(OSError, LauncherError):  # on a full disk, the first cause is the one to tell
             if self._is_running():

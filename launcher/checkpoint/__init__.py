@@ -1,1 +1,1 @@
-"""Claiming a run folder, and saving, choosing and restoring checkpoints, for any training loop."""
+"""Saving, choosing and restoring checkpoints, for any training loop."""

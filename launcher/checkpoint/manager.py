@@ -18,21 +18,9 @@ from safetensors import SafetensorError
 
 from launcher.checkpoint.stateful import Stateful, gathered, own_shards
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, has_errors, warning
-from launcher.distributed.utils import (
-    all_gather_object,
-    broadcast_object,
-    io_group,
-    is_rank0,
-    run_on_rank0,
-)
+from launcher.distributed import utils
 from launcher.distributed.watchdog import Watchdog
-from launcher.runs.checkpoints import (
-    DESCRIPTION,
-    TENSORS,
-    Checkpoint,
-    CheckpointStorage,
-    describe_files,
-)
+from launcher.runs.checkpoints import DESCRIPTION, TENSORS, Checkpoint, CheckpointStorage
 
 Identity = Mapping[str, Any]  # of JSON values
 ResumeCheck = Callable[[Checkpoint], Iterable[Diagnostic]]
@@ -51,31 +39,31 @@ def identity_errors(identity: Identity, checkpoint: Checkpoint) -> Iterator[Diag
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """The checkpoint to resume from, with the damaged newer ones and the warnings to show."""
+
     checkpoint: Checkpoint | None = None
-    damaged: tuple[Checkpoint, ...] = ()  # newer ones
+    damaged: tuple[Checkpoint, ...] = ()
     remarks: tuple[Diagnostic, ...] = ()
 
 
 def shared_damage(checkpoint: Checkpoint) -> str | None:
-    """Returns what is wrong with it. Call on every rank, if there are any: they share the work."""
+    """Returns what is wrong with a checkpoint, if anything. The ranks share the reading."""
     share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return next(filter(None, all_gather_object(checkpoint.damage(*share))), None)
+    return next(filter(None, utils.all_gather_object(checkpoint.damage(*share))), None)
 
 
-def latest_valid(candidates: Sequence[Checkpoint], objections: ResumeCheck) -> ResumePoint:
-    """Changes nothing. Call on every rank, if there are any."""
+def latest_valid(candidates: Sequence[Checkpoint], check: ResumeCheck) -> ResumePoint:
+    """Returns the first undamaged checkpoint, or raises `check`'s errors. It changes nothing."""
     damaged = {}
-    for checkpoint in broadcast_object(candidates):
+    for checkpoint in utils.broadcast_object(candidates):
         if damage := shared_damage(checkpoint):
             damaged[checkpoint] = f"{checkpoint.path.name} is damaged: {damage}"
             continue
-        remarks = broadcast_object(list(objections(checkpoint)) if is_rank0() else [])
+        remarks = utils.broadcast_object(list(check(checkpoint)) if utils.is_rank0() else [])
         if has_errors(remarks):
             raise LauncherError(*remarks)
-        passed = (
-            warning("damaged-checkpoint", f"{each}; passing over it") for each in damaged.values()
-        )
-        return ResumePoint(checkpoint, tuple(damaged), (*passed, *remarks))
+        skipped = [warning("damaged-checkpoint", f"{d}; passing over it") for d in damaged.values()]
+        return ResumePoint(checkpoint, tuple(damaged), (*skipped, *remarks))
     if damaged:
         message = f"no checkpoint to go on from is sound: {'; '.join(damaged.values())}"
         hint = "put a copy of one in its place, or start anew in another --output_dir"
@@ -94,7 +82,7 @@ class CheckpointManager:
     keep: int = 0  # the newest so many; 0 keeps all
 
     def __enter__(self) -> Self:
-        io_group()  # made now, since the thread must not make a group while training goes on
+        utils.io_group()  # made now, since the thread must not make a group while training goes on
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
         return self
@@ -131,18 +119,18 @@ class CheckpointManager:
     def commit(self, checkpoint: Checkpoint, files: list[Path], facts: Mapping[str, Any]) -> None:
         """Completes a checkpoint whose files are written. Each rank checksums its own `files`."""
         with self.watchdog.io_in_progress():
-            own = describe_files(checkpoint.staging, files)
-        shares = all_gather_object(own, io_group())
+            own = checkpoint.describe(files)
+        shares = utils.all_gather_object(own, utils.io_group())
 
         def write_the_manifest() -> None:
             listed = {name: entry for share in shares for name, entry in share.items()}
             with self.watchdog.io_in_progress():
                 checkpoint.commit(listed, **facts)
 
-        run_on_rank0(write_the_manifest, io_group())
+        utils.run_on_rank0(write_the_manifest, utils.io_group())
 
     def restore(self, checkpoint: Checkpoint, *names: str) -> None:
-        """The parts with these names, or all."""
+        """Loads the states with these names, or all of them."""
         listed = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
         stored = {tuple(path[:2]) for path in listed.planner_data.values()}
 
@@ -158,7 +146,7 @@ class CheckpointManager:
 
     @property
     def has_failed(self) -> bool:
-        """As far as this rank knows yet. `wait` raises the cause."""
+        """Whether this rank knows yet that the last save has failed. `wait` raises the cause."""
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def wait(self) -> None:
@@ -178,24 +166,26 @@ class CheckpointManager:
         with naming_the_cause(checkpoint):
             writer = WatchedWriter(tensors, self.watchdog)
             if self.sharded:
-                dcp.save(state, storage_writer=writer, process_group=io_group())
-            elif is_rank0():
+                dcp.save(state, storage_writer=writer, process_group=utils.io_group())
+            elif utils.is_rank0():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
             files = list(tensors.glob(f"__{dist.get_rank()}_*"))
-            if is_rank0():
+            if utils.is_rank0():
                 with self.watchdog.io_in_progress():
                     add_files(others)
                 files += [tensors / ".metadata", *filter(Path.is_file, others.rglob("*"))]
             self.commit(checkpoint, files, facts)
-            if is_rank0():
+            if utils.is_rank0():
                 best = None if best_step is None else self.storage.at(best_step).path
                 with self.watchdog.io_in_progress():
                     self.storage.prune(checkpoint, self.keep, best)
-            dist.barrier(io_group())
+            dist.barrier(utils.io_group())
 
 
 class WatchedWriter(dcp.FileSystemWriter):
+    """A checkpoint writer that tells the watchdog of its work, and raises the disk's own error."""
+
     def __init__(self, folder: Path | str, watchdog: Watchdog) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
         self._watchdog = watchdog
@@ -205,13 +195,14 @@ class WatchedWriter(dcp.FileSystemWriter):
             with self._watchdog.io_in_progress():
                 return super().write_data(plan, planner)
         except RuntimeError as failure:  # torch.save buries a failed write under its own check
-            raise (
-                failure.__context__ if isinstance(failure.__context__, OSError) else failure
-            ) from None
+            if isinstance(failure.__context__, OSError):
+                raise failure.__context__ from None
+            raise
 
 
 @contextmanager
 def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns a failed write into the error `save-failed`, and removes what was written."""
     try:
         yield
     except (OSError, SafetensorError, dcp.CheckpointException) as failure:

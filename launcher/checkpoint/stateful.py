@@ -1,9 +1,6 @@
 """The state dicts of a model and its optimizer, and their copies in CPU memory.
 
-Of the ranks that hold the same values, only the first makes one.
-
-Its parameters are flat, so a state dict cannot be views of them. torch clones every tensor on the
-device, on every replica, frozen ones too.
+Of the ranks that hold the same values, only the first copies them.
 """
 
 import math
@@ -38,12 +35,77 @@ _copies = WeakTensorKeyDictionary()
 Fill = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+class Stateful(Protocol):
+    """Something that a checkpoint saves and restores.
+
+    torch's own protocol builds the state twice for one load, which under FSDP1 is two copies.
+    """
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def restore(self, fill: Fill) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """The weights of a model that a checkpoint holds, by their names in the unwrapped model."""
+
+    model: nn.Module
+    names: Collection[str]  # of the tensors that are saved
+    aliases: Mapping[str, str]  # the second name of each tied weight, and its first
+
+    def state_dict(self) -> dict[str, Any]:
+        with copying_to_the_host(is_saved=self.names.__contains__):
+            state = get_model_state_dict(self.model)
+        return {name: value for name, value in state.items() if name in self.names}
+
+    def restore(self, fill: Fill) -> None:
+        with copying_to_the_host(is_saved=None):
+            weights = get_model_state_dict(self.model)
+        saved = fill({name: value for name, value in weights.items() if name in self.names})
+        if absent := sorted(set(self.names) - saved.keys()):
+            raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
+        weights |= saved
+        weights |= {alias: weights[name] for alias, name in self.aliases.items()}
+        # bitsandbytes lists its scales beneath their weight, and will not take them back.
+        weights = {name: each for name, each in weights.items() if not _is_a_scale(name, weights)}
+        set_model_state_dict(self.model, weights)
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """An optimizer's state. It omits the hyperparameters, so that a resume can change them."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        with copying_to_the_host(is_saved=lambda _: True):
+            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+        return whole["state"]
+
+    def restore(self, fill: Fill) -> None:
+        with copying_to_the_host(is_saved=None):
+            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+        saved = fill(whole["state"])
+        for name in whole["state"].keys() - saved.keys():  # it has never had a gradient
+            for value in filter(torch.is_tensor, whole["state"][name].values()):
+                value.zero_()  # torch took an empty step to make the state, and counted it
+        whole["state"] |= saved
+        set_optimizer_state_dict(self.model, self.optimizer, whole)
+
+
+def _is_a_scale(name: str, names: Collection[str]) -> bool:
+    return ".weight." in name and name.partition(".weight.")[0] + ".weight" in names
+
+
 def own_shards(state: dict[str, Any]) -> dict[str, Any]:
-    """What this rank is to write."""
+    """Returns CPU copies of the entries that this rank is to write."""
     own: dict[str, Any] = {}
     for key, each in state.items():
         if not isinstance(each, dict):
-            own |= {key: on_the_host(each)} if is_first_holder(each) else {}
+            if is_first_holder(each):
+                own[key] = on_the_host(each)
         elif inner := own_shards(each):
             own[key] = inner
     return own
@@ -52,7 +114,7 @@ def own_shards(state: dict[str, Any]) -> dict[str, Any]:
 def gathered(
     state: dict[str, Any], beat: Callable[[], None], dtype: torch.dtype | None = None
 ) -> dict[str, Any]:
-    """Whole on rank 0's CPU, and empty elsewhere. The others hold one tensor at a time."""
+    """Returns the full state on rank 0's CPU. Others hold one tensor at a time, and get nothing."""
 
     def gather(tensor: torch.Tensor) -> torch.Tensor | None:
         beat()
@@ -66,7 +128,7 @@ def gathered(
 
 
 def _gather_in_strips(tensor: DTensor, dtype: torch.dtype) -> torch.Tensor | None:
-    """A gather holds its result twice, on every rank. So a matrix comes some columns at a time."""
+    """All-gathers some columns at a time, since every rank holds a gather's result twice."""
     mesh, placements = tensor.device_mesh, tensor.placements
     whole = torch.empty(tensor.shape, dtype=dtype) if is_rank0() else None
     last_is_split = any(getattr(each, "dim", None) == tensor.ndim - 1 for each in placements)
@@ -87,7 +149,7 @@ def _gather_in_strips(tensor: DTensor, dtype: torch.dtype) -> torch.Tensor | Non
 
 
 def split_like(entry: Any, whole: Any) -> Any:
-    """The other way: this rank's part of a whole tensor that every rank can read."""
+    """Returns this rank's shard of a full tensor that all ranks have, sharded as `entry` is."""
     if not (torch.is_tensor(entry) and torch.is_tensor(whole)):
         return whole
     if entry.shape != whole.shape:
@@ -100,6 +162,7 @@ def split_like(entry: Any, whole: Any) -> Any:
 
 
 def is_first_holder(value: Any) -> bool:
+    """Whether this rank is the first of those that hold the same shard of `value`."""
     if not isinstance(value, DTensor):
         return is_rank0()
     places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=True)
@@ -107,7 +170,7 @@ def is_first_holder(value: Any) -> bool:
 
 
 def on_the_host(value: Any) -> Any:
-    """A copy, unless it is one."""
+    """Returns a copy in CPU memory, unless `value` is already such a copy."""
     if not torch.is_tensor(value) or value in _copies:
         return value
     copy = with_local(value, lambda local: local.to("cpu", copy=True))
@@ -116,7 +179,7 @@ def on_the_host(value: Any) -> Any:
 
 
 def with_local(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """On the local shard, which spares each tensor a trip through DTensor's dispatcher."""
+    """Applies `change` to the local shard, which spares a trip through DTensor's dispatcher."""
     if not isinstance(tensor, DTensor):
         return change(tensor)
     return DTensor(change(tensor.to_local()), tensor._spec, requires_grad=False)
@@ -124,9 +187,11 @@ def with_local(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tens
 
 @contextmanager
 def copying_to_the_host(is_saved: Callable[[str], bool] | None) -> Iterator[None]:
-    """While a state dict is made. What this rank will not save has a shape and no memory.
+    """Makes FSDP1 build its state dicts in CPU memory.
 
-    Without `is_saved` everything is real, to be loaded into.
+    Its parameters are flat, so a state dict cannot be views of them, and torch would clone every
+    tensor on the device, on every replica, frozen ones too. Here, what this rank will not save has
+    a shape and no memory. Without `is_saved` every tensor is real, to be loaded into.
     """
     post_hook = _state_dict_utils._common_unshard_post_state_dict_hook
 
@@ -154,74 +219,15 @@ def copying_to_the_host(is_saved: Callable[[str], bool] | None) -> Iterator[None
 
 
 def _own_rows(whole: torch.Tensor, mesh: DeviceMesh) -> DTensor:
-    """A view."""
+    """Returns this rank's rows of a full tensor, as a DTensor that is a view of it."""
     rows, index = -(-len(whole) // mesh.size(-1)), mesh.get_local_rank(mesh.ndim - 1)
     local = whole.detach()[index * rows : (index + 1) * rows]
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-class Stateful(Protocol):
-    """Not torch's, which makes the state twice for one load. Under FSDP1 that is two copies."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def restore(self, fill: Fill) -> None: ...
-
-
-@dataclass(frozen=True)
-class ModelState:
-    model: nn.Module
-    names: Collection[str]  # of the tensors that are saved
-    aliases: Mapping[str, str]  # the second name of each tied weight, and its first
-
-    def state_dict(self) -> dict[str, Any]:
-        with copying_to_the_host(is_saved=self.names.__contains__):
-            state = get_model_state_dict(self.model)
-        return {name: value for name, value in state.items() if name in self.names}
-
-    def restore(self, fill: Fill) -> None:
-        with copying_to_the_host(is_saved=None):
-            weights = get_model_state_dict(self.model)
-        saved = fill({name: value for name, value in weights.items() if name in self.names})
-        if absent := sorted(set(self.names) - saved.keys()):
-            raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
-        weights |= saved
-        weights |= {alias: weights[name] for alias, name in self.aliases.items()}
-        # bitsandbytes lists its scales beneath their weight, and will not take them back.
-        weights = {name: each for name, each in weights.items() if not _is_a_scale(name, weights)}
-        set_model_state_dict(self.model, weights)
-
-
-@dataclass(frozen=True)
-class OptimizerState:
-    """Without the hyperparameters: those given at a resume are the ones that count."""
-
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-
-    def state_dict(self) -> dict[str, Any]:
-        with copying_to_the_host(is_saved=lambda _: True):
-            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
-        return whole["state"]
-
-    def restore(self, fill: Fill) -> None:
-        with copying_to_the_host(is_saved=None):
-            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
-        saved = fill(whole["state"])
-        for name in whole["state"].keys() - saved.keys():  # it has never had a gradient
-            for value in filter(torch.is_tensor, whole["state"][name].values()):
-                value.zero_()  # torch took an empty step to make the state, and counted it
-        whole["state"] |= saved
-        set_optimizer_state_dict(self.model, self.optimizer, whole)
-
-
-def _is_a_scale(name: str, names: Collection[str]) -> bool:
-    return ".weight." in name and name.partition(".weight.")[0] + ".weight" in names
-
-
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
-    """accelerate wraps one anew at each `prepare`."""
+    """Returns the optimizer inside accelerate's wrappers, of which each `prepare` adds one."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer

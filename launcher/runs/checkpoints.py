@@ -21,7 +21,7 @@ _REPLACED = ".replaced-"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """It is written under a hidden name, and gets its own once the manifest is in it."""
+    """A checkpoint's folder. It is written under a hidden name, and renamed once it is complete."""
 
     path: Path
 
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @property
     def replaced(self) -> Path:
-        """Where an earlier save of the same step waits until this one is complete."""
+        """The path at which an earlier save of the same step waits until this one is complete."""
         return self.path.with_name(f"{_REPLACED}{self.path.name}")
 
     @property
@@ -60,7 +60,7 @@ class Checkpoint:
         return upgrade_manifest(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
 
     def damage(self, share: int = 0, shares: int = 1) -> str | None:
-        """What is wrong, if anything. Ranks each check their `share` of the files."""
+        """Returns what is wrong with the files, if anything. Each rank checks its `share`."""
         try:
             manifest = read_versioned(self.path / MANIFEST, FORMAT_VERSION)
             if manifest.get("sha256") != _digest_of(manifest):
@@ -75,6 +75,10 @@ class Checkpoint:
         except ValueError:
             return f"{MANIFEST} is unreadable"
         return None
+
+    def describe(self, paths: Iterable[Path]) -> dict[str, Any]:
+        """Returns the manifest's entries for these files of the staging folder."""
+        return {path.relative_to(self.staging).as_posix(): _describe(path) for path in paths}
 
     def commit(self, files: dict[str, Any], **facts: Any) -> None:
         """Writes the manifest, which comes last, and then makes the checkpoint count."""
@@ -91,7 +95,7 @@ class Checkpoint:
         self.partial.rename(self.path)
 
     def make_way(self) -> None:
-        """Frees its name for another save of the same step. `settle` ends the replacement."""
+        """Frees the name for another save of the same step. `settle` ends the replacement."""
         shutil.rmtree(self.replaced, ignore_errors=True)
         self.path.rename(self.replaced)
 
@@ -106,7 +110,7 @@ class Checkpoint:
             shutil.rmtree(self.replaced)
 
     def set_aside(self) -> None:
-        """Keep it for inspection, under a name that does not claim it is complete."""
+        """Keeps a damaged checkpoint for inspection, under a name that no resume takes."""
         target = self.path.with_name(f"damaged-{self.path.name}")
         shutil.rmtree(target, ignore_errors=True)
         self.path.rename(target)
@@ -130,7 +134,7 @@ class CheckpointStorage(Generic[C]):
         return self.layout(self.folder / f"{self.layout.prefix}-{step}")
 
     def list(self) -> list[C]:
-        """Returns its checkpoints, the newest first."""
+        """Returns the checkpoints, the newest first."""
         name = re.compile(rf"{self.layout.prefix}-\d+")
         found = (self.layout(path) for path in self.folder.glob("*-*") if name.fullmatch(path.name))
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
@@ -158,10 +162,6 @@ class CheckpointStorage(Generic[C]):
         others = [each for each in reversed(newest_first) if each.path.name not in spared]
         for old in others[: max(len(newest_first) - keep, 0)]:
             old.remove()
-
-
-def describe_files(root: Path, paths: Iterable[Path]) -> dict[str, Any]:
-    return {path.relative_to(root).as_posix(): _describe(path) for path in paths}
 
 
 def _describe(path: Path) -> dict[str, Any]:

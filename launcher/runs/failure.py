@@ -33,6 +33,8 @@ _PEER_IS_GONE = re.compile(r"(closed|reset) by peer|remote process exited|ncclRe
 
 @dataclass(frozen=True)
 class Failure:
+    """The cause of a run's end: an exit status, diagnostics, and where it arose."""
+
     status: int
     diagnostics: tuple[Diagnostic, ...]
     rank: int | None = None  # None when it is the whole job's
@@ -48,20 +50,23 @@ class Failure:
             return cls(raised.exit_status, raised.diagnostics)
         if full := full_disk(raised):
             return cls(1, full.diagnostics, rank, machine)
-        said = traceback.format_exception_only(raised)[0].strip()[:1000]
+        message = traceback.format_exception_only(raised)[0].strip()[:1000]
         code = "out-of-memory" if is_out_of_memory(raised) else "rank-failed"
         return cls(
-            *(1, (error(code, f"rank {rank} failed: {said}"),), rank, machine),
+            status=1,
+            diagnostics=(error(code, f"rank {rank} failed: {message}"),),
+            rank=rank,
+            machine=machine,
             stack=redact("".join(traceback.format_exception(raised))),
-            timed_out=isinstance(raised, RuntimeError) and bool(_TIMED_OUT.search(said)),
-            is_echo=isinstance(raised, RuntimeError) and bool(_PEER_IS_GONE.search(said)),
+            timed_out=isinstance(raised, RuntimeError) and bool(_TIMED_OUT.search(message)),
+            is_echo=isinstance(raised, RuntimeError) and bool(_PEER_IS_GONE.search(message)),
         )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        said = json.loads(text)
-        found = error(said["failure_code"], said["failure"])
-        return cls(said["status"], (found,), said["failure_rank"], said["failure_machine"])
+        fields = json.loads(text)
+        found = error(fields["failure_code"], fields["failure"])
+        return cls(fields["status"], (found,), fields["failure_rank"], fields["failure_machine"])
 
     @property
     def code(self) -> str:
@@ -71,7 +76,7 @@ class Failure:
         return str(LauncherError(*self.diagnostics))
 
     def fields(self) -> dict[str, Any]:
-        """For run.json."""
+        """Returns the four `failure` keys of run.json."""
         return dict(zip(NO_FAILURE, (str(self), self.code, self.rank, self.machine), strict=True))
 
     def to_json(self) -> str:
@@ -79,14 +84,14 @@ class Failure:
 
 
 def is_out_of_memory(raised: BaseException) -> bool:
-    """Whether it, or what it was raised from, tells of a failed allocation."""
+    """Whether an exception, or one that it was raised from, tells of a failed allocation."""
     if _OUT_OF_MEMORY.search(traceback.format_exception_only(raised)[0]):
         return True
     return raised.__cause__ is not None and is_out_of_memory(raised.__cause__)
 
 
 def full_disk(raised: BaseException) -> RunError | None:
-    """Any write may meet it, and none is to blame."""
+    """Returns the error `disk-full` if that is what was raised. Any write may meet it."""
     if not (isinstance(raised, OSError) and raised.errno in NO_ROOM):
         return None
     message = f"cannot write {raised.filename or 'to the disk'}: {raised.strerror}"
@@ -94,6 +99,7 @@ def full_disk(raised: BaseException) -> RunError | None:
 
 
 def leave_report(failure: Failure) -> None:
+    """Writes the failure to the file that the environment names, if it names one."""
     if path := os.environ.get(REPORT_VARIABLE):
         with suppress(OSError):  # the failure may be a full disk
             write_atomically(Path(path), failure.to_json())

@@ -24,7 +24,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def write_new(path: Path, text: str) -> None:
-    """A file for the user, which replaces none of theirs."""
+    """Writes a file for the user, and refuses to replace one of theirs."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8", newline="") as file:
@@ -34,7 +34,7 @@ def write_new(path: Path, text: str) -> None:
 
 
 def as_json(content: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Returns JSON text in which NaN and infinity, which JSON lacks, are null."""
     return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)
 
 
@@ -49,7 +49,7 @@ def append_line(path: Path, row: dict[str, Any]) -> None:
 
 @contextmanager
 def _named(path: Path) -> Iterator[None]:
-    """The error of a failed write names no file."""
+    """Adds the path to the error of a failed write, which names no file."""
     try:
         yield
     except OSError as failure:
@@ -58,7 +58,7 @@ def _named(path: Path) -> Iterator[None]:
 
 
 def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
-    """Raises OSError or ValueError for a damaged file, and refuses a newer format."""
+    """Reads a JSON file, and refuses a newer format. Damage raises OSError or ValueError."""
     content = json.loads(path.read_bytes())
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
@@ -73,7 +73,7 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
 
 
 def sync(path: Path) -> None:
-    """Make a file, or a rename inside a folder, survive a power cut."""
+    """Makes a file, or a rename inside a folder, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -120,7 +120,7 @@ def finish_replacing(folder: Path) -> None:
 
 
 def _new_and_old(folder: Path) -> tuple[Path, Path]:
-    """Where the two folders lie during a replacement. The old one moves once the new is whole."""
+    """Returns where both folders lie during a replacement. The old moves once the new is whole."""
     partial = folder.parent / f".{folder.name}.partial"
     return partial / "new", partial / "old"
 
@@ -148,7 +148,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def check_can_be_made(folder: Path) -> None:
-    """Writes nothing. It finds a file in the way, or too long a name."""
+    """Refuses a folder with a file in its way or too long a name, and writes nothing."""
     try:
         with suppress(FileNotFoundError):
             (folder / "inside").stat()

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config.recipe import RECIPE
 from launcher.config.settings import SETTINGS
 from launcher.diagnostics import LauncherError, Source, spelled
-from launcher.runs.folder import RunFolder, is_locked
+from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import evaluations
 from launcher.runs.record import RunRecord
 
@@ -24,7 +24,7 @@ _NO_DIFFERENCE = {"run_name", "distributed_type"} | {
 
 @dataclass(frozen=True)
 class Run:
-    """It reads its folder when it is first asked."""
+    """A run's record, metrics and model, each read from its folder when it is first asked for."""
 
     folder: Path
 
@@ -48,29 +48,29 @@ class Run:
 
     @property
     def name(self) -> str:
-        """A server's run is called like its job."""
+        """The run's given name, or else that of its folder, or of its job on a server."""
         folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
         is_a_job = folder.name == "run" and (folder.parent / "job.json").is_file()
         return self.given_name or (folder.parent if is_a_job else folder).name
 
     @cached_property
     def status(self) -> str:
-        """running, succeeded, stopped, failed, or killed if it ended without a word."""
+        """One of running, succeeded, stopped and failed, or killed if it recorded no end."""
         if (status := self.typed_record.status) is None:
             raise self._lacks("status")
-        if status == "running" and not is_locked(self.folder):
+        if status == "running" and not RunFolder(self.folder).is_locked():
             status = RunFolder(self.folder).record().status  # it may just have ended
             return "killed" if status == "running" else str(status)
         return str(status)
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        """One row for each step."""
+        """The rows of metrics.jsonl, one for each step."""
         return RunFolder(self.folder).metrics()
 
     @property
     def step(self) -> int:
-        """A script logs only some steps, so its end is taken from the record."""
+        """The step that it has reached. A script logs only some, so its end is the record's."""
         logged = RunFolder(self.folder).latest_metrics().get("step", 0)
         is_a_finished_script = self.status == "succeeded" and not self.typed_record.recipe
         return (is_a_finished_script and self.typed_record.last_step) or logged
@@ -88,13 +88,13 @@ class Run:
 
     @property
     def model_path(self) -> Path | None:
-        """Of the model or the adapter, once the run has succeeded."""
+        """The folder of the model or the adapter, once the run has succeeded."""
         model = RunFolder(self.folder).model
         return model if self.status == "succeeded" and model.is_dir() else None
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        """Its settings and training options."""
+        """The values of the run's settings and training options, by name."""
         return {key: entry["value"] for key, entry in self._entries.items()}
 
     @cached_property
@@ -110,6 +110,7 @@ class Run:
         return LauncherError.of("bad-run", message)
 
     def given(self) -> Iterator[str]:
+        """Yields the names of the options that do not have their value by default."""
         return (key for key, entry in self._entries.items() if entry["source"] != Source.DEFAULT)
 
 
@@ -122,11 +123,8 @@ class RunSnapshot(Run):
             getattr(self, name)  # which caches it
 
     # Two runs may have had the same folder.
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __hash__(self) -> int:
-        return id(self)
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     @property
     def step(self) -> int:
@@ -147,12 +145,12 @@ class RunSnapshot(Run):
 
 
 def _result_of(record: RunRecord, last_step: dict[str, Any]) -> list[Any]:
-    """What tells one run's result from another's. No two trainings time a step alike."""
+    """Returns what tells one run's result from another's. No two trainings time a step alike."""
     return [record.best_step, *map(last_step.get, ("step", "loss", "step_seconds"))]
 
 
 def find_runs(folder: Path) -> list[Run]:
-    """The folder itself, or the runs in and below it. A link to one of them adds none."""
+    """Returns the runs in and below a folder, itself included. A link to one of them adds none."""
     by_place: dict[Path, Run] = {}
     for run in sorted(_runs_in(folder, _FOLDERS_DEEP), key=lambda run: run.folder.is_symlink()):
         by_place.setdefault(run.folder.resolve(), run)
@@ -170,10 +168,10 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
 
 
 def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
-    """Each run's values of the options that any was given, and that not all share."""
+    """Returns each run's values of the options that any was given, and that not all share."""
 
     def value(run: Run, key: str) -> Any:
-        """A run from an earlier release lacks the newer options, and a script has no recipe."""
+        # A run lacks the options that are newer than it, and a script has no recipe.
         known = _OPTIONS if run.typed_record.recipe else SETTINGS
         return run.options.get(key, known[key].default if key in known else None)
 

@@ -4,7 +4,7 @@ import json
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from io import BytesIO
 from itertools import cycle, islice
 from pathlib import Path
@@ -23,7 +23,7 @@ _PANELS = {
 
 
 def row_of(line: bytes) -> Row | None:
-    """A crash can leave a line cut short or blank."""
+    """Returns a line's row, or None if a crash has left the line cut short or blank."""
     with suppress(ValueError, RecursionError):
         row = json.loads(line, parse_constant=lambda _: None)
         return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
@@ -34,30 +34,28 @@ def rows_in(lines: Iterable[bytes]) -> Iterator[Row]:
     return filter(None, map(row_of, lines))
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """A file that is not there yet is empty."""
-    with path.open("rb") if path.is_file() else BytesIO() as file:
-        yield file
+def _open(path: Path) -> IO[bytes]:
+    """Opens a file to read. One that is not there yet is empty."""
+    return path.open("rb") if path.is_file() else BytesIO()
 
 
 def read_lines(path: Path) -> list[Row]:
-    """The whole ones, which each have a step."""
-    with opened(path) as file:
+    """Returns the rows of all complete lines, which each have a step."""
+    with _open(path) as file:
         return list(rows_in(file))
 
 
 def last_lines(path: Path, size: int) -> list[bytes]:
-    """Those that start within its last so many bytes."""
-    with opened(path) as file:
+    """Returns the lines that start within the file's last `size` bytes."""
+    with _open(path) as file:
         if file.seek(max(file.seek(0, 2) - size, 0)):
             file.readline()
         return file.readlines()
 
 
 def page(path: Path, offset: int, rows: int) -> tuple[list[Row], int]:
-    """So many rows after the first `offset` steps, and the offset of the next. It bisects."""
-    with opened(path) as file:
+    """Returns so many `rows` after the first `offset` steps, and the next offset. It bisects."""
+    with _open(path) as file:
 
         def rows_from(byte: int) -> Iterator[Row]:
             if file.seek(max(byte - 1, 0)) or byte:
@@ -74,23 +72,23 @@ def page(path: Path, offset: int, rows: int) -> tuple[list[Row], int]:
 
 
 def evaluations(path: Path) -> dict[int, float]:
-    """The evaluation loss by step."""
-    with opened(path) as file:
+    """Returns the evaluation loss of each step that has one."""
+    with _open(path) as file:
         rows = rows_in(line for line in file if b'"eval_loss"' in line)
         losses = {row["step"]: row.get("eval_loss") for row in rows}
     return {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}
 
 
 def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
+    """Plots the loss, speed and memory of the runs, by name, into an image file."""
     figure = import_extra("matplotlib.figure", extra="plot").Figure((13, 4), layout="constrained")
     panels = figure.subplots(1, len(_PANELS))
     for axes, (key, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
-        for rows, dashes in zip(
-            runs.values(), cycle(["-", "--", ":", "-."])
-        ):  # lines often coincide
+        styles = cycle(["-", "--", ":", "-."])  # lines often coincide
+        for rows, dashes in zip(runs.values(), styles, strict=False):
             points = _points(rows, key)
             values = [value / unit for value in points.values()]
-            axes.plot(list(points), values, dashes, marker="." * (len(points) < 30))
+            axes.plot(list(points), values, dashes, marker="." if len(points) < 30 else "")
         axes.set(title=title, xlabel="step")
         if key != "loss":
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
@@ -110,6 +108,6 @@ def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
 
 
 def _points(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
-    """What is there and no number, as after a NaN, leaves a gap."""
+    """Returns a metric by step. A value that is no number, as after a NaN, leaves a gap."""
     values = {row["step"]: row[key] for row in rows if key in row}
     return {step: v if isinstance(v, int | float) else math.nan for step, v in values.items()}

@@ -25,7 +25,7 @@ Entries = dict[str, Json]  # each option's `value`, its `source` and `where`, an
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A key that the file lacks has its default. A folder without a run has all the defaults."""
+    """The content of run.json. A key that is not written yet has its default."""
 
     format_version: int | None = None
     task: str | None = None
@@ -70,6 +70,7 @@ class RunRecord:
 
     @property
     def exists(self) -> bool:
+        """Whether a run has started in the folder. Without one, every key has its default."""
         return self.format_version is not None
 
     def option(self, key: str) -> Any:

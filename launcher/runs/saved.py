@@ -1,4 +1,4 @@
-"""The values of an earlier run, as layers under what is given now."""
+"""The settings and options of an earlier run, as config layers under what is given now."""
 
 import glob
 import os
@@ -8,18 +8,11 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from launcher.config import settings as keys
 from launcher.config.layers import Layer
 from launcher.config.options import Option, Options
 from launcher.config.recipe import RECIPE, SOURCE_LISTS, Recipe
 from launcher.config.recipe_rules import GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH, run_of
-from launcher.config.settings import (
-    GRADIENT_CHECKPOINTING,
-    GROUP_SIZE,
-    KEYS,
-    RECOMPUTES,
-    REPLICATE_SIZE,
-    SHARD_SIZE,
-)
 from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
@@ -32,7 +25,7 @@ EARLIER_LENGTH = Origin(Source.RECIPE, "the release that began the run", saved=T
 
 
 def record_from_here(folder: RunFolder) -> RunRecord:
-    """Its record, with paths that lead to the same files as they did."""
+    """Returns a run's record, with its paths changed to lead to the same files from here."""
     record = folder.record()
     homes = _homes(record, folder)
     for key, entry in record.recipe.items():
@@ -47,18 +40,18 @@ def record_from_here(folder: RunFolder) -> RunRecord:
 
 
 def _homes(record: RunRecord, folder: RunFolder) -> list[Path]:
-    """Where it was started. Its `output_dir` tells that too, even after the project has moved."""
+    """Returns where the run may have started. Its `output_dir` tells that even after a move."""
     homes = [Path(record.working_directory)] if record.working_directory else []
     with suppress(KeyError):
-        said, now = Path(record.recipe["output_dir"]["value"]), folder.path.absolute()
-        now, depth = Path(os.path.normpath(now)), len(said.parts)
-        if not said.is_absolute() and now.parts[len(now.parts) - depth :] == said.parts:
+        output_dir, now = Path(record.recipe["output_dir"]["value"]), folder.path.absolute()
+        now, depth = Path(os.path.normpath(now)), len(output_dir.parts)
+        if not output_dir.is_absolute() and now.parts[len(now.parts) - depth :] == output_dir.parts:
             homes.insert(0, [now, *now.parents][depth])
     return [Path(), *homes] if Path.cwd() in map(Path.resolve, homes) else homes
 
 
 def _from_here(name: str, homes: list[Path]) -> str:
-    """A Hub name is found nowhere, and stays."""
+    """Returns a path or glob under the first home that has it. A Hub name stays as it is."""
     for home in homes:
         if os.path.exists(home / name):
             return name if home == Path() else str(home / name)
@@ -68,12 +61,16 @@ def _from_here(name: str, homes: list[Path]) -> str:
 
 
 def earlier_record(recipe: Recipe) -> RunRecord:
-    """That of the run which `recipe` continues, if it does."""
+    """Returns the record of the run that `recipe` continues, or an empty one."""
     if not recipe.resume:
         return RunRecord()
     own, named = record_from_here(RunFolder(Path(recipe.output_dir))), recipe.resume_from_checkpoint
-    if recipe.run_name and not (named or recipe.given("output_dir")):
-        _refuse_a_namesake(recipe, own.option("run_name"))
+    # Names that differ only in what a path cannot hold lead to one folder.
+    is_found_by_name = recipe.run_name and not (named or recipe.given("output_dir"))
+    if is_found_by_name and (owner := own.option("run_name")) not in (None, recipe.run_name):
+        message = f"{recipe.run_name} would resume in {recipe.output_dir}, which is {owner}'s"
+        hint = "choose another --run_name, or name the --output_dir"
+        raise LauncherError.of("folder-taken", message, hint=hint)
     if not named or own.branched_from == os.path.realpath(named):
         return own
     if not os.path.isfile(Path(named, MANIFEST)):
@@ -98,75 +95,66 @@ def began_with_rows_cut(recipe: Recipe) -> bool:
     return False
 
 
-def _refuse_a_namesake(recipe: Recipe, owner: str | None) -> None:
-    """Names that differ only in what a path cannot hold lead to one folder."""
-    if owner not in (None, recipe.run_name):
-        message = f"{recipe.run_name} would resume in {recipe.output_dir}, which is {owner}'s"
-        hint = "choose another --run_name, or name the --output_dir"
-        raise LauncherError.of("folder-taken", message, hint=hint)
-
-
 def was_auto(record: RunRecord) -> bool:
-    version = record.settings["fsdp_version"]  # which auto always says
+    version = record.settings["fsdp_version"]  # auto always sets this one
     return any(entry["source"] == Source.AUTO for entry in (version, *version["overrode"]))
 
 
 def saved_recipe(record: RunRecord, *, holds_the_batch: bool = False) -> Layer:
-    """auto chooses afresh, and so `holds_the_batch`, even if that only followed from the ranks."""
+    """Returns the training options that a run was given, without those that auto chose.
+
+    auto chooses afresh, so `holds_the_batch` keeps the global batch, even one that nobody gave.
+    """
     recipe = record.recipe
-    said = {
+    entries = {
         key: entry
         for key, entry in recipe.items()
         if entry["source"] != Source.DEFAULT
         and (entry["source"] != Source.AUTO or key == GLOBAL_BATCH)
     }
-    if holds_the_batch and GLOBAL_BATCH not in said:
-        ranks = (record.settings[key]["value"] for key in (REPLICATE_SIZE, SHARD_SIZE))
+    if holds_the_batch and GLOBAL_BATCH not in entries:
+        ranks = (record.settings[key]["value"] for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE))
         rows = prod(ranks) * recipe[MICRO_BATCH]["value"] * recipe[GRAD_ACCUM]["value"]
-        said[GLOBAL_BATCH] = {"value": rows, "source": Source.AUTO}
-    return _layer(said, RECIPE)
+        entries[GLOBAL_BATCH] = {"value": rows, "source": Source.AUTO}
+    return _layer(entries, RECIPE)
 
 
 def saved_settings(record: RunRecord) -> Layer:
-    """FSDP's defaults are kept too, since they differ with and without a profile."""
-    settings = record.settings
-    keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy", GROUP_SIZE)
-    said = {
+    """Returns a run's given settings, and the FSDP defaults that depend on having a profile."""
+    settings, use_fsdp = record.settings, record.settings["use_fsdp"]["value"]
+    keep_defaults = ("fsdp_version", "fsdp_auto_wrap_policy", keys.GROUP_SIZE)
+    entries = {
         key: entry
         for key, entry in settings.items()
         if (entry["source"] != Source.DEFAULT or key in keep_defaults)
         and entry["source"] != Source.AUTO
-        and (settings["use_fsdp"]["value"] or not key.startswith("fsdp_"))
+        and (use_fsdp or not key.startswith("fsdp_"))
         and not key.startswith("parallelism_config_dp")
     }
-    recomputes = settings[RECOMPUTES]
-    if (
-        recomputes["value"]
-        and recomputes["source"] != Source.AUTO
-        and not settings["use_fsdp"]["value"]
-    ):
-        said[GRADIENT_CHECKPOINTING] = recomputes
-    return _layer(said, KEYS)
+    recomputes = settings[keys.RECOMPUTES]
+    if recomputes["value"] and recomputes["source"] != Source.AUTO and not use_fsdp:
+        entries[keys.GRADIENT_CHECKPOINTING] = recomputes
+    return _layer(entries, keys.KEYS)
 
 
 def saved_for_auto(record: RunRecord) -> Layer:
-    """When `--profile auto` is named. Of a fixed profile's run it keeps the precision alone."""
+    """Returns what `--profile auto` keeps of a run: of a fixed profile's, the precision alone."""
     layer = saved_settings(record)
     kept = layer.entries.keys() - _OF_THE_HARDWARE if was_auto(record) else {"mixed_precision"}
     layer.entries = {key: entry for key, entry in layer.entries.items() if key in kept}
     return layer
 
 
-def _layer(said: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
+def _layer(entries: Mapping[str, Any], options: Mapping[str, Option]) -> Layer:
     layer = Layer(Source.RECIPE, options)
-    for key, entry in said.items():
+    for key, entry in entries.items():
         if not (key in options and options[key].per_start) and entry["value"] is not None:
             layer.read(key, entry["value"], Origin(Source(entry["source"]), _WHERE, saved=True))
     return layer
 
 
 def changed_values(saved: Mapping[str, Any], now: Options) -> Iterator[tuple[str, Any, Any]]:
-    """Each key with its value then and now."""
+    """Yields each key that has changed, with its value then and now."""
     for key, entry in now.to_json().items():
         is_idle = key.startswith("fsdp_") and not getattr(now, "use_fsdp", True)
         is_kept = key in saved and not (is_idle or now.declarations[key].per_start)
