@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from launcher.distributed.device import DTYPES, Placement
 from launcher.train.setup import PreparedRun, prepare_run
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
-
 HEAD_SIZE = 32
 _WORDS = ["<eos>", *(f"w{number}" for number in range(1, 512))]
 _SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
@@ -30,20 +29,22 @@ _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD_S
 _TRAINING = {
     "max_length": 48,
     "batch_size": 2,
-    "gradient_accumulation_steps": 3,  # a first pass, a last, and one between
+    "gradient_accumulation_steps": 3,  # a first micro-batch, a last, and one between
     "max_steps": 4,
     "learning_rate": 1e-3,
     "lr_scheduler_type": "constant",
     "eval_fraction": 0.1,
     "save_at_end": False,
 }
-# These speak of the user's model.
+# The user's values of these describe their model, and not ours.
 _STAND_INS = {WRAP_CLASSES: (), WRAP_THRESHOLD: 30_000, "fsdp_ignored_modules": None}
 _HANG_TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The outcome of one check: what was found, what to do about it, and any measurements."""
+
     status: Literal["passed", "failed", "skipped"]
     detail: str
     fix: str | None = None
@@ -67,6 +68,7 @@ def skipped(reason: str, **measured: Any) -> CheckResult:
 
 
 def for_the_tiny_job(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
+    """Returns the settings that suit the doctor's model, with a note for each one left out."""
     changes: dict[str, Any] = _STAND_INS | {"max_restarts": 0}
     remarks = [
         note("not-examined", f"{key} is left out: the doctor trains its own model, once")
@@ -78,28 +80,20 @@ def for_the_tiny_job(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
     return replace(asked, **changes), remarks
 
 
-@dataclass(frozen=True)
-class TinyJob:
-    run: PreparedRun
-
-    @classmethod
-    def write(cls, folder: Path, placement: Placement) -> Self:
-        _write_model(folder / "model", placement.settings)
-        rows = _rows(32 * placement.settings.data_ranks)
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        paths = {"model": "model", "data": "rows.jsonl", "cache_dir": "cache", "output_dir": "run"}
-        options = _TRAINING | {key: str(folder / name) for key, name in paths.items()}
-        said = ((key, value, key) for key, value in options.items())
-        recipe = resolve_recipe("train", [Layer.of(Source.RECIPE, RECIPE_BY_ANY_NAME, said)])
-        return cls(prepare_run("train", placement, recipe))
-
-    def run_with(self, **options: Any) -> PreparedRun:
-        recipe = replace(self.run.recipe, **options)
-        return replace(self.run, spec=replace(self.run.spec, recipe=recipe))
+def prepare_tiny_run(folder: Path, placement: Placement) -> PreparedRun:
+    """Writes a tiny model and its data into the folder, and prepares to train on them."""
+    _write_model(folder / "model", placement.settings)
+    rows = _rows(32 * placement.settings.data_ranks)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    paths = {"model": "model", "data": "rows.jsonl", "cache_dir": "cache", "output_dir": "run"}
+    options = _TRAINING | {key: str(folder / name) for key, name in paths.items()}
+    entries = ((key, value, key) for key, value in options.items())
+    recipe = resolve_recipe("train", [Layer.of(Source.RECIPE, RECIPE_BY_ANY_NAME, entries)])
+    return prepare_run("train", placement, recipe)
 
 
 def divisible(shape: dict[str, int], settings: Settings) -> dict[str, int]:
-    """Wide enough for the tensor and context ranks."""
+    """Returns a model's shape, widened so that the tensor and context ranks can split it."""
     tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
     shared = math.lcm(shape["num_key_value_heads"], tensor)
     return shape | {
@@ -133,17 +127,19 @@ def _rows(count: int) -> Iterator[dict[str, str]]:
 
 @dataclass(frozen=True)
 class CheckContext:
-    job: TinyJob
-    folder: Path  # for runs: the first rank's, which all must see
+    """What every check is given: the tiny run, a folder to train in, and the planned memory."""
+
+    run: PreparedRun
+    folder: Path  # rank 0's, which all ranks must see
     planned_peaks: list[int] | str  # or why there are none
 
     @property
     def settings(self) -> Settings:
-        return self.job.run.placement.settings
+        return self.run.placement.settings
 
     @property
     def device(self) -> str:
-        return self.job.run.placement.device
+        return self.run.placement.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -151,10 +147,15 @@ class CheckContext:
 
     @property
     def tolerance(self) -> float:
-        """Of a gradient, relative to its norm: several times what rounding does."""
+        """The relative error that a gradient may have: several times what rounding does."""
         dtypes = (self.settings.compute_dtype, self.settings.reduce_dtype)
         return max({"fp32": 1e-4, "fp16": 0.01, "bf16": 0.06}[each] for each in dtypes)
 
     def name_of(self, rank: int) -> str:
-        where = f" on machine {self.settings.machine_of(rank)}" * (self.settings.num_machines > 1)
-        return f"rank {rank}{where}"
+        if self.settings.num_machines == 1:
+            return f"rank {rank}"
+        return f"rank {rank} on machine {self.settings.machine_of(rank)}"
+
+    def run_with(self, **options: Any) -> PreparedRun:
+        recipe = replace(self.run.recipe, **options)
+        return replace(self.run, spec=replace(self.run.spec, recipe=recipe))

@@ -28,14 +28,11 @@ from launcher.train.metrics import peak_flops
 from launcher.train.setup import check_compiler
 
 T = TypeVar("T")
+Link = tuple[int, int]  # two ranks
 
 _SHARED_MEMORY = Path("/dev/shm")
 _LEAST_SHARED = 2**30  # for NCCL's buffers; a container has 64 MiB unless it asks
 _MOST_TAKEN = 0.1  # of a GPU, before we allocate anything; our own context takes less
-
-K = TypeVar("K")
-Link = tuple[int, int]
-
 _SMALLEST_MATRIX, _LARGEST_MATRIX = 256, {"cpu": 256, "cuda": 8192}
 _SECONDS_A_PRODUCT = 0.01  # long enough for the launch not to count
 _MESSAGE_BYTES = {"cpu": 2**22, "cuda": 2**28}
@@ -76,7 +73,7 @@ def devices(context: CheckContext) -> CheckResult:
 def precision(context: CheckContext) -> CheckResult:
     if context.device == "cpu":
         return skipped("only a GPU can lack it unnoticed; `sharding` says what CPU ranks use")
-    emulating = all_gather_object(context.job.run.placement.emulates_bf16)
+    emulating = all_gather_object(context.run.placement.emulates_bf16)
     if any(emulating):
         return failed(f"on {context.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
     return passed(f"every GPU computes in {context.settings.compute_dtype} natively")
@@ -85,7 +82,7 @@ def precision(context: CheckContext) -> CheckResult:
 def compiler(context: CheckContext) -> CheckResult:
     if context.settings.dynamo_backend != "inductor":
         return skipped("these settings compile nothing with inductor")
-    check_compiler(context.job.run.spec)
+    check_compiler(context.run.spec)
     return passed("inductor compiles and runs a kernel on every rank")
 
 
@@ -104,9 +101,7 @@ def interfaces(context: CheckContext) -> CheckResult:
         for each, interface in zip(machines, used, strict=True)
     )
     if len({interface.get("mtu") for interface in used}) > 1:
-        fix = (
-            "large packets can vanish: give them one MTU, or choose others with GLOO_SOCKET_IFNAME"
-        )
+        fix = "large packets can vanish: give them one MTU, or pick others with GLOO_SOCKET_IFNAME"
         return failed(detail, fix, machines=machines)
     return passed(detail, machines=machines)
 
@@ -144,6 +139,7 @@ def _cpu() -> dict[str, Any]:
 def _wrong_with(
     device: dict[str, Any], earlier: list[dict[str, Any]], context: CheckContext
 ) -> tuple[str, str] | None:
+    """Returns what is wrong with a rank's device and how to mend it, given the earlier ranks'."""
     if device.get("unused_gpus") and context.settings.device == "auto":
         fix = "install a build of torch that suits the driver, or pass --device cpu"
         return "runs on the CPU, because torch sees none of nvidia-smi's GPUs", fix
@@ -179,7 +175,7 @@ def _network() -> dict[str, Any]:
 
 
 def matrix_speed(context: CheckContext) -> CheckResult:
-    """All at once, as in training: heat and power limits show only then."""
+    """Times matrix products on all ranks at once, since heat and power limits show only then."""
     device, least = context.device, _SLOW_RANK[context.device]
     matrix = _matrix_for(context)
     knows_peak = device == "cuda" and context.dtype is not torch.float32
@@ -206,25 +202,23 @@ def matrix_speed(context: CheckContext) -> CheckResult:
 
 
 def bandwidth(context: CheckContext) -> CheckResult:
-    """Bus bandwidth, as nccl-tests count it. The values that arrive are checked too."""
+    """Measures bus bandwidth as nccl-tests count it, and checks the values that arrive."""
     ranks, rank, device = dist.get_world_size(), dist.get_rank(), context.device
     if ranks == 1:
         return skipped("there is one rank")
     part = torch.empty(_MESSAGE_BYTES[device] // 4 // ranks, device=device)
     whole, numbers = part.repeat(ranks), torch.arange(ranks, device=device)
+    total = numbers.sum()
     collectives = {  # each with where its result lands, what that is, and its trips round the ring
         "all_gather": (partial(dist.all_gather_into_tensor, whole, part), whole, numbers, 1),
-        "reduce_scatter": (
-            partial(dist.reduce_scatter_tensor, part, whole),
-            part,
-            numbers.sum(),
-            1,
-        ),
-        "all_reduce": (partial(dist.all_reduce, whole), whole, numbers.sum(), 2),
+        "reduce_scatter": (partial(dist.reduce_scatter_tensor, part, whole), part, total, 1),
+        "all_reduce": (partial(dist.all_reduce, whole), whole, total, 2),
     }
     speeds = {}
     for name, (collective, result, expected, trips) in collectives.items():
-        part.fill_(rank), whole.fill_(rank), collective()
+        part.fill_(rank)
+        whole.fill_(rank)
+        collective()
         wrong = all_gather_object(bool((expected != result.view(expected.numel(), -1).T).any()))
         if any(wrong):
             fix = "try NCCL_P2P_DISABLE=1; if that helps, turn PCI ACS or the IOMMU off"
@@ -236,6 +230,7 @@ def bandwidth(context: CheckContext) -> CheckResult:
 
 
 def links(context: CheckContext) -> CheckResult:
+    """Times each link between neighbouring ranks, and compares it with the others of its kind."""
     kinds = [kind for kind in _links_by_kind(context.settings) if len(kind) > 1]
     if not kinds:
         return skipped("there are no two links of a kind to compare")
@@ -244,17 +239,16 @@ def links(context: CheckContext) -> CheckResult:
     def measure() -> dict[Link, float]:
         mine: dict[Link, float] = {}
         for turn in (turn for kind in kinds for turn in _in_turns(kind)):
-            all_gather_numbers(0)
+            all_gather_numbers(0)  # a barrier on the host
             mine |= {link: _link_speed(link, message) for link in turn if dist.get_rank() in link}
         return {link: speed for each in all_gather_object(mine) for link, speed in each.items()}
 
     def slow_among(speeds: Mapping[Link, float]) -> list[Link]:
-        # The low median, since a bridge may join half the GPUs in pairs.
-        usual = [
-            (median_low if len(kind) > 2 else max)(map(speeds.__getitem__, kind)) for kind in kinds
-        ]
-        pairs = zip(kinds, usual, strict=True)
-        slow = [link for kind, speed in pairs for link in kind if speeds[link] < _SLOW_LINK * speed]
+        slow = []
+        for kind in kinds:
+            # The low median, since a bridge may join half the GPUs in pairs.
+            usual = (median_low if len(kind) > 2 else max)(speeds[link] for link in kind)
+            slow += [link for link in kind if speeds[link] < _SLOW_LINK * usual]
         return [] if context.device == "cuda" and _join_islands(slow, context.settings) else slow
 
     speeds, slow = _best_of_rounds(measure, slow_among)
@@ -268,9 +262,9 @@ def links(context: CheckContext) -> CheckResult:
 
 
 def _best_of_rounds(
-    measure: Callable[[], dict[K, float]], slow_among: Callable[[Mapping[K, float]], list[K]]
-) -> tuple[dict[K, float], list[K]]:
-    """Noise only ever slows, so what looks slow gets more chances."""
+    measure: Callable[[], dict[T, float]], slow_among: Callable[[Mapping[T, float]], list[T]]
+) -> tuple[dict[T, float], list[T]]:
+    """Returns the best speeds and the slow ones. Noise only slows, so those get more rounds."""
     best = measure()
     for _ in range(1, _MOST_ROUNDS):
         best = {key: max(speed, best[key]) for key, speed in measure().items()}
@@ -315,7 +309,7 @@ def _seconds(action: Callable[[], object], device: str) -> float:
 
 
 def _links_by_kind(settings: Settings) -> list[list[Link]]:
-    """Neighbours inside a machine, and ranks in the same place on neighbouring machines."""
+    """Returns the links between neighbours in a machine, and those between machines."""
     ranks, each = settings.num_processes, settings.ranks_per_machine
     inside = ((rank, rank - rank % each + (rank + 1) % each) for rank in range(ranks))
     between = ((rank, (rank + each) % ranks) for rank in range(ranks))
@@ -325,13 +319,13 @@ def _links_by_kind(settings: Settings) -> list[list[Link]]:
 
 
 def _join_islands(slow: list[Link], settings: Settings) -> bool:
-    """Bridges join GPUs in twos or fours, and just the links between those go over PCIe."""
+    """Whether the slow links are just the PCIe ones between GPUs bridged in twos or fours."""
     inside = _links_by_kind(settings)[0]
     return any(slow == [(a, b) for a, b in inside if a // size != b // size] for size in (2, 4))
 
 
 def _in_turns(all_links: list[Link]) -> list[list[Link]]:
-    """No rank has two links in one turn."""
+    """Groups the links into turns, so that no rank has two in one turn."""
     turns: list[list[Link]] = []
     for link in all_links:
         free = (turn for turn in turns if set(link).isdisjoint(r for each in turn for r in each))
@@ -344,8 +338,9 @@ def _in_turns(all_links: list[Link]) -> list[list[Link]]:
 def _link_speed(link: Link, message: torch.Tensor) -> float:
     def there_and_back() -> None:
         for sender, receiver in (link, link[::-1]):
-            dist.send(message, receiver) if dist.get_rank() == sender else dist.recv(
-                message, sender
-            )
+            if dist.get_rank() == sender:
+                dist.send(message, receiver)
+            else:
+                dist.recv(message, sender)
 
     return 2 * message.nbytes / min(_seconds(there_and_back, message.device.type) for _ in range(3))

@@ -18,26 +18,14 @@ from launcher.config.resolve import Request
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import broadcast_object, destroy_distributed, init_distributed
-from launcher.doctor import machine
+from launcher.doctor import machine, training
 from launcher.doctor.context import (
     CheckContext,
     CheckResult,
-    TinyJob,
     failed,
     for_the_tiny_job,
+    prepare_tiny_run,
     skipped,
-)
-from launcher.doctor.machine import bandwidth, links, matrix_speed
-from launcher.doctor.training import (
-    attention,
-    checkpoint,
-    export,
-    gradients,
-    memory,
-    packed_kernel,
-    plan_the_peaks,
-    sharding,
-    tuned_path,
 )
 from launcher.launch.agent import Outcome, start_ranks
 from launcher.launch.rank import Work, run_as_anothers_rank
@@ -45,12 +33,13 @@ from launcher.launch.rendezvous import rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.parallel.verify import check_ranks_agree
 from launcher.runs.failure import Failure
+from launcher.runs.files import cannot_write_to
 from launcher.terminal import quiet_libraries
 
 
 @dataclass(frozen=True)
 class Check:
-    """All ranks run it together, and the first one's finding counts."""
+    """A check that all ranks run together, and of which rank 0's result counts."""
 
     run: Callable[[CheckContext], CheckResult]
     needs: str | None = None  # a check that must have passed
@@ -64,17 +53,17 @@ CHECKS = {
     "compiler": Check(machine.compiler),
     "interfaces": Check(machine.interfaces),
     "shared_memory": Check(machine.shared_memory),
-    "matrix_speed": Check(matrix_speed),
-    "bandwidth": Check(bandwidth),
-    "links": Check(links),
-    "attention": Check(attention),
-    "packed_kernel": Check(packed_kernel),
-    "sharding": Check(sharding, spoilt_by="packed_kernel"),
-    "gradients": Check(gradients, needs="sharding"),
-    "tuned_path": Check(tuned_path, needs="gradients"),
-    "checkpoint": Check(checkpoint, needs="sharding"),
-    "export": Check(export, needs="checkpoint"),
-    "memory": Check(memory, needs="sharding", spoilt_by="precision"),
+    "matrix_speed": Check(machine.matrix_speed),
+    "bandwidth": Check(machine.bandwidth),
+    "links": Check(machine.links),
+    "attention": Check(training.attention),
+    "packed_kernel": Check(training.packed_kernel),
+    "sharding": Check(training.sharding, spoilt_by="packed_kernel"),
+    "gradients": Check(training.gradients, needs="sharding"),
+    "tuned_path": Check(training.tuned_path, needs="gradients"),
+    "checkpoint": Check(training.checkpoint, needs="sharding"),
+    "export": Check(training.export, needs="checkpoint"),
+    "memory": Check(training.memory, needs="sharding", spoilt_by="precision"),
 }
 
 
@@ -86,7 +75,7 @@ def run_checks(context: CheckContext) -> Iterator[tuple[str, CheckResult]]:
 
 
 def unfinished(found: Mapping[str, CheckResult], failure: Failure | None) -> dict[str, CheckResult]:
-    """After the ranks have ended: the check that they failed in, and those they did not reach."""
+    """Returns results for the check in which the ranks ended, and those they did not reach."""
     left = [name for name in CHECKS if name not in found]
     rest = dict.fromkeys(left, skipped("the ranks ended before it"))
     return rest | dict.fromkeys(left[:1], _failed_with(failure)) if failure else rest
@@ -101,7 +90,7 @@ def _prevented(check: Check, found: Mapping[str, CheckResult]) -> CheckResult | 
 
 
 def _attempt(check: Check, context: CheckContext) -> CheckResult:
-    """Ranks raise our refusals together. After any other error they are out of step."""
+    """Runs a check, and turns a refusal into its failure. Other errors put ranks out of step."""
     survivable = Exception if context.settings.num_processes == 1 else LauncherError
     try:
         return check.run(context)
@@ -146,9 +135,9 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
 
     def work() -> Work:
         with quiet_libraries(debug=settings.debug, progress=False):
-            job = TinyJob.write(folder, placement)
-            planned = plan_the_peaks(job) if is_main_process() else []
-        main = partial(_examine_here, CheckContext(job, folder, planned), shows)
+            run = prepare_tiny_run(folder, placement)
+            planned = training.plan_the_peaks(run) if is_main_process() else []
+        main = partial(_run_checks_on_this_rank, CheckContext(run, folder, planned), shows)
         return Work(main, settings, placement.device, inherits_imports=True)
 
     if ranks_are_running():
@@ -157,14 +146,14 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
         return start_ranks(work(), point)
 
 
-def _examine_here(context: CheckContext, shows: bool) -> int:
-    placement, notes, found = context.job.run.placement, context.folder / "findings", {}
+def _run_checks_on_this_rank(context: CheckContext, shows: bool) -> int:
+    placement, notes, found = context.run.placement, context.folder / "findings", {}
     takes_notes = os.environ["LOCAL_RANK"] == "0"
     with _only_findings_on_screen(placement.requested.debug) as show:
         init_distributed(placement.settings, placement.device)
         check_ranks_agree(placement.requested)
         folder, planned = broadcast_object((context.folder, context.planned_peaks))
-        for name, finding in run_checks(CheckContext(context.job, folder, planned)):
+        for name, finding in run_checks(CheckContext(context.run, folder, planned)):
             found[name] = finding
             if takes_notes:
                 notes.write_bytes(pickle.dumps(found))
@@ -183,8 +172,7 @@ def _scratch(parent: Path | None) -> Iterator[Path]:
             prefix="doctor-", dir=parent, ignore_cleanup_errors=True
         )
     except OSError as failure:
-        message = f"cannot write to {parent or tempfile.gettempdir()}: {failure.strerror}"
-        raise LauncherError.of("bad-folder", message, hint="choose another --output_dir") from None
+        raise cannot_write_to(parent or Path(tempfile.gettempdir()), failure) from None
     with folder as path:
         yield Path(path).absolute()
 

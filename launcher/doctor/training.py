@@ -17,17 +17,11 @@ from launcher.checkpoint.stateful import OptimizerState, gathered
 from launcher.config.recipe_rules import check_trainable
 from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import LauncherError
-from launcher.distributed.utils import (
-    all_gather_numbers,
-    all_gather_object,
-    broadcast_object,
-    is_rank0,
-)
+from launcher.distributed import utils
 from launcher.doctor.context import (
     HEAD_SIZE,
     CheckContext,
     CheckResult,
-    TinyJob,
     divisible,
     failed,
     passed,
@@ -50,11 +44,9 @@ from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer
 
 _MOST_OVERFLOWS = 20  # each halves fp16's loss scale
-
 _SAVED_STEP = 2
 _REPORT = "try the other --fsdp_state_dict_type or another --output_dir, and please report this"
-
-_TOLERANCE = 0.1
+_MEMORY_TOLERANCE = 0.1
 # 130M parameters, beside which a GPU's workspaces and its allocator's rounding are small.
 _ON_A_GPU = {
     "hidden_size": 1024,
@@ -69,7 +61,7 @@ _LEAST_FLOPS = 1e12  # for that model's step to take seconds
 
 
 def sharding(context: CheckContext) -> CheckResult:
-    run, settings = context.job.run, context.settings
+    run, settings = context.run, context.settings
     if refusals := check_trainable(settings, run.recipe):
         return skipped(refusals[0].message)
     verdict = _trainer(run).accelerator.verdicts[-1]
@@ -87,7 +79,7 @@ def attention(context: CheckContext) -> CheckResult:
 
 
 def packed_kernel(context: CheckContext) -> CheckResult:
-    if not all(all_gather_object(kernel_serves(context.device, context.dtype, HEAD_SIZE))):
+    if not all(utils.all_gather_object(kernel_serves(context.device, context.dtype, HEAD_SIZE))):
         return skipped("varlen_attn needs 16 bits on a recent GPU, so rows are attended one by one")
     return _on_every_device(context, "varlen_attn", try_the_kernel)
 
@@ -110,7 +102,7 @@ def _on_every_device(
     except LauncherError as wrong:
         mine = wrong
     errors = []
-    for rank, outcome in enumerate(all_gather_object(mine)):
+    for rank, outcome in enumerate(utils.all_gather_object(mine)):
         if isinstance(outcome, LauncherError):
             (found,) = outcome.diagnostics
             return failed(f"on {context.name_of(rank)}, {found.message}", found.hint or "")
@@ -124,18 +116,19 @@ def _trainer(run: PreparedRun) -> Trainer:
 
 
 def _against_one_process(context: CheckContext, fix: str, *, tuned: bool) -> CheckResult:
+    """Compares one step's loss and gradients with those of one plain PyTorch process."""
     # With these, AdamW's first moment is the gradient, and is named and gathered as in a save.
-    run = context.job.run_with(tuned=tuned, adam_beta1=0.0, max_grad_norm=0.0)
+    run = context.run_with(tuned=tuned, adam_beta1=0.0, max_grad_norm=0.0)
     trainer = _trainer(run)
     batch = next(trainer.data_loader(run.data).steps_until(1))
     for _ in range(_MOST_OVERFLOWS if trainer.scaler.is_enabled() else 1):
         result = trainer.train_step(batch.micro_batches, batch.label_count, lr=0.0)
         if not result.is_skipped:
             break
-    (norms,) = all_gather_numbers(result.grad_norm)
+    (norms,) = utils.all_gather_numbers(result.grad_norm)
     state = gathered(OptimizerState(trainer.model, trainer.optimizer).state_dict(), lambda: None)
-    if not is_rank0():
-        return skipped("the first rank judges")
+    if not utils.is_rank0():
+        return skipped("rank 0 judges")
     rows = run.data.first_step_rows()
     model = plain_model(Path(run.recipe.model))
     (expected := mean_loss(model, rows)).backward()
@@ -156,12 +149,12 @@ def _against_one_process(context: CheckContext, fix: str, *, tuned: bool) -> Che
 
 
 def plain_model(folder: Path) -> torch.nn.Module:
-    """In fp32 on the CPU, with no fused kernel."""
+    """Loads a model in fp32 on the CPU, with no fused kernel."""
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").float()
 
 
 def mean_loss(model: torch.nn.Module, rows: list[TokenRow]) -> torch.Tensor:
-    """Row by row, so that nothing is padded or packed."""
+    """Returns the mean loss over the labels, row by row so that nothing is padded or packed."""
     pairs = [[torch.tensor(part, dtype=torch.long) for part in row] for row in rows]
     logits = torch.cat([model(input_ids=ids[None]).logits[0, :-1] for ids, _ in pairs])
     targets = torch.cat([labels[1:] for _, labels in pairs])
@@ -173,14 +166,15 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def checkpoint(context: CheckContext) -> CheckResult:
+    """Trains twice, once through and once from a checkpoint, and compares the weights."""
     unbroken = _train(context, "unbroken", save_steps=_SAVED_STEP)
     saved = unbroken.storage.at(_SAVED_STEP).path
     resumed = _train(context, "resumed", resume=True, resume_from_checkpoint=str(saved))
-    if not is_rank0():
-        return skipped("the first rank judges")
+    if not utils.is_rank0():
+        return skipped("rank 0 judges")
     if resumed.metrics()[:_SAVED_STEP] != unbroken.metrics()[:_SAVED_STEP]:  # timings and all
         return failed("the resumed run trained its first steps again", _REPORT)
-    start = _weights(Path(context.job.run.recipe.model))
+    start = _weights(Path(context.run.recipe.model))
     error = relative_error(_weights(resumed.model) - start, _weights(unbroken.model) - start)
     outcome = f"{error:.1e} off the unbroken run's update" if error else "as the unbroken run"
     detail = f"resumed after step {_SAVED_STEP}, it ends {outcome}"
@@ -190,14 +184,14 @@ def checkpoint(context: CheckContext) -> CheckResult:
 
 
 def export(context: CheckContext) -> CheckResult:
-    if not is_rank0():
-        return skipped("the first rank judges")
+    if not utils.is_rank0():
+        return skipped("rank 0 judges")
     run, out = RunFolder(context.folder / "unbroken"), context.folder / "exported"
     export_model(run.path, out, merge=False, dtype_name=None, trust_remote_code=False)
     if not torch.equal(_weights(out), _weights(run.model)):
         return failed("the last checkpoint's export is not the run's model", _REPORT)
     with torch.no_grad():
-        loss = mean_loss(plain_model(out), context.job.run.data.eval_rows()).item()
+        loss = mean_loss(plain_model(out), context.run.data.eval_rows()).item()
     reported = run.latest_metrics()["eval_loss"]
     detail = f"plain transformers gives it a loss of {loss:.4f}, and the run {reported:.4f}"
     if not abs(loss - reported) <= context.tolerance / 10 * reported:
@@ -206,9 +200,9 @@ def export(context: CheckContext) -> CheckResult:
 
 
 def _train(context: CheckContext, name: str, **options: Any) -> RunFolder:
-    recipe = context.job.run.recipe
-    same_paths = broadcast_object({"model": recipe.model, "data": recipe.data})
-    run = context.job.run_with(output_dir=str(context.folder / name), **same_paths, **options)
+    recipe = context.run.recipe
+    same_paths = utils.broadcast_object({"model": recipe.model, "data": recipe.data})
+    run = context.run_with(output_dir=str(context.folder / name), **same_paths, **options)
     if status := run_on_this_rank(run):
         raise SystemExit(status)  # it took a stop signal
     return run.folder
@@ -218,10 +212,10 @@ def _weights(folder: Path) -> torch.Tensor:
     return parameters_to_vector(plain_model(folder).parameters()).detach()
 
 
-def plan_the_peaks(job: TinyJob) -> list[int] | str:
+def plan_the_peaks(run: PreparedRun) -> list[int] | str:
     """Returns the peak of each model that the check may use, or the cause of a failure."""
     try:  # in a process of its own, because it starts fake ranks
-        return in_a_process_of_its_own(_plan, _specs(job))
+        return in_a_process_of_its_own(_plan, _specs(run))
     except Exception as raised:
         return repr(raised)
 
@@ -234,30 +228,27 @@ def memory(context: CheckContext) -> CheckResult:
         return failed(f"`plan` failed: {peaks}", "please report this")
     gc.collect()
     choice = int(context.device == "cuda" and _every_gpu_suits(context, peaks[1]))
-    spec, planned = _specs(context.job)[choice], peaks[choice]
+    spec, planned = _specs(context.run)[choice], peaks[choice]
     others = torch.cuda.memory_allocated() if context.device == "cuda" else 0
-    accelerator = ShardingAccelerator(context.job.run.placement)
-    trainer = Trainer(build_model(spec, random_weights), accelerator)
+    trainer = _trainer(replace(context.run, spec=spec, weights=random_weights))
+    most, least = (1 + _MEMORY_TOLERANCE) * planned, (1 - _MEMORY_TOLERANCE) * planned
     for _ in range(3):  # on a busy machine, gloo's threads are late to free their buffers
-        peak = int(max(all_gather_numbers(peak_of_a_step(trainer) - others)[0]))
-        if peak <= (1 + _TOLERANCE) * planned:
+        peak = int(max(utils.all_gather_numbers(peak_of_a_step(trainer) - others)[0]))
+        if peak <= most:
             break
     counter = "the allocator" if context.device == "cuda" else "torch's tensor tracker"
-    detail = (
-        f"planned {size(planned)}, and {counter} counts {size(peak)} ({peak / planned - 1:+.1%})"
-    )
+    excess = peak / planned - 1
+    detail = f"planned {size(planned)}, and {counter} counts {size(peak)} ({excess:+.1%})"
     measured = {"planned_bytes": planned, "peak_bytes": peak}
     may_need_less = settings.dynamo_backend != "no"  # `plan` does not compile
-    if peak > (1 + _TOLERANCE) * planned or (
-        peak < (1 - _TOLERANCE) * planned and not may_need_less
-    ):
+    if peak > most or (peak < least and not may_need_less):
         return failed(detail, "measure with `launcher compare`, and please report this", **measured)
     return passed(detail, **measured)
 
 
 def _every_gpu_suits(context: CheckContext, peak: int) -> bool:
-    """Whether they have the room and the speed for the larger model."""
-    (sizes,) = all_gather_numbers(torch.cuda.get_device_properties().total_memory)
+    """Whether every GPU has the room and the speed for the larger model."""
+    (sizes,) = utils.all_gather_numbers(torch.cuda.get_device_properties().total_memory)
     return min(sizes) > 2 * peak and slowest_flops(context) > _LEAST_FLOPS
 
 
@@ -266,10 +257,9 @@ def _plan(specs: list[ModelSpec]) -> list[int]:
         return [Planner(each).estimate(each.settings).peak for each in specs]
 
 
-def _specs(job: TinyJob) -> list[ModelSpec]:
-    """Returns that of the doctor's own model and, for GPUs, that of a larger one."""
-    own = job.run.spec
-    own = replace(own, recipe=replace(own.recipe, gradient_accumulation_steps=1))
+def _specs(run: PreparedRun) -> list[ModelSpec]:
+    """Returns the spec of the doctor's own model and, for GPUs, that of a larger one."""
+    own = replace(run.spec, recipe=replace(run.recipe, gradient_accumulation_steps=1))
     if own.device == "cpu":
         return [own]
     config = deepcopy(own.stored.config)
