@@ -15,6 +15,7 @@ import torch
 from processes import launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file
+from selection import sampled
 from torch.distributed.fsdp import fully_shard
 from training import _train, attempt, cut_back, sharding, train
 
@@ -36,19 +37,23 @@ def weights(run):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        *({"fsdp_version": v, "fsdp_state_dict_type": kind} for v in (1, 2) for kind in (1, 3)),
-        {"fsdp_version": 1, "lora_rank": 2, "lora_dropout": 0.1},
-        {
-            "fsdp_version": 2,
-            "lora_rank": 2,
-            "lora_dropout": 0.1,
-            "fsdp_activation_checkpointing": True,
-        },
-        {"fsdp_version": 1, "fsdp_use_orig_params": False},
-        {"mixed_precision": "fp16", "fsdp_offload_params": True},
-        {},
-    ],
+    sampled(
+        [
+            *({"fsdp_version": v, "fsdp_state_dict_type": kind} for v in (1, 2) for kind in (1, 3)),
+            {"fsdp_version": 1, "lora_rank": 2, "lora_dropout": 0.1},
+            {
+                "fsdp_version": 2,
+                "lora_rank": 2,
+                "lora_dropout": 0.1,
+                "fsdp_activation_checkpointing": True,
+            },
+            {"fsdp_version": 1, "fsdp_use_orig_params": False},
+            {"mixed_precision": "fp16", "fsdp_offload_params": True},
+            {},
+        ],
+        {"fsdp_version": 1, "fsdp_state_dict_type": 1},
+        {"fsdp_version": 2, "fsdp_state_dict_type": 3},
+    ),
     ids=str,
 )
 def test_a_resumed_run_equals_the_unbroken_one(groups, dropout_model, pairs, tmp_path, options):
@@ -80,11 +85,13 @@ def saved(groups, model, pairs, tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        (1, {"use_fsdp": False}),
+        pytest.param(1, {"use_fsdp": False}, marks=pytest.mark.full),
         (4, sharding("HYBRID_SHARD", 1)),
-        (4, sharding("SHARD_GRAD_OP", 1) | {"fsdp_state_dict_type": 1}),
-        (4, sharding("NO_SHARD", 1)),
-        (4, sharding("HYBRID_SHARD_ZERO2", 2)),
+        pytest.param(
+            4, sharding("SHARD_GRAD_OP", 1) | {"fsdp_state_dict_type": 1}, marks=pytest.mark.full
+        ),
+        pytest.param(4, sharding("NO_SHARD", 1), marks=pytest.mark.full),
+        pytest.param(4, sharding("HYBRID_SHARD_ZERO2", 2), marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -112,7 +119,7 @@ def _flip(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("spoil", [_shorten, _flip, lambda path: path.unlink()])
+@pytest.mark.parametrize("spoil", sampled([_shorten, _flip, lambda path: path.unlink()], _flip))
 @pytest.mark.parametrize("name", ["state/__1_0.distcp", "manifest.json"])
 def test_a_damaged_checkpoint_is_passed_over(groups, pairs, saved, tmp_path, name, spoil):
     run = cut_back(saved, tmp_path / "run", 4)
@@ -139,6 +146,7 @@ def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
     assert metrics(run) == metrics(saved)
 
 
+@pytest.mark.full
 def test_values_given_now_win_and_the_rest_are_kept(pairs, saved, tmp_path):
     run = cut_back(saved, tmp_path / "run", 4)
     moved = shutil.copy(pairs, tmp_path / "moved.jsonl")
@@ -249,6 +257,7 @@ def _with_a_full_disk(data, options):
     return str(_train(data, options, "train"))
 
 
+@pytest.mark.full
 def test_a_failed_write_stops_all_ranks_and_spares_earlier_checkpoints(
     groups, pairs, saved, tmp_path
 ):

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from pytest import approx
+from selection import sampled
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training import batches_of, sharding, trainer_of
@@ -70,12 +71,15 @@ def many_blocks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("options", "share", "copied"),
-    [
-        *((sharding("HYBRID_SHARD", version), 0.5, [0.5, 0.5, 0, 0]) for version in (1, 2)),
-        *((sharding("NO_SHARD", version), 1, [1, 0]) for version in (1, 2)),
-        (sharding("FULL_SHARD", 1), 0.5, [0.5, 0.5]),
-        ({}, 1, [1, 0]),
-    ],
+    sampled(
+        [
+            *((sharding("HYBRID_SHARD", version), 0.5, [0.5, 0.5, 0, 0]) for version in (1, 2)),
+            *((sharding("NO_SHARD", version), 1, [1, 0]) for version in (1, 2)),
+            (sharding("FULL_SHARD", 1), 0.5, [0.5, 0.5]),
+            ({}, 1, [1, 0]),
+        ],
+        (sharding("HYBRID_SHARD", 1), 0.5, [0.5, 0.5, 0, 0]),
+    ),
     ids=str,
 )
 def test_no_copy_on_the_device_or_on_an_idle_replica(

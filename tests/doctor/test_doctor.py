@@ -8,6 +8,7 @@ import varlen
 from planting import PROOFS, Only, with_status
 from processes import launcher
 from pytest import approx
+from selection import sampled
 
 from launcher.checkpoint.stateful import OptimizerState
 from launcher.config.profile import shipped_profiles
@@ -23,13 +24,19 @@ def doctor(*words, before=None):
     return done.status, {check["name"]: check for check in report["checks"]}
 
 
+def details(checks):
+    return "\n".join(f"{name}: {check['detail']}" for name, check in checks.items())
+
+
 def _on_one_core():
     """So that other tests' load slows all ranks alike."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
-@pytest.mark.parametrize("name", shipped_profiles())
+@pytest.mark.parametrize(
+    "name", sampled(shipped_profiles(), "full_shard", "fsdp1", "tensor_parallel")
+)
 def test_every_shipped_profile_passes(name):
     """Speeds are the machine's, so one profile measures them."""
     others = [check for check in runner.CHECKS if check not in ("matrix_speed", "links")]
@@ -38,7 +45,7 @@ def test_every_shipped_profile_passes(name):
     assert checks["sharding"]["measured"]["parameter_share"] == approx(
         {"no_shard": 1, "tensor_parallel": 0.283}.get(name, 0.5), abs=0.02
     )
-    assert (status, with_status(checks, "failed")) == (0, set()), checks
+    assert (status, with_status(checks, "failed")) == (0, set()), details(checks)
     assert with_status(checks, "passed") >= PROOFS
     assert with_status(checks, "skipped") >= {"packed_kernel", "shared_memory"}
 
@@ -100,41 +107,52 @@ TRAINING = ("packed_kernel", "sharding")
             "layers.1.mlp.up_proj",
             {"tuned_path"},
         ),
-        (
+        pytest.param(
             Only("matrix_speed", "bandwidth", fault=_a_rank_five_times_slower),
             2,
             "matrix_speed",
             "slow: rank 1 ",
             set(),
+            marks=pytest.mark.full,
         ),
-        (Only("links", fault=_a_slow_link), 4, "links", "rank 1 to rank 2", set()),
-        (
+        pytest.param(
+            Only("links", fault=_a_slow_link),
+            4,
+            "links",
+            "rank 1 to rank 2",
+            set(),
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
             Only(*TRAINING, "attention", "gradients", fault=_a_kernel_that_is_not_causal),
             2,
             "packed_kernel",
             "differs from plain",
             {"sharding", "gradients"},
+            marks=pytest.mark.full,
         ),
-        (
+        pytest.param(
             Only(*TRAINING, "checkpoint", "export", fault=_a_resume_that_forgets_the_optimizer),
             2,
             "checkpoint",
             "off the unbroken",
             {"export"},
+            marks=pytest.mark.full,
         ),
-        (
+        pytest.param(
             Only("versions", "matrix_speed", "bandwidth", fault=_a_crash),
             2,
             "matrix_speed",
             "rank 1 exited with status 9",
             {"bandwidth"},
+            marks=pytest.mark.full,
         ),
     ],
     ids=["gradient", "slow-rank", "slow-link", "kernel", "resume", "crash"],
 )
 def test_a_planted_fault_fails_its_check(before, ranks, check, words, not_run):
     status, checks = doctor("--profile", "full_shard", "--num_processes", ranks, before=before)
-    assert status and with_status(checks, "failed") == {check}, checks
+    assert status and with_status(checks, "failed") == {check}, details(checks)
     assert words in checks[check]["detail"] and checks[check]["fix"]
     assert with_status(checks, "skipped") >= not_run
 

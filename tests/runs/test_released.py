@@ -12,6 +12,7 @@ from peft import PeftModel
 from processes import launcher, metrics, python, record
 from pytest import approx
 from safetensors.torch import load_file
+from selection import sampled
 from serving import Server
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from training import assert_sharded
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.ranks
 
 RELEASED = Path(__file__).parents[1] / "released"
 ARCHIVES = sorted(RELEASED.glob("*.tar.xz"))
-runs = pytest.mark.parametrize("name", ["sharded", "gathered", "lora"])
+runs = pytest.mark.parametrize("name", sampled(["sharded", "gathered", "lora"], "lora"))
 
 
 def only(release):
@@ -98,6 +99,7 @@ def test_a_stopped_run_resumes_with_its_losses_under_a_new_identity_key(root, na
     assert record(name)["format_version"] == manifest["format_version"] == 2
 
 
+@pytest.mark.full
 @runs
 def test_a_checkpoint_exports_and_a_run_plots(root, name):
     launcher("export", name, "out", before=InTheRelease(root)).ok()
@@ -119,6 +121,7 @@ def test_a_checkpoint_exports_and_a_run_plots(root, name):
     )
 
 
+@pytest.mark.full
 @only("509ee93")
 @pytest.mark.parametrize(("name", "epoch"), [("weighted-turns", 1), ("missing-values", 8 / 21)])
 def test_a_run_whose_tokens_are_corrected_resumes_with_a_warning(root, name, epoch):
@@ -133,6 +136,7 @@ def test_a_run_whose_tokens_are_corrected_resumes_with_a_warning(root, name, epo
     assert metrics(name, "loss")[:2] == approx(unbroken_losses(root, name)[:2])
 
 
+@pytest.mark.full
 @only("509ee93")
 @pytest.mark.parametrize("change", ["a-newer-file", "an-option", "a-new-option", "this-release"])
 def test_other_tokens_are_accepted_in_no_other_case(root, change):
@@ -148,6 +152,7 @@ def test_other_tokens_are_accepted_in_no_other_case(root, change):
     assert done.status == 2 and "other data" in done.output
 
 
+@pytest.mark.full
 @only("c6031bc")
 @pytest.mark.parametrize("name", ["weighted-turns", "missing-values", "long-rows", "best"])
 def test_a_run_keeps_its_tokens_its_length_and_its_best(root, name):
@@ -160,7 +165,7 @@ def test_a_run_keeps_its_tokens_its_length_and_its_best(root, name):
 
 
 @only("c6031bc")
-@pytest.mark.parametrize("name", ["trainer-script", "loop"])
+@pytest.mark.parametrize("name", sampled(["trainer-script", "loop"], "trainer-script"))
 def test_a_stopped_script_resumes_with_its_losses(root, name):
     words = json.loads((root / "commands.json").read_text())[name]
     stopped_at = len(metrics(name))
@@ -177,6 +182,7 @@ def test_every_run_is_listed(root, capsys):
         assert (runs[name]["status"], runs[name]["step"]) == ("stopped", len(metrics(name)))
 
 
+@pytest.mark.full
 def test_a_cancelled_job_is_served_and_resumes(root):
     with Server(root, env={"HF_HUB_CACHE": str(root / "hub")}) as server:
         (job,) = server.api.get("/jobs").json()["jobs"]

@@ -129,6 +129,7 @@ class NotingWandb:
         setup.get_available_trackers = lambda: ["wandb"]
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 def test_a_named_run_is_logged_thinly_and_when_killed_is_not_running(model, text, tmp_path, capsys):
     words = ["train", text, "--model", model, "--use_fsdp", "--device", "cpu", "--max_length", 16]
@@ -174,6 +175,7 @@ def test_fit_refuses_by_the_arguments_name(tmp_path):
     assert refusal.value.diagnostics[0].code == "no-data"
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 def test_each_fit_in_one_folder_keeps_its_own_result(model, pairs, tmp_path):
     options = {"model": model, "device": "cpu", "num_processes": 1, "eval_rows": 2}
@@ -211,11 +213,14 @@ def test_fit_in_a_kernel_that_has_used_torch(model, text, tmp_path):
         client.execute(
             "import launcher, torch\ntorch.ones(500, 500, requires_grad=True).sum().backward()"
         )
-        client.execute(fit.format(10**6))
+        endless = client.execute(fit.format(10**6))
         until(lambda: metrics(out))
         manager.interrupt_kernel()
-        replies = [client.get_shell_msg(timeout=120)["content"] for _ in range(2)]
-        assert replies[1]["ename"] == "KeyboardInterrupt" and record(out)["status"] == "stopped"
+        # A kernel that was slow to start has also answered several requests for its info.
+        replies = iter(partial(client.get_shell_msg, timeout=120), None)
+        reply = next(each for each in replies if each["parent_header"]["msg_id"] == endless)
+        assert reply["content"]["ename"] == "KeyboardInterrupt"
+        assert record(out)["status"] == "stopped"
         step = len(metrics(out))
         assert (out / f"checkpoints/step-{step}").is_dir()
         client.execute_interactive(
@@ -255,6 +260,7 @@ def test_a_resume_refuses_what_would_make_another_model_of_the_weights(
     assert len(metrics(run)) == (1 if words else 2)
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 def test_a_run_keeps_each_warning_that_it_showed_once(model, pairs, tmp_path, capsys):
     words = ["train", pairs, "--model", model, "--use_fsdp", "--device", "cpu", "--resume"]

@@ -36,10 +36,14 @@ def steps_in(folder):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {"fsdp_version": 2}),
-        ("llama", {"fsdp_version": 1, "lora_rank": 2, "fsdp_use_orig_params": True}),
+        pytest.param("llama", {"fsdp_version": 2}, marks=pytest.mark.full),
+        pytest.param(
+            "llama",
+            {"fsdp_version": 1, "lora_rank": 2, "fsdp_use_orig_params": True},
+            marks=pytest.mark.full,
+        ),
         ("llama", {"fsdp_version": 2, "lora_rank": 2, "fsdp_cpu_ram_efficient_loading": False}),
-        ("qwen3_5", {"fsdp_version": 2, "lora_rank": 2}),
+        pytest.param("qwen3_5", {"fsdp_version": 2, "lora_rank": 2}, marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -68,6 +72,7 @@ def test_new_tokens_start_at_the_mean_and_are_learned(groups, tagged, tmp_path, 
     assert (rows is trained.get_input_embeddings().weight) == (family == "llama")
 
 
+@pytest.mark.full
 def test_frozen_bf16_weights_beside_a_tied_pair_that_is_trained(groups, tagged, tmp_path):
     source = tiny.save(tmp_path / "source", dtype=torch.bfloat16, num_hidden_layers=2)
     options = {
@@ -83,6 +88,7 @@ def test_frozen_bf16_weights_beside_a_tied_pair_that_is_trained(groups, tagged, 
     assert runs[0] == approx(runs[1], abs=0.02) and runs[0][2] < runs[0][0] - 0.1
 
 
+@pytest.mark.full
 def test_a_tokenizer_that_is_too_large_grows_the_model_only_if_the_data_needs_it(
     groups, tagged, pairs, tmp_path
 ):
@@ -283,6 +289,7 @@ def test_an_adapter_from_plain_peft_trains_on(groups, model, pairs, tmp_path):
     )
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 def test_a_hub_models_commit_is_held_on_resume_and_merge(model, pairs, tmp_path):
     repository, run = Path(os.environ["HF_HOME"], "hub/models--tiny--moving"), tmp_path / "run"

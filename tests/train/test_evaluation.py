@@ -12,6 +12,7 @@ import tiny
 import torch.distributed as dist
 from processes import metrics, record
 from pytest import approx
+from selection import sampled
 from training import _train, assert_sharded, attempt, load, mean_loss, train
 
 import launcher as api
@@ -56,7 +57,7 @@ def test_the_best_stays_when_the_evaluation_data_changes(groups, model, finished
     assert api.Run(run).best_eval_loss == approx(on_the_new_rows, abs=1e-5)
 
 
-@pytest.mark.parametrize("steps", [None, 4])
+@pytest.mark.parametrize("steps", sampled([None, 4], None))
 @pytest.mark.parametrize(
     ("harm", "code"), [("deleted", "best-not-kept"), ("damaged", "damaged-checkpoint")]
 )
@@ -126,7 +127,7 @@ def _stopped_in_evaluation(data, options, number):
         return _train(data, options, "train"), counts
 
 
-@pytest.mark.parametrize(("number", "step"), [(1, 0), (2, 2), (3, 4)])
+@pytest.mark.parametrize(("number", "step"), sampled([(1, 0), (2, 2), (3, 4)], (2, 2)))
 def test_a_stop_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(
     groups, model, pairs, tmp_path, number, step
 ):

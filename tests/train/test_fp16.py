@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from processes import metrics, record
+from selection import sampled
 from training import _train, assert_sharded, load, mean_loss
 
 from launcher.train.trainer import Trainer
@@ -30,7 +31,7 @@ def run_in_fp16(ranks, data, out, scale=2.0**16, **options):
     return outcome
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", sampled([1, 2], 2))
 def test_a_run_of_skipped_steps_fails_and_its_resume_learns(
     groups, model, pairs, tmp_path, version
 ):

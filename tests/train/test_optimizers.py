@@ -7,6 +7,7 @@ import torch
 from audits import dry_run
 from processes import metrics, record
 from pytest import approx
+from selection import sampled
 from training import attempt, batches_of, cut_back, encode_pairs, summed_loss, train, trainer_of
 from transformers import AutoModelForCausalLM
 
@@ -30,7 +31,7 @@ def job(tmp_path_factory):
     return {"model": model, "use_fsdp": True, "max_steps": 6, "batch_size": 2, "save_steps": 3}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled(KINDS, "bf16"))
 def test_it_resumes_exactly_and_on_other_ranks_closely(groups, job, pairs, tmp_path, kind):
     unbroken = train(groups(2), pairs, tmp_path / "whole", **job, **KINDS[kind])
     master = record(tmp_path / "whole")["observed"]["master_dtype"]
@@ -49,7 +50,7 @@ def test_another_optimizer_cannot_take_over(groups, job, pairs, tmp_path):
     assert "another optim: adamw, not muon" in str(refusal)
 
 
-@pytest.mark.parametrize(("size", "tensor"), [(2, 1), (4, 2)])
+@pytest.mark.parametrize(("size", "tensor"), sampled([(2, 1), (4, 2)], (2, 1)))
 def test_muon_is_torchs_on_the_blocks_matrices(groups, job, pairs, tmp_path, size, tensor):
     options = job | {"optim": "muon", "parallelism_config_tp_size": tensor}
     assert attempt(groups(size), pairs, tmp_path, **options) == 0

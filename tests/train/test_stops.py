@@ -51,7 +51,11 @@ class WritingTo:
 
 @pytest.mark.parametrize(
     ("screen", "number", "status"),
-    [("pipe", signal.SIGINT, 130), ("pipe", 0, 0), ("terminal", 0, 129)],
+    [
+        ("pipe", signal.SIGINT, 130),
+        pytest.param("pipe", 0, 0, marks=pytest.mark.full),
+        pytest.param("terminal", 0, 129, marks=pytest.mark.full),
+    ],
     ids=["tee-and-Ctrl-C", "head", "terminal-closes"],
 )
 def test_the_reader_of_the_output_goes_away(unbroken, tmp_path, screen, number, status):
@@ -83,6 +87,7 @@ def _without_a_reader():
     os.dup2(writer, 1), os.dup2(writer, 2)
 
 
+@pytest.mark.full
 def test_a_script_outlives_its_reader_too(tmp_path):
     (script := tmp_path / "script.py").write_text(
         f"print('lost', flush=True)\nopen({str(tmp_path / 'saved')!r}, 'w').close()"
@@ -115,9 +120,9 @@ def _fill_the_disk():
 @pytest.mark.parametrize(
     ("flags", "before", "status", "words"),
     [
-        (["--lora_rank", 2], None, 2, "another lora_rank"),
+        pytest.param(["--lora_rank", 2], None, 2, "another lora_rank", marks=pytest.mark.full),
         ([], _refuse_late, 2, "holds no such model"),
-        ([], _fill_the_disk, 1, "run.json: File too large"),
+        pytest.param([], _fill_the_disk, 1, "run.json: File too large", marks=pytest.mark.full),
     ],
     ids=["refused", "refused-while-loading", "full-disk"],
 )
@@ -130,6 +135,7 @@ def test_a_resume_that_cannot_go_on_changes_nothing(finished, flags, before, sta
     assert "Traceback" not in done.output and contents(finished) == earlier
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_released", [False, True], ids=["today's", "the-first-release's"])
 def test_a_resume_from_another_directory(model, text, tmp_path, is_released):
     project, elsewhere = tmp_path / "pro[j]ect", tmp_path / "elsewhere"
@@ -149,6 +155,7 @@ def test_a_resume_from_another_directory(model, text, tmp_path, is_released):
     assert metrics(run, "step") == [1, 2] and done.output.count(" -> ") == 1, done.output
 
 
+@pytest.mark.full
 def test_a_resume_after_the_project_has_moved_and_lost_its_record(model, text, tmp_path):
     shutil.copytree(model, tmp_path / "old/m")
     words = ["train", text, "--model", "m", "--output_dir", "run", "--num_processes", 1, "--resume"]
@@ -170,6 +177,7 @@ def _hear_ctrl_c_behind_a_dead_pipe(terminal):
     Fault(Send(signal.SIGINT))()
 
 
+@pytest.mark.full
 def test_ctrl_c_is_answered_on_the_terminal_when_tee_is_gone(unbroken, tmp_path):
     screen, other_end = pty.openpty()
     before = partial(_hear_ctrl_c_behind_a_dead_pipe, os.ttyname(other_end))
@@ -183,6 +191,7 @@ def _evaluate_to_nan():
     Evaluation.after = lambda *_: nothing
 
 
+@pytest.mark.full
 def test_damaged_metrics_are_read_and_a_nan_is_written_as_json(finished, unbroken, pairs, tmp_path):
     lines = (finished / "metrics.jsonl").read_text().splitlines()
     lines[0] = json.dumps(json.loads(lines[0]) | {"loss": "bad"})
@@ -205,6 +214,7 @@ def _with_free_space(count):
     shutil.disk_usage = lambda _: SimpleNamespace(free=count)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("room", "warns"), [(3.0, True), (3.6, False)])
 def test_a_disk_too_small_for_the_checkpoints_is_told_first(unbroken, tmp_path, room, warns):
     """Two are kept, and a third is written before one goes. The model is a third of one."""

@@ -9,6 +9,7 @@ from peft import PeftModel
 from processes import launcher, metrics, record
 from pytest import approx
 from safetensors.torch import load_file
+from selection import sampled
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import (
     STRATEGIES,
@@ -28,7 +29,7 @@ IDS = torch.arange(5, 45)[None]
 
 
 @pytest.mark.parametrize("tuned", [True, False])
-@pytest.mark.parametrize("rows", [21, 17])
+@pytest.mark.parametrize("rows", sampled([21, 17], 17))
 def test_the_split_of_the_batch_does_not_matter(groups, model, tmp_path, rows, tuned):
     pairs, runs = tiny.write_pairs(tmp_path / "pairs.jsonl", rows), []
     for ranks, batch, passes in [(1, 8, 1), (2, 2, 2), (4, 1, 2)]:
@@ -53,7 +54,10 @@ def test_the_split_of_the_batch_does_not_matter(groups, model, tmp_path, rows, t
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "opt", "gemma", "gemma2", "mixtral"])
+@pytest.mark.parametrize(
+    "family",
+    sampled(["llama", "qwen2", "gpt2", "opt", "gemma", "gemma2", "mixtral"], "llama", "gpt2"),
+)
 def test_model_families_train_and_export(groups, pairs, tmp_path, family, version):
     folder, out = tiny.save(tmp_path / "model", family, num_hidden_layers=2), tmp_path / "run"
     losses = train(
@@ -111,7 +115,7 @@ def lora_alone(groups, model, pairs, tmp_path_factory):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", sampled(STRATEGIES, "HYBRID_SHARD"))
 def test_lora_under_every_strategy(groups, model, pairs, lora_alone, tmp_path, strategy, version):
     options, alone = lora_alone
     losses = train(
@@ -129,7 +133,7 @@ def _dtypes(data, options):
     return {(parameter.requires_grad, parameter.dtype) for parameter in trainer.model.parameters()}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", sampled([1, 2], 2))
 def test_frozen_weights_keep_their_dtype_and_stay_out_of_checkpoints(
     groups, pairs, tmp_path, version
 ):
@@ -145,6 +149,7 @@ def test_frozen_weights_keep_their_dtype_and_stay_out_of_checkpoints(
     assert all(".lora_" in key for key in reader.read_metadata().state_dict_metadata)
 
 
+@pytest.mark.full
 def test_export_and_merge(groups, model, pairs, tmp_path):
     run = tmp_path / "run"
     train(
