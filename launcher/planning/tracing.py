@@ -87,6 +87,8 @@ def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
         enable_cpu_affinity=False,
     )
     accelerator = _Unverified(Placement(settings, "cpu"))
+    if settings.is_fsdp1:  # its mesh is made on first use, which needs real tensors
+        _ = accelerator.dims.world_mesh
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     # FSDP joins its mesh with the tensor ranks', by real arithmetic on the ranks' numbers.
