@@ -5,13 +5,13 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.files import read_versioned, sync, sync_tree, write_json
+from launcher.runs.record import upgrade_manifest
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -21,7 +21,7 @@ _REPLACED = ".replaced-"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """It is written under a hidden name, and gets its own once the manifest is in it."""
+    """A checkpoint's folder. It is written under a hidden name, and renamed once it is complete."""
 
     path: Path
 
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @property
     def replaced(self) -> Path:
-        """Where an earlier save of the same step waits until this one is complete."""
+        """The path at which an earlier save of the same step waits until this one is complete."""
         return self.path.with_name(f"{_REPLACED}{self.path.name}")
 
     @property
@@ -57,10 +57,10 @@ class Checkpoint:
         return False
 
     def manifest(self) -> dict[str, Any]:
-        return _upgrade(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
+        return upgrade_manifest(read_versioned(self.path / MANIFEST, FORMAT_VERSION), self.path)
 
     def damage(self, share: int = 0, shares: int = 1) -> str | None:
-        """What is wrong, if anything. Ranks each check their `share` of the files."""
+        """Returns what is wrong with the files, if anything. Each rank checks its `share`."""
         try:
             manifest = read_versioned(self.path / MANIFEST, FORMAT_VERSION)
             if manifest.get("sha256") != _digest_of(manifest):
@@ -75,6 +75,10 @@ class Checkpoint:
         except ValueError:
             return f"{MANIFEST} is unreadable"
         return None
+
+    def describe(self, paths: Iterable[Path]) -> dict[str, Any]:
+        """Returns the manifest's entries for these files of the staging folder."""
+        return {path.relative_to(self.staging).as_posix(): _describe(path) for path in paths}
 
     def commit(self, files: dict[str, Any], **facts: Any) -> None:
         """Writes the manifest, which comes last, and then makes the checkpoint count."""
@@ -91,7 +95,7 @@ class Checkpoint:
         self.partial.rename(self.path)
 
     def make_way(self) -> None:
-        """Frees its name for another save of the same step. `settle` ends the replacement."""
+        """Frees the name for another save of the same step. `settle` ends the replacement."""
         shutil.rmtree(self.replaced, ignore_errors=True)
         self.path.rename(self.replaced)
 
@@ -106,7 +110,7 @@ class Checkpoint:
             shutil.rmtree(self.replaced)
 
     def set_aside(self) -> None:
-        """Keep it for inspection, under a name that does not claim it is complete."""
+        """Keeps a damaged checkpoint for inspection, under a name that no resume takes."""
         target = self.path.with_name(f"damaged-{self.path.name}")
         shutil.rmtree(target, ignore_errors=True)
         self.path.rename(target)
@@ -130,7 +134,7 @@ class CheckpointStorage(Generic[C]):
         return self.layout(self.folder / f"{self.layout.prefix}-{step}")
 
     def list(self) -> list[C]:
-        """Returns its checkpoints, the newest first."""
+        """Returns the checkpoints, the newest first."""
         name = re.compile(rf"{self.layout.prefix}-\d+")
         found = (self.layout(path) for path in self.folder.glob("*-*") if name.fullmatch(path.name))
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
@@ -158,29 +162,6 @@ class CheckpointStorage(Generic[C]):
         others = [each for each in reversed(newest_first) if each.path.name not in spared]
         for old in others[: max(len(newest_first) - keep, 0)]:
             old.remove()
-
-
-def _upgrade(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns a manifest of the built-in trainer, of any released format, in the current one."""
-    if manifest["format_version"] > 1 or "task" not in manifest.get("identity", ()):
-        return manifest
-    added = {"tokens_version": 0, "saved_as": None, "best": None, "model_config": None}
-    manifest = added | manifest
-    manifest["identity"] = {"optim": "adamw", "load_in_4bit": False} | manifest["identity"]
-    if manifest["best"]:  # it was saved after any evaluation that was due
-        manifest["best"].setdefault("evaluated", manifest["position"]["step"])
-    if "trained_with" not in manifest:  # the run's record is the nearest thing to it
-        manifest["trained_with"] = {}
-        with suppress(OSError, ValueError, KeyError):
-            record = json.loads((folder.parent.parent / "run.json").read_bytes())
-            entries = record["settings"] | record["recipe"]
-            entries.pop("global_batch_size", None)
-            manifest["trained_with"] = {key: entry["value"] for key, entry in entries.items()}
-    return manifest
-
-
-def describe_files(root: Path, paths: Iterable[Path]) -> dict[str, Any]:
-    return {path.relative_to(root).as_posix(): _describe(path) for path in paths}
 
 
 def _describe(path: Path) -> dict[str, Any]:
