@@ -45,7 +45,7 @@ def profile_schema() -> dict[str, Any]:
         for name, prefix in SECTION_PREFIXES.items()
     }
     return {
-        "$schema": "http://json-schema.org/build-07/schema#",
+        "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "An accelerate profile, as fsdp-launcher reads it",
         **top,
         "type": "object",
