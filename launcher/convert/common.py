@@ -1,19 +1,34 @@
 """The keys that axolotl and TRL have alike, since both build on Trainer."""
 
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from launcher.config.document import Item, read_document
 from launcher.config.foreign import A_KERNEL
 from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.settings import FSDP, KEYS_BY_ANY_NAME, RECOMPUTES
 from launcher.config.spellings import AUTO_WRAP, read_fsdp_string
 from launcher.convert.report import ConversionReport, Key, Section
+from launcher.diagnostics import LauncherError, Source
 
 _THE_SAME = """learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm max_steps
     gradient_accumulation_steps seed output_dir logging_steps run_name
     save_total_limit trust_remote_code eval_on_start load_best_model_at_end
     early_stopping_patience torch_compile torch_compile_backend torch_compile_mode"""
 _FOR_FSDP1 = "version use_orig_params limit_all_gathers sync_module_states backward_prefetch"
+_DEEPSPEED_OPTIONS = {
+    "gradient_clipping": "max_grad_norm",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "train_batch_size": "global_batch_size",
+}
+_DEEPSPEED_IGNORED = """zero_optimization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+    activation_checkpointing aio checkpoint compile communication_data_type prescale_gradients
+    steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger
+    tensorboard wandb csv_monitor"""
 
 
 def carry_the_same(report: ConversionReport, keys: Section, names: str = _THE_SAME) -> None:
@@ -24,6 +39,8 @@ def carry_the_same(report: ConversionReport, keys: Section, names: str = _THE_SA
 def convert_common(report: ConversionReport, keys: Section) -> None:
     carry_the_same(report, keys)
     _warm_up(report, keys)
+    if key := keys.take("deepspeed"):
+        _deepspeed(report, key)
     _precision(report, keys)
     _sharding(report, keys)
     for optimizer in keys.take_all("optim optimizer"):
@@ -37,11 +54,6 @@ def convert_common(report: ConversionReport, keys: Section) -> None:
     if key := keys.take("resume_from_checkpoint"):
         hint = "their checkpoints cannot be resumed; make its weights the model, and start anew"
         report.refuse(key, hint) if key.is_on else report.note(key, "so already", "it is off")
-    if key := keys.take("deepspeed"):
-        report.judge(key)
-        report.differs(
-            "DeepSpeed's file is not read, so an optimizer or schedule in it is lost", key
-        )
 
 
 def check_schedule(report: ConversionReport, keys: Section) -> None:
@@ -114,6 +126,50 @@ def _optimizer(report: ConversionReport, key: Key) -> None:
         report.differs(message, key)
     else:
         report.carry(key, optim=name)
+
+
+def _deepspeed(report: ConversionReport, key: Key) -> None:
+    """Judges each key of DeepSpeed's own config, whose optimizer and schedule beat Trainer's."""
+    if not key.is_on:
+        report.note(key, "so already", "it is off")
+        return
+    try:
+        items = _read_deepspeed_config(report, key)
+    except LauncherError as unreadable:
+        hint = "it may set the optimizer or the schedule; mend that, or remove the key"
+        report.refuse(key, f"{unreadable}, and {hint}")
+        return
+    report.judge(key)
+    # The report's line numbers are those of the config that is converted.
+    items = {name: replace(item, origin=key.item.origin) for name, item in items.items()}
+    section = Section(report, items, "deepspeed.")
+    for inner in section.take_all(" ".join(section.names())):
+        name = inner.own_name
+        if inner.word == "auto":
+            report.note(inner, "so already", "auto takes the config's own value")
+        elif name in _DEEPSPEED_OPTIONS:
+            report.carry(inner, **{_DEEPSPEED_OPTIONS[name]: inner.value})
+        elif name in ("bf16", "fp16") and isinstance(inner.value, dict):
+            if str(inner.value.get("enabled")).lower() == "true":
+                report.carry(inner, mixed_precision=name)
+            else:
+                report.note(inner, "no bearing", "the config's own keys set the precision")
+        elif name in _DEEPSPEED_IGNORED.split():
+            report.note(inner, "no bearing", "it tunes DeepSpeed, and changes no number")
+        elif name in ("optimizer", "scheduler"):
+            report.refuse(inner, f"set the {name} with the config's own keys, and remove this one")
+        else:
+            report.refuse(inner, "we do not know it; remove it if the run can do without")
+
+
+def _read_deepspeed_config(report: ConversionReport, key: Key) -> dict[str, Item]:
+    """Returns the inline config, or that of a file in the working directory or by the config."""
+    if isinstance(key.item.value, dict):
+        return key.item.value
+    for folder in (Path(), Path(report.top.name).parent):
+        if os.path.isfile(path := folder / os.path.expanduser(str(key.value))):
+            return read_document(path, Source.RECIPE).items
+    raise LauncherError.of("no-path", "the file is neither here nor beside the config")
 
 
 def _precision(report: ConversionReport, keys: Section) -> None:

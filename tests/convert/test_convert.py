@@ -118,6 +118,41 @@ def test_what_changes_the_training_is_refused_by_its_key(convert, tmp_path, conf
     assert key in refused(convert(config)[0]) and not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("config", [AXOLOTL, TRL], ids=["axolotl", "trl"])
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        (
+            '{"optimizer": {"type": "Lamb"}, "scheduler": {"type": "WarmupLR"}}',
+            ["deepspeed.optimizer", "deepspeed.scheduler"],
+        ),
+        ('{"progressive_layer_drop": {"enabled": true}}', ["deepspeed.progressive_layer_drop"]),
+        ('{"optimizer": ', []),
+        (None, []),
+    ],
+    ids=["optimizer", "unknown", "broken", "missing"],
+)
+def test_deepspeeds_optimizer_and_schedule_are_never_lost(convert, tmp_path, config, content, keys):
+    if content:
+        (tmp_path / "zero.json").write_text(content)
+    answer, options = convert(config + "deepspeed: zero.json")
+    assert options is None and refused(answer) == (keys or ["deepspeed"])
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_deepspeeds_batch_clipping_and_precision_are_carried(convert, tmp_path, inline):
+    content = {"zero_optimization": {"stage": 3}, "train_batch_size": "auto"}
+    content |= {"fp16": {"enabled": True}, "bf16": {"enabled": "auto"}}
+    content |= {"gradient_clipping": 0.5, "train_micro_batch_size_per_gpu": 2}
+    (tmp_path / "zero.json").write_text(json.dumps(content))
+    config = f"{TRL}deepspeed: {json.dumps(content) if inline else 'zero.json'}\n"
+    expected = {"max_grad_norm": 0.5, "batch_size": 2, "mixed_precision": "fp16"}
+    _, options = convert(config)
+    assert {key: options[key] for key in expected} == expected
+    assert "max_grad_norm" not in refused(convert(config + "max_grad_norm: 0.5")[0])
+    assert "max_grad_norm" in refused(convert(config + "max_grad_norm: 2")[0])
+
+
 def test_a_datasets_weight_is_a_part_of_it_and_an_edited_file_stays(convert, tmp_path):
     config = "model_name_or_path: m\ndataset_mixture: {datasets: [{id: a/b, weight: 0.4}]}"
     assert convert(config)[1]["data"] == ({"path": "a/b", "split": "train[:40%]"},)
