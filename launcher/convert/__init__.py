@@ -6,7 +6,6 @@ from pathlib import Path
 from launcher.config.document import read_document
 from launcher.config.layers import canonical
 from launcher.config.profile import profile_text, yaml_text
-from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import check_complete, check_trainable, resolve_recipe
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.convert.axolotl import convert_axolotl
@@ -25,10 +24,13 @@ class Conversion:
 
 
 def convert(path: Path, folder: Path) -> Conversion:
+    """Returns the verdicts on the config at `path`, and the files to write into `folder`."""
     report = _read(path)
-    files = {folder / f"{key}.jinja": text for key, (text, _) in report.files.items()}
-    for file, (key, (_, origin)) in zip(files, report.files.items(), strict=True):
-        report.recipe.read(key, str(file.absolute()), origin)
+    files = {}
+    for option, (text, origin) in report.files.items():
+        file = folder / f"{option}.jinja"
+        files[file] = text
+        report.recipe.read(option, str(file.absolute()), origin)
     settings = resolve_leniently(Request(typed=[report.settings]))
     recipe = resolve_recipe("train", [report.recipe])
     found = [*settings.diagnostics, *recipe.diagnostics, *check_trainable(settings, recipe)]
@@ -41,13 +43,14 @@ def convert(path: Path, folder: Path) -> Conversion:
     ]
     if has_errors(diagnostics := [*report.diagnostics, *found]):
         return Conversion(lines, diagnostics, {})
-    said = {key: getattr(recipe, key) for key in RECIPE if recipe.given(key)}
-    said = {
-        key: "none" if value == () else value for key, value in said.items() if value is not None
+    given = {
+        key: "none" if value == () else value
+        for key, value in recipe.values().items()
+        if recipe.given(key) and value is not None
     }
     comment = f"Converted from {path.name!r} by `launcher convert`."
     files[folder / "profile.yaml"] = profile_text(settings, comment)
-    files[folder / "recipe.yaml"] = yaml_text(said, comment)
+    files[folder / "recipe.yaml"] = yaml_text(given, comment)
     return Conversion(lines, diagnostics, files)
 
 

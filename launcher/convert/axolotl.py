@@ -7,19 +7,11 @@ from typing import Any
 
 from launcher.config.foreign import A_KERNEL
 from launcher.config.recipe import typed_scalar
-from launcher.convert.common import (
-    assume_pefts_targets,
-    carry_the_same,
-    check_schedule,
-    convert_common,
-    convert_lora,
-    convert_source,
-    convert_spacing,
-)
+from launcher.convert import common
 from launcher.convert.report import ConversionReport, Key, Section
 from launcher.diagnostics import spelled
 
-# What we find unasked, by the key that names it there.
+# The column and role names that we detect by default, by axolotl's key for each.
 _FOUND = {
     "field_messages": ("messages", "conversations", "conversation"),
     "message_field_role": ("role", "from"),
@@ -37,8 +29,74 @@ _KERNEL_PLUGINS = re.compile(r".*\.(LigerPlugin|CutCrossEntropyPlugin)")
 _TEXT_PART = re.compile(r"\^?(model\.)?(language_model|lm_head)\.?\*?")
 
 
-def convert_data(report: ConversionReport, keys: Section) -> bool:
-    """Returns whether anything is held out."""
+def convert_axolotl(report: ConversionReport, keys: Section) -> None:
+    common.convert_trainer_keys(report, keys)
+    _model(report, keys)
+    for renamed in keys.take_all("sequence_len micro_batch_size num_epochs lr_scheduler"):
+        report.judge(renamed)
+    report.assume("axolotl's default", max_length=512, batch_size=1, lr_scheduler_type="cosine")
+    common.check_schedule(report, keys)
+    if not (report.has("warmup_steps") or report.has("warmup_ratio")):
+        report.differs("the warm-up is 3% of the run here, and axolotl ends it after 100 steps")
+    if key := keys.take("batch_size"):
+        passes = key.number / (report.recipe.get("batch_size") or 1)
+        report.carry(key, "theirs is of a rank's step", gradient_accumulation_steps=passes)
+    if key := keys.take("sample_packing"):
+        report.carry(key, "batch_size then counts packs" if key.is_on else "", packing=key.value)
+    if "excess_length_strategy" not in keys.names():
+        hint = "--dry_run counts them"
+        report.differs("rows past max_length are cut here, and axolotl drops them", hint=hint)
+    _adapter(report, keys)
+    _template(report, keys)
+    _tokens(report, keys)
+    _spacings(report, keys, evaluates=_data(report, keys))
+    _extras(report, keys)
+
+
+def _model(report: ConversionReport, keys: Section) -> None:
+    if adapter := keys.take("lora_model_dir"):
+        report.carry(adapter, model=adapter.value)
+    if (base := keys.take("base_model")) and adapter:
+        report.already(base, "the adapter names it")
+    elif base:
+        report.judge(base)
+
+
+def _adapter(report: ConversionReport, keys: Section) -> None:
+    adapter, every = keys.take("adapter"), None
+    if adapter and adapter.word not in ("lora", "qlora"):
+        report.refuse(adapter, "only lora and qlora are built in; see `launcher run`")
+    elif adapter and "lora_r" not in keys.names():
+        report.refuse(adapter, "it needs lora_r")
+    elif adapter:
+        report.note(adapter, "carried over", "lora_rank")
+        every = keys.take("lora_target_linear")
+    if every and every.is_on:
+        report.judge(every)
+        if named := keys.take("lora_target_modules"):
+            if re.search("embed|lm_head", named.word):
+                report.refuse(named, "list the linear layers too, in place of lora_target_linear")
+            else:
+                report.already(named, "every linear layer is adapted")
+    elif adapter and "lora_target_modules" not in keys.names():
+        common.assume_peft_targets(report)
+    if every and not every.is_on:
+        report.already(every, "only the named modules are adapted")
+    common.convert_lora(report, keys, is_on=bool(adapter))
+    keys.carry("load_in_4bit")
+
+
+def _tokens(report: ConversionReport, keys: Section) -> None:
+    for section in keys.inside(keys.take("special_tokens")):
+        if key := section.take("eos_token"):
+            report.carry(key, eos_token=key.value)
+        for key in section.take_all("bos_token unk_token additional_special_tokens"):
+            report.refuse(key, "the tokenizer keeps its own; remove it if that is the same")
+        section.judge_the_rest()
+
+
+def _data(report: ConversionReport, keys: Section) -> bool:
+    """Converts the datasets, and returns whether anything is held out."""
     if listed := keys.take("datasets"):
         report.carry(listed, data=_listed(report, keys, listed))
         if report.has("text_column") and report.has("prompt_format"):
@@ -49,28 +107,28 @@ def convert_data(report: ConversionReport, keys: Section) -> bool:
     if share and share.number:
         report.carry(share, **{"eval_rows" if share.number > 1 else "eval_fraction": share.value})
     elif share:
-        report.note(share, "so already", "nothing is held out of the training data")
+        report.already(share, "nothing is held out of the training data")
     if tests:
         _test_data(report, tests, _listed(report, keys, tests))
     return bool(tests or (share and share.number))
 
 
-def convert_template(report: ConversionReport, keys: Section) -> None:
+def _template(report: ConversionReport, keys: Section) -> None:
     if key := keys.take("chat_template_kwargs"):
         report.carry(key, chat_template_kwargs=key.item.plain(typed_scalar))
     text, named = keys.take("chat_template_jinja"), keys.take("chat_template")
     if text and (named is None or named.word == "jinja"):
         _own_template(report, text)
     elif text:
-        report.note(text, "no bearing", "chat_template names another")
+        report.ignore(text, "chat_template names another")
     if named and named.word in ("jinja", "tokenizer_default"):
-        report.note(named, "so already", "the given template, or else the tokenizer's, is used")
+        report.already(named, "the given template, or else the tokenizer's, is used")
     elif named:
         _named_template(report, named, report.recipe.get("model") or "")
 
 
 def _own_template(report: ConversionReport, key: Key) -> None:
-    """Its text, or the path of its file."""
+    """Carries over chat_template_jinja, which is a template's text or its file's path."""
     if "{" in str(key.value):
         report.carry_as_a_file(key, "chat_template", str(key.value))
     else:
@@ -78,13 +136,13 @@ def _own_template(report: ConversionReport, key: Key) -> None:
 
 
 def _named_template(report: ConversionReport, key: Key, model: str) -> None:
-    """They are axolotl's files, so we have them only where it is installed."""
+    """Converts one of axolotl's own templates, which exist only where it is installed."""
     package = find_spec("axolotl")
     files = Path(package.origin).parent.rglob("*.jinja") if package and package.origin else ()
     if file := next((each for each in files if each.stem == key.word), None):
         report.carry_as_a_file(key, "chat_template", file.read_text(encoding="utf-8"))
     elif _letters(Path(model).name).removeprefix("meta").startswith(_letters(key.word)):
-        report.note(key, "so already", "by its name, the model's own template has this format")
+        report.already(key, "by its name, the model's own template has this format")
         hint = "see it with --dry_run; for another, or if it has none, pass --chat_template FILE"
         report.differs(f"the template of {model} stands for axolotl's {key.value}", key, hint)
     else:
@@ -100,14 +158,13 @@ def _listed(report: ConversionReport, keys: Section, key: Key) -> list[dict[str,
 
 
 def _sources(report: ConversionReport, keys: Section) -> list[dict[str, Any]]:
-    source = convert_source(report, keys)
+    source = common.convert_source(report, keys)
     if kind := keys.take("type"):
         _format(report, kind, keys)
-    if file_type := keys.take("ds_type"):
-        report.note(file_type, "no bearing", "a file's name tells its format")
+    keys.ignore("ds_type", "a file's name tells its format")
     for key in keys.take_all("chat_template chat_template_jinja"):
         if key.word == "tokenizer_default" and not report.has("chat_template"):
-            report.note(key, "so already", "the tokenizer's template is used")
+            report.already(key, "the tokenizer's template is used")
         else:
             report.refuse(key, "a run has one template; move it to the top level")
     sources = [source]
@@ -120,7 +177,7 @@ def _sources(report: ConversionReport, keys: Section) -> list[dict[str, Any]]:
     for section in (keys, *inner):
         for key in section.take_all(" ".join(_FOUND)):
             if set(key.word.split(",")) <= set(known := _FOUND[key.own_name]):
-                report.note(key, "so already", "it is found unasked")
+                report.already(key, "it is found unasked")
             else:
                 report.refuse(key, f"rename it in the data to {' or '.join(known)}")
         section.judge_the_rest()
@@ -131,7 +188,7 @@ def _format(report: ConversionReport, kind: Key, keys: Section) -> None:
     if kind.word == "alpaca":
         report.carry(kind, prompt_format="alpaca")
     elif kind.word == "chat_template":
-        report.note(kind, "so already", "chats are written by the template")
+        report.already(kind, "chats are written by the template")
     elif kind.word == "completion":
         report.differs(
             "documents are joined into full blocks here, with an end token between", kind
@@ -155,78 +212,13 @@ def _test_data(report: ConversionReport, key: Key, sources: list[dict[str, Any]]
         report.carry(key, eval_data=sources)
 
 
-def convert_axolotl(report: ConversionReport, keys: Section) -> None:
-    convert_common(report, keys)
-    _model(report, keys)
-    for renamed in keys.take_all("sequence_len micro_batch_size num_epochs lr_scheduler"):
-        report.judge(renamed)
-    report.assume("axolotl's default", max_length=512, batch_size=1, lr_scheduler_type="cosine")
-    check_schedule(report, keys)
-    if not (report.has("warmup_steps") or report.has("warmup_ratio")):
-        report.differs("the warm-up is 3% of the run here, and axolotl ends it after 100 steps")
-    if key := keys.take("batch_size"):
-        passes = key.number / (report.recipe.get("batch_size") or 1)
-        report.carry(key, "theirs is of a rank's step", gradient_accumulation_steps=passes)
-    if key := keys.take("sample_packing"):
-        report.carry(key, "batch_size then counts packs" * key.is_on, packing=key.value)
-    if "excess_length_strategy" not in keys.names():
-        hint = "--dry_run counts them"
-        report.differs("rows past max_length are cut here, and axolotl drops them", hint=hint)
-    _adapter(report, keys)
-    convert_template(report, keys)
-    _tokens(report, keys)
-    _spacings(report, keys, evaluates=convert_data(report, keys))
-    _extras(report, keys)
-
-
-def _model(report: ConversionReport, keys: Section) -> None:
-    base, earlier = keys.take("base_model"), keys.take("lora_model_dir")
-    if earlier:
-        report.carry(earlier, model=earlier.value)
-    if base:
-        report.note(base, "so already", "the adapter names it") if earlier else report.judge(base)
-
-
-def _adapter(report: ConversionReport, keys: Section) -> None:
-    adapter, every = keys.take("adapter"), None
-    if adapter and adapter.word not in ("lora", "qlora"):
-        report.refuse(adapter, "only lora and qlora are built in; see `launcher run`")
-    elif adapter and "lora_r" not in keys.names():
-        report.refuse(adapter, "it needs lora_r")
-    elif adapter:
-        report.note(adapter, "carried over", "lora_rank")
-        every = keys.take("lora_target_linear")
-    if every and every.is_on:
-        report.judge(every)
-        if named := keys.take("lora_target_modules"):
-            if re.search("embed|lm_head", named.word):
-                report.refuse(named, "list the linear layers too, in place of lora_target_linear")
-            else:
-                report.note(named, "so already", "every linear layer is adapted")
-    elif adapter and "lora_target_modules" not in keys.names():
-        assume_pefts_targets(report)
-    if every and not every.is_on:
-        report.note(every, "so already", "only the named modules are adapted")
-    convert_lora(report, keys, is_on=bool(adapter))
-    carry_the_same(report, keys, "load_in_4bit")
-
-
-def _tokens(report: ConversionReport, keys: Section) -> None:
-    for section in keys.inside(keys.take("special_tokens")):
-        if key := section.take("eos_token"):
-            report.carry(key, eos_token=key.value)
-        for key in section.take_all("bos_token unk_token additional_special_tokens"):
-            report.refuse(key, "the tokenizer keeps its own; remove it if that is the same")
-        section.judge_the_rest()
-
-
 def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> None:
-    for key in () if evaluates else keys.take_all("evals_per_epoch eval_steps eval_strategy"):
-        report.note(key, "no bearing", "nothing is held out")
-    carry_the_same(report, keys, "eval_steps save_steps")
+    if not evaluates:
+        keys.ignore("evals_per_epoch eval_steps eval_strategy", "nothing is held out")
+    keys.carry("eval_steps save_steps")
     for theirs, ours in {"evals_per_epoch": "eval_steps", "saves_per_epoch": "save_steps"}.items():
         if found := keys.take(theirs):
-            convert_spacing(report, found, ours, found.number)
+            common.convert_spacing(report, found, ours, found.number)
     evals, saves = map(report.recipe.get, ("eval_steps", "save_steps"))
     if evals and saves and saves % evals == 0:
         report.assume(
@@ -234,13 +226,13 @@ def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> No
         )
     for key in keys.take_all("eval_strategy save_strategy"):
         if key.word == "epoch":
-            convert_spacing(report, key, key.name.replace("strategy", "steps"), per_epoch=1)
+            common.convert_spacing(report, key, key.name.replace("strategy", "steps"), per_epoch=1)
         elif key.word == "steps":
-            report.note(key, "so already", "the steps that are given space it")
+            report.already(key, "the steps that are given space it")
         elif (key.name, key.is_on) == ("save_strategy", False):
             report.carry(key, save_minutes=0, save_at_end=False)
         elif not (key.is_on or evals):
-            report.note(key, "no bearing", "what is held out is evaluated once, at the end")
+            report.ignore(key, "what is held out is evaluated once, at the end")
         else:
             report.refuse(key, "remove it, and space evaluations and saves by their steps")
 
@@ -248,13 +240,13 @@ def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> No
 def _extras(report: ConversionReport, keys: Section) -> None:
     if key := keys.take("plugins"):
         if all(map(_KERNEL_PLUGINS.fullmatch, spelled(key.value).split(","))):
-            report.note(key, "no bearing", A_KERNEL)
+            report.ignore(key, A_KERNEL)
         else:
             report.refuse(key, "axolotl's plugins do not run here")
     if key := keys.take("unfrozen_parameters"):
         patterns = key.word.split(",")
         if "language_model" in key.word and all(map(_TEXT_PART.fullmatch, patterns)):
-            report.note(key, "so already", "only a model's text part is trained")
+            report.already(key, "only a model's text part is trained")
         else:
             report.judge(key)
     wanted = {"wandb": "wandb_project" in keys.names()}

@@ -8,7 +8,6 @@ from typing import Any
 from launcher.config.document import Item, read_document
 from launcher.config.foreign import A_KERNEL
 from launcher.config.layers import canonical
-from launcher.config.recipe import OPTIONS_BY_ANY_NAME
 from launcher.config.settings import FSDP, KEYS_BY_ANY_NAME, RECOMPUTES
 from launcher.config.spellings import AUTO_WRAP, read_fsdp_string
 from launcher.convert.report import ConversionReport, Key, Section
@@ -31,13 +30,8 @@ _DEEPSPEED_IGNORED = """zero_optimization zero_allow_untested_optimizer zero_for
     tensorboard wandb csv_monitor"""
 
 
-def carry_the_same(report: ConversionReport, keys: Section, names: str = _THE_SAME) -> None:
-    for key in keys.take_all(names):
-        report.carry(key, **{OPTIONS_BY_ANY_NAME[key.name].name: key.value})
-
-
-def convert_common(report: ConversionReport, keys: Section) -> None:
-    carry_the_same(report, keys)
+def convert_trainer_keys(report: ConversionReport, keys: Section) -> None:
+    keys.carry(_THE_SAME)
     _warm_up(report, keys)
     if key := keys.take("deepspeed"):
         _deepspeed(report, key)
@@ -45,35 +39,35 @@ def convert_common(report: ConversionReport, keys: Section) -> None:
     _sharding(report, keys)
     for optimizer in keys.take_all("optim optimizer"):
         _optimizer(report, optimizer)
-    if key := keys.take("attn_implementation"):
-        report.note(key, "no bearing", A_KERNEL)
-    if key := keys.take("ddp_timeout"):
-        report.note(key, "no bearing", "data is prepared before ranks wait; see --hang_timeout")
-    if key := keys.take("overwrite_output_dir"):
-        report.note(key, "no bearing", "ours deletes the earlier run, so it is left to a flag")
+    keys.ignore("attn_implementation", A_KERNEL)
+    keys.ignore("ddp_timeout", "data is prepared before ranks wait; see --hang_timeout")
+    keys.ignore("overwrite_output_dir", "ours deletes the earlier run, so it is left to a flag")
     if key := keys.take("resume_from_checkpoint"):
         hint = "their checkpoints cannot be resumed; make its weights the model, and start anew"
-        report.refuse(key, hint) if key.is_on else report.note(key, "so already", "it is off")
+        if key.is_on:
+            report.refuse(key, hint)
+        else:
+            report.already(key, "it is off")
 
 
 def check_schedule(report: ConversionReport, keys: Section) -> None:
-    """Call it once the schedule's type is known."""
-    said = report.recipe.entries.get("lr_scheduler_type")
+    """Converts the learning rate's floor. Call it once the schedule's type is known."""
+    schedule = report.recipe.entries.get("lr_scheduler_type")
     for key in keys.take_all("lr_scheduler_kwargs cosine_min_lr_ratio"):
-        if not (said and said.value == "cosine"):
+        if not (schedule and schedule.value == "cosine"):
             report.refuse(key, "we know it for cosine schedules only; remove it, or set --min_lr")
         elif key.name == "lr_scheduler_kwargs":
             report.carry(key, lr_scheduler_kwargs=key.value)
         else:
             report.judge(key)
     warms_up = report.recipe.get("warmup_ratio") or report.recipe.get("warmup_steps") != 0
-    if said and said.value == "inverse_sqrt" and not warms_up:
+    if schedule and schedule.value == "inverse_sqrt" and not warms_up:
         message = "inverse_sqrt without a warm-up falls far sooner here than in Trainer"
-        report.recipe.refuse("not-convertible", message, said.origin, hint="give it a warm-up")
+        report.recipe.refuse("not-convertible", message, schedule.origin, hint="give it a warm-up")
 
 
 def convert_source(report: ConversionReport, keys: Section, **also: str) -> dict[str, Any]:
-    """Where a dataset is. `also` gives our name for each further key that says so."""
+    """Returns one dataset as a source. `also` maps further keys of theirs to ours."""
     names = {"path": "path", "name": "config", "split": "split", "revision": "revision"} | also
     source = {}
     for key in keys.take_all(" ".join(names)):
@@ -83,28 +77,27 @@ def convert_source(report: ConversionReport, keys: Section, **also: str) -> dict
 
 
 def convert_lora(report: ConversionReport, keys: Section, *, is_on: bool) -> None:
-    """Both read these keys only if a switch is on."""
+    """Converts the LoRA keys, which both tools read only if an adapter is asked for."""
     names = "lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save"
     if not is_on:
-        for key in keys.take_all(f"{names} lora_target_linear"):
-            report.note(key, "no bearing", "no adapter is asked for")
+        keys.ignore(f"{names} lora_target_linear", "no adapter is asked for")
         return
-    carry_the_same(report, keys, names)
+    keys.carry(names)
     report.assume("only the adapter is trained", lora_modules_to_save="none")
 
 
-def assume_pefts_targets(report: ConversionReport) -> None:
+def assume_peft_targets(report: ConversionReport) -> None:
     report.assume("peft's choice for Llama and its like", lora_target_modules="q_proj,v_proj")
 
 
 def convert_spacing(report: ConversionReport, key: Key, ours: str, per_epoch: float) -> None:
-    """So many times an epoch, as a share of the run."""
+    """Converts a count of evaluations or saves per epoch into a share of the run."""
     if report.recipe.get("max_steps"):
-        report.note(key, "no bearing", f"max_steps hides an epoch's length; set {ours}")
+        report.ignore(key, f"max_steps hides an epoch's length; set {ours}")
     elif (times := per_epoch * (report.recipe.get("epochs") or 1)) > 1:
         report.carry(key, "a share of the run", **{ours: 1 / times})
     else:
-        report.note(key, "so already", "it is done at the end")
+        report.already(key, "it is done at the end")
 
 
 def _warm_up(report: ConversionReport, keys: Section) -> None:
@@ -113,7 +106,7 @@ def _warm_up(report: ConversionReport, keys: Section) -> None:
         if key is next((each for each in given if each.number), given[0]):
             report.carry(key, **{key.name: key.value})
         else:
-            report.note(key, "no bearing", "the other of the two says the warm-up")
+            report.ignore(key, "the other of the two says the warm-up")
 
 
 def _optimizer(report: ConversionReport, key: Key) -> None:
@@ -131,7 +124,7 @@ def _optimizer(report: ConversionReport, key: Key) -> None:
 def _deepspeed(report: ConversionReport, key: Key) -> None:
     """Judges each key of DeepSpeed's own config, whose optimizer and schedule beat Trainer's."""
     if not key.is_on:
-        report.note(key, "so already", "it is off")
+        report.already(key, "it is off")
         return
     try:
         items = _read_deepspeed_config(report, key)
@@ -143,19 +136,19 @@ def _deepspeed(report: ConversionReport, key: Key) -> None:
     # The report's line numbers are those of the config that is converted.
     items = {name: replace(item, origin=key.item.origin) for name, item in items.items()}
     section = Section(report, items, "deepspeed.")
-    for inner in section.take_all(" ".join(section.names())):
+    for inner in filter(None, map(section.take, section.names())):
         name = inner.own_name
         if inner.word == "auto":
-            report.note(inner, "so already", "auto takes the config's own value")
+            report.already(inner, "auto takes the config's own value")
         elif name in _DEEPSPEED_OPTIONS:
             report.carry(inner, **{_DEEPSPEED_OPTIONS[name]: inner.value})
         elif name in ("bf16", "fp16") and isinstance(inner.value, dict):
             if str(inner.value.get("enabled")).lower() == "true":
                 report.carry(inner, mixed_precision=name)
             else:
-                report.note(inner, "no bearing", "the config's own keys set the precision")
+                report.ignore(inner, "the config's own keys set the precision")
         elif name in _DEEPSPEED_IGNORED.split():
-            report.note(inner, "no bearing", "it tunes DeepSpeed, and changes no number")
+            report.ignore(inner, "it tunes DeepSpeed, and changes no number")
         elif name in ("optimizer", "scheduler"):
             report.refuse(inner, f"set the {name} with the config's own keys, and remove this one")
         else:
@@ -173,15 +166,15 @@ def _read_deepspeed_config(report: ConversionReport, key: Key) -> dict[str, Item
 
 
 def _precision(report: ConversionReport, keys: Section) -> None:
-    """Both default to bf16."""
+    """Converts bf16 and fp16. Both tools default to bf16."""
     bf16, fp16 = keys.take("bf16"), keys.take("fp16")
     wants_fp16 = bool(fp16 and fp16.is_on)
     if fp16 and wants_fp16:
         report.carry(fp16, mixed_precision="fp16")
     elif fp16:
-        report.note(fp16, "so already", "it is off")
+        report.already(fp16, "it is off")
     if bf16 and wants_fp16 and bf16.word != "true":
-        report.note(bf16, "no bearing", "fp16 is on")
+        report.ignore(bf16, "fp16 is on")
     elif bf16:
         report.carry(bf16, bf16="true" if bf16.word in ("auto", "full") else bf16.value)
     else:
@@ -189,28 +182,27 @@ def _precision(report: ConversionReport, keys: Section) -> None:
 
 
 def _sharding(report: ConversionReport, keys: Section) -> None:
-    """The profile is FSDP2's, which computes the same, and has QLoRA and 8-bit moments."""
+    """Converts to FSDP2, which computes the same as FSDP1, and has QLoRA and 8-bit moments."""
     if (key := keys.take("fsdp")) and not key.is_on:
-        report.note(key, "no bearing", "sharding changes no number")
+        report.ignore(key, "sharding changes no number")
     elif key:
         read_fsdp_string(report.settings, key.value, key.item.origin)
         report.settings.entries.pop(AUTO_WRAP, None)
         report.note(key, "carried over", key.word)
-    if key := keys.take("fsdp_version"):
-        report.note(key, "no bearing", "the profile is FSDP2's")
+    keys.ignore("fsdp_version", "the profile is FSDP2's")
     for section in keys.inside(keys.take(FSDP)):
         for name in section.names():
             short = canonical(name).removeprefix("fsdp_")
             if f"fsdp_{short}" not in KEYS_BY_ANY_NAME or not (key := section.take(name)):
                 continue
             if short in _FOR_FSDP1.split():
-                report.note(key, "no bearing", "the profile is FSDP2's, with its own way")
+                report.ignore(key, "the profile is FSDP2's, with its own way")
             else:
                 report.carry(key, **{f"fsdp_{short}": key.value})
         section.judge_the_rest()
     for key in keys.take_all("gradient_checkpointing activation_checkpointing"):
         if RECOMPUTES in report.settings.entries and not key.is_on:
-            report.note(key, "no bearing", f"{RECOMPUTES} is given")
+            report.ignore(key, f"{RECOMPUTES} is given")
         else:
             report.settings.entries.pop(RECOMPUTES, None)  # either of their two turns it on
             report.carry(key, **{RECOMPUTES: key.is_on})

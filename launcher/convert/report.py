@@ -9,7 +9,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from launcher.config.document import Item
 from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.recipe import RECIPE_BY_ANY_NAME
+from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE_BY_ANY_NAME
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Origin, Source, error, spelled, warning
 
@@ -18,14 +18,14 @@ Verdict = Literal["carried over", "so already", "no bearing", "refused"]
 
 @dataclass(frozen=True)
 class Key:
-    """One that has a value. A key inside a section is named `section.key`."""
+    """A key of the foreign config that has a value. Inside a section it is `section.key`."""
 
     name: str
     item: Item
 
     @property
     def own_name(self) -> str:
-        """Without its section's."""
+        """Returns the name without that of its section."""
         return self.name.rpartition(".")[2]
 
     @property
@@ -59,6 +59,8 @@ class ReportLine:
 
 @dataclass
 class ConversionReport:
+    """The verdict on each key so far, and the settings and recipe that they make."""
+
     top: Origin
     lines: list[ReportLine] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
@@ -67,10 +69,11 @@ class ConversionReport:
     recipe: Layer = field(default_factory=lambda: Layer(Source.RECIPE, RECIPE_BY_ANY_NAME))
 
     def carry(self, key: Key, remark: str = "", /, **ours: Any) -> None:
+        """Sets our options `ours` on behalf of `key`."""
         for name, value in ours.items():
             self._layer_of(name).read(name, value, key.item.origin)
-        said = ", ".join(f"{name}: {spelled(value)[:60]}" for name, value in ours.items())
-        self.note(key, "carried over", "; ".join(filter(None, [said, remark])))
+        values = ", ".join(f"{name}: {spelled(value)[:60]}" for name, value in ours.items())
+        self.note(key, "carried over", f"{values}; {remark}" if remark else values)
 
     def carry_as_a_file(self, key: Key, option: str, text: str) -> None:
         self.files[option] = text, key.item.origin
@@ -80,7 +83,7 @@ class ConversionReport:
         return option in self.files or option in self._layer_of(option).entries
 
     def assume(self, remark: str, **ours: Any) -> None:
-        """Their defaults, where the file is silent and ours are others."""
+        """Sets our options to the other tool's defaults, where the file does not give them."""
         for name, value in ours.items():
             if name not in (layer := self._layer_of(name)).entries:
                 layer.read(name, value, Origin(Source.RECIPE, f"{remark} ({self.top.name})"))
@@ -90,19 +93,27 @@ class ConversionReport:
     def note(self, key: Key, verdict: Verdict, detail: str) -> None:
         self.lines.append(ReportLine(key.name, key.item.origin.line, verdict, detail))
 
+    def already(self, key: Key, reason: str) -> None:
+        """Records that `key` asks for what we do by default."""
+        self.note(key, "so already", reason)
+
+    def ignore(self, key: Key, reason: str) -> None:
+        """Records that `key` does not change what is learned."""
+        self.note(key, "no bearing", reason)
+
     def refuse(self, key: Key, hint: str) -> None:
         self.note(key, "refused", hint)
-        is_plain = isinstance(key.value, str)
-        message = f"{key.name}{f': {key.value[:60]}' if is_plain else ''} cannot be carried over"
+        subject = f"{key.name}: {key.value[:60]}" if isinstance(key.value, str) else key.name
+        message = f"{subject} cannot be carried over"
         self.diagnostics.append(error("not-convertible", message, key.item.origin, hint=hint))
 
     def differs(self, message: str, key: Key | None = None, hint: str | None = None) -> None:
-        """For a difference that is small, and that the user should know of."""
+        """Warns of a small difference that the user should know of."""
         places = [key.item.origin] if key else []
         self.diagnostics.append(warning("converted-differs", message, *places, hint=hint))
 
     def judge(self, key: Key) -> None:
-        """By the name alone."""
+        """Gives `key` the verdict that the table of foreign names has for it."""
         name = key.own_name
         if (known := FOREIGN.get(name)) is None:
             names = [*FOREIGN, *RECIPE_BY_ANY_NAME]
@@ -111,9 +122,9 @@ class ConversionReport:
         elif known.kind == "renamed":
             self.carry(key, **{known.text: key.value})
         elif known.kind == "idle":
-            self.note(key, "no bearing", known.text)
+            self.ignore(key, known.text)
         elif key.word in known.harmless:
-            self.note(key, "so already", known.text if known.kind == "always" else "it is off")
+            self.already(key, known.text if known.kind == "always" else "it is off")
         else:
             self.refuse(key, known.hint("--"))
 
@@ -122,16 +133,16 @@ class ConversionReport:
 
 
 class Section:
-    """Keys that are yet to be judged. `take` hands each out once."""
+    """The keys of one mapping that have no verdict yet. `take` hands each out once."""
 
     def __init__(self, report: ConversionReport, items: Mapping[str, Item], path: str = "") -> None:
-        self._ledger, self._keys = report, dict[str, Key]()
+        self._report, self._keys = report, dict[str, Key]()
         for name, item in items.items():
             key = Key(path + canonical(name), item)
             if item.value is None and key.name in ("max_length", "max_seq_length"):
                 report.refuse(key, "null means rows of any length; give the longest to allow")
             elif item.value in (None, "", [], {}):
-                report.note(key, "no bearing", "it has no value")
+                report.ignore(key, "it has no value")
             elif self._keys.setdefault(canonical(name), key) is not key:
                 report.refuse(key, "it is given twice, in two spellings")
 
@@ -144,20 +155,29 @@ class Section:
     def names(self) -> list[str]:
         return list(self._keys)
 
+    def carry(self, names: str) -> None:
+        """Carries over those of `names` that are given. Each is also a name of our option."""
+        for key in self.take_all(names):
+            self._report.carry(key, **{OPTIONS_BY_ANY_NAME[key.name].name: key.value})
+
+    def ignore(self, names: str, reason: str) -> None:
+        for key in self.take_all(names):
+            self._report.ignore(key, reason)
+
     def inside(self, key: Key | None) -> list["Section"]:
-        """Its keys as a section, or as one for each member of its list."""
+        """Returns the mapping under `key` as a section, or a section for each item of its list."""
         if key is None:
             return []
-        is_list = isinstance(key.item.value, list)
-        members = key.item.value if is_list else [key.item.value]
-        if not all(isinstance(each, dict) for each in members):
-            self._ledger.refuse(key, "it takes indented `key: value` lines")
-            return []
-        return [
-            Section(self._ledger, each, f"{key.name}{f'[{index}]' * is_list}.")
-            for index, each in enumerate(members)
-        ]
+        value = key.item.value
+        if isinstance(value, dict):
+            return [Section(self._report, value, f"{key.name}.")]
+        if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+            return [
+                Section(self._report, item, f"{key.name}[{i}].") for i, item in enumerate(value)
+            ]
+        self._report.refuse(key, "it takes indented `key: value` lines")
+        return []
 
     def judge_the_rest(self) -> None:
         while self._keys:
-            self._ledger.judge(self._keys.pop(next(iter(self._keys))))
+            self._report.judge(self._keys.pop(next(iter(self._keys))))

@@ -2,15 +2,7 @@
 
 from typing import Any
 
-from launcher.convert.common import (
-    assume_pefts_targets,
-    carry_the_same,
-    check_schedule,
-    convert_common,
-    convert_lora,
-    convert_source,
-    convert_spacing,
-)
+from launcher.convert import common
 from launcher.convert.report import ConversionReport, Key, Section
 
 _THE_SAME = """model_name_or_path per_device_train_batch_size num_train_epochs
@@ -20,12 +12,12 @@ _OUR_COLUMNS = {"messages", "text", "prompt", "completion", "tools", "chat_templ
 
 
 def convert_trl(report: ConversionReport, keys: Section) -> None:
-    convert_common(report, keys)
-    carry_the_same(report, keys, _THE_SAME)
+    common.convert_trainer_keys(report, keys)
+    keys.carry(_THE_SAME)
     if (key := keys.take("model_revision")) and key.value != "main":
         report.carry(key, model_revision=key.value)
     elif key:
-        report.note(key, "so already", "main is taken unasked")
+        report.already(key, "main is taken unasked")
     report.assume("TRL's default", batch_size=8, learning_rate=2e-5, max_length=1024)
     report.assume("TRL's default", fsdp_activation_checkpointing=True)
     if not report.recipe.get("max_steps"):
@@ -37,9 +29,8 @@ def convert_trl(report: ConversionReport, keys: Section) -> None:
         report.assume("and on no prompt that has a completion", completion_only_loss=True)
     if key := keys.take("chat_template"):
         report.carry_as_a_file(key, "chat_template", str(key.value))
-    for key in keys.take_all("dtype torch_dtype"):
-        report.note(key, "no bearing", "trained weights keep an fp32 copy; see --param_dtype")
-    check_schedule(report, keys)
+    keys.ignore("dtype torch_dtype", "trained weights keep an fp32 copy; see --param_dtype")
+    common.check_schedule(report, keys)
     _adapter(report, keys)
     _saving(report, keys)
     _data(report, keys, evaluates=_evaluation(report, keys))
@@ -49,53 +40,49 @@ def _adapter(report: ConversionReport, keys: Section) -> None:
     switch = keys.take("use_peft")
     if switch:
         report.note(switch, "carried over", "lora_rank" if switch.is_on else "no adapter")
-    convert_lora(report, keys, is_on=(is_on := bool(switch and switch.is_on)))
+    common.convert_lora(report, keys, is_on=(is_on := bool(switch and switch.is_on)))
     if not is_on:
         return
     report.assume("TRL's default", lora_rank=16, lora_alpha=32, lora_dropout=0.05)
-    assume_pefts_targets(report)
+    common.assume_peft_targets(report)
     if report.recipe.get("lora_target_modules") == ("all-linear",):
         del report.recipe.entries["lora_target_modules"]
 
 
 def _saving(report: ConversionReport, keys: Section) -> None:
-    strategy, steps = keys.take("save_strategy"), keys.take("save_steps")
+    strategy = keys.take("save_strategy")
     if strategy and not strategy.is_on:
         report.carry(strategy, save_minutes=0, save_at_end=False)
-        if steps:
-            report.note(steps, "no bearing", "nothing is saved")
+        keys.ignore("save_steps", "nothing is saved")
     else:
-        _spacing(report, strategy, steps, "save_steps")
-    if key := keys.take("logging_strategy"):
-        report.note(key, "no bearing", "metrics.jsonl has every step")
+        _spacing(report, keys, strategy, "save_steps")
+    keys.ignore("logging_strategy", "metrics.jsonl has every step")
 
 
 def _evaluation(report: ConversionReport, keys: Section) -> bool:
+    """Converts the evaluation strategy, and returns whether the run evaluates."""
     strategy = keys.take("eval_strategy") or keys.take("evaluation_strategy")
-    if key := keys.take("do_eval"):
-        report.note(key, "no bearing", "eval_strategy decides")
+    keys.ignore("do_eval", "eval_strategy decides")
     if strategy and strategy.is_on:
-        _spacing(report, strategy, keys.take("eval_steps"), "eval_steps")
+        _spacing(report, keys, strategy, "eval_steps")
         if strategy.word == "steps":
             report.assume("that of logging", eval_steps=report.recipe.get("logging_steps") or 10)
         return True
     for key in filter(None, [strategy, keys.take("eval_steps")]):
-        report.note(key, "so already", "there is no evaluation")
+        report.already(key, "there is no evaluation")
     return False
 
 
-def _spacing(report: ConversionReport, strategy: Key | None, steps: Key | None, ours: str) -> None:
+def _spacing(report: ConversionReport, keys: Section, strategy: Key | None, steps: str) -> None:
+    """Converts a strategy with its key `steps`, which is eval_steps or save_steps."""
     if strategy and strategy.word == "epoch":
-        convert_spacing(report, strategy, ours, per_epoch=1)
-        if steps:
-            report.note(steps, "no bearing", "the strategy is epoch")
-        return
-    if strategy and strategy.word != "steps":
+        common.convert_spacing(report, strategy, steps, per_epoch=1)
+        keys.ignore(steps, "the strategy is epoch")
+    elif strategy and strategy.word != "steps":
         report.refuse(strategy, "it takes no, steps or epoch")
     elif strategy:
-        report.note(strategy, "so already", f"{ours} counts steps")
-    if steps:
-        report.carry(steps, **{ours: steps.value})
+        report.already(strategy, f"{steps} counts steps")
+    keys.carry(steps)
 
 
 def _data(report: ConversionReport, keys: Section, *, evaluates: bool) -> None:
@@ -103,34 +90,32 @@ def _data(report: ConversionReport, keys: Section, *, evaluates: bool) -> None:
     own = "dataset_config dataset_config_name dataset_train_split dataset_test_split"
     if not (mixture or listed) and (name := keys.take("dataset_name")):
         report.carry(name, data=name.value)
-        if not evaluates and (key := keys.take("dataset_test_split")):
-            report.note(key, "no bearing", "there is no evaluation")
-        carry_the_same(report, keys, own)
+        if not evaluates:
+            keys.ignore("dataset_test_split", "there is no evaluation")
+        keys.carry(own)
         if evaluates:
             report.assume("TRL's default", dataset_test_split="test")
         return
-    for key in keys.take_all(f"dataset_name {own}"):
-        report.note(key, "no bearing", "the list of datasets names the data")
+    keys.ignore(f"dataset_name {own}", "the list of datasets names the data")
     for section in keys.inside(mixture) or [keys]:
         if listed := listed or section.take("datasets"):
             report.carry(listed, data=[_source(report, each) for each in section.inside(listed)])
         if key := section.take("test_split_size"):
             report.carry(key, **{"eval_rows" if key.word.isdigit() else "eval_fraction": key.value})
         if section is not keys:
-            if key := section.take("seed"):
-                report.note(key, "no bearing", "it only draws which rows are held out or left out")
+            section.ignore("seed", "it only draws which rows are held out or left out")
             section.judge_the_rest()
 
 
 def _source(report: ConversionReport, keys: Section) -> dict[str, Any]:
-    source = convert_source(report, keys, id="path", config="config")
+    source = common.convert_source(report, keys, id="path", config="config")
     if columns := keys.take("columns"):
         if (names_kept := set(columns.word.split(","))) == {"text"}:
             report.carry(columns, text_column="text")
         elif names_kept == {"prompt", "completion"}:
             report.carry(columns, prompt_column="prompt", completion_column="completion")
         elif names_kept <= _OUR_COLUMNS:
-            report.note(columns, "so already", "a row's shape tells which columns are read")
+            report.already(columns, "a row's shape tells which columns are read")
         else:
             report.refuse(columns, "supervised data has none of these; for DPO, `launcher run`")
     if weight := keys.take("weight"):
@@ -140,10 +125,10 @@ def _source(report: ConversionReport, keys: Section) -> dict[str, Any]:
 
 
 def _share(report: ConversionReport, key: Key, source: dict[str, Any]) -> None:
-    """Theirs is the part of a dataset that is kept. Our weight is a share of the mixture."""
+    """Converts their weight, the part of a dataset that is kept. Ours is a share of the mix."""
     percent = round(100 * key.number, 6)
     if percent == 100:
-        report.note(key, "so already", "each row comes once an epoch")
+        report.already(key, "each row comes once an epoch")
     elif percent in range(1, 100) and "[" not in (split := source.get("split", "train")):
         source["split"] = f"{split}[:{percent:.0f}%]"
         report.note(key, "carried over", f"split: {source['split']}")
