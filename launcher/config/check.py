@@ -1,7 +1,7 @@
-"""Checking a profile by itself, and where plain `accelerate launch` would run it differently.
+"""Checking a profile by itself, and finding where plain `accelerate launch` would run it otherwise.
 
-This is a model of accelerate, so that `check` need not import it. `tests/config/test_stock.py` holds the
-model to the installed version.
+This is a model of accelerate, so that `check` need not import it. `tests/config/test_stock.py`
+compares the model with the installed version.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,13 @@ from typing import Any
 
 from launcher.config.document import Document, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
-from launcher.config.profile import FOREIGN_KEYS, find_profile, full_name, profile_layer
+from launcher.config.profile import (
+    FOR_YOUR_SCRIPT,
+    FOREIGN_KEYS,
+    find_profile,
+    full_name,
+    profile_layer,
+)
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import (
     FSDP,
@@ -48,7 +54,9 @@ from launcher.diagnostics import (
 
 _ONLY_HERE = "plain accelerate has no spelling for it; `launcher train` and `launcher run` apply it"
 _TOP_LEVEL = {name for name, key in KEYS.items() if key.section == TOP}
+_TOP_LEVEL |= {*SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
 _TAKES_NULL = {WRAP_POLICY, WRAP_CLASSES, WRAP_THRESHOLD, STRATEGY}
+_TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
 # The keys that accelerate reads on both versions, under exactly these names.
 _PLAIN_KEYS = (
     WRAP_POLICY,
@@ -61,10 +69,6 @@ _PLAIN_KEYS = (
 )
 
 
-_TOP_LEVEL |= {*SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
-_TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
-
-
 @dataclass(frozen=True)
 class Difference:
     key: str
@@ -72,20 +76,44 @@ class Difference:
     fix: str
 
 
-def stock_warnings(document: Document, settings: Settings) -> list[Diagnostic]:
-    found = []
-    for difference in stock_differences(document, settings):
-        key, instead = difference.key, difference.instead
-        if instead is None:
-            message = f"plain accelerate would fail on {key}"
-        else:
-            asked = spelled(getattr(settings, key))
-            message = (
-                f"plain accelerate would run {key}: {spelled(instead) or 'unset'}, not {asked}"
-            )
-        place = _place(document, settings, key)
-        found.append(warning("stock-differs", message, place, hint=difference.fix))
-    return found
+def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
+    """Returns the file's settings, or None if it is refused, and all its diagnostics."""
+    try:
+        document = read_document(find_profile(name), Source.PROFILE)
+    except LauncherError as refusal:
+        return None, list(refusal.diagnostics)
+    return check_document(document)
+
+
+def check_document(document: Document) -> tuple[Settings | None, list[Diagnostic]]:
+    for_trainer = is_trainer_config(document)
+    layer = _trainer_layer(document) if for_trainer else profile_layer(document)
+    settings = resolve_leniently(Request(base=[layer]))
+    diagnostics = list(settings.diagnostics)
+    if has_errors(diagnostics):
+        return None, diagnostics
+    if not for_trainer:
+        for difference in stock_differences(document, settings):
+            diagnostics.append(_stock_warning(difference, document, settings))
+    return settings, diagnostics
+
+
+def _trainer_layer(document: Document) -> Layer:
+    what = "an fsdp_config for transformers' Trainer, and is checked as one"
+    recognised = note("trainer-config", f"{document.top.name} is {what}", hint=FOR_YOUR_SCRIPT)
+    layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
+    read_fsdp_config(layer, document.items, document.top)
+    return layer
+
+
+def _stock_warning(difference: Difference, document: Document, settings: Settings) -> Diagnostic:
+    key = difference.key
+    if difference.instead is None:
+        message = f"plain accelerate would fail on {key}"
+    else:
+        instead, asked = spelled(difference.instead) or "unset", spelled(getattr(settings, key))
+        message = f"plain accelerate would run {key}: {instead}, not {asked}"
+    return warning("stock-differs", message, _place(document, settings, key), hint=difference.fix)
 
 
 def stock_differences(document: Document, settings: Settings) -> list[Difference]:
@@ -152,20 +180,14 @@ def _top_level(top: dict[str, Any], settings: Settings) -> Iterator[Difference]:
 def _fsdp_failures(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
     fsdp1_only = ("fsdp_forward_prefetch", "fsdp_use_orig_params", "fsdp_sync_module_states")
     unread = {RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
-    for key in (
-        "fsdp_version",
-        RESHARD,
-        "fsdp_cpu_ram_efficient_loading",
-        *fsdp1_only,
-        *_PLAIN_KEYS,
-    ):
+    both = ("fsdp_version", RESHARD, "fsdp_cpu_ram_efficient_loading")
+    for key in (*both, *fsdp1_only, *_PLAIN_KEYS):
         if key in fsdp and fsdp[key] is None and key not in _TAKES_NULL | unread:
             yield Difference(key, None, "remove the key, or give it a value")
     if settings.fsdp_auto_wrap_policy == "SIZE_BASED_WRAP":
         if not str(fsdp.get(WRAP_THRESHOLD, 1)).isdigit():
-            yield Difference(
-                WRAP_THRESHOLD, None, _write(WRAP_THRESHOLD, settings.fsdp_min_num_params)
-            )
+            fix = _write(WRAP_THRESHOLD, settings.fsdp_min_num_params)
+            yield Difference(WRAP_THRESHOLD, None, fix)
     elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(WRAP_CLASSES):
         names = settings.fsdp_transformer_layer_cls_to_wrap
         if fsdp[WRAP_CLASSES] != ",".join(names):
@@ -216,18 +238,17 @@ def _count(raw: Any) -> int:
 
 
 def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
-    fsdp1 = settings.fsdp_version == 1
     defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {WRAP_POLICY: "NO_WRAP"}
-    if fsdp1:
+    if settings.is_fsdp1:
         defaults["fsdp_state_dict_type"] = "FULL_STATE_DICT"
         defaults |= {"fsdp_backward_prefetch": "NO_PREFETCH", "fsdp_forward_prefetch": False}
+        unread: dict[str, Any] = {"fsdp_limit_all_gathers": True}
+    else:
+        unread = {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
     for key, default in defaults.items():
         if fsdp.get(key) is None and (value := getattr(settings, key)) != default:
             yield Difference(key, default, _write(key, value))
 
-    unread: dict[str, Any] = {"fsdp_limit_all_gathers": True} if fsdp1 else {}
-    if not fsdp1:
-        unread |= {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
     if settings.fsdp_reduce_dtype:
         unread["fsdp_reduce_dtype"] = settings.compute_dtype
     for key, fixed in unread.items():
@@ -238,33 +259,3 @@ def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Differen
             yield Difference(key, fixed, _ONLY_HERE)
         else:
             yield Difference(switch, SETTINGS[switch].default, _ONLY_HERE)
-
-
-def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
-    """The settings, unless the file is refused, and everything there is to say about it."""
-    try:
-        document = read_document(find_profile(name), Source.PROFILE)
-    except LauncherError as refusal:
-        return None, list(refusal.diagnostics)
-    return check_document(document)
-
-
-def check_document(document: Document) -> tuple[Settings | None, list[Diagnostic]]:
-    for_trainer = is_trainer_config(document)
-    layer = _trainer_layer(document) if for_trainer else profile_layer(document)
-    settings = resolve_leniently(Request(base=[layer]))
-    diagnostics = list(settings.diagnostics)
-    if has_errors(diagnostics):
-        return None, diagnostics
-    return settings, diagnostics + ([] if for_trainer else stock_warnings(document, settings))
-
-
-def _trainer_layer(document: Document) -> Layer:
-    recognised = note(
-        "trainer-config",
-        f"{document.top.name} is an fsdp_config for transformers' Trainer, and is checked as one",
-        hint="give it to your script as fsdp_config, and start that with `launcher run`",
-    )
-    layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
-    read_fsdp_config(layer, document.items, document.top)
-    return layer

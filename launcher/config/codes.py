@@ -1,4 +1,4 @@
-"""What each diagnostic code means. A test holds this to the codes that the source uses."""
+"""What each diagnostic code means. A test compares this list with the codes in the source."""
 
 CODES = {
     "The command line and files": {

@@ -23,7 +23,7 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 @dataclass(frozen=True)
 class Item:
-    """A key's value: text, None, a list of values, or a dict of items."""
+    """One key of a mapping. Its value is text, None, a list of values, or a dict of items."""
 
     value: Any
     origin: Origin
@@ -31,7 +31,7 @@ class Item:
     value_node: yaml.Node
 
     def plain(self, scalar: Callable[[str], Any] = str) -> Any:
-        """Without origins. Every scalar is text, until `scalar` reads it."""
+        """Returns the value without origins, with `scalar` applied to the text of each scalar."""
 
         def strip(value: Any) -> Any:
             if isinstance(value, dict):
@@ -78,10 +78,10 @@ def parse_document(text: str, name: str, source: Source) -> Document:
 
 
 def load_as_accelerate_does(document: Document) -> dict[str, Any] | None:
-    """With YAML 1.1's guesses, or None if that fails. PyYAML's constructors raise many kinds."""
+    """Returns the values with YAML 1.1's guesses, or None if PyYAML cannot load them."""
     try:
         return yaml.safe_load(document.text)
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError):
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError):  # its constructors raise these
         return None
 
 

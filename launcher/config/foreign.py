@@ -1,6 +1,6 @@
-"""What the names of Trainer, TRL and axolotl are here. Hints and `convert` both read this.
+"""The option names of Trainer, TRL and axolotl, and what each is here, for hints and `convert`.
 
-A name for just what we do is not listed: it is an alias of our option.
+A name that means exactly what one of our options does is not listed: it is that option's alias.
 """
 
 import re
@@ -19,7 +19,7 @@ _YOUR_SCRIPT = "your own script can do it under `launcher run`"
 
 @dataclass(frozen=True)
 class Foreign:
-    """`renamed` takes the same values as our option, and `similar` needs others."""
+    """What another tool's name is here. `renamed` keeps its values, and `similar` needs others."""
 
     kind: Kind
     text: str  # our option's name if it is renamed
@@ -197,7 +197,7 @@ FOREIGN: dict[str, Foreign] = {
 
 
 def hint_for(name: str, known: Iterable[str], dashes: str = "") -> str | None:
-    """For a name that is none of the `known`: by its meaning, or else by a very close spelling."""
+    """Returns a hint for a name that is not `known`, by its meaning or a very close spelling."""
     if name in FOREIGN:
         return FOREIGN[name].hint(dashes)
     nearest = did_you_mean(name, known, closeness=0.85)

@@ -6,15 +6,7 @@ from typing import Any, Self, TypeVar
 
 from launcher.config.foreign import hint_for
 from launcher.config.options import BadValue, Entry, Option, Options
-from launcher.diagnostics import (
-    DEFAULT,
-    Diagnostic,
-    Origin,
-    Source,
-    error,
-    note,
-    spelled,
-)
+from launcher.diagnostics import DEFAULT, Diagnostic, Origin, Source, error, note, spelled, warning
 
 Resolved = TypeVar("Resolved", bound=Options)
 
@@ -25,7 +17,7 @@ def canonical(name: str) -> str:
 
 @dataclass
 class Layer:
-    """What one source says. Problems are collected, so that the user sees them all at once."""
+    """The values from one source. Problems are collected, so that the user sees all at once."""
 
     source: Source
     known: Mapping[str, Option] = field(repr=False)
@@ -34,11 +26,11 @@ class Layer:
 
     @classmethod
     def of(
-        cls, source: Source, known: Mapping[str, Option], said: Iterable[tuple[str, Any, str]]
+        cls, source: Source, known: Mapping[str, Option], values: Iterable[tuple[str, Any, str]]
     ) -> Self:
-        """From triples of a key, its raw value and where it was said."""
+        """Returns a layer from triples of a key, its raw value and where it was given."""
         layer = cls(source, known)
-        for name, raw, where in said:
+        for name, raw, where in values:
             layer.read(name, raw, Origin(source, where))
         return layer
 
@@ -49,6 +41,7 @@ class Layer:
         return self.entries[key].value if key in self.entries else None
 
     def read(self, name: str, raw: Any, origin: Origin) -> None:
+        """Parses `raw` as the option `name`, and sets it or records why it is refused."""
         option = self.known.get(canonical(name))
         if option is None:
             hint = hint_for(canonical(name), (each.name for each in self.known.values()))
@@ -59,22 +52,19 @@ class Layer:
             try:
                 self.say(option.name, option.parse(raw), origin)
             except BadValue as bad:
-                shown = (
-                    "a section"
-                    if isinstance(raw, Mapping) and not option.parser
-                    else spelled(raw)[:80]
-                )
+                is_section = isinstance(raw, Mapping) and not option.parser
+                shown = "a section" if is_section else spelled(raw)[:80]
                 message = f"{name} cannot be {shown}: {bad}"
                 self.refuse("bad-value", message, origin, hint=bad.hint or option.help)
 
     def say(self, key: str, value: Any, origin: Origin) -> None:
-        """Set `key`, unless this layer has already said otherwise."""
+        """Sets `key`. If this layer already has another value for it, that is a conflict."""
         first = self.entries.setdefault(key, Entry(value, origin))
         if first.value != value:
             self.conflict(key, first, Entry(value, origin))
 
     def imply(self, key: str, value: Any, origin: Origin) -> None:
-        """Set `key`, unless this layer has it."""
+        """Sets `key`, unless this layer has it."""
         self.entries.setdefault(key, Entry(value, origin))
 
     def conflict(self, subject: str, first: Entry, second: Entry) -> None:
@@ -90,9 +80,12 @@ class Layer:
     def refuse(self, code: str, message: str, *places: Origin, hint: str | None = None) -> None:
         self.diagnostics.append(error(code, message, *places, hint=hint))
 
+    def warn(self, code: str, message: str, *places: Origin, hint: str | None = None) -> None:
+        self.diagnostics.append(warning(code, message, *places, hint=hint))
+
 
 class Merge:
-    """Layers laid over one another, while the rules complete and check them."""
+    """A stack of layers that the rules complete and check, before `freeze` ends it."""
 
     def __init__(self, options: Mapping[str, Option], layers: Iterable[Layer]) -> None:
         self.layers = list(layers)
@@ -113,44 +106,47 @@ class Merge:
         return self.origin(key).source is not Source.DEFAULT
 
     def level(self, key: str) -> int:
-        """The index of the last layer that says `key`; -1 if none does."""
+        """Returns the index of the last layer that has `key`, or -1 if none does."""
         return max((i for i, layer in enumerate(self.layers) if key in layer.entries), default=-1)
 
     def as_of(self, level: int, key: str) -> Any:
-        """The value that `key` had before any layer after `level`."""
-        said = [layer.get(key) for layer in self.layers[: level + 1] if key in layer.entries]
-        return said[-1] if said else self.defaults[key]
+        """Returns the value that `key` had before any layer after `level`."""
+        values = [layer.get(key) for layer in self.layers[: level + 1] if key in layer.entries]
+        return values[-1] if values else self.defaults[key]
 
     def force(self, key: str, value: Any, origin: Origin) -> None:
-        """Set a value that follows from others. What was said stays in the history."""
+        """Sets a value that follows from others. The given one stays in the history."""
         if self[key] != value:
             self._history[key].append(Entry(value, origin))
 
     def restate(self, key: str, value: Any) -> None:
-        """Give a word such as `auto` its meaning."""
+        """Replaces a word such as `auto` by the value that it stands for."""
         origin = self.origin(key)
         self._history[key][-1:] = [Entry(value, origin, said_as=self[key])]
 
-    def set_aside(self, key: str, value: Any, *, cause: str, hint: str | None = None) -> None:
-        """Replace what an earlier layer said, because a later one changed `cause`."""
+    def set_aside(self, key: str, value: Any, *, cause: str) -> None:
+        """Replaces an earlier layer's value, because a later layer changed `cause`."""
         message = (
             f"{key}: {spelled(self[key])} becomes {spelled(value)}, because {cause} is now "
             f"{spelled(self[cause])} ({self.origin(cause).where})"
         )
-        self.report(note("set-aside", message, self.origin(key), hint=hint))
+        self.note("set-aside", message, key)
         self.force(key, value, self.origin(cause))
 
     def withdraw(self, key: str, *, cause: str) -> None:
-        """As `set_aside`, for a value that is then left open."""
+        """Returns `key` to its default, as if never given, because a later layer set `cause`."""
         message = f"{key}: {spelled(self[key])} gives way to {cause} ({self.origin(cause).where})"
-        self.report(note("set-aside", message, self.origin(key)))
+        self.note("set-aside", message, key)
         self._history[key].append(Entry(self.defaults[key], DEFAULT))
 
-    def report(self, diagnostic: Diagnostic) -> None:
-        self.diagnostics.append(diagnostic)
+    def warn(self, code: str, message: str, key: str, hint: str | None = None) -> None:
+        self.diagnostics.append(warning(code, message, self.origin(key), hint=hint))
+
+    def note(self, code: str, message: str, key: str, hint: str | None = None) -> None:
+        self.diagnostics.append(note(code, message, self.origin(key), hint=hint))
 
     def refuse(self, code: str, message: str, *keys: str, hint: str | None = None) -> None:
-        self.report(error(code, message, *map(self.origin, keys), hint=hint))
+        self.diagnostics.append(error(code, message, *map(self.origin, keys), hint=hint))
 
     def freeze(self, into: type[Resolved]) -> Resolved:
         history = {

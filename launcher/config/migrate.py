@@ -49,6 +49,46 @@ _FSDP1_ONLY = {
 _SHORTHANDS = ("fsdp", "fsdp_mixed_precision", "fp16")
 
 
+def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
+    """Returns the profile's text for FSDP2, and diagnostics for what did not carry over."""
+    layer = profile_layer(document)
+    settings = resolve(Request(base=[layer]))
+    if not settings.use_fsdp:
+        return document.text, [note("no-fsdp", "this profile does not use FSDP: nothing changes")]
+
+    count_is_open = layer.get("num_processes") in (None, "auto")
+    values = {key: getattr(settings, key) for key in layer.entries if key in SETTINGS}
+    if count_is_open:  # the resolved sizes are those of a made-up count
+        values |= {key: layer.get(key) for key in (REPLICATE_SIZE, SHARD_SIZE) if key in values}
+    values["num_processes"] = layer.get("num_processes") or "auto"
+    if "gpu_ids" in values:
+        values["gpu_ids"] = spelled(settings.gpu_ids) or "all"
+    values |= _implied(settings) | _for_fsdp2(settings)
+    values |= _strategy(settings, count_is_open=count_is_open)
+
+    editor = Editor(document)
+    _use_current_names(editor, strategy_key=RESHARD if values[STRATEGY] is None else STRATEGY)
+    for key, value in values.items():
+        section = KEYS_BY_ANY_NAME[key].section or TOP
+        if value is None:
+            editor.remove(section, key)
+        else:
+            editor.set(section, key, spelled(value) if isinstance(value, str | tuple) else value)
+
+    text = editor.result()
+    _, remaining = check_document(parse_document(text, document.top.name, Source.PROFILE))
+    if has_errors(remaining):
+        causes = "; ".join(found.message for found in remaining if found.severity == "error")
+        message = f"the migrated file would be refused: {causes}"
+        raise LauncherError.of("cannot-migrate", message, document.top, hint="mend that first")
+    differs = [
+        warning(found.code, found.message, hint=found.hint)  # its lines are not in the old file
+        for found in remaining
+        if found.code == "stock-differs"
+    ]
+    return text, [*_report_changes(settings, values, text), *differs]
+
+
 class Editor:
     """Edits text in YAML's block style. `section` is a top-level key, or "" for the top level."""
 
@@ -152,45 +192,6 @@ def _flattened(document: Document) -> str:
     return comments + yaml.safe_dump(unshared, sort_keys=False)
 
 
-def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
-    """The new text, and what did not carry over."""
-    layer = profile_layer(document)
-    settings = resolve(Request(base=[layer]))
-    if not settings.use_fsdp:
-        return document.text, [note("no-fsdp", "this profile does not use FSDP: nothing changes")]
-
-    count_is_open = layer.get("num_processes") in (None, "auto")
-    values = {key: getattr(settings, key) for key in layer.entries if key in SETTINGS}
-    if count_is_open:  # the resolved sizes are those of a made-up count
-        values |= {key: layer.get(key) for key in (REPLICATE_SIZE, SHARD_SIZE) if key in values}
-    values |= {"num_processes": layer.get("num_processes") or "auto"}
-    values |= {"gpu_ids": spelled(settings.gpu_ids) or "all"} if "gpu_ids" in values else {}
-    values |= _implied(settings) | _for_fsdp2(settings)
-    values |= _strategy(settings, count_is_open=count_is_open)
-
-    editor = Editor(document)
-    _use_current_names(editor, strategy_key=RESHARD if values[STRATEGY] is None else STRATEGY)
-    for key, value in values.items():
-        section = KEYS_BY_ANY_NAME[key].section or TOP
-        if value is None:
-            editor.remove(section, key)
-        else:
-            editor.set(section, key, spelled(value) if isinstance(value, str | tuple) else value)
-
-    text = editor.result()
-    _, remaining = check_document(parse_document(text, document.top.name, Source.PROFILE))
-    if has_errors(remaining):
-        causes = "; ".join(found.message for found in remaining if found.severity == "error")
-        message = f"the migrated file would be refused: {causes}"
-        raise LauncherError.of("cannot-migrate", message, document.top, hint="mend that first")
-    differs = [
-        warning(found.code, found.message, hint=found.hint)  # its lines are not in the old file
-        for found in remaining
-        if found.code == "stock-differs"
-    ]
-    return text, [*_losses(settings, values, text), *differs]
-
-
 def _use_current_names(editor: Editor, strategy_key: str) -> None:
     for name in editor.items(TOP):
         if name != canonical(name):
@@ -213,7 +214,7 @@ def _use_current_names(editor: Editor, strategy_key: str) -> None:
 
 
 def _implied(settings: Settings) -> dict[str, Any]:
-    """Values that we infer, and plain accelerate must be told."""
+    """Returns the values that we infer, and that plain accelerate must be told."""
     keys = (WRAP_POLICY, "fsdp_offload_params", "mixed_precision")
     values = {key: getattr(settings, key) for key in keys if settings.given(key)}
     if settings.dynamo_backend != "no":
@@ -225,7 +226,7 @@ def _implied(settings: Settings) -> dict[str, Any]:
 
 
 def _for_fsdp2(settings: Settings) -> dict[str, Any]:
-    """The defaults that differ between the versions are spelled out."""
+    """Returns the values for FSDP2, with the defaults that differ from FSDP1's spelled out."""
     values: dict[str, Any] = {"fsdp_version": 2, **dict.fromkeys(_FSDP1_ONLY)}
     if settings.fsdp_sync_module_states or settings.fsdp_cpu_ram_efficient_loading:
         values["fsdp_sync_module_states"] = None
@@ -248,12 +249,8 @@ def _strategy(settings: Settings, *, count_is_open: bool) -> dict[str, Any]:
     values = {STRATEGY: strategy if strategy.is_hybrid else None, RESHARD: strategy.reshards}
     is_known = not count_is_open or settings.given(REPLICATE_SIZE)
     if strategy.is_hybrid and is_known and mesh.replicas > 1 and mesh.shards > 1:
-        values |= {
-            STRATEGY: None,
-            GROUP_SIZE: None,
-            REPLICATE_SIZE: mesh.replicas,
-            SHARD_SIZE: settings.parallelism_config_dp_shard_size,
-        }
+        values |= {STRATEGY: None, GROUP_SIZE: None, REPLICATE_SIZE: mesh.replicas}
+        values[SHARD_SIZE] = settings.parallelism_config_dp_shard_size
     return values
 
 
@@ -265,11 +262,11 @@ def _needs_fsdp(settings: Settings) -> bool:
     )
 
 
-def _losses(settings: Settings, values: dict[str, Any], text: str) -> Iterator[Diagnostic]:
+def _report_changes(settings: Settings, values: dict[str, Any], text: str) -> Iterator[Diagnostic]:
     for key, reason in _FSDP1_ONLY.items():
         if settings.given(key):
-            say = note if getattr(settings, key) else warning
-            yield say("dropped", f"{key} is dropped: {reason}", settings.origin(key))
+            severity = note if getattr(settings, key) else warning
+            yield severity("dropped", f"{key} is dropped: {reason}", settings.origin(key))
     key = "fsdp_sync_module_states"
     if settings.given(key) and values.get(key) is None:
         message = f"{key} is dropped: plain accelerate does not read it on FSDP2"

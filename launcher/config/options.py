@@ -45,7 +45,7 @@ class Option:
     parser: Callable[[Any], Any] | None = None  # for a value with a structure of its own
     verbatim: bool = False  # a list whose items would mean something else if split or trimmed
     remote: bool = True  # whether a request over HTTP may set it
-    # Each default below is the safe side, so an option that forgets to speak loses nothing.
+    # Each default below is the safe one, so a declaration that leaves it out does no harm.
     means: Literal["input", "input or Hub name", "output", "checkpoint", "words"] = "input"
     per_start: bool = False  # a resumed run does not inherit it
     per_machine: bool = False  # the machines of one job may differ in it
@@ -57,7 +57,7 @@ class Option:
 
     @cached_property
     def kind(self) -> Any:
-        """The annotation without its constraints and its None."""
+        """Returns the annotation without its constraints and its None."""
         return _bare(self.annotation)
 
     @cached_property
@@ -72,12 +72,12 @@ class Option:
 
     @property
     def is_path(self) -> bool:
-        """Free text is taken for a path, unless it is declared to be words."""
+        """Whether the value is a path. Free text is, unless it is declared to be words."""
         kind = _bare(get_args(self.kind)[0]) if self.is_list else self.kind
         return kind is str and self.means != "words"
 
     def parse(self, raw: object) -> Any:
-        """The value that `raw` means, from YAML, a flag, a variable, JSON or Python."""
+        """Returns the value that `raw` means, from YAML, a flag, a variable, JSON or Python."""
         if self.parser:
             return self.parser(raw)
         if isinstance(raw, PurePath):
@@ -106,9 +106,8 @@ class Option:
         try:
             return self.adapter.validate_python(raw)
         except ValidationError as invalid:
-            raise BadValue(
-                "it takes true or false" if self.kind is bool else reason_of(invalid)
-            ) from None
+            reason = "it takes true or false" if self.kind is bool else reason_of(invalid)
+            raise BadValue(reason) from None
 
     def _items(self, text: str, raw: object) -> tuple[str, ...]:
         items = tuple(filter(None, (part.strip() for part in text.split(","))))
@@ -147,7 +146,7 @@ def _number(text: str, *, whole: bool) -> float:
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
-    """A field of an `Options` class. `details` are fields of `Option`."""
+    """Returns a field for an `Options` class. `details` are fields of `Option`."""
     return field(default=default, metadata={"help": help, **details})
 
 
@@ -184,14 +183,14 @@ class Options:
         return self.origin(key).source is not Source.DEFAULT
 
     def overrode(self, key: str) -> list[Entry]:
-        """The other values that were said for `key`, the latest first."""
+        """Returns the other values that were given for `key`, the latest first."""
         *earlier, winner = self.history[key]
         return [entry for entry in reversed(earlier) if entry.value != winner.value]
 
     def amended(self, key: str, value: Any, origin: Origin) -> Self:
-        """With a value that was worked out after the merge."""
-        said = (each for each in self.history[key] if each.origin.source is not Source.DEFAULT)
-        history = {**self.history, key: (*said, Entry(value, origin))}
+        """Returns a copy with a value that was worked out after the merge."""
+        given = (each for each in self.history[key] if each.origin.source is not Source.DEFAULT)
+        history = {**self.history, key: (*given, Entry(value, origin))}
         return replace(self, history=history, **{key: value})
 
     def values(self) -> dict[str, Any]:
@@ -207,7 +206,7 @@ class Options:
 
 @cache
 def declared(options: Any) -> dict[str, Option]:
-    """The options of a dataclass, by name."""
+    """Returns the options of a dataclass, by name."""
     return {
         declaration.name: Option(
             declaration.name, declaration.type, declaration.default, **declaration.metadata
@@ -222,7 +221,7 @@ def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
-    """One word for each value, so that none can be taken for a flag or an operand."""
+    """Returns one word for each value, so that none can be taken for a flag or an operand."""
     flags = []
     for key, value in values.items():
         if key in REPEATED_FLAGS and isinstance(value, list | tuple):
@@ -234,8 +233,10 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 
 def bytes_in(text: str) -> int:
     binary = re.sub(r"([KMGT])(I?B?)$", r"\1iB", text.strip().upper())
+    if binary[-1:].isdigit():
+        binary += "GiB"
     try:
-        count = TypeAdapter(ByteSize).validate_python(binary + "GiB" * binary[-1:].isdigit())
+        count = TypeAdapter(ByteSize).validate_python(binary)
     except ValidationError:
         count = ByteSize(0)
     if count <= 0:
@@ -244,6 +245,6 @@ def bytes_in(text: str) -> int:
 
 
 def parse_size(raw: object) -> str:
-    """It stays as it was typed, which is how users know it in a record."""
+    """Checks an amount of memory, and returns it as typed, so that users know it in a record."""
     bytes_in(text := spelled(raw).strip())
     return text

@@ -30,9 +30,10 @@ from launcher.config.settings import (
     Settings,
 )
 from launcher.config.spellings import is_trainer_config, read_fsdp_string
-from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled, warning
+from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled
 
 AUTO = "auto"
+FOR_YOUR_SCRIPT = "give it to your script as fsdp_config, and start that with `launcher run`"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the profiles inside the package; a checkout keeps them beside it.
 SHIPPED = next(
@@ -80,7 +81,6 @@ _NEVER_APPLIED = (
     "ACCELERATE_USE_MEGATRON_LM",
 )
 
-
 _exported: dict[str, str] = {}
 _displaced: dict[str, str] = {}
 
@@ -118,12 +118,8 @@ def read_profile(name: str | Path) -> Layer:
 
 def profile_layer(document: Document) -> Layer:
     if is_trainer_config(document):
-        raise LauncherError.of(
-            "trainer-config",
-            f"{document.top.name} is an fsdp_config for transformers' Trainer, not a profile",
-            document.top,
-            hint="give it to your script as fsdp_config, and start that with `launcher run`",
-        )
+        message = f"{document.top.name} is an fsdp_config for transformers' Trainer, not a profile"
+        raise LauncherError.of("trainer-config", message, document.top, hint=FOR_YOUR_SCRIPT)
     layer = Layer(Source.PROFILE, KEYS_BY_ANY_NAME, diagnostics=list(document.diagnostics))
     for name, item in document.items.items():
         section = canonical(name)
@@ -142,7 +138,7 @@ def profile_layer(document: Document) -> Layer:
 
 
 def full_name(section: str, name: str) -> str:
-    """Inside a section, a key may go without the section's prefix."""
+    """Returns a key's name with its section's prefix, which a file may leave out."""
     key, prefix = canonical(name), SECTION_PREFIXES.get(section, "")
     return key if key.startswith(prefix.rstrip("_")) else prefix + key
 
@@ -159,7 +155,7 @@ def _read_key(layer: Layer, section: str, name: str, item: Item) -> None:
         if key != option.name:
             message = f"{name} is read as {option.name}"
             hint = f"rename it to {option.name}"
-            layer.diagnostics.append(warning("legacy-key", message, item.origin, hint=hint))
+            layer.warn("legacy-key", message, item.origin, hint=hint)
     elif elsewhere := option or KEYS_BY_ANY_NAME.get(canonical(name)):
         _refuse_misplaced(layer, name, elsewhere, item.origin)
     elif not _only_holds_an_anchor(item):
@@ -169,7 +165,7 @@ def _read_key(layer: Layer, section: str, name: str, item: Item) -> None:
 
 
 def _only_holds_an_anchor(item: Item) -> bool:
-    """As in `common: &common ...`. Its keys are read where it is merged."""
+    """Whether the item is as in `common: &common ...`, whose keys are read where it is merged."""
     uses = item.value_node.start_mark.buffer or ""
     anchor = item.origin.text.partition("&")[2].split()[:1]
     return bool(anchor) and isinstance(item.value, dict) and f"*{anchor[0]}" in uses
@@ -190,12 +186,14 @@ def _read_foreign_key(layer: Layer, key: str, item: Item) -> None:
     text = spelled(value).lower().replace("false", "no")
     if not value or text == FOREIGN_KEYS[key].replace("false", "no") or value == {"ipex": "false"}:
         return
-    said = key if isinstance(value, dict) else f"{key}: {spelled(value)}"
+    subject = key if isinstance(value, dict) else f"{key}: {spelled(value)}"
     if key in _UNSUPPORTED:
-        layer.refuse("unsupported", f"{said} is not supported", item.origin, hint=_UNSUPPORTED[key])
+        layer.refuse(
+            "unsupported", f"{subject} is not supported", item.origin, hint=_UNSUPPORTED[key]
+        )
     else:
-        message = f"{said} has no effect: only another back end reads it"
-        layer.diagnostics.append(warning("no-effect", message, item.origin, hint="remove it"))
+        message = f"{subject} has no effect: only another back end reads it"
+        layer.warn("no-effect", message, item.origin, hint="remove it")
 
 
 def _variable(option: Option) -> str | None:
@@ -219,7 +217,7 @@ def take_variables() -> dict[str, str]:
 
 
 def export(variables: Mapping[str, str]) -> None:
-    """Replace accelerate's variables in this process, remembering what the user had set."""
+    """Replaces accelerate's variables in this process, and remembers what the user had set."""
     _displaced.update(users_variables())
     take_variables()
     os.environ.update(variables)
@@ -227,7 +225,7 @@ def export(variables: Mapping[str, str]) -> None:
 
 
 def users_variables() -> dict[str, str]:
-    """The variables without our own exports, which must not leak into the next resolution."""
+    """Returns the variables without our exports, which must not leak into the next resolution."""
     current = {name: value for name, value in os.environ.items() if steers_accelerate(name)}
     return _displaced | dict(current.items() - _exported.items())
 
@@ -243,29 +241,27 @@ def read_environment(environ: Mapping[str, str], *, beside_profile: bool) -> Lay
         elif option:
             message = f"{name}={value} is set aside, because there is a profile"
             hint = f"unset it, or pass --{option.name}"
-            layer.diagnostics.append(warning("set-aside", message, origin, hint=hint))
+            layer.warn("set-aside", message, origin, hint=hint)
         elif name != "ACCELERATE_USE_PARALLELISM_CONFIG":  # the sizes speak for themselves
             message = f"{name}={value} is set aside: it is not one of the settings"
             nearest = did_you_mean(name, VARIABLES) if name.startswith(_OUR_PREFIXES) else None
-            layer.diagnostics.append(
-                warning("set-aside", message, origin, hint=nearest or "unset it")
-            )
+            layer.warn("set-aside", message, origin, hint=nearest or "unset it")
     return layer
 
 
 def profile_text(settings: Settings, comment: str) -> str:
-    """What has no place in a profile, such as `device`, is left out."""
-    said = {
+    """Returns the settings as a profile, without those that have no place there, like `device`."""
+    values = {
         key: value
         for key, value in settings.values().items()
-        if key in _ALWAYS or (settings.given(key) and not _goes_without_saying(settings, key))
+        if key in _ALWAYS or (settings.given(key) and not _is_default(settings, key))
     }
     for key in (STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE):
-        said.pop(key, None)
+        values.pop(key, None)
     if settings.history["num_processes"][-1].said_as and not _has_a_mesh(settings):
-        said["num_processes"] = "auto"
+        values["num_processes"] = "auto"
     profile: dict[str, Any] = {}
-    for key, value in (said | _sharding(settings)).items():
+    for key, value in (values | _sharding(settings)).items():
         section = KEYS[key].section
         if section is not None and (settings.use_fsdp or section != FSDP):
             (profile.setdefault(section, {}) if section else profile)[key] = value
@@ -277,8 +273,8 @@ def yaml_text(content: Mapping[str, Any], comment: str) -> str:
     return lines + yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False)
 
 
-def _goes_without_saying(settings: Settings, key: str) -> bool:
-    """FSDP1 has defaults of its own."""
+def _is_default(settings: Settings, key: str) -> bool:
+    """Whether a profile may leave `key` out. FSDP1 has defaults of its own, so its keys stay."""
     is_usual = getattr(settings, key) == SETTINGS[key].default
     return is_usual and not (settings.is_fsdp1 and KEYS[key].section == FSDP)
 
@@ -289,7 +285,7 @@ def _has_a_mesh(settings: Settings) -> bool:
 
 
 def _sharding(settings: Settings) -> dict[str, Any]:
-    """In the spelling that plain accelerate obeys for each version."""
+    """Returns the strategy and the mesh as plain accelerate needs them for this FSDP version."""
     if not settings.use_fsdp:
         return {}
     strategy = settings.fsdp_sharding_strategy

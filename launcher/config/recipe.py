@@ -25,7 +25,6 @@ from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import did_you_mean
 
 Weight = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
-
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 SOURCE_LISTS = ("data", "eval_data")  # the options that take one source or several
 Task = Literal["train", "pretrain"]
@@ -45,7 +44,7 @@ class SourceSpec(BaseModel):
 
 
 def parse_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
-    """A lone path stays text."""
+    """Returns a dict for each source, or the text of a lone path."""
     if raw == [""]:
         raise BadValue("it is empty", "is a shell variable unset?")
     entries = tuple(map(_source, raw if isinstance(raw, list | tuple) else [raw]))
@@ -62,7 +61,7 @@ def parse_sources_as_json(raw: Any) -> str | tuple[dict[str, Any], ...]:
 
 
 def parse_eval_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
-    """As `parse_sources`. A flag gives a source that is more than a path as a JSON object."""
+    """Returns what `parse_sources` does. In a flag, a source may be a JSON object."""
     listed = raw if isinstance(raw, list | tuple) else [raw]
     if "" in listed:
         raise BadValue("it is empty", "is a shell variable unset?")
@@ -75,35 +74,34 @@ def parse_eval_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
 
 
 def _source(raw: Any) -> dict[str, Any]:
-    said = {canonical(k): v for k, v in raw.items()} if isinstance(raw, Mapping) else {"path": raw}
+    given = {canonical(k): v for k, v in raw.items()} if isinstance(raw, Mapping) else {"path": raw}
     keys = SourceSpec.model_fields
-    if unknown := next((key for key in said if key not in keys), None):
+    if unknown := next((key for key in given if key not in keys), None):
         hint = did_you_mean(unknown, keys) or f"a source has {', '.join(keys)}"
         raise BadValue(f"{unknown} is not a key of a source", hint)
-    if isinstance(said.get("path"), str | PurePath):
-        if "\0" in str(said["path"]):
+    if isinstance(given.get("path"), str | PurePath):
+        if "\0" in str(given["path"]):
             raise BadValue("it holds a NUL character")
-        said["path"] = os.path.expanduser(said["path"])
+        given["path"] = os.path.expanduser(given["path"])
     try:
-        return SourceSpec(**said).model_dump(exclude_none=True)
+        return SourceSpec(**given).model_dump(exclude_none=True)
     except ValidationError as invalid:
-        raise BadValue(
-            f"a source's {invalid.errors()[0]['loc'][0]}: {reason_of(invalid)}"
-        ) from None
+        key = invalid.errors()[0]["loc"][0]
+        raise BadValue(f"a source's {key}: {reason_of(invalid)}") from None
 
 
 def parse_arguments(raw: Any) -> dict[str, Any] | None:
     try:
-        said = json.loads(raw) if isinstance(raw, str) else raw
+        arguments = json.loads(raw) if isinstance(raw, str) else raw
     except (ValueError, RecursionError):
-        said = None
-    if not isinstance(said, Mapping):
+        arguments = None
+    if not isinstance(arguments, Mapping):
         raise BadValue("it takes a JSON object", """such as '{"enable_thinking": false}'""")
-    return dict(said) or None
+    return dict(arguments) or None
 
 
 def typed_scalar(text: str) -> Any:
-    """A template tells false from "false", so a recipe's scalars need their types."""
+    """Returns a recipe's scalar with its type, since a template tells false from "false"."""
     try:
         return json.loads(text.lower()) if text.lower() in ("true", "false") else int(text)
     except ValueError:
@@ -111,7 +109,7 @@ def typed_scalar(text: str) -> Any:
 
 
 def source_entries(data: str | Sequence[dict[str, Any]] | None) -> Sequence[dict[str, Any]]:
-    """What `parse_sources` gives, with a lone path as the list of one that it stands for."""
+    """Returns the result of `parse_sources` as a list, also where it is a lone path."""
     return [{"path": data}] if isinstance(data, str) else data or ()
 
 
@@ -126,7 +124,7 @@ Spacing = Annotated[NonNegativeFloat, AfterValidator(_whole_from_one)]  # steps,
 
 @dataclass(frozen=True, kw_only=True)
 class TokenOptions(Options):
-    """How rows become tokens. That code is given nothing else, and all of this keys its cache."""
+    """How rows become tokens. Tokenizing sees no other option, and these key its cache."""
 
     text_column: str | None = option(
         None, "The column of plain text.", aliases=("dataset_text_field",), means="words"
@@ -166,7 +164,7 @@ class TokenOptions(Options):
 
     @property
     def spares_prompts(self) -> bool:
-        """Of rows that have a prompt and a completion."""
+        """Whether the prompt carries no loss, in rows that have a prompt and a completion."""
         own = self.completion_only_loss
         return self.assistant_only_loss if own is None else own
 
@@ -218,7 +216,7 @@ class DataOptions(TokenOptions):
         return [SourceSpec(**entry) for entry in source_entries(self.eval_data)]
 
     def weights(self) -> list[float]:
-        """One for each source, or none."""
+        """Returns one weight for each source, or an empty list."""
         return list(self.data_weights) or [each.weight for each in self.sources() if each.weight]
 
 
@@ -435,7 +433,7 @@ class Recipe(DataOptions):
     )
 
     def inputs(self) -> list[tuple[str, str]]:
-        """The files and folders that the run may read, each with its option."""
+        """Returns the files and folders that the run may read, each with its option."""
         paths = [
             (key, getattr(self, key))
             for key, each in self.declarations.items()
@@ -450,7 +448,7 @@ class Recipe(DataOptions):
 
 @dataclass(frozen=True)
 class RecipeShorthands:
-    """Other ways to say a training option. Each layer's are folded before the merge."""
+    """Other ways to give a training option. They are folded in their layer, before the merge."""
 
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(
         None, "warmup_steps as a share of the run, from 0 to 1."

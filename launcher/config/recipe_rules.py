@@ -17,24 +17,12 @@ from launcher.config.settings import (
     TENSOR_SIZE,
     Settings,
 )
-from launcher.diagnostics import (
-    DEFAULT,
-    Diagnostic,
-    LauncherError,
-    Origin,
-    Source,
-    error,
-    note,
-    spelled,
-    warning,
-)
+from launcher.diagnostics import DEFAULT, Diagnostic, LauncherError, Origin, Source, error, spelled
 from launcher.terminal import counted
 
-GLOBAL_BATCH, MICRO_BATCH, GRAD_ACCUM = (
-    "global_batch_size",
-    "batch_size",
-    "gradient_accumulation_steps",
-)
+GLOBAL_BATCH = "global_batch_size"
+MICRO_BATCH = "batch_size"
+GRAD_ACCUM = "gradient_accumulation_steps"
 _FOLLOWS = Origin(Source.DEFAULT, f"follows from {GLOBAL_BATCH}")
 
 # What saves memory and changes the numbers, and so is the user's to choose.
@@ -53,86 +41,6 @@ _OWNERS = {
 }
 
 
-def keep_the_latest_two(merge: Merge) -> None:
-    """Of three that are given, the one from the earliest layer gives way."""
-    earliest, *_, latest = sorted((GRAD_ACCUM, MICRO_BATCH, GLOBAL_BATCH), key=merge.level)
-    if 0 <= merge.level(earliest) < merge.level(latest):
-        merge.withdraw(earliest, cause=latest)
-
-
-def global_batch(recipe: Recipe, data_ranks: int) -> int:
-    per_rank = recipe.batch_size * recipe.gradient_accumulation_steps
-    return recipe.global_batch_size or data_ranks * per_rank
-
-
-def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
-    """With the rows of a pass, and the passes, that its global batch takes on these ranks.
-
-    They need not divide it: the rows of a step are spread as evenly as they go.
-    """
-    if (rows := recipe.global_batch_size) is None:
-        return recipe
-    own = math.ceil(rows / data_ranks)
-    if recipe.given(GRAD_ACCUM) and not recipe.given(MICRO_BATCH):
-        micro = math.ceil(own / recipe.gradient_accumulation_steps)
-    else:
-        micro = min(recipe.batch_size, own)
-    found = {MICRO_BATCH: micro, GRAD_ACCUM: math.ceil(own / micro)}
-    said = [key for key in found if recipe.given(key) and not is_from_before(recipe, key)]
-    is_other = len(said) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in said) != rows
-    if is_other or any(found[key] != getattr(recipe, key) for key in said):
-        theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in said)
-        raise LauncherError.of(
-            "conflict",
-            f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')} cannot work with {theirs}",
-            *map(recipe.origin, (GLOBAL_BATCH, *said)),
-            hint=f"leave out {said[-1]}, which then follows",
-        )
-    for key, value in found.items():
-        if value != getattr(recipe, key):
-            recipe = recipe.amended(key, value, _FOLLOWS)
-    return recipe
-
-
-def is_from_before(recipe: Recipe, key: str) -> bool:
-    """What an earlier start was told, even if it is repeated, may have been for other ranks."""
-    value = getattr(recipe, key)
-    return any(each.origin.saved and each.value == value for each in recipe.history[key])
-
-
-def check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnostic]:
-    def clash(*keys: str, hint: str) -> Diagnostic:
-        owners = {key: recipe if key in RECIPE else settings for key in keys}
-        said = (f"{key}: {spelled(getattr(owner, key))}" for key, owner in owners.items())
-        origins = (owner.origin(key) for key, owner in owners.items())
-        return error("cannot-work", " cannot work with ".join(said), *origins, hint=hint)
-
-    for key in ("load_in_4bit", "optim", "param_dtype"):
-        if getattr(recipe, key) != RECIPE[key].default and not settings.is_fsdp2:
-            cause = "fsdp_version" if settings.use_fsdp else "use_fsdp"
-            yield clash(key, cause, hint="it needs FSDP2: pass --fsdp_version 2")
-    if recipe.load_in_4bit and settings.parallelism_config_tp_size > 1:
-        yield clash("load_in_4bit", TENSOR_SIZE, hint="shard, or split rows with context ranks")
-    if settings.mixed_precision == "fp16" and settings.parallelism_config_tp_size > 1:
-        yield clash(
-            "mixed_precision", TENSOR_SIZE, hint="its ranks would scale the loss apart; use bf16"
-        )
-    if recipe.param_dtype == "bf16" and settings.mixed_precision != "bf16":
-        yield clash("param_dtype", "mixed_precision", hint="pass --mixed_precision bf16")
-    if recipe.param_dtype == "bf16" and recipe.optim == "muon":
-        yield clash("param_dtype", "optim", hint="Muon cannot round stochastically")
-    if settings.parallelism_config_cp_size > 1:
-        hint = "rows are split inside the tuned path's attention"
-        if not recipe.tuned:
-            yield clash(CONTEXT_SIZE, "tuned", hint=hint)
-        if recipe.attn_implementation not in (None, "sdpa"):
-            yield clash(CONTEXT_SIZE, "attn_implementation", hint=hint)
-        if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:
-            yield clash(CONTEXT_SIZE, "dynamo_use_fullgraph", hint="the exchange breaks the graph")
-        if settings.given(CONTEXT_EXCHANGE) and getattr(settings, CONTEXT_EXCHANGE) != "alltoall":
-            yield clash(CONTEXT_SIZE, CONTEXT_EXCHANGE, hint="the built-in trainer uses alltoall")
-
-
 def read_recipe(path: Path) -> Layer:
     document = read_document(path, Source.RECIPE)
     layer = Layer(Source.RECIPE, RECIPE_BY_ANY_NAME, diagnostics=list(document.diagnostics))
@@ -148,7 +56,7 @@ def read_recipe(path: Path) -> Layer:
 
 
 def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
-    """The result's diagnostics may hold errors."""
+    """Returns the recipe that the layers make. Its diagnostics may hold errors."""
     merge = Merge(RECIPE, map(_fold, layers))
     if task == "pretrain" or merge["lora_rank"]:
         merge.defaults["learning_rate"] = 6e-4 if task == "pretrain" else 2e-4
@@ -166,7 +74,7 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     if merge["resume_from_checkpoint"]:
         merge.force("resume", True, merge.origin("resume_from_checkpoint"))
         merge.defaults["output_dir"] = str(run_of(merge["resume_from_checkpoint"]))
-    keep_the_latest_two(merge)
+    _check_batch_sizes(merge)
     _check_weights(merge)
     for holding_out in ("eval_fraction", "eval_rows"):
         _check_rivals(merge, "eval_data", holding_out)
@@ -179,6 +87,73 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     _check_idle(merge)
     recipe = merge.freeze(Recipe)
     return replace(recipe, diagnostics=(*recipe.diagnostics, *check_no_urls(recipe)))
+
+
+def global_batch(recipe: Recipe, data_ranks: int) -> int:
+    per_rank = recipe.batch_size * recipe.gradient_accumulation_steps
+    return recipe.global_batch_size or data_ranks * per_rank
+
+
+def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
+    """Returns the recipe with the micro-batch size and accumulation for its global batch.
+
+    The ranks need not divide it: the rows of a step are spread as evenly as they go.
+    """
+    if (rows := recipe.global_batch_size) is None:
+        return recipe
+    own = math.ceil(rows / data_ranks)
+    if recipe.given(GRAD_ACCUM) and not recipe.given(MICRO_BATCH):
+        micro = math.ceil(own / recipe.gradient_accumulation_steps)
+    else:
+        micro = min(recipe.batch_size, own)
+    found = {MICRO_BATCH: micro, GRAD_ACCUM: math.ceil(own / micro)}
+    given = [key for key in found if recipe.given(key) and not is_from_before(recipe, key)]
+    is_other = len(given) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in given) != rows
+    if is_other or any(found[key] != getattr(recipe, key) for key in given):
+        theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in given)
+        raise LauncherError.of(
+            "conflict",
+            f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')} cannot work with {theirs}",
+            *map(recipe.origin, (GLOBAL_BATCH, *given)),
+            hint=f"leave out {given[-1]}, which then follows",
+        )
+    for key, value in found.items():
+        if value != getattr(recipe, key):
+            recipe = recipe.amended(key, value, _FOLLOWS)
+    return recipe
+
+
+def is_from_before(recipe: Recipe, key: str) -> bool:
+    """Whether an earlier start had this value. Repeated or not, it may be for other ranks."""
+    value = getattr(recipe, key)
+    return any(each.origin.saved and each.value == value for each in recipe.history[key])
+
+
+def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
+    """Returns an error for each of `needs` that is missing, and was not refused already."""
+    hints = {"model": "pass --model", "data": "pass it as the first argument"}
+    return [
+        error("missing-key", f"no {key} is given", hint=hint)
+        for key, hint in hints.items()
+        if key in needs
+        and not (
+            getattr(recipe, key)
+            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
+        )
+    ]
+
+
+def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
+    """Returns an error for each thing that the built-in trainer cannot do under `settings`."""
+    found = list(_check_combinations(settings, recipe))
+    if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
+        wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
+        flat, hint = settings.origin("fsdp_use_orig_params"), "pass --fsdp_use_orig_params true"
+        for key, wish in wishes.items():
+            message = f"fsdp_use_orig_params: false makes parameters flat, so {key} cannot {wish}"
+            if getattr(recipe, key):
+                found.append(error("cannot-work", message, flat, recipe.origin(key), hint=hint))
+    return found
 
 
 def check_no_urls(recipe: Recipe) -> Iterator[Diagnostic]:
@@ -197,8 +172,40 @@ def as_a_folder_name(name: str) -> str:
 
 
 def run_of(checkpoint: str | Path) -> Path:
-    """The folder of the run that wrote it."""
+    """Returns the folder of the run that wrote the checkpoint."""
     return Path(checkpoint).absolute().parent.parent
+
+
+def _check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnostic]:
+    def clash(*keys: str, hint: str) -> Diagnostic:
+        owners = {key: recipe if key in RECIPE else settings for key in keys}
+        values = (f"{key}: {spelled(getattr(owner, key))}" for key, owner in owners.items())
+        origins = (owner.origin(key) for key, owner in owners.items())
+        return error("cannot-work", " cannot work with ".join(values), *origins, hint=hint)
+
+    for key in ("load_in_4bit", "optim", "param_dtype"):
+        if getattr(recipe, key) != RECIPE[key].default and not settings.is_fsdp2:
+            cause = "fsdp_version" if settings.use_fsdp else "use_fsdp"
+            yield clash(key, cause, hint="it needs FSDP2: pass --fsdp_version 2")
+    if recipe.load_in_4bit and settings.parallelism_config_tp_size > 1:
+        yield clash("load_in_4bit", TENSOR_SIZE, hint="shard, or split rows with context ranks")
+    if settings.mixed_precision == "fp16" and settings.parallelism_config_tp_size > 1:
+        hint = "its ranks would scale the loss apart; use bf16"
+        yield clash("mixed_precision", TENSOR_SIZE, hint=hint)
+    if recipe.param_dtype == "bf16" and settings.mixed_precision != "bf16":
+        yield clash("param_dtype", "mixed_precision", hint="pass --mixed_precision bf16")
+    if recipe.param_dtype == "bf16" and recipe.optim == "muon":
+        yield clash("param_dtype", "optim", hint="Muon cannot round stochastically")
+    if settings.parallelism_config_cp_size > 1:
+        hint = "rows are split inside the tuned path's attention"
+        if not recipe.tuned:
+            yield clash(CONTEXT_SIZE, "tuned", hint=hint)
+        if recipe.attn_implementation not in (None, "sdpa"):
+            yield clash(CONTEXT_SIZE, "attn_implementation", hint=hint)
+        if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:
+            yield clash(CONTEXT_SIZE, "dynamo_use_fullgraph", hint="the exchange breaks the graph")
+        if settings.given(CONTEXT_EXCHANGE) and getattr(settings, CONTEXT_EXCHANGE) != "alltoall":
+            yield clash(CONTEXT_SIZE, CONTEXT_EXCHANGE, hint="the built-in trainer uses alltoall")
 
 
 def _fold(layer: Layer) -> Layer:
@@ -217,15 +224,21 @@ def _fold(layer: Layer) -> Layer:
     return layer
 
 
+def _check_batch_sizes(merge: Merge) -> None:
+    """Withdraws the earliest of the three batch options if all are given, since two suffice."""
+    earliest, *_, latest = sorted((GRAD_ACCUM, MICRO_BATCH, GLOBAL_BATCH), key=merge.level)
+    if 0 <= merge.level(earliest) < merge.level(latest):
+        merge.withdraw(earliest, cause=latest)
+
+
 def _check_weights(merge: Merge) -> None:
     sources = merge["data"] if isinstance(merge["data"], tuple) else [{}]
     weighted, weights = sum("weight" in each for each in sources), merge["data_weights"]
     if weights and weighted and merge.level("data") > merge.level("data_weights"):
         merge.set_aside("data_weights", (), cause="data")
     elif weights and weighted and merge.level("data") == merge.level("data_weights"):
-        merge.refuse(
-            "conflict", "data_weights and a source's weight exclude each other", "data_weights"
-        )
+        message = "data_weights and a source's weight exclude each other"
+        merge.refuse("conflict", message, "data_weights")
     elif weights and len(weights) != len(sources):
         message = f"data_weights has {len(weights)} for {counted(len(sources), 'source')}"
         merge.refuse("bad-value", message, "data_weights", hint="give one for each source")
@@ -250,11 +263,11 @@ def _check_floor(merge: Merge) -> None:
     for key in _FLOORS:
         if merge[key] and merge["lr_scheduler_type"].startswith("constant"):
             message = f"{key} has no effect under a constant schedule"
-            merge.report(warning("no-effect", message, merge.origin(key)))
+            merge.warn("no-effect", message, key)
 
 
 def _check_dependents(merge: Merge) -> None:
-    """An option whose owner is off is set aside if a later layer turned it off, else refused."""
+    """Sets aside an option whose owner a later layer turned off, and else refuses it."""
     levels = {key: merge.level(key) for key in RECIPE}
     for key, owners in _OWNERS.items():
         if not merge[key] or any(merge[owner] for owner in owners):
@@ -272,51 +285,17 @@ def _check_idle(merge: Merge) -> None:
     """Names the options that change nothing beside the others, and do no harm."""
     if merge["project"] and not merge["report_to"]:
         message = "project has no effect without report_to"
-        merge.report(warning("no-effect", message, merge.origin("project")))
+        merge.warn("no-effect", message, "project")
     if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
         message = "epochs has no effect beside max_steps"
-        merge.report(warning("no-effect", message, merge.origin("epochs")))
+        merge.warn("no-effect", message, "epochs")
     elif merge["max_steps"] and merge.given("epochs"):
-        message = (
-            f"epochs: {merge['epochs']:g} gives way to max_steps "
-            f"({merge.origin('max_steps').where})"
-        )
-        merge.report(note("set-aside", message, merge.origin("epochs")))
+        where = merge.origin("max_steps").where
+        message = f"epochs: {merge['epochs']:g} gives way to max_steps ({where})"
+        merge.note("set-aside", message, "epochs")
     if merge["lr_scheduler_type"] == "constant":
         if merge.given("warmup_steps") and merge["warmup_steps"]:
             message = "warmup_steps has no effect under the constant schedule"
             hint = "use constant_with_warmup"
-            merge.report(warning("no-effect", message, merge.origin("warmup_steps"), hint=hint))
+            merge.warn("no-effect", message, "warmup_steps", hint=hint)
         merge.force("warmup_steps", 0.0, DEFAULT)
-
-
-def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
-    hints = {"model": "pass --model", "data": "pass it as the first argument"}
-    return [
-        error("missing-key", f"no {key} is given", hint=hint)
-        for key, hint in hints.items()
-        if key in needs
-        and not (
-            getattr(recipe, key)
-            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
-        )
-    ]
-
-
-def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
-    """What the built-in trainer cannot do under these settings."""
-    found = list(check_combinations(settings, recipe))
-    if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
-        wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
-        found += [
-            error(
-                "cannot-work",
-                f"fsdp_use_orig_params: false makes parameters flat, so {key} cannot {wish}",
-                settings.origin("fsdp_use_orig_params"),
-                recipe.origin(key),
-                hint="pass --fsdp_use_orig_params true",
-            )
-            for key, wish in wishes.items()
-            if getattr(recipe, key)
-        ]
-    return found

@@ -12,14 +12,14 @@ from launcher.diagnostics import spelled
 
 
 def value_schema(option: Option) -> dict[str, Any]:
-    """The option's own type, its other spellings, or null."""
+    """Returns a JSON Schema that admits the option's own type, its other spellings, or null."""
     own = {"enum": list(option.choices)} if option.choices else option.adapter.json_schema()
     words = {"true": True, "false": False}
     others = [
         int(word) if word.lstrip("-").isdigit() else words.get(word, word)
         for word in option.spellings
     ]
-    forms = [own, *([{"enum": others}] if others else []), {"type": "null"}]
+    forms = [own, {"enum": others}, {"type": "null"}] if others else [own, {"type": "null"}]
     if option.is_list or option.parser:
         forms.append({"type": "string"})
     return {"description": option.help, "anyOf": forms}

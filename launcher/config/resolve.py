@@ -27,7 +27,7 @@ from launcher.config.settings import (
 )
 from launcher.config.spellings import AUTO_WRAP, fold_all
 from launcher.config.topology import arrange_ranks
-from launcher.diagnostics import LauncherError, Origin, Source, has_errors, note, spelled, warning
+from launcher.diagnostics import LauncherError, Origin, Source, has_errors, spelled
 
 _CHECKPOINT_OFFLOAD = "fsdp_activation_checkpointing_offload"
 _RAM_EFFICIENT, _SYNC = "fsdp_cpu_ram_efficient_loading", "fsdp_sync_module_states"
@@ -35,7 +35,135 @@ _RAM_EFFICIENT, _SYNC = "fsdp_cpu_ram_efficient_loading", "fsdp_sync_module_stat
 _ONLY_WITH_FSDP = [k for k in SETTINGS if k.startswith("fsdp_") and k != "fsdp_state_dict_type"]
 
 
-def apply_rules(merge: Merge) -> None:
+@dataclass(frozen=True)
+class Request:
+    """Everything that was asked for, unmerged, so that a script can still add its layer."""
+
+    base: Sequence[Layer] = ()  # the environment, and a profile or a saved run
+    script: Sequence[Layer] = ()
+    typed: Sequence[Layer] = ()
+    running: Layer = field(default_factory=lambda: Layer(Source.ENVIRONMENT, KEYS_BY_ANY_NAME))
+    gpus: int | None = None  # on this machine; None judges the settings for any machine
+    is_planned: bool = False  # only estimated, and not to be run
+
+    @property
+    def is_auto(self) -> bool:
+        return any(layer.source is Source.AUTO for layer in self.base)
+
+    def with_script(self, *layers: Layer) -> "Request":
+        return replace(self, script=(*self.script, *layers))
+
+
+def resolve(request: Request) -> Settings:
+    settings = resolve_leniently(request)
+    if has_errors(settings.diagnostics):
+        raise LauncherError(*settings.diagnostics)
+    return settings
+
+
+def resolve_leniently(request: Request) -> Settings:
+    """Returns settings whose diagnostics may hold errors. Those are only good for showing."""
+    # Running ranks lie under the typed flags only to let a flag that agrees keep its origin.
+    layers = [*request.base, *request.script, request.running, *request.typed]
+    merge = Merge(SETTINGS, fold_all(layers))
+    _hold_to_running_ranks(merge, request.running)
+    if request.running.get("num_processes"):
+        _warn_of_launcher_keys(merge)
+    if not (request.is_auto or request.is_planned):
+        _warn_of_idle_budgets(merge)
+    _complete_defaults(merge)
+    arrange_ranks(merge, request.gpus)
+    _apply_rules(merge)
+    return merge.freeze(Settings)
+
+
+def because(reason: str) -> Origin:
+    return Origin(Source.AUTO, f"auto: {reason}")
+
+
+def auto_layer() -> Layer:
+    """Returns the layer of `--profile auto` before it has chosen anything."""
+    start = read_profile(shipped_profiles()["full_shard"]).entries
+    entries = {key: Entry(each.value, because("as in full_shard")) for key, each in start.items()}
+    del entries["num_processes"]  # it is the default
+    return Layer(Source.AUTO, KEYS_BY_ANY_NAME, entries)
+
+
+def with_choices(request: Request, chosen: Mapping[str, Entry]) -> Request:
+    layer = request.base[0].copy()
+    if STRATEGY in chosen:
+        layer.entries.pop(RESHARD, None)
+    layer.entries |= chosen
+    if RECOMPUTES in chosen:  # also where the user has turned FSDP off
+        layer.entries[GRADIENT_CHECKPOINTING] = chosen[RECOMPUTES]
+    return replace(request, base=[layer, *request.base[1:]])
+
+
+def is_the_users(options: Options, key: str) -> bool:
+    return options.origin(key).source not in (Source.DEFAULT, Source.AUTO)
+
+
+def pinned_settings_hint(settings: Settings, recipe: Recipe) -> str:
+    """Returns the start of a hint for when nothing fits, or "" if the user has pinned nothing."""
+    engine = "fsdp_version" if settings.use_fsdp else "use_fsdp"
+    searched = (engine, STRATEGY, RECOMPUTES, RECOMPUTED_SHARE, OFFLOAD, *MODEL_PARALLEL_SIZES)
+    pinned = [key for key in searched if is_the_users(settings, key)]
+    if recipe.batch_size > 1:
+        pinned += [key for key in (MICRO_BATCH, GRAD_ACCUM) if is_the_users(recipe, key)]
+    return f"auto kept your {', '.join(pinned)}, which may be the cause; else " if pinned else ""
+
+
+def _hold_to_running_ranks(merge: Merge, running: Layer) -> None:
+    for key, fact in running.entries.items():
+        if merge[key] == "auto" or (key == "main_process_port" and merge[key] == 0):
+            merge.force(key, fact.value, fact.origin)
+        elif merge[key] != fact.value:
+            merge.refuse(
+                "ranks-disagree",
+                f"{merge.origin(key).where} asks for {key}: {spelled(merge[key])}, but the "
+                f"running ranks have {fact.value} ({fact.origin.where})",
+                key,
+                hint="leave the flag out, or change how the ranks are started",
+            )
+
+
+def _warn_of_launcher_keys(merge: Merge) -> None:
+    """Warns of keys for the process that starts the ranks, where that was not ours."""
+    keys = [key for key in ("grace_period", "join_timeout") if merge.given(key)]
+    if merge["rdzv_backend"] != "static" and merge.origin("rdzv_backend").source is Source.PROFILE:
+        keys.append("rdzv_backend")
+    for key in keys:
+        message = f"{key} has no effect: another launcher has started the ranks"
+        hint = "give that launcher its own flag, or start the job with `launcher`"
+        merge.warn("no-effect", message, key, hint=hint)
+
+
+def _warn_of_idle_budgets(merge: Merge) -> None:
+    for key in ("gpu_memory", "host_memory"):
+        if merge[key]:
+            message = f"{key} has no effect: a fixed profile runs as it is, and nothing caps it"
+            hint = "pass --profile auto, or ask `launcher plan` whether this one fits"
+            merge.warn("no-effect", message, key, hint=hint)
+
+
+def _complete_defaults(merge: Merge) -> None:
+    """Sets the defaults that depend on other values."""
+    if any(layer.source is Source.PROFILE for layer in merge.layers):
+        merge.defaults |= {"fsdp_version": 1, WRAP_POLICY: "NO_WRAP"}
+    if merge["fsdp_version"] == 1:
+        merge.defaults |= {
+            "fsdp_state_dict_type": "FULL_STATE_DICT",
+            "fsdp_backward_prefetch": "NO_PREFETCH",
+            "fsdp_backward_prefetch_depth": 0,
+        }
+    if merge[WRAP_POLICY] == "NO_WRAP" and merge.level(AUTO_WRAP) > merge.level(WRAP_POLICY):
+        origin = merge.layers[merge.level(AUTO_WRAP)].entries[AUTO_WRAP].origin
+        merge.force(WRAP_POLICY, "TRANSFORMER_BASED_WRAP", origin)
+    if not merge["use_fsdp"]:
+        merge.force(STRATEGY, Strategy.NO_SHARD, merge.origin("use_fsdp"))
+
+
+def _apply_rules(merge: Merge) -> None:
     _check_machines(merge)
     _check_compilation(merge)
     for key in MODEL_PARALLEL_SIZES:
@@ -50,15 +178,18 @@ def apply_rules(merge: Merge) -> None:
     else:
         _check_fsdp2(merge)
     _check_wrapping(merge)
-    if merge[_CHECKPOINT_OFFLOAD] and not merge[RECOMPUTES]:
-        hint = f"set {RECOMPUTES}: true"
-        _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause=RECOMPUTES, hint=hint)
-    if merge[RECOMPUTED_SHARE] < 1 and not merge[RECOMPUTES]:
-        hint = f"set {RECOMPUTES}: true"
-        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause=RECOMPUTES, hint=hint)
+    if not merge[RECOMPUTES]:
+        _forbid_checkpointing_options(merge, cause=RECOMPUTES, hint=f"set {RECOMPUTES}: true")
+
+
+def _forbid_checkpointing_options(merge: Merge, *, cause: str, hint: str) -> None:
+    for key in (_CHECKPOINT_OFFLOAD, RECOMPUTED_SHARE):
+        if merge[key] != merge.defaults[key]:
+            _cannot(merge, key, merge.defaults[key], cause=cause, hint=hint)
 
 
 def _cannot(merge: Merge, key: str, instead: Any, *, cause: str, hint: str) -> None:
+    """Refuses `key`, or replaces it by `instead` if a later layer changed `cause`."""
     level = merge.level(key)
     if merge.level(cause) > level and merge.as_of(level, cause) != merge[cause]:
         merge.set_aside(key, instead, cause=cause)
@@ -70,9 +201,9 @@ def _cannot(merge: Merge, key: str, instead: Any, *, cause: str, hint: str) -> N
 def _no_effect(merge: Merge, key: str, *, cause: str) -> None:
     message = f"{key}: {spelled(merge[key])} has no effect with {cause}: {spelled(merge[cause])}"
     if merge.level(cause) > merge.level(key):
-        merge.report(note("set-aside", message, merge.origin(key)))
+        merge.note("set-aside", message, key)
     else:
-        merge.report(warning("no-effect", message, merge.origin(key), hint="remove it"))
+        merge.warn("no-effect", message, key, hint="remove it")
 
 
 def _check_fsdp1(merge: Merge) -> None:
@@ -80,10 +211,7 @@ def _check_fsdp1(merge: Merge) -> None:
     for key in ("fsdp_forward_prefetch_depth", "fsdp_backward_prefetch_depth"):
         if merge[key] > 1:
             _cannot(merge, key, 1, cause="fsdp_version", hint=hint)
-    if merge[_CHECKPOINT_OFFLOAD]:
-        _cannot(merge, _CHECKPOINT_OFFLOAD, False, cause="fsdp_version", hint="set fsdp_version: 2")
-    if merge[RECOMPUTED_SHARE] < 1:
-        _cannot(merge, RECOMPUTED_SHARE, 1.0, cause="fsdp_version", hint="set fsdp_version: 2")
+    _forbid_checkpointing_options(merge, cause="fsdp_version", hint="set fsdp_version: 2")
     if merge[_RAM_EFFICIENT] and not merge[_SYNC]:
         hint = f"ranks that load no weights must receive them; set {_SYNC}: true"
         if not merge.given(_RAM_EFFICIENT):
@@ -138,15 +266,15 @@ def _check_idle_fsdp_keys(merge: Merge) -> None:
                 _cannot(merge, key, None, cause="use_fsdp", hint="turn FSDP on, or leave it out")
         if earlier := [key for key in idle if key not in same_layer]:
             message = f"FSDP is off ({switch.where}), which sets aside {', '.join(earlier)}"
-            merge.report(note("set-aside", message, switch))
+            merge.note("set-aside", message, "use_fsdp")
     elif same_layer:
         message = f"fsdp_config has no effect under distributed_type: {merge['distributed_type']}"
         hint = "set distributed_type: FSDP to shard"
-        merge.report(warning("no-effect", message, switch, hint=hint))
+        merge.warn("no-effect", message, "use_fsdp", hint=hint)
 
 
 def _reset_idle_fsdp_keys(merge: Merge) -> None:
-    """Then no reader need ask whether FSDP is on before it trusts an FSDP key."""
+    """Resets the FSDP keys, so that no reader need ask whether FSDP is on to trust one."""
     merge.defaults[_RAM_EFFICIENT] = False
     for key in _only_with_fsdp(merge):
         if key not in (STRATEGY, "fsdp_version"):  # NO_SHARD is settled, and no version means off
@@ -168,139 +296,3 @@ def _check_machines(merge: Merge) -> None:
         _cannot(merge, "machine_rank", 0, cause="num_machines", hint=hint)
     if len(set(merge["gpu_ids"])) < len(merge["gpu_ids"]):
         merge.refuse("bad-value", "gpu_ids names a GPU twice", "gpu_ids", hint="name each once")
-
-
-@dataclass(frozen=True)
-class Request:
-    """Everything that was asked for, unmerged, so that a script can still add its layer."""
-
-    base: Sequence[Layer] = ()  # the environment, and a profile or a saved run
-    script: Sequence[Layer] = ()
-    typed: Sequence[Layer] = ()
-    running: Layer = field(default_factory=lambda: Layer(Source.ENVIRONMENT, KEYS_BY_ANY_NAME))
-    gpus: int | None = None  # on this machine; None judges the settings for any machine
-    is_planned: bool = False  # only estimated, and not to be run
-
-    @property
-    def is_auto(self) -> bool:
-        return any(layer.source is Source.AUTO for layer in self.base)
-
-    def with_script(self, *layers: Layer) -> "Request":
-        return replace(self, script=(*self.script, *layers))
-
-
-def resolve(request: Request) -> Settings:
-    settings = resolve_leniently(request)
-    if has_errors(settings.diagnostics):
-        raise LauncherError(*settings.diagnostics)
-    return settings
-
-
-def resolve_leniently(request: Request) -> Settings:
-    """Settings whose diagnostics may hold errors. Such settings are only good for showing."""
-    # Running ranks lie under the typed flags only to let a flag that agrees keep its origin.
-    said = [*request.base, *request.script, request.running, *request.typed]
-    merge = Merge(SETTINGS, fold_all(said))
-    _hold_to_running_ranks(merge, request.running)
-    if request.running.get("num_processes"):
-        _warn_of_launcher_keys(merge)
-    if not (request.is_auto or request.is_planned):
-        _warn_of_idle_budgets(merge)
-    _complete_defaults(merge)
-    arrange_ranks(merge, request.gpus)
-    apply_rules(merge)
-    return merge.freeze(Settings)
-
-
-def _hold_to_running_ranks(merge: Merge, running: Layer) -> None:
-    for key, fact in running.entries.items():
-        if merge[key] == "auto" or (key == "main_process_port" and merge[key] == 0):
-            merge.force(key, fact.value, fact.origin)
-        elif merge[key] != fact.value:
-            merge.refuse(
-                "ranks-disagree",
-                f"{merge.origin(key).where} asks for {key}: {spelled(merge[key])}, but the "
-                f"running ranks have {fact.value} ({fact.origin.where})",
-                key,
-                hint="leave the flag out, or change how the ranks are started",
-            )
-
-
-def _warn_of_launcher_keys(merge: Merge) -> None:
-    """These are for the process that starts the ranks, and that was not ours."""
-    keys = [key for key in ("grace_period", "join_timeout") if merge.given(key)]
-    if merge["rdzv_backend"] != "static" and merge.origin("rdzv_backend").source is Source.PROFILE:
-        keys.append("rdzv_backend")
-    for key in keys:
-        message = f"{key} has no effect: another launcher has started the ranks"
-        hint = "give that launcher its own flag, or start the job with `launcher`"
-        merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
-
-
-def _warn_of_idle_budgets(merge: Merge) -> None:
-    for key in ("gpu_memory", "host_memory"):
-        if merge[key]:
-            message = f"{key} has no effect: a fixed profile runs as it is, and nothing caps it"
-            hint = "pass --profile auto, or ask `launcher plan` whether this one fits"
-            merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
-
-
-def _complete_defaults(merge: Merge) -> None:
-    """The defaults that depend on other values."""
-    if any(layer.source is Source.PROFILE for layer in merge.layers):
-        merge.defaults |= {"fsdp_version": 1, WRAP_POLICY: "NO_WRAP"}
-    if merge["fsdp_version"] == 1:
-        merge.defaults |= {
-            "fsdp_state_dict_type": "FULL_STATE_DICT",
-            "fsdp_backward_prefetch": "NO_PREFETCH",
-            "fsdp_backward_prefetch_depth": 0,
-        }
-    if merge[WRAP_POLICY] == "NO_WRAP" and merge.level(AUTO_WRAP) > merge.level(WRAP_POLICY):
-        origin = merge.layers[merge.level(AUTO_WRAP)].entries[AUTO_WRAP].origin
-        merge.force(WRAP_POLICY, "TRANSFORMER_BASED_WRAP", origin)
-    if not merge["use_fsdp"]:
-        merge.force(STRATEGY, Strategy.NO_SHARD, merge.origin("use_fsdp"))
-
-
-def because(reason: str) -> Origin:
-    return Origin(Source.AUTO, f"auto: {reason}")
-
-
-def auto_layer() -> Layer:
-    """Before anything is chosen."""
-    start = read_profile(shipped_profiles()["full_shard"]).entries
-    entries = {key: Entry(each.value, because("as in full_shard")) for key, each in start.items()}
-    del entries["num_processes"]  # it is the default
-    return Layer(Source.AUTO, KEYS_BY_ANY_NAME, entries)
-
-
-def with_choices(request: Request, chosen: Mapping[str, Entry]) -> Request:
-    layer = request.base[0].copy()
-    if STRATEGY in chosen:
-        layer.entries.pop(RESHARD, None)
-    layer.entries |= chosen
-    if RECOMPUTES in chosen:  # also where the user has turned FSDP off
-        layer.entries[GRADIENT_CHECKPOINTING] = chosen[RECOMPUTES]
-    return replace(request, base=[layer, *request.base[1:]])
-
-
-def is_the_users(options: Options, key: str) -> bool:
-    return options.origin(key).source not in (Source.DEFAULT, Source.AUTO)
-
-
-def pinned_settings_hint(settings: Settings, recipe: Recipe) -> str:
-    """The start of a hint for when nothing fits. It may be empty."""
-    ours = (
-        "fsdp_version" if settings.use_fsdp else "use_fsdp",
-        STRATEGY,
-        RECOMPUTES,
-        RECOMPUTED_SHARE,
-        OFFLOAD,
-    )
-    tied = [key for key in (*ours, *MODEL_PARALLEL_SIZES) if is_the_users(settings, key)]
-    tied += [
-        key
-        for key in (MICRO_BATCH, GRAD_ACCUM)
-        if is_the_users(recipe, key) and recipe.batch_size > 1
-    ]
-    return f"auto kept your {', '.join(tied)}, which may be the cause; else " * bool(tied)

@@ -1,4 +1,4 @@
-"""Every setting, declared once."""
+"""Every setting of the ranks and their sharding, declared once, and the names of common keys."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from launcher.config.options import Options, by_any_name, declared, option, pars
 
 
 class Strategy(StrEnum):
-    """In the order of accelerate's numbers, 1 to 5."""
+    """The sharding strategies, in the order of accelerate's numbers, 1 to 5."""
 
     FULL_SHARD = "FULL_SHARD"
     SHARD_GRAD_OP = "SHARD_GRAD_OP"
@@ -87,7 +87,7 @@ multi_sdaa multi_hpu multi_neuron"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    """What a run was asked to do. `resolve` makes one."""
+    """How a run was asked to be launched and sharded. `resolve` makes one."""
 
     distributed_type: Literal["FSDP", "MULTI_GPU", "MULTI_CPU", "NO"] = _in(
         TOP,
@@ -349,23 +349,23 @@ class Settings(Options):
 
     @property
     def reduce_dtype(self) -> str:
-        """Plain data parallel reduces the gradients of the fp32 master weights."""
+        """Returns the gradients' dtype. Plain data parallel reduces those of fp32 weights."""
         return (self.fsdp_reduce_dtype or self.compute_dtype) if self.use_fsdp else "fp32"
 
     @property
     def records_graphs(self) -> bool:
-        """CUDA graphs, that is."""
+        """Whether the compile mode captures CUDA graphs."""
         is_tuned = self.dynamo_backend == "inductor" and self.dynamo_mode != "default"
         return is_tuned or self.dynamo_backend == "cudagraphs"
 
     @property
     def data_ranks(self) -> int:
-        """Ranks that take rows of their own. Tensor and context parallel ranks share theirs."""
+        """Returns the data parallel size. Tensor and context parallel ranks share their rows."""
         return self.parallelism_config_dp_replicate_size * self.parallelism_config_dp_shard_size
 
     @property
     def mesh(self) -> Mesh:
-        """The ranks as FSDP sees them. Context parallel ranks hold shards too."""
+        """Returns the ranks as FSDP sees them. Context parallel ranks hold shards too."""
         return Mesh(
             self.parallelism_config_dp_replicate_size,
             self.parallelism_config_dp_shard_size * self.parallelism_config_cp_size,
@@ -373,7 +373,7 @@ class Settings(Options):
 
     @property
     def effective_strategy(self) -> Strategy:
-        """What the strategy amounts to on this mesh: a hybrid with one group is its plain form."""
+        """Returns the strategy on this mesh, where a hybrid with one group is its plain form."""
         return self.mesh.strategy(reshards=self.fsdp_sharding_strategy.reshards)
 
     @property
@@ -382,13 +382,17 @@ class Settings(Options):
 
     @property
     def rank_0_can_load_alone(self) -> bool:
-        """And hand the others their shards. accelerate's loader drops weights that are split."""
+        """Whether rank 0 may load the weights and broadcast them.
+
+        It may not under tensor parallelism, since accelerate's loader drops weights that are split.
+        """
         return self.parallelism_config_tp_size == 1
 
     def recomputed(self, units: int) -> int:
-        """How many of so many. It rounds up, so that a share is never lost."""
-        share = self.fsdp_activation_checkpointing_fraction * self.fsdp_activation_checkpointing
-        return math.ceil(round(share * units, 9))
+        """Returns how many of `units` are checkpointed, rounded up so that no share is lost."""
+        if not self.fsdp_activation_checkpointing:
+            return 0
+        return math.ceil(round(self.fsdp_activation_checkpointing_fraction * units, 9))
 
     def machine_of(self, rank: int) -> int:
         return rank // self.ranks_per_machine
@@ -396,7 +400,7 @@ class Settings(Options):
 
 @dataclass(frozen=True)
 class Shorthands:
-    """Other ways to say a setting. `folding` turns them into settings inside their layer."""
+    """Other ways to give a setting. `spellings.py` turns them into settings in their layer."""
 
     fsdp_reshard_after_forward: Strategy = _in(
         FSDP,

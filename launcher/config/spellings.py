@@ -36,7 +36,7 @@ _STRATEGY_WORDS = {strategy.lower(): strategy for strategy in Strategy}
 
 
 def is_trainer_config(document: Document) -> bool:
-    """A profile nests its FSDP keys and names a `distributed_type`. Trainer's file does neither."""
+    """Whether the file is Trainer's fsdp_config. A profile names a type and nests its keys."""
     names = {canonical(name) for name in document.items}
     if names & {"distributed_type", "compute_environment", "num_processes", "mixed_precision"}:
         return False
@@ -44,7 +44,7 @@ def is_trainer_config(document: Document) -> bool:
 
 
 def read_fsdp_string(layer: Layer, fsdp: Any, origin: Origin) -> None:
-    """Read `fsdp=True`, `fsdp="shard_grad_op auto_wrap"`, or a list of such words."""
+    """Reads `fsdp=True`, `fsdp="shard_grad_op auto_wrap"`, or a list of such words."""
     parts = fsdp if isinstance(fsdp, list | tuple) else [] if fsdp is None else [fsdp]
     for word in " ".join(spelled(getattr(part, "value", part)) for part in parts).lower().split():
         if word in _STRATEGY_WORDS:
@@ -61,7 +61,7 @@ def read_fsdp_string(layer: Layer, fsdp: Any, origin: Origin) -> None:
 
 
 def read_fsdp_config(layer: Layer, config: Mapping[str, Any], origin: Origin) -> None:
-    """Read Trainer's `fsdp_config`: the items of a file, or a dict given at `origin`."""
+    """Reads Trainer's `fsdp_config`: the items of a file, or a dict given at `origin`."""
     for name, value in config.items():
         place = Origin(origin.source, f"{origin.name}[{name!r}]")
         if isinstance(value, Item):
@@ -129,7 +129,7 @@ def _fold_mesh(layer: Layer) -> None:
 
 
 def _fold_strategy(layer: Layer, below: Strategy) -> None:
-    """Mesh sizes say nothing of resharding, so there the strategy `below` beats the default."""
+    """Names the layer's strategy. Mesh sizes leave resharding open, so there `below` decides."""
     entries = layer.entries
     reshard = entries.pop(RESHARD, None)
     if reshard and isinstance(reshard.value, Strategy):
@@ -164,13 +164,9 @@ def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
         if reshard and reshard.value != named.value.reshards:
             layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
     if (size := layer.entries.get(size_that_must_be_one)) and size.value > 1:
-        layer.refuse(
-            "conflict",
-            f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}",
-            size.origin,
-            named.origin,
-            hint="a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2",
-        )
+        message = f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}"
+        hint = "a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2"
+        layer.refuse("conflict", message, size.origin, named.origin, hint=hint)
 
 
 def _fold_fsdp_switch(layer: Layer) -> None:
@@ -184,15 +180,13 @@ def _fold_fsdp_switch(layer: Layer) -> None:
         layer.imply("distributed_type", "FSDP" if switch.value else "MULTI_GPU", switch.origin)
         strategy = entries.get(STRATEGY)
         sharded = strategy and strategy.value is not Strategy.NO_SHARD
-        # A profile often keeps an idle fsdp_config; `rules` warns of that.
+        # A profile often keeps an idle fsdp_config; `resolve.py` warns of that.
         if strategy and sharded and not switch.value and layer.source is not Source.PROFILE:
-            layer.refuse(
-                "conflict",
-                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}",
-                switch.origin,
-                strategy.origin,
-                hint="remove one of the two",
+            message = (
+                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}"
             )
+            hint = "remove one of the two"
+            layer.refuse("conflict", message, switch.origin, strategy.origin, hint=hint)
 
 
 def _fold_precision(layer: Layer, below: str) -> None:
@@ -233,7 +227,7 @@ def _fold_prefetch(layer: Layer, key: str, *, on: object, off: object) -> None:
 
 
 def _fold_wrap_policy(layer: Layer) -> None:
-    """Classes or a threshold ask for their policy. Under accelerate they would wrap nothing."""
+    """Sets the policy that classes or a threshold imply. accelerate would wrap nothing."""
     asked = {WRAP_CLASSES: "TRANSFORMER_BASED_WRAP", WRAP_THRESHOLD: "SIZE_BASED_WRAP"}
     keys = [key for key in asked if layer.get(key)]
     if WRAP_POLICY in layer.entries or not keys:

@@ -36,8 +36,52 @@ USE_FP16 = "pass --mixed_precision fp16"
 _GRANTS = [f"SLURM_GPUS{per}" for per in ("_ON_NODE", "_PER_NODE", "_PER_TASK", "")]
 
 
+def count_gpus_without_torch() -> int:
+    """Returns the visible GPUs, for commands that must answer at once. A launch asks torch."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+def choose_device(settings: Settings, gpus: int) -> Device:
+    return "cpu" if settings.device == "cpu" or (settings.device, gpus) == ("auto", 0) else "cuda"
+
+
+def check_gpus(settings: Settings, gpus: int) -> list[Diagnostic]:
+    granted = next((name for name in _GRANTS if os.environ.get(name, "0") != "0"), None)
+    if (settings.device, gpus) == ("auto", 0) and granted:
+        message = f"this SLURM job has GPUs ({granted}), and torch sees none"
+        hint = "check the driver and torch's build, or pass --device cpu"
+        return [error("no-gpu", message, hint=hint)]
+    if choose_device(settings, gpus) == "cpu":
+        return []
+    if gpus == 0:
+        message = "device: cuda was asked for, and no GPU is visible"
+        return [error("no-gpu", message, settings.origin("device"), hint="pass --device cpu")]
+    if settings.enable_cpu_affinity and not find_spec("pynvml"):
+        message = "enable_cpu_affinity needs nvidia-ml-py to find each GPU's cores"
+        hint = "install it, or pass --enable_cpu_affinity false"
+        return [error("missing-extra", message, settings.origin("enable_cpu_affinity"), hint=hint)]
+    usable, ranks = min(len(settings.gpu_ids) or gpus, gpus), settings.ranks_per_machine
+    message = f"this machine is to run {counted(ranks, 'rank')}, and has {counted(usable, 'GPU')}"
+    fix = f"pass --num_processes {usable * settings.num_machines}"
+    origin = settings.origin("num_processes")
+    if usable == 1 and "SLURM_GPUS_PER_TASK" in os.environ and "RANK" in os.environ:
+        return []  # each rank sees its own GPU alone
+    if usable < ranks:
+        return [error("too-few-gpus", message, origin, hint=f"{fix}, or --device cpu to rehearse")]
+    if usable > ranks:
+        return [warning("idle-gpus", message, origin, hint=f"{fix} to use them all")]
+    return []
+
+
 def arrange_ranks(merge: Merge, gpus: int | None) -> None:
-    """`gpus` is this machine's count, or None to judge the settings for any machine."""
+    """Settles the world size and the mesh. `gpus` is this machine's, or None for any machine."""
     count_was_open = merge["num_processes"] == "auto"
     if count_was_open:
         merge.restate("num_processes", _ranks_per_machine(merge, gpus) * merge["num_machines"])
@@ -103,13 +147,9 @@ def _shard_group(merge: Merge, ranks: int) -> int:
     if ranks % group == 0:
         return group
     if key == GROUP_SIZE:
-        merge.refuse(
-            "uneven-groups",
-            f"{GROUP_SIZE}: {group} does not divide the {counted(ranks, 'rank')}",
-            GROUP_SIZE,
-            "num_processes",
-            hint=f"choose a divisor of {ranks}, such as {one_machine}",
-        )
+        message = f"{GROUP_SIZE}: {group} does not divide the {counted(ranks, 'rank')}"
+        hint = f"choose a divisor of {ranks}, such as {one_machine}"
+        merge.refuse("uneven-groups", message, GROUP_SIZE, "num_processes", hint=hint)
     return one_machine
 
 
@@ -120,7 +160,7 @@ def _for_old_strategy(merge: Merge, key: str) -> bool:
 
 
 def _moved_count(merge: Merge, key: str) -> str | None:
-    """The count that changed after `key` was said, if any. A typed size never gives way to auto."""
+    """Returns the count that changed after `key` was given. A typed size never yields to auto."""
     level = merge.level(key)
     typed = merge.origin(key).source is not Source.PROFILE and not merge.origin(key).saved
     for count in _COUNTS:
@@ -131,7 +171,7 @@ def _moved_count(merge: Merge, key: str) -> str | None:
 
 
 def _settle(merge: Merge, mesh: Mesh) -> None:
-    """Make the three keys show `mesh`, or refuse a size that nothing later explains away."""
+    """Makes the three mesh keys show `mesh`, or refuses a size that no later layer explains."""
     hybrid = merge[STRATEGY].is_hybrid
     wanted = {
         GROUP_SIZE: mesh.shards if hybrid else None,
@@ -147,7 +187,7 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
             continue
         elif not merge["use_fsdp"] and merge.level(key) == merge.level("use_fsdp"):
             message = f"{key} has no effect without FSDP"
-            merge.report(warning("no-effect", message, merge.origin(key), hint="remove it"))
+            merge.warn("no-effect", message, key, hint="remove it")
             merge.force(key, size, merge.origin("use_fsdp"))
         elif _for_old_strategy(merge, key) or not merge["use_fsdp"]:
             causes[key] = STRATEGY
@@ -156,7 +196,7 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
         elif key == GROUP_SIZE and not hybrid:
             message = f"{GROUP_SIZE} has no effect under {merge[STRATEGY]}"
             hint = "remove it, or choose a hybrid strategy"
-            merge.report(warning("no-effect", message, merge.origin(key), hint=hint))
+            merge.warn("no-effect", message, key, hint=hint)
         elif merge.level(key) < merge.level(latest):
             causes[key] = latest
         elif count := _moved_count(merge, key):
@@ -172,13 +212,9 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
 def _refuse_mesh(merge: Merge) -> None:
     keys = [key for key in (REPLICATE_SIZE, SHARD_SIZE, *MODEL_PARALLEL_SIZES) if merge.given(key)]
     sizes = " x ".join(f"{key}: {merge[key]}" for key in keys)
-    merge.refuse(
-        "mesh-size",
-        f"the mesh ({sizes}) does not multiply to num_processes: {merge['num_processes']}",
-        *keys,
-        "num_processes",
-        hint=f"change the sizes, or make num_processes {prod(merge[key] for key in keys)}",
-    )
+    message = f"the mesh ({sizes}) does not multiply to num_processes: {merge['num_processes']}"
+    hint = f"change the sizes, or make num_processes {prod(merge[key] for key in keys)}"
+    merge.refuse("mesh-size", message, *keys, "num_processes", hint=hint)
 
 
 def _warn_of_a_plain_hybrid(merge: Merge, mesh: Mesh) -> None:
@@ -186,55 +222,6 @@ def _warn_of_a_plain_hybrid(merge: Merge, mesh: Mesh) -> None:
     plain = mesh.strategy(reshards=strategy.reshards)
     if strategy.is_hybrid and plain != strategy and merge["num_processes"] > 1:
         groups = "one group" if mesh.replicas == 1 else "groups of one rank"
-        merge.report(
-            warning(
-                "plain-hybrid",
-                f"{strategy} has {groups} on a {mesh} mesh, and so equals {plain}",
-                merge.origin(STRATEGY),
-                hint=f"use several machines, or a {GROUP_SIZE} between 1 and the rank count",
-            )
-        )
-
-
-def count_gpus_without_torch() -> int:
-    """For commands that must answer at once. A launch asks torch."""
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
-
-
-def choose_device(settings: Settings, gpus: int) -> Device:
-    return "cpu" if settings.device == "cpu" or (settings.device, gpus) == ("auto", 0) else "cuda"
-
-
-def check_gpus(settings: Settings, gpus: int) -> list[Diagnostic]:
-    granted = next((name for name in _GRANTS if os.environ.get(name, "0") != "0"), None)
-    if (settings.device, gpus) == ("auto", 0) and granted:
-        message = f"this SLURM job has GPUs ({granted}), and torch sees none"
-        hint = "check the driver and torch's build, or pass --device cpu"
-        return [error("no-gpu", message, hint=hint)]
-    if choose_device(settings, gpus) == "cpu":
-        return []
-    if gpus == 0:
-        message = "device: cuda was asked for, and no GPU is visible"
-        return [error("no-gpu", message, settings.origin("device"), hint="pass --device cpu")]
-    if settings.enable_cpu_affinity and not find_spec("pynvml"):
-        message = "enable_cpu_affinity needs nvidia-ml-py to find each GPU's cores"
-        hint = "install it, or pass --enable_cpu_affinity false"
-        return [error("missing-extra", message, settings.origin("enable_cpu_affinity"), hint=hint)]
-    usable, ranks = min(len(settings.gpu_ids) or gpus, gpus), settings.ranks_per_machine
-    message = f"this machine is to run {counted(ranks, 'rank')}, and has {counted(usable, 'GPU')}"
-    fix = f"pass --num_processes {usable * settings.num_machines}"
-    origin = settings.origin("num_processes")
-    if usable == 1 and "SLURM_GPUS_PER_TASK" in os.environ and "RANK" in os.environ:
-        return []  # each rank sees its own GPU alone
-    if usable < ranks:
-        return [error("too-few-gpus", message, origin, hint=f"{fix}, or --device cpu to rehearse")]
-    if usable > ranks:
-        return [warning("idle-gpus", message, origin, hint=f"{fix} to use them all")]
-    return []
+        message = f"{strategy} has {groups} on a {mesh} mesh, and so equals {plain}"
+        hint = f"use several machines, or a {GROUP_SIZE} between 1 and the rank count"
+        merge.warn("plain-hybrid", message, STRATEGY, hint=hint)

@@ -8,7 +8,7 @@ from processes import ROOT
 from launcher.config.codes import CODES
 from launcher.config.reference import codes_page
 
-MAKER = re.compile(r"error|warning|note|say|.*\.(of|refuse)")
+MAKER = re.compile(r"error|warning|note|severity|.*\.(of|refuse|warn|note)")
 
 
 def test_the_list_has_the_codes_of_the_source_and_no_other():
