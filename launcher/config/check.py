@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.document import Document, load_as_accelerate_does, read_document
+from launcher.config.document import YamlDocument, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
 from launcher.config.profile import (
     FOR_YOUR_SCRIPT,
@@ -85,7 +85,7 @@ def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
     return check_document(document)
 
 
-def check_document(document: Document) -> tuple[Settings | None, list[Diagnostic]]:
+def check_document(document: YamlDocument) -> tuple[Settings | None, list[Diagnostic]]:
     for_trainer = is_trainer_config(document)
     layer = _trainer_layer(document) if for_trainer else profile_layer(document)
     settings = resolve_leniently(Request(base=[layer]))
@@ -98,7 +98,7 @@ def check_document(document: Document) -> tuple[Settings | None, list[Diagnostic
     return settings, diagnostics
 
 
-def _trainer_layer(document: Document) -> Layer:
+def _trainer_layer(document: YamlDocument) -> Layer:
     what = "an fsdp_config for transformers' Trainer, and is checked as one"
     recognised = note("trainer-config", f"{document.top.name} is {what}", hint=FOR_YOUR_SCRIPT)
     layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
@@ -106,7 +106,9 @@ def _trainer_layer(document: Document) -> Layer:
     return layer
 
 
-def _stock_warning(difference: Difference, document: Document, settings: Settings) -> Diagnostic:
+def _stock_warning(
+    difference: Difference, document: YamlDocument, settings: Settings
+) -> Diagnostic:
     key = difference.key
     if difference.instead is None:
         message = f"plain accelerate would fail on {key}"
@@ -116,7 +118,7 @@ def _stock_warning(difference: Difference, document: Document, settings: Setting
     return warning("stock-differs", message, _place(document, settings, key), hint=difference.fix)
 
 
-def stock_differences(document: Document, settings: Settings) -> list[Difference]:
+def stock_differences(document: YamlDocument, settings: Settings) -> list[Difference]:
     if (top := load_as_accelerate_does(document)) is None:
         return [Difference("a YAML tag or date", None, "write every value as plain text")]
     differences = list(_top_level(top, settings))
@@ -135,7 +137,7 @@ def _section(top: dict[str, Any], name: str) -> dict[str, Any]:
     return top[name] if isinstance(top.get(name), dict) else {}
 
 
-def _place(document: Document, settings: Settings, key: str) -> Origin:
+def _place(document: YamlDocument, settings: Settings, key: str) -> Origin:
     if key in settings.history and settings.origin(key) != DEFAULT:
         return settings.origin(key)
     section = document.items.get(FSDP)

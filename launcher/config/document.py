@@ -44,7 +44,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Document:
+class YamlDocument:
     text: str
     top: Origin
     items: dict[str, Item]
@@ -55,7 +55,7 @@ class Document:
         return self.top.name.lower().endswith(".json")
 
 
-def read_document(path: Path, source: Source) -> Document:
+def read_document(path: Path, source: Source) -> YamlDocument:
     top = Origin(source, str(path), 1)
     try:
         with path.open("rb") as file:
@@ -72,12 +72,12 @@ def read_document(path: Path, source: Source) -> Document:
         raise LauncherError.of("encoding", message, place, hint="save it as UTF-8") from None
 
 
-def parse_document(text: str, name: str, source: Source) -> Document:
+def parse_document(text: str, name: str, source: Source) -> YamlDocument:
     # JSON may be indented with tabs, which a YAML scanner rejects.
     return _Reader(text.expandtabs(1) if text.lstrip()[:1] == "{" else text, name, source).read()
 
 
-def load_as_accelerate_does(document: Document) -> dict[str, Any] | None:
+def load_as_accelerate_does(document: YamlDocument) -> dict[str, Any] | None:
     """Returns the values with YAML 1.1's guesses, or None if PyYAML cannot load them."""
     try:
         return yaml.safe_load(document.text)
@@ -92,7 +92,7 @@ class _Reader:
         self.diagnostics: list[Diagnostic] = []
         self.values = 0
 
-    def read(self) -> Document:
+    def read(self) -> YamlDocument:
         root = self._compose()
         if root is None:
             raise LauncherError.of("empty", f"{self.name} holds no settings", self._at(0))
@@ -100,7 +100,7 @@ class _Reader:
             message = f"{self.name} is not a set of `key: value` lines"
             raise LauncherError.of("syntax", message, self._at(root.start_mark.line))
         items = self._value(root, depth=0)
-        return Document(self.text, Origin(self.source, self.name, 1), items, self.diagnostics)
+        return YamlDocument(self.text, Origin(self.source, self.name, 1), items, self.diagnostics)
 
     def _compose(self) -> yaml.Node | None:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from launcher.config.check import check_document
-from launcher.config.document import Document, Item, load_as_accelerate_does, parse_document
+from launcher.config.document import Item, YamlDocument, load_as_accelerate_does, parse_document
 from launcher.config.layers import canonical
 from launcher.config.profile import FOREIGN_KEYS, full_name, profile_layer
 from launcher.config.resolve import Request, resolve
@@ -49,7 +49,7 @@ _FSDP1_ONLY = {
 _SHORTHANDS = ("fsdp", "fsdp_mixed_precision", "fp16")
 
 
-def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
+def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
     """Returns the profile's text for FSDP2, and diagnostics for what did not carry over."""
     layer = profile_layer(document)
     settings = resolve(Request(base=[layer]))
@@ -92,7 +92,7 @@ def migrate(document: Document) -> tuple[str, list[Diagnostic]]:
 class Editor:
     """Edits text in YAML's block style. `section` is a top-level key, or "" for the top level."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: YamlDocument) -> None:
         self._is_json = document.is_json
         self._newline = "\r\n" if "\r\n" in document.text else "\n"
         self._text = "\n".join(document.text.splitlines()).rstrip("\n") + "\n"
@@ -168,7 +168,7 @@ def _end(node: yaml.Node) -> int:
     return int(node.end_mark.index)
 
 
-def _needs_flattening(document: Document) -> bool:
+def _needs_flattening(document: YamlDocument) -> bool:
     tests: list[Callable[[Any], bool]] = [
         lambda event: isinstance(event, yaml.AliasEvent),
         lambda event: isinstance(event, yaml.ScalarEvent) and event.style in ("|", ">"),
@@ -182,7 +182,7 @@ def _needs_flattening(document: Document) -> bool:
     )
 
 
-def _flattened(document: Document) -> str:
+def _flattened(document: YamlDocument) -> str:
     """Without aliases and flow style. The comments move to the top."""
     text = document.text
     tokens = list(yaml.scan(text, yaml.SafeLoader))

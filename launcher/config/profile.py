@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from launcher.config.document import Document, Item, read_document
+from launcher.config.document import Item, YamlDocument, read_document
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
 from launcher.config.settings import (
@@ -116,7 +116,7 @@ def read_profile(name: str | Path) -> Layer:
     return profile_layer(read_document(find_profile(name), Source.PROFILE))
 
 
-def profile_layer(document: Document) -> Layer:
+def profile_layer(document: YamlDocument) -> Layer:
     if is_trainer_config(document):
         message = f"{document.top.name} is an fsdp_config for transformers' Trainer, not a profile"
         raise LauncherError.of("trainer-config", message, document.top, hint=FOR_YOUR_SCRIPT)

@@ -7,7 +7,7 @@ leaves here with one answer for each fact that it speaks of, under every key tha
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from launcher.config.document import Document, Item
+from launcher.config.document import Item, YamlDocument
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Entry
 from launcher.config.settings import (
@@ -35,7 +35,7 @@ AUTO_WRAP = "auto_wrap"
 _STRATEGY_WORDS = {strategy.lower(): strategy for strategy in Strategy}
 
 
-def is_trainer_config(document: Document) -> bool:
+def is_trainer_config(document: YamlDocument) -> bool:
     """Whether the file is Trainer's fsdp_config. A profile names a type and nests its keys."""
     names = {canonical(name) for name in document.items}
     if names & {"distributed_type", "compute_environment", "num_processes", "mixed_precision"}:
