@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config import settings as keys
 from launcher.config.document import YamlDocument, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
 from launcher.config.profile import (
@@ -19,26 +20,7 @@ from launcher.config.profile import (
     profile_layer,
 )
 from launcher.config.resolve import Request, resolve_leniently
-from launcher.config.settings import (
-    FSDP,
-    GROUP_SIZE,
-    KEYS,
-    KEYS_BY_ANY_NAME,
-    PARALLELISM,
-    REPLICATE_SIZE,
-    RESHARD,
-    SECTION_PREFIXES,
-    SETTINGS,
-    SHARD_SIZE,
-    STRATEGY,
-    TOP,
-    WRAP_CLASSES,
-    WRAP_POLICY,
-    WRAP_THRESHOLD,
-    Mesh,
-    Settings,
-    Strategy,
-)
+from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME, SETTINGS, Mesh, Settings, Strategy
 from launcher.config.spellings import is_trainer_config, read_fsdp_config
 from launcher.diagnostics import (
     DEFAULT,
@@ -53,15 +35,15 @@ from launcher.diagnostics import (
 )
 
 _ONLY_HERE = "plain accelerate has no spelling for it; `launcher train` and `launcher run` apply it"
-_TOP_LEVEL = {name for name, key in KEYS.items() if key.section == TOP}
-_TOP_LEVEL |= {*SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
-_TAKES_NULL = {WRAP_POLICY, WRAP_CLASSES, WRAP_THRESHOLD, STRATEGY}
+_TOP_LEVEL = {name for name, key in KEYS.items() if key.section == keys.TOP}
+_TOP_LEVEL |= {*keys.SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
+_TAKES_NULL = {keys.WRAP_POLICY, keys.WRAP_CLASSES, keys.WRAP_THRESHOLD, keys.STRATEGY}
 _TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
 # The keys that accelerate reads on both versions, under exactly these names.
 _PLAIN_KEYS = (
-    WRAP_POLICY,
-    WRAP_CLASSES,
-    WRAP_THRESHOLD,
+    keys.WRAP_POLICY,
+    keys.WRAP_CLASSES,
+    keys.WRAP_THRESHOLD,
     "fsdp_offload_params",
     "fsdp_activation_checkpointing",
     "fsdp_activation_checkpointing_offload",
@@ -125,10 +107,10 @@ def stock_differences(document: YamlDocument, settings: Settings) -> list[Differ
     if settings.use_fsdp:
         fsdp = {
             key if str(key).startswith("fsdp") else f"fsdp_{key}": value
-            for key, value in _section(top, FSDP).items()
+            for key, value in _section(top, keys.FSDP).items()
         }
         differences += _fsdp_failures(fsdp, settings)
-        differences += _strategy(fsdp, _section(top, PARALLELISM), settings)
+        differences += _strategy(fsdp, _section(top, keys.PARALLELISM), settings)
         differences += _dropped_keys(fsdp, settings)
     return differences
 
@@ -140,9 +122,9 @@ def _section(top: dict[str, Any], name: str) -> dict[str, Any]:
 def _place(document: YamlDocument, settings: Settings, key: str) -> Origin:
     if key in settings.history and settings.origin(key) != DEFAULT:
         return settings.origin(key)
-    section = document.items.get(FSDP)
+    section = document.items.get(keys.FSDP)
     inner = section.value if section and isinstance(section.value, dict) else {}
-    items = {full_name(FSDP, name): item for name, item in inner.items()} | document.items
+    items = {full_name(keys.FSDP, name): item for name, item in inner.items()} | document.items
     return items[key].origin if key in items else document.top
 
 
@@ -181,19 +163,20 @@ def _top_level(top: dict[str, Any], settings: Settings) -> Iterator[Difference]:
 
 def _fsdp_failures(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
     fsdp1_only = ("fsdp_forward_prefetch", "fsdp_use_orig_params", "fsdp_sync_module_states")
-    unread = {RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
-    both = ("fsdp_version", RESHARD, "fsdp_cpu_ram_efficient_loading")
+    unread = {keys.RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
+    both = ("fsdp_version", keys.RESHARD, "fsdp_cpu_ram_efficient_loading")
     for key in (*both, *fsdp1_only, *_PLAIN_KEYS):
         if key in fsdp and fsdp[key] is None and key not in _TAKES_NULL | unread:
             yield Difference(key, None, "remove the key, or give it a value")
     if settings.fsdp_auto_wrap_policy == "SIZE_BASED_WRAP":
-        if not str(fsdp.get(WRAP_THRESHOLD, 1)).isdigit():
-            fix = _write(WRAP_THRESHOLD, settings.fsdp_min_num_params)
-            yield Difference(WRAP_THRESHOLD, None, fix)
-    elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(WRAP_CLASSES):
+        if not str(fsdp.get(keys.WRAP_THRESHOLD, 1)).isdigit():
+            fix = _write(keys.WRAP_THRESHOLD, settings.fsdp_min_num_params)
+            yield Difference(keys.WRAP_THRESHOLD, None, fix)
+    elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(keys.WRAP_CLASSES):
         names = settings.fsdp_transformer_layer_cls_to_wrap
-        if fsdp[WRAP_CLASSES] != ",".join(names):
-            yield Difference(WRAP_CLASSES, None, f"{_write(WRAP_CLASSES, names)}, with no spaces")
+        if fsdp[keys.WRAP_CLASSES] != ",".join(names):
+            fix = f"{_write(keys.WRAP_CLASSES, names)}, with no spaces"
+            yield Difference(keys.WRAP_CLASSES, None, fix)
     loading = fsdp.get("fsdp_cpu_ram_efficient_loading", True)
     if loading and not fsdp.get("fsdp_sync_module_states", True):
         fix = "set it to true, or write fsdp_cpu_ram_efficient_loading: false"
@@ -204,35 +187,35 @@ def _strategy(
     fsdp: dict[str, Any], parallelism: dict[str, Any], settings: Settings
 ) -> Iterator[Difference]:
     asked = settings.fsdp_sharding_strategy
-    mesh = Mesh(*(_count(parallelism.get(key)) for key in (REPLICATE_SIZE, SHARD_SIZE)))
+    mesh = Mesh(*(_count(parallelism.get(key)) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE)))
     if settings.fsdp_version == 1:
         if mesh != (1, 1):
-            fix = f"FSDP1 takes no mesh there; remove it and {_write(STRATEGY, asked)}"
-            yield Difference(PARALLELISM, None, fix)
-        elif asked != Strategy.FULL_SHARD and STRATEGY not in fsdp:
-            yield Difference(STRATEGY, Strategy.FULL_SHARD, _write(STRATEGY, asked))
+            fix = f"FSDP1 takes no mesh there; remove it and {_write(keys.STRATEGY, asked)}"
+            yield Difference(keys.PARALLELISM, None, fix)
+        elif asked != Strategy.FULL_SHARD and keys.STRATEGY not in fsdp:
+            yield Difference(keys.STRATEGY, Strategy.FULL_SHARD, _write(keys.STRATEGY, asked))
         elif asked.is_hybrid and settings.mesh.shards != settings.ranks_per_machine:
             fix = "`launcher migrate` moves the mesh to FSDP2's parallelism_config"
-            yield Difference(GROUP_SIZE, settings.ranks_per_machine, fix)
+            yield Difference(keys.GROUP_SIZE, settings.ranks_per_machine, fix)
         return
 
-    fix = _write(RESHARD, asked.reshards)
+    fix = _write(keys.RESHARD, asked.reshards)
     if asked is Strategy.NO_SHARD:
         fix = "write distributed_type: MULTI_GPU, or fsdp_version: 1 and NO_SHARD"
     elif asked.is_hybrid:
-        sizes = f"{REPLICATE_SIZE}: {settings.mesh.replicas} and {SHARD_SIZE}"
-        fix += f", and in {PARALLELISM}, {sizes}: {settings.parallelism_config_dp_shard_size}"
-    reshard = KEYS[RESHARD].spellings.get(spelled(fsdp.get(RESHARD, True)).lower())
+        sizes = f"{keys.REPLICATE_SIZE}: {settings.mesh.replicas} and {keys.SHARD_SIZE}"
+        fix += f", and in {keys.PARALLELISM}, {sizes}: {settings.parallelism_config_dp_shard_size}"
+    reshard = KEYS[keys.RESHARD].spellings.get(spelled(fsdp.get(keys.RESHARD, True)).lower())
     mesh = Mesh(mesh.replicas, mesh.shards * settings.parallelism_config_cp_size)
-    if fsdp.get(RESHARD, True) is not None and not isinstance(reshard, bool):
-        yield Difference(RESHARD, None, fix)
+    if fsdp.get(keys.RESHARD, True) is not None and not isinstance(reshard, bool):
+        yield Difference(keys.RESHARD, None, fix)
     elif mesh.replicas > 1 and (mesh != settings.mesh or mesh.shards == 1):
-        yield Difference(PARALLELISM, None, fix)
+        yield Difference(keys.PARALLELISM, None, fix)
     elif settings.num_processes > 1:
         shards = settings.mesh.replicas * settings.mesh.shards // mesh.replicas
         runs = Mesh(mesh.replicas, shards).strategy(reshards=reshard is not False)
         if runs != settings.effective_strategy:
-            yield Difference(STRATEGY, runs, fix)
+            yield Difference(keys.STRATEGY, runs, fix)
 
 
 def _count(raw: Any) -> int:
@@ -240,7 +223,7 @@ def _count(raw: Any) -> int:
 
 
 def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
-    defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {WRAP_POLICY: "NO_WRAP"}
+    defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {keys.WRAP_POLICY: "NO_WRAP"}
     if settings.is_fsdp1:
         defaults["fsdp_state_dict_type"] = "FULL_STATE_DICT"
         defaults |= {"fsdp_backward_prefetch": "NO_PREFETCH", "fsdp_forward_prefetch": False}

@@ -2,34 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import yaml
 
+from launcher.config import settings as keys
 from launcher.config.check import check_document
 from launcher.config.document import Item, YamlDocument, load_as_accelerate_does, parse_document
 from launcher.config.layers import canonical
 from launcher.config.profile import FOREIGN_KEYS, full_name, profile_layer
 from launcher.config.resolve import Request, resolve
-from launcher.config.settings import (
-    DYNAMO,
-    GROUP_SIZE,
-    KEYS_BY_ANY_NAME,
-    PARALLELISM,
-    REPLICATE_SIZE,
-    RESHARD,
-    SECTION_PREFIXES,
-    SETTINGS,
-    SHARD_SIZE,
-    STRATEGY,
-    TOP,
-    WRAP_POLICY,
-    Settings,
-    Strategy,
-)
+from launcher.config.settings import KEYS_BY_ANY_NAME, SETTINGS, Settings, Strategy
 from launcher.diagnostics import (
     Diagnostic,
     LauncherError,
@@ -59,7 +45,9 @@ def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
     count_is_open = layer.get("num_processes") in (None, "auto")
     values = {key: getattr(settings, key) for key in layer.entries if key in SETTINGS}
     if count_is_open:  # the resolved sizes are those of a made-up count
-        values |= {key: layer.get(key) for key in (REPLICATE_SIZE, SHARD_SIZE) if key in values}
+        values |= {
+            key: layer.get(key) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE) if key in values
+        }
     values["num_processes"] = layer.get("num_processes") or "auto"
     if "gpu_ids" in values:
         values["gpu_ids"] = spelled(settings.gpu_ids) or "all"
@@ -67,9 +55,10 @@ def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
     values |= _strategy(settings, count_is_open=count_is_open)
 
     editor = Editor(document)
-    _use_current_names(editor, strategy_key=RESHARD if values[STRATEGY] is None else STRATEGY)
+    strategy_key = keys.RESHARD if values[keys.STRATEGY] is None else keys.STRATEGY
+    _use_current_names(editor, strategy_key)
     for key, value in values.items():
-        section = KEYS_BY_ANY_NAME[key].section or TOP
+        section = KEYS_BY_ANY_NAME[key].section or keys.TOP
         if value is None:
             editor.remove(section, key)
         else:
@@ -110,7 +99,8 @@ class Editor:
     def set(self, section: str, key: str, value: Any) -> None:
         written = yaml.safe_dump(value).removesuffix("...\n").strip()
         if item := self.items(section).get(key):
-            if self._loaded(section).get(key) != value or isinstance(item.value, list):
+            top = _values_of(self._text)
+            if (top[section] if section else top).get(key) != value or isinstance(item.value, list):
                 self._splice(item.key_node.end_mark.index, _end(item.value_node), f": {written}")
         elif siblings := list(self.items(section).values()):
             indent = " " * siblings[0].key_node.start_mark.column
@@ -118,14 +108,15 @@ class Editor:
             self._after_line(last, f"{indent}{key}: {written}\n")
         else:
             self.remove("", section)
-            self._after_line(self._last_value(), f"{section}:\n  {key}: {written}\n")
+            last = max(_end(item.value_node) for item in self.items("").values())
+            self._after_line(last, f"{section}:\n  {key}: {written}\n")
 
     def rename(self, section: str, key: str, name: str) -> None:
         node = self.items(section)[key].key_node
         self._splice(node.start_mark.index, node.end_mark.index, name)
 
     def remove(self, section: str, key: str) -> None:
-        """A comment after the value stays, on a line of its own."""
+        """Removes a key. A comment after its value stays, on a line of its own."""
         if item := self.items(section).get(key):
             start, end = item.key_node.start_mark.index, _end(item.value_node)
             rest = self._text[end : self._text.index("\n", end) + 1]
@@ -139,13 +130,6 @@ class Editor:
         if self._is_json:
             text = json.dumps(yaml.safe_load(text), indent=2) + "\n"
         return text.replace("\n", self._newline)
-
-    def _loaded(self, section: str) -> dict[str, Any]:
-        top = _values_of(self._text)
-        return top[section] if section else top
-
-    def _last_value(self) -> int:
-        return max(_end(item.value_node) for item in self.items("").values())
 
     def _after_line(self, index: int, text: str) -> None:
         start = self._text.index("\n", index) + 1
@@ -161,7 +145,7 @@ def _items_of(text: str) -> dict[str, Item]:
 
 
 def _end(node: yaml.Node) -> int:
-    """A block's own end mark lies past the comments that follow it."""
+    """Returns the index where a value ends. A block's own end mark lies past later comments."""
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         last = node.value[-1]
         return _end(last[1] if isinstance(last, tuple) else last)
@@ -169,21 +153,18 @@ def _end(node: yaml.Node) -> int:
 
 
 def _needs_flattening(document: YamlDocument) -> bool:
-    tests: list[Callable[[Any], bool]] = [
-        lambda event: isinstance(event, yaml.AliasEvent),
-        lambda event: isinstance(event, yaml.ScalarEvent) and event.style in ("|", ">"),
-    ]
-    events = list(yaml.parse(document.text, yaml.SafeLoader))
-    return any(test(event) for event in events for test in tests) or any(
-        isinstance(event, yaml.MappingStartEvent)
-        and event.flow_style
-        and not isinstance(following, yaml.MappingEndEvent)
-        for event, following in pairwise(events)
-    )
+    """Whether the text has an alias, a block scalar or a `{...}` mapping that holds a key."""
+    for event, following in pairwise(yaml.parse(document.text, yaml.SafeLoader)):
+        is_block_scalar = isinstance(event, yaml.ScalarEvent) and event.style in ("|", ">")
+        is_flow = isinstance(event, yaml.MappingStartEvent) and event.flow_style
+        is_empty = isinstance(following, yaml.MappingEndEvent)
+        if isinstance(event, yaml.AliasEvent) or is_block_scalar or (is_flow and not is_empty):
+            return True
+    return False
 
 
 def _flattened(document: YamlDocument) -> str:
-    """Without aliases and flow style. The comments move to the top."""
+    """Returns the text without aliases and flow style. Its comments move to the top."""
     text = document.text
     tokens = list(yaml.scan(text, yaml.SafeLoader))
     gaps = [text[one.end_mark.index : other.start_mark.index] for one, other in pairwise(tokens)]
@@ -193,21 +174,21 @@ def _flattened(document: YamlDocument) -> str:
 
 
 def _use_current_names(editor: Editor, strategy_key: str) -> None:
-    for name in editor.items(TOP):
+    for name in editor.items(keys.TOP):
         if name != canonical(name):
-            editor.rename(TOP, name, canonical(name))
-    for section in (TOP, *SECTION_PREFIXES):
+            editor.rename(keys.TOP, name, canonical(name))
+    for section in (keys.TOP, *keys.SECTION_PREFIXES):
         for name, item in editor.items(section).items():
             key = full_name(section, name)
             option = KEYS_BY_ANY_NAME.get(key)
-            if option is None and (key in SECTION_PREFIXES or key in FOREIGN_KEYS):
+            if option is None and (key in keys.SECTION_PREFIXES or key in FOREIGN_KEYS):
                 continue
             current = option.name if option else key
-            if current == STRATEGY:
+            if current == keys.STRATEGY:
                 current = strategy_key
             obsolete = not option or key in _SHORTHANDS or option.section != section
             repeated = name != current and current in editor.items(section)
-            if obsolete or repeated or (item.value is None and section != TOP):
+            if obsolete or repeated or (item.value is None and section != keys.TOP):
                 editor.remove(section, name)
             elif name != current:
                 editor.rename(section, name, current)
@@ -215,13 +196,13 @@ def _use_current_names(editor: Editor, strategy_key: str) -> None:
 
 def _implied(settings: Settings) -> dict[str, Any]:
     """Returns the values that we infer, and that plain accelerate must be told."""
-    keys = (WRAP_POLICY, "fsdp_offload_params", "mixed_precision")
-    values = {key: getattr(settings, key) for key in keys if settings.given(key)}
+    names = (keys.WRAP_POLICY, "fsdp_offload_params", "mixed_precision")
+    values = {key: getattr(settings, key) for key in names if settings.given(key)}
     if settings.dynamo_backend != "no":
         key = "dynamo_use_regional_compilation"
         values[key] = settings.dynamo_use_regional_compilation
     elif settings.given("dynamo_backend"):
-        values |= {key: None for key, each in SETTINGS.items() if each.section == DYNAMO}
+        values |= {key: None for key, each in SETTINGS.items() if each.section == keys.DYNAMO}
     return values
 
 
@@ -242,15 +223,22 @@ def _for_fsdp2(settings: Settings) -> dict[str, Any]:
 def _strategy(settings: Settings, *, count_is_open: bool) -> dict[str, Any]:
     strategy, mesh = settings.fsdp_sharding_strategy, settings.mesh
     if strategy is Strategy.NO_SHARD:
-        values: dict[str, Any] = {STRATEGY: strategy, RESHARD: None}
+        values: dict[str, Any] = {keys.STRATEGY: strategy, keys.RESHARD: None}
         if not _needs_fsdp(settings):  # DDP is plain accelerate's NO_SHARD without FSDP1
-            values |= {"distributed_type": "MULTI_GPU", REPLICATE_SIZE: None, SHARD_SIZE: None}
+            values |= {
+                "distributed_type": "MULTI_GPU",
+                keys.REPLICATE_SIZE: None,
+                keys.SHARD_SIZE: None,
+            }
         return values
-    values = {STRATEGY: strategy if strategy.is_hybrid else None, RESHARD: strategy.reshards}
-    is_known = not count_is_open or settings.given(REPLICATE_SIZE)
+    values = {
+        keys.STRATEGY: strategy if strategy.is_hybrid else None,
+        keys.RESHARD: strategy.reshards,
+    }
+    is_known = not count_is_open or settings.given(keys.REPLICATE_SIZE)
     if strategy.is_hybrid and is_known and mesh.replicas > 1 and mesh.shards > 1:
-        values |= {STRATEGY: None, GROUP_SIZE: None, REPLICATE_SIZE: mesh.replicas}
-        values[SHARD_SIZE] = settings.parallelism_config_dp_shard_size
+        values |= {keys.STRATEGY: None, keys.GROUP_SIZE: None, keys.REPLICATE_SIZE: mesh.replicas}
+        values[keys.SHARD_SIZE] = settings.parallelism_config_dp_shard_size
     return values
 
 
@@ -282,5 +270,5 @@ def _report_changes(settings: Settings, values: dict[str, Any], text: str) -> It
         yield note("comments", "comments are kept as they were, and some still speak of FSDP1")
     if values["distributed_type"] == "MULTI_GPU":
         message = "NO_SHARD becomes distributed_type: MULTI_GPU, which plain accelerate can run"
-        hint = f"fsdp_config stays for when you turn FSDP on; {PARALLELISM} cannot say NO_SHARD"
-        yield note("no-shard", message, settings.origin(STRATEGY), hint=hint)
+        hint = "fsdp_config stays for when you turn FSDP on; parallelism_config cannot say NO_SHARD"
+        yield note("no-shard", message, settings.origin(keys.STRATEGY), hint=hint)

@@ -8,27 +8,11 @@ from typing import Any
 
 import yaml
 
+from launcher.config import settings as keys
 from launcher.config.document import Item, YamlDocument, read_document
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Option
-from launcher.config.settings import (
-    DYNAMO,
-    FSDP,
-    GROUP_SIZE,
-    KEYS,
-    KEYS_BY_ANY_NAME,
-    MODEL_PARALLEL_SIZES,
-    PARALLELISM,
-    REPLICATE_SIZE,
-    RESHARD,
-    SECTION_PREFIXES,
-    SETTINGS,
-    SHARD_SIZE,
-    STRATEGY,
-    TOP,
-    WRAP_POLICY,
-    Settings,
-)
+from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME, SETTINGS, Settings
 from launcher.config.spellings import is_trainer_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, did_you_mean, spelled
 
@@ -84,7 +68,7 @@ _NEVER_APPLIED = (
 _exported: dict[str, str] = {}
 _displaced: dict[str, str] = {}
 
-_ALWAYS = ("distributed_type", "mixed_precision", "num_processes", "fsdp_version", WRAP_POLICY)
+_ALWAYS = ("distributed_type", "mixed_precision", "num_processes", "fsdp_version", keys.WRAP_POLICY)
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -123,8 +107,8 @@ def profile_layer(document: YamlDocument) -> Layer:
     layer = Layer(Source.PROFILE, KEYS_BY_ANY_NAME, diagnostics=list(document.diagnostics))
     for name, item in document.items.items():
         section = canonical(name)
-        if section not in SECTION_PREFIXES:
-            _read_key(layer, TOP, name, item)
+        if section not in keys.SECTION_PREFIXES:
+            _read_key(layer, keys.TOP, name, item)
         elif isinstance(item.value, dict):
             for inner_name, inner_item in item.value.items():
                 _read_key(layer, section, inner_name, inner_item)
@@ -139,7 +123,7 @@ def profile_layer(document: YamlDocument) -> Layer:
 
 def full_name(section: str, name: str) -> str:
     """Returns a key's name with its section's prefix, which a file may leave out."""
-    key, prefix = canonical(name), SECTION_PREFIXES.get(section, "")
+    key, prefix = canonical(name), keys.SECTION_PREFIXES.get(section, "")
     return key if key.startswith(prefix.rstrip("_")) else prefix + key
 
 
@@ -148,7 +132,7 @@ def _read_key(layer: Layer, section: str, name: str, item: Item) -> None:
     option = KEYS_BY_ANY_NAME.get(key)
     if key in FOREIGN_KEYS:
         _read_foreign_key(layer, key, item)
-    elif (section, key) == (FSDP, "fsdp"):
+    elif (section, key) == (keys.FSDP, "fsdp"):
         read_fsdp_string(layer, item.plain(), item.origin)
     elif option and (option.section == section or key == "dynamo_backend"):
         layer.read(key, item.plain(), item.origin)
@@ -159,7 +143,7 @@ def _read_key(layer: Layer, section: str, name: str, item: Item) -> None:
     elif elsewhere := option or KEYS_BY_ANY_NAME.get(canonical(name)):
         _refuse_misplaced(layer, name, elsewhere, item.origin)
     elif not _only_holds_an_anchor(item):
-        nearest = did_you_mean(key, [*KEYS, *SECTION_PREFIXES, *FOREIGN_KEYS])
+        nearest = did_you_mean(key, [*KEYS, *keys.SECTION_PREFIXES, *FOREIGN_KEYS])
         hint = _WISHED_FOR.get(key) or nearest or "remove it; `launcher schema` lists the keys"
         layer.refuse("unknown-key", f"{name} is not a setting", item.origin, hint=hint)
 
@@ -174,7 +158,7 @@ def _only_holds_an_anchor(item: Item) -> bool:
 def _refuse_misplaced(layer: Layer, name: str, option: Option, origin: Origin) -> None:
     if option.section is None:
         hint = f"accelerate has no such key; pass --{option.name} instead"
-    elif option.section == TOP:
+    elif option.section == keys.TOP:
         hint = "move it to the top level, without indentation"
     else:
         hint = f"indent it under {option.section}"
@@ -197,7 +181,8 @@ def _read_foreign_key(layer: Layer, key: str, item: Item) -> None:
 
 
 def _variable(option: Option) -> str | None:
-    prefix = {FSDP: "", PARALLELISM: "", DYNAMO: "ACCELERATE_"}.get(option.section or "")
+    prefixes = {keys.FSDP: "", keys.PARALLELISM: "", keys.DYNAMO: "ACCELERATE_"}
+    prefix = prefixes.get(option.section or "")
     return option.variable or (None if prefix is None else prefix + option.name.upper())
 
 
@@ -256,14 +241,14 @@ def profile_text(settings: Settings, comment: str) -> str:
         for key, value in settings.values().items()
         if key in _ALWAYS or (settings.given(key) and not _is_default(settings, key))
     }
-    for key in (STRATEGY, GROUP_SIZE, REPLICATE_SIZE, SHARD_SIZE):
+    for key in (keys.STRATEGY, keys.GROUP_SIZE, keys.REPLICATE_SIZE, keys.SHARD_SIZE):
         values.pop(key, None)
     if settings.history["num_processes"][-1].said_as and not _has_a_mesh(settings):
         values["num_processes"] = "auto"
     profile: dict[str, Any] = {}
     for key, value in (values | _sharding(settings)).items():
         section = KEYS[key].section
-        if section is not None and (settings.use_fsdp or section != FSDP):
+        if section is not None and (settings.use_fsdp or section != keys.FSDP):
             (profile.setdefault(section, {}) if section else profile)[key] = value
     return yaml_text(dict(sorted(profile.items(), key=lambda each: type(each[1]) is dict)), comment)
 
@@ -276,11 +261,11 @@ def yaml_text(content: Mapping[str, Any], comment: str) -> str:
 def _is_default(settings: Settings, key: str) -> bool:
     """Whether a profile may leave `key` out. FSDP1 has defaults of its own, so its keys stay."""
     is_usual = getattr(settings, key) == SETTINGS[key].default
-    return is_usual and not (settings.is_fsdp1 and KEYS[key].section == FSDP)
+    return is_usual and not (settings.is_fsdp1 and KEYS[key].section == keys.FSDP)
 
 
 def _has_a_mesh(settings: Settings) -> bool:
-    is_split = any(getattr(settings, key) > 1 for key in MODEL_PARALLEL_SIZES)
+    is_split = any(getattr(settings, key) > 1 for key in keys.MODEL_PARALLEL_SIZES)
     return is_split or (settings.is_fsdp2 and settings.mesh.replicas > 1)
 
 
@@ -290,7 +275,11 @@ def _sharding(settings: Settings) -> dict[str, Any]:
         return {}
     strategy = settings.fsdp_sharding_strategy
     if settings.is_fsdp1:
-        group = {GROUP_SIZE: settings.fsdp_shard_group_size} if settings.given(GROUP_SIZE) else {}
-        return {RESHARD: strategy} | group
-    sizes = {key: getattr(settings, key) for key in (REPLICATE_SIZE, SHARD_SIZE)}
-    return {RESHARD: strategy.reshards} | (sizes if _has_a_mesh(settings) else {})
+        group = (
+            {keys.GROUP_SIZE: settings.fsdp_shard_group_size}
+            if settings.given(keys.GROUP_SIZE)
+            else {}
+        )
+        return {keys.RESHARD: strategy} | group
+    sizes = {key: getattr(settings, key) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE)}
+    return {keys.RESHARD: strategy.reshards} | (sizes if _has_a_mesh(settings) else {})
