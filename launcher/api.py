@@ -45,10 +45,10 @@ def fit(data: Any, profile: str | Path | None = None, **options: Any) -> Run:
 
 
 def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:
-    """The settings, each with its origin. Raises `LauncherError` with all that is wrong.
+    """Returns the settings, each with its origin. Raises `LauncherError` with all errors.
 
     `overrides` are the script's layer: they beat the profile, and lose to typed flags. Under
-    `accelerate launch` or `launcher run`, the profile and those flags are found unasked.
+    `accelerate launch` or `launcher run`, the profile and those flags apply by default.
     """
     request = _request(profile, overrides)
     if request.gpus is None:
@@ -57,7 +57,7 @@ def resolve(profile: str | Path | None = None, **overrides: Any) -> Settings:
 
 
 def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
-    """The plugin for `settings`, with every field explicit.
+    """Returns the plugin for `settings`, with every field explicit.
 
     What a plugin cannot hold is refused by name, and only `accelerator` shards on CPU ranks.
     """
@@ -67,8 +67,8 @@ def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
     if not settings.use_fsdp:
         raise LauncherError.of("no-fsdp", "these settings have FSDP off", hint="pass use_fsdp=True")
     if context := _script_context():  # its accelerators apply everything
-        said = {key: entries[-1] for key, entries in settings.history.items()}
-        mine = {key: entry for key, entry in said.items() if entry.origin.source is Source.SCRIPT}
+        final = {key: entries[-1] for key, entries in settings.history.items()}
+        mine = {key: entry for key, entry in final.items() if entry.origin.source is Source.SCRIPT}
         context.hear("api", Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, mine))
     else:
         refuse_what_a_plugin_cannot_hold(settings)
@@ -76,7 +76,7 @@ def fsdp_plugin(settings: Settings) -> FullyShardedDataParallelPlugin:
 
 
 def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelerator:
-    """An `Accelerator` whose `prepare` shards as asked and verifies it. It has `.settings`.
+    """Returns an `Accelerator` whose `prepare` shards as asked and verifies it. It has `.settings`.
 
     Keyword arguments are settings, or `Accelerator`'s own, such as `log_with`.
     """
@@ -97,14 +97,14 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
     if is_main_process():
         terminal.report(placement.requested.diagnostics)
-    made = ShardingAccelerator(placement, **arguments)
+    sharding = ShardingAccelerator(placement, **arguments)
     check_ranks_agree(placement.requested)
     check_machines_agree(placement.requested, {}, {})
-    return made
+    return sharding
 
 
 def verify(model: nn.Module, settings: Settings) -> Observation:
-    """What the prepared model really does, or `VerificationError`. Call it on every rank."""
+    """Returns what the prepared model does, or raises `VerificationError`. Call it on all ranks."""
     from launcher.distributed.device import count_gpus, place
     from launcher.parallel import verify as verification
 
@@ -127,7 +127,7 @@ def resumable(
     save_total_limit: int = 3,
     **others: Any,
 ) -> AbstractContextManager[Resumable]:
-    """A run folder with stops and sound checkpoints, for a loop over a prepared model.
+    """Returns a context that gives a training loop a run folder, stops and checksummed checkpoints.
 
     `others` are saved too, such as a scheduler. Each has `state_dict` and `load_state_dict`.
     """
@@ -142,8 +142,8 @@ def resumable(
 
 
 def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:
-    said = ((canonical(key), value, f"{key}=...") for key, value in overrides.items())
-    layer = Layer.of(Source.SCRIPT, KEYS_BY_ANY_NAME, said)
+    values = ((canonical(key), value, f"{key}=...") for key, value in overrides.items())
+    layer = Layer.of(Source.SCRIPT, KEYS_BY_ANY_NAME, values)
     if (context := _script_context()) is None:
         return gather_request(profile, outer=find_accelerate_launch()).with_script(layer)
     request = context.request
@@ -156,5 +156,5 @@ def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolutio
 
 
 def _script_context() -> Any:
-    """That of `launcher run`, if we are in one. Importing its module would import torch."""
+    """Returns the context of `launcher run`, if any, without the import that would load torch."""
     return getattr(sys.modules.get("launcher.scripts.runner"), "current", None)

@@ -26,13 +26,13 @@ class Source(StrEnum):
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a value was said: a flag, a variable, an argument, or a line of a file."""
+    """Where a value was given: a flag, a variable, an argument, or a line of a file."""
 
     source: Source
     name: str = ""
     line: int | None = None
     text: str = ""
-    saved: bool = False  # said to an earlier start of this run
+    saved: bool = False  # given to an earlier start of this run
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", redact(self.name))
@@ -100,7 +100,7 @@ def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str
 
 
 def did_you_mean_path(missing: str) -> str | None:
-    """Among what lies beside it."""
+    """Returns a hint that names a similar entry of the same folder, if there is one."""
     path = Path(missing)
     try:
         beside = [each.name for each in islice(path.parent.iterdir(), _NEIGHBOURS_READ)]
@@ -111,7 +111,7 @@ def did_you_mean_path(missing: str) -> str | None:
 
 
 def spelled(value: object) -> str:
-    """A value as a user would type it."""
+    """Returns a value as a user would type it."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, Mapping):
@@ -122,7 +122,7 @@ def spelled(value: object) -> str:
 
 
 class LauncherError(Exception):
-    """Bad input. Like its subclasses, it is shown as diagnostics, with no traceback."""
+    """An error in the user's input. It is shown as diagnostics, with no traceback."""
 
     exit_status = 2
 

@@ -9,21 +9,24 @@ from typing import Any, cast
 from launcher.diagnostics import LauncherError
 
 __version__ = "0.1.0"
-_LIBRARIES = ("torch", "accelerate", "transformers", "tokenizers", "datasets")
 
 
 def library_versions() -> dict[str, str]:
-    return {"fsdp-launcher": __version__, **{name: version(name) for name in _LIBRARIES}}
+    return versions_that_compute() | {name: version(name) for name in ("tokenizers", "datasets")}
 
 
 def versions_that_compute() -> dict[str, str]:
-    """Those that machines must share. Of the others only the tokens count."""
+    """Returns the versions that machines must share. Of the others, only their tokens matter."""
     found = {name: version(name) for name in ("torch", "accelerate", "transformers")}
     return {"fsdp-launcher": __version__, **found}
 
 
 def hide_from_transformers(package: str) -> None:
-    """Until we need it. transformers imports torchao whenever it is there, slowly and noisily."""
+    """Makes `package` look uninstalled until `require_extra` asks for it.
+
+    transformers imports torchao whenever it is installed. That prints warnings, and it starts
+    CUDA, after which the ranks cannot be forked.
+    """
     if "transformers" not in sys.modules:
         cast(Any, sys.modules).setdefault(package, None)
 
@@ -37,8 +40,8 @@ def import_extra(module: str, *, extra: str) -> Any:
 
 
 def require_extra(module: str, *, extra: str) -> None:
-    """Without importing it."""
-    if sys.modules.get(module) is None:
+    """Refuses to go on unless `module` is installed. It does not import the module."""
+    if sys.modules.get(module) is None:  # undoes `hide_from_transformers`
         sys.modules.pop(module, None)
     if module not in sys.modules and find_spec(module) is None:
         raise _missing(module, extra)

@@ -54,12 +54,15 @@ def redact_words(words: Iterable[str]) -> Iterator[str]:
 
 
 def _without_the_secret(found: re.Match[str]) -> str:
-    """The first group is what comes before the secret."""
+    """Returns the match with its secret hidden. The first group is what comes before that."""
     is_a_variable = re.fullmatch(r"\$(\w+|\{\w+\})", found[0].removeprefix(found[1]))
     return found[0] if is_a_variable else found[1] + HIDDEN
 
 
 def is_secret(name: str, value: str) -> bool:
-    """`--token true` asks for the stored token, and `$HF_TOKEN` only says where one is."""
+    """Whether `value` is a secret, judging by its `name`.
+
+    `--token true` only asks for the stored token, and `$HF_TOKEN` only says where one is.
+    """
     is_literal = value.lower() not in ("", "true", "false", "none", "null") and value[0] not in "$`"
     return is_literal and bool(_SECRET_NAME.fullmatch(name.strip("-").replace("-", "_").lower()))

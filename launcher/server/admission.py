@@ -14,7 +14,6 @@ from launcher.config.options import HUB_NAME, BadValue, Option, as_flags
 from launcher.config.profile import AUTO, read_profile, shipped_profiles
 from launcher.config.recipe import (
     OPTIONS_BY_ANY_NAME,
-    RECIPE,
     RECIPE_BY_ANY_NAME,
     Recipe,
     Task,
@@ -24,14 +23,7 @@ from launcher.config.recipe_rules import check_trainable, resolve_recipe
 from launcher.config.resolve import Request, auto_layer, resolve_leniently
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.topology import check_gpus
-from launcher.diagnostics import (
-    Diagnostic,
-    LauncherError,
-    Source,
-    error,
-    has_errors,
-    spelled,
-)
+from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, spelled
 
 _DATA, _PROFILE = "training_data_dir", "profile"
 
@@ -52,7 +44,7 @@ class Admission:
     gpus: int
 
     def admit(self, task: Task, body: Mapping[str, Any], *, complete: bool = True) -> Admitted:
-        """Unless it must be `complete`, a request may leave out the data and the model."""
+        """Returns the resolved request. Only a `complete` one must name the data and the model."""
         found: list[Diagnostic] = []
         sent: dict[str, Any] = {}
         for name, value in body.items():
@@ -65,10 +57,10 @@ class Admission:
         if self.default_model:
             sent.setdefault("model", self.default_model)
         if complete and not found:
-            needed = {_DATA: f"data or {_DATA}", "model": "model"}
-            found += [
-                error("missing-key", f"{needed[k]} is missing") for k in needed if k not in sent
-            ]
+            if _DATA not in sent:
+                found.append(error("missing-key", f"data or {_DATA} is missing"))
+            if "model" not in sent:
+                found.append(error("missing-key", "model is missing"))
 
         data = sent.pop(_DATA, None)
         recipe = resolve_recipe(task, [_layer(sent | {"data": data}, RECIPE_BY_ANY_NAME)])
@@ -83,6 +75,7 @@ class Admission:
         return Admitted(settings, recipe, found, words)
 
     def _field(self, name: str, value: Any) -> tuple[str, Any]:
+        """Returns the field's own name and its value, with any path resolved inside the root."""
         if (key := canonical(name)) == "data" and value is not None:
             return _DATA, self._sources(key, name, value)
         option = None if key in (_DATA, _PROFILE) else _remote_option(name)
@@ -91,7 +84,7 @@ class Admission:
             return key, None
         if key == "eval_data":
             return key, self._sources(key, name, value)
-        _check_words(name, value)
+        _check_printable(name, value)
         if key == "model_revision" and ".." in spelled(value):
             raise LauncherError.of("bad-value", f"{name} is not a branch, a tag or a commit")
         if option and not option.is_path:
@@ -109,19 +102,19 @@ class Admission:
         return key, str(self._inside_root(name, value))
 
     def _sources(self, key: str, name: str, value: Any) -> Any:
-        """Each path is held to what training_data_dir may be."""
+        """Returns the sources of data, each of whose paths must lie inside the root."""
         try:
-            sources = RECIPE[key].parse(value)
+            sources = RECIPE_BY_ANY_NAME[key].parse(value)
         except BadValue as bad:
             raise LauncherError.of("bad-value", f"{name}: {bad}", hint=bad.hint) from None
         entries = source_entries(sources)
         for each in entries:
-            _check_words(name, *each.values())
+            _check_printable(name, *each.values())
         inside = [each | {"path": str(self._inside_root(name, each["path"]))} for each in entries]
         return inside[0]["path"] if isinstance(sources, str) else inside
 
     def _inside_root(self, name: str, value: str) -> Path:
-        """With everything in it, since a link in a folder could lead out."""
+        """Returns the real path, if it and all in it lie in the root: a link could lead out."""
         path = Path(os.path.realpath(self.root / value))
         pending, seen = [path], set()
         while pending:
@@ -143,18 +136,15 @@ class Admission:
                 base = [auto_layer() if profile == AUTO else read_profile(profile)]
         except LauncherError as refusal:
             found += refusal.diagnostics
-        return resolve_leniently(
-            Request(base, typed=[_layer(sent, KEYS_BY_ANY_NAME)], gpus=self.gpus)
-        )
+        request = Request(base, typed=[_layer(sent, KEYS_BY_ANY_NAME)], gpus=self.gpus)
+        return resolve_leniently(request)
 
     def _check_limits(self, settings: Settings) -> list[Diagnostic]:
         if settings.num_machines > 1:
             message = "a job runs on this machine alone, and the profile has several"
             return [error("not-allowed", message, settings.origin("num_machines"))]
-        if settings.num_processes > self.max_processes:
-            message = (
-                f"num_processes: {settings.num_processes} is past the limit of {self.max_processes}"
-            )
+        if (ranks := settings.num_processes) > self.max_processes:
+            message = f"num_processes: {ranks} is past the limit of {self.max_processes}"
             return [error("too-many-processes", message, settings.origin("num_processes"))]
         return check_gpus(settings, self.gpus)
 
@@ -170,10 +160,10 @@ def _remote_option(name: str) -> Option:
 
 
 def _layer(sent: Mapping[str, Any], known: Mapping[str, Any]) -> Layer:
-    said = ((key, value, f"--{key}") for key, value in sent.items() if key in known)
-    return Layer.of(Source.COMMAND_LINE, known, said)
+    values = ((key, value, f"--{key}") for key, value in sent.items() if key in known)
+    return Layer.of(Source.COMMAND_LINE, known, values)
 
 
-def _check_words(name: str, *values: Any) -> None:
+def _check_printable(name: str, *values: Any) -> None:
     if not spelled(values).isprintable():
         raise LauncherError.of("bad-value", f"{name} holds a character that cannot be printed")

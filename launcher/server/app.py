@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
 from itertools import takewhile
 from typing import Annotated, Any
 
@@ -26,8 +25,7 @@ from launcher.libraries import __version__
 from launcher.runs.metrics import page
 from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState, view_of
-from launcher.server.models import JobRequest
+from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState
 from launcher.server.worker import Worker
 
 MAX_BODY_BYTES = 64 * 1024
@@ -38,7 +36,7 @@ OPEN_PATHS = ("/docs", "/openapi.json")
 PAGE_ROWS, PAGE_BYTES = 10_000, 2**20
 
 Offset = Annotated[int, Query(ge=0, le=2**53, description="The last answer's next_offset.")]
-Body: Any = JobRequest
+Body: Any = models.JobRequest
 
 _STATUS_OF = {NoSuchJob: 404, WrongState: 409, QueueFull: 429}
 _REFUSALS = {
@@ -52,23 +50,31 @@ _REFUSALS = {
 }
 
 
-def refusal(status: int, diagnostics: Iterable[Diagnostic], headers: Any = None) -> Response:
-    body = json.dumps({"diagnostics": [found.to_json() for found in diagnostics]})
-    return Response(body, status, headers, media_type="application/json")
+def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
+    @asynccontextmanager
+    async def run_worker(_: FastAPI) -> AsyncIterator[None]:
+        worker = Worker(store, admission)
+        worker.start()
+        yield
+        worker.stop()
+
+    app = FastAPI(title="fsdp-launcher", version=__version__, lifespan=run_worker, redoc_url=None)
+    app.add_middleware(AuthMiddleware, token=token)
+    for kind in (LauncherError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    for router in (_requests(store, admission), _jobs(store)):
+        app.include_router(
+            router,
+            prefix="/api/v1",
+            dependencies=[Security(HTTPBearer())],  # for OpenAPI only; the middleware checks
+            responses=_refusals(401, 413, 422),
+        )
+    return app
 
 
-def sent_in(body: BaseModel) -> dict[str, Any]:
-    sent = {name: value for name, value in body if name in body.model_fields_set}
-    level: list[Any] = [sent]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for values in inner for each in values if isinstance(each, dict | list)]
-    if level:
-        raise LauncherError(TOO_DEEP)
-    return sent
+class AuthMiddleware:
+    """Refuses a request that lacks the bearer token, or whose body is too large."""
 
-
-class Guard:
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES), token.encode()
 
@@ -80,34 +86,30 @@ class Guard:
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._token):
             hint = "send the header `Authorization: Bearer TOKEN`"
             found = error("unauthorized", "the bearer token is missing or wrong", hint=hint)
-            return await refusal(401, [found], {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            return await _refusal(401, [found], {"WWW-Authenticate": "Bearer"})(
+                scope, receive, send
+            )
 
         # starlette's limit catches a body of unknown length. This case it would answer in prose.
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return await refusal(413, [TOO_LARGE])(scope, receive, send)
+            return await _refusal(413, [TOO_LARGE])(scope, receive, send)
         return await self._app(scope, receive, send)
 
 
-def build_app(store: JobStore, admission: Admission, token: str) -> FastAPI:
-    @asynccontextmanager
-    async def working(_: FastAPI) -> AsyncIterator[None]:
-        worker = Worker(store, admission)
-        worker.start()
-        yield
-        worker.stop()
+def _refusal(status: int, diagnostics: Iterable[Diagnostic], headers: Any = None) -> Response:
+    body = json.dumps({"diagnostics": [found.to_json() for found in diagnostics]})
+    return Response(body, status, headers, media_type="application/json")
 
-    app = FastAPI(title="fsdp-launcher", version=__version__, lifespan=working, redoc_url=None)
-    app.add_middleware(Guard, token=token)
-    for kind in (LauncherError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _refuse)
-    for router in (_requests(store, admission), _jobs(store)):
-        app.include_router(
-            router,
-            prefix="/api/v1",
-            dependencies=[Security(HTTPBearer())],  # for the description; `Guard` does the check
-            responses=_refusals(401, 413, 422),
-        )
-    return app
+
+def _sent_fields(body: BaseModel) -> dict[str, Any]:
+    sent = {name: value for name, value in body if name in body.model_fields_set}
+    level: list[Any] = [sent]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for values in inner for each in values if isinstance(each, dict | list)]
+    if level:
+        raise LauncherError(TOO_DEEP)
+    return sent
 
 
 def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -118,23 +120,23 @@ def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def _refuse(_: Request, raised: Exception) -> Response:
     if isinstance(raised, LauncherError):
-        return refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
+        return _refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
     if isinstance(raised.__cause__, RecursionError):  # too deep even for the parser
-        return refusal(422, [TOO_DEEP])
+        return _refusal(422, [TOO_DEEP])
     if isinstance(raised, HTTPException):
         found = TOO_LARGE if raised.status_code == 413 else error("http", str(raised.detail))
-        return refusal(raised.status_code, [found], raised.headers)
+        return _refusal(raised.status_code, [found], raised.headers)
     assert isinstance(raised, RequestValidationError)
     hint = "a body is one JSON object, sent with Content-Type: application/json"
     causes = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in raised.errors())
-    return refusal(422, [error("bad-request", cause, hint=hint) for cause in causes])
+    return _refusal(422, [error("bad-request", cause, hint=hint) for cause in causes])
 
 
 def _requests(store: JobStore, admission: Admission) -> APIRouter:
     router = APIRouter()
 
     def submit(task: Task, body: Any) -> dict[str, Any]:
-        sent = sent_in(body)
+        sent = _sent_fields(body)
         admitted = admission.admit(task, sent)
         job = store.add(task, sent, admitted.settings.to_json())
         findings = [found.to_json() for found in admitted.diagnostics]
@@ -152,8 +154,8 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
 
     @router.post("/explain", response_model=models.Explanation, responses=_refusals(400))
     def explain(body: Body) -> Any:
-        """What a request would resolve to. Nothing is queued."""
-        admitted = admission.admit("train", sent_in(body), complete=False)
+        """Returns what a request would resolve to. Nothing is queued."""
+        admitted = admission.admit("train", _sent_fields(body), complete=False)
         return {
             "settings": admitted.settings.to_json(),
             "recipe": admitted.recipe.to_json(),
@@ -164,9 +166,8 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
     def list_profiles() -> Any:
         profiles = []
         for name, path in shipped_profiles().items():
-            comments = takewhile(
-                lambda line: line[:1] == "#", path.read_text("utf-8").splitlines()[1:]
-            )
+            lines = path.read_text("utf-8").splitlines()[1:]  # the first names the schema
+            comments = takewhile(lambda line: line.startswith("#"), lines)
             description = " ".join(line.removeprefix("# ") for line in comments)
             if settings := check_file(path)[0]:
                 profiles.append({"name": name, "description": description, **settings.values()})
@@ -178,27 +179,25 @@ def _requests(store: JobStore, admission: Admission) -> APIRouter:
 def _jobs(store: JobStore) -> APIRouter:
     router = APIRouter(prefix="/jobs", responses=_refusals(404))
 
-    view = partial(view_of, store)
-
     @router.get("", response_model=models.JobList)
     def list_jobs(name: str | None = None, status: models.Status | None = None) -> Any:
-        """All, or those of one name or status."""
+        """Returns all jobs, or those of one name or status."""
         jobs = (job for job in store.all() if name in (None, job.name))
-        return {"jobs": [view(job) for job in jobs if status in (None, job.status)]}
+        return {"jobs": [store.view(job) for job in jobs if status in (None, job.status)]}
 
-    @router.get("/{job_id}", response_model=models.JobView)
-    def get_job(job_id: str) -> Any:
-        return view(store.get(job_id))
+    @router.get("/{job_id}")
+    def get_job(job_id: str) -> models.JobView:
+        return store.view(store.get(job_id))
 
     @router.get("/{job_id}/metrics", response_model=models.Metrics)
     def get_metrics(job_id: str, offset: Offset = 0) -> Any:
-        """The rows of metrics.jsonl after the first `offset`."""
+        """Returns the rows of metrics.jsonl after the first `offset`."""
         rows, after = page(store.run_folder(store.get(job_id)).metrics_path, offset, PAGE_ROWS)
         return {"metrics": rows, "next_offset": after}
 
     @router.get("/{job_id}/logs", response_model=models.Log)
     def get_logs(job_id: str, offset: Offset = 0) -> Any:
-        """The launcher's output after its first `offset` bytes."""
+        """Returns the launcher's output after its first `offset` bytes."""
         log, text = store.log(store.get(job_id)), b""
         if log.is_file() and offset < log.stat().st_size:
             with log.open("rb") as file:
@@ -206,21 +205,14 @@ def _jobs(store: JobStore) -> APIRouter:
                 text = file.read(PAGE_BYTES) + file.readline()
         return {"text": text.decode(errors="replace"), "next_offset": offset + len(text)}
 
-    @router.post(
-        "/{job_id}/cancel", status_code=202, response_model=models.JobView, responses=_refusals(409)
-    )
-    def cancel_job(job_id: str) -> Any:
-        """A running job stays `running` until it has saved a checkpoint."""
-        return view(store.cancel(job_id))
+    @router.post("/{job_id}/cancel", status_code=202, responses=_refusals(409))
+    def cancel_job(job_id: str) -> models.JobView:
+        """Cancels a job. A running one stays `running` until it has saved a checkpoint."""
+        return store.view(store.cancel(job_id))
 
-    @router.post(
-        "/{job_id}/resume",
-        status_code=202,
-        response_model=models.JobView,
-        responses=_refusals(409, 429),
-    )
-    def resume_job(job_id: str) -> Any:
-        """Queue a cancelled or failed job again. It continues from its newest checkpoint."""
-        return view(store.resume(job_id))
+    @router.post("/{job_id}/resume", status_code=202, responses=_refusals(409, 429))
+    def resume_job(job_id: str) -> models.JobView:
+        """Queues a cancelled or failed job again. It continues from its newest checkpoint."""
+        return store.view(store.resume(job_id))
 
     return router

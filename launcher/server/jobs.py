@@ -50,12 +50,12 @@ class Job:
 
     @property
     def name(self) -> str:
-        said = {canonical(key): value for key, value in self.request.items()}
-        return str(said.get("run_name") or self.job_id)
+        fields = {canonical(key): value for key, value in self.request.items()}
+        return str(fields.get("run_name") or self.job_id)
 
 
 class JobStore:
-    """A change is on disk before anyone hears of it."""
+    """The jobs under a root. Each change is on disk before a waiting thread is told of it."""
 
     def __init__(self, root: Path, max_queued: int) -> None:
         self.folder, self._max_queued = root / "jobs", max_queued
@@ -68,10 +68,9 @@ class JobStore:
                 del fields["format_version"]
                 self._jobs[path.parent.name] = Job(**fields)
             except (ValueError, TypeError) as damage:
+                message = f"cannot read {path}: {damage}"
                 hint = "move that job's folder out of the root"
-                raise LauncherError.of(
-                    "bad-job", f"cannot read {path}: {damage}", hint=hint
-                ) from None
+                raise LauncherError.of("bad-job", message, hint=hint) from None
 
     def run_folder(self, job: Job) -> RunFolder:
         return RunFolder(self.folder / job.job_id / "run")
@@ -131,8 +130,32 @@ class JobStore:
                 terminal.err.print(f"cannot record the state of job {job_id}: {failure}")
                 return self._keep(job)
 
+    def view(self, job: Job) -> JobView:
+        """Returns the job as a client sees it. Damage to its run folder is given as `fault`."""
+        folder = self.run_folder(job)
+        known: dict[str, Any] = vars(job) | {
+            "name": job.name,
+            "output_dir": str(folder.path.relative_to(self.folder.parent)),
+            "progress": {"step": 0, "last_step": None, "loss": None, "eval_loss": None},
+            "observed": None,
+            "warnings": [],
+        }
+        try:
+            lines = folder.latest_lines()
+            latest = known["progress"] | next(rows_in(reversed(lines)), {})
+            known["progress"] = Progress(**latest).model_dump()  # it stays if run.json is damaged
+            return JobView(**known | _run_fields(folder.record(), lines, known))
+        except LauncherError as damage:
+            fault = damage.diagnostics[0].message
+        except OSError as damage:
+            fault = f"cannot read run.json or metrics.jsonl: {damage}"
+        except (ValidationError, LookupError, TypeError):
+            fault = "run.json or metrics.jsonl does not hold what a run writes there"
+        known |= {"failure": job.failure or fault, "failure_code": job.failure_code or "bad-run"}
+        return JobView(**known, fault=fault)
+
     def _forget_the_deleted(self, *job_ids: str) -> None:
-        """A running one stays until its launcher has ended."""
+        """Drops the jobs whose folder is gone. A running one stays until its launcher ends."""
         for job_id in job_ids:
             if self._jobs[job_id].status != "running" and not (self.folder / job_id).exists():
                 del self._jobs[job_id]
@@ -155,31 +178,7 @@ class JobStore:
         return job
 
 
-def view_of(store: JobStore, job: Job) -> JobView:
-    folder = store.run_folder(job)
-    known: dict[str, Any] = vars(job) | {
-        "name": job.name,
-        "output_dir": str(folder.path.relative_to(store.folder.parent)),
-        "progress": {"step": 0, "last_step": None, "loss": None, "eval_loss": None},
-        "observed": None,
-        "warnings": [],
-    }
-    try:
-        lines = folder.latest_lines()
-        latest = known["progress"] | next(rows_in(reversed(lines)), {})
-        known["progress"] = Progress(**latest).model_dump()  # it stays if run.json is damaged
-        return JobView(**known | _of_its_run(folder.record(), lines, known))
-    except LauncherError as damage:
-        fault = damage.diagnostics[0].message
-    except OSError as damage:
-        fault = f"cannot read run.json or metrics.jsonl: {damage}"
-    except (ValidationError, LookupError, TypeError):
-        fault = "run.json or metrics.jsonl does not hold what a run writes there"
-    known |= {"failure": job.failure or fault, "failure_code": job.failure_code or "bad-run"}
-    return JobView(**known, fault=fault)
-
-
-def _of_its_run(record: RunRecord, lines: list[bytes], known: dict[str, Any]) -> dict[str, Any]:
+def _run_fields(record: RunRecord, lines: list[bytes], known: dict[str, Any]) -> dict[str, Any]:
     if not record.exists and known["status"] == "succeeded":
         raise LauncherError.of("no-run", "its run folder is gone, or has no run.json")
     progress = known["progress"] | {"last_step": record.last_step}

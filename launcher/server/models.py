@@ -15,14 +15,8 @@ _OWN_FIELDS = {
     "profile": "auto, a shipped profile's name, or a file inside the server's root.",
 }
 _FIELD_SCHEMAS = {
-    **{
-        name: {"description": text, "type": ["string", "null"]}
-        for name, text in _OWN_FIELDS.items()
-    },
-    **{
-        name: value_schema(option) for name, option in (KEYS | RECIPE_KEYS).items() if option.remote
-    },
-}
+    name: {"description": text, "type": ["string", "null"]} for name, text in _OWN_FIELDS.items()
+} | {name: value_schema(option) for name, option in (KEYS | RECIPE_KEYS).items() if option.remote}
 _FIELDS: dict[str, Any] = {
     name: (Annotated[Any, WithJsonSchema(schema)], None) for name, schema in _FIELD_SCHEMAS.items()
 }
