@@ -36,7 +36,7 @@ def test_a_new_text_option_is_an_input_that_all_machines_share_and_a_resume_keep
     assert recipe.inputs() == [("glossary", "words.txt")]
     assert _layer(recipe.to_json(), NEW).get("glossary") == "words.txt"
     differs = {"glossary": "other.txt", "cache_dir": "other"}
-    monkeypatch.setattr(verify, "from_every_rank", lambda mine: [mine, mine | differs])
+    monkeypatch.setattr(verify, "all_gather_object", lambda mine: [mine, mine | differs])
     with pytest.raises(LauncherError) as refusal:
         verify.check_ranks_agree(recipe)
     assert [found.message.split()[0] for found in refusal.value.diagnostics] == ["glossary"]

@@ -11,6 +11,7 @@ from launcher.cli.train import parse, read_job
 from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError
+from launcher.runs.record import RunRecord
 from launcher.runs.saved import saved_recipe
 
 BEST = "eval_steps: 2\nload_best_model_at_end: true\nearly_stopping_patience: 3\n"
@@ -55,7 +56,7 @@ def test_what_a_flag_turns_off_takes_its_dependents_along(over, recipe, flags, k
         ("set-aside", key) for key in keys.split()
     ]
     assert all(getattr(resolved, key) == RECIPE[key].default for key in keys.split())
-    again = resolve_recipe("train", [saved_recipe({"recipe": resolved.to_json()})])
+    again = resolve_recipe("train", [saved_recipe(RunRecord(recipe=resolved.to_json()))])
     assert again.values() == resolved.values() and not again.diagnostics
 
 
@@ -67,7 +68,8 @@ def test_a_dependent_that_is_said_as_late_as_its_owner_is_refused(over):
 
 
 def test_a_saved_run_that_ignored_a_dependent_resumes_without_it():
-    record = {"recipe": recipe_of(eval_rows=4, eval_steps=0, early_stopping_patience=2).to_json()}
+    recipe = recipe_of(eval_rows=4, eval_steps=0, early_stopping_patience=2)
+    record = RunRecord(recipe=recipe.to_json())
     resumed = resolve_recipe("train", [saved_recipe(record)])
     assert resumed.early_stopping_patience == 0 and not said(resumed, "error")
 
