@@ -207,6 +207,7 @@ def test_real_configs_convert_or_name_their_key(convert, recipes, tmp_path):
     assert converted >= 12
 
 
+@pytest.mark.full
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("name", "flags"),

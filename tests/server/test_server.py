@@ -36,6 +36,15 @@ def assert_ran(job, strategy):
     assert job["progress"]["step"] == job["progress"]["last_step"]
 
 
+def test_a_job_runs_and_shows_its_metrics_and_log(serve):
+    server = serve()
+    job = server.submit(SMALL | {"profile": "shard_grad_op", "max_steps": 2})
+    assert_ran(server.ended(job), "SHARD_GRAD_OP")
+    assert server.api.get(f"/jobs/{job}/metrics").json()["next_offset"] == 2
+    assert "verified" in server.api.get(f"/jobs/{job}/logs").json()["text"]
+
+
+@pytest.mark.full
 def test_jobs_run_what_was_asked(serve):
     server = serve()
     override = server.submit(
@@ -72,6 +81,17 @@ def test_jobs_run_what_was_asked(serve):
     assert server.api.post(f"/jobs/{override}/resume").status_code == 409
 
 
+def test_a_waiting_job_is_cancelled_and_resumed_and_a_full_queue_refuses(serve):
+    server = serve("--max_queued", "1")
+    running = server.submit(ENDLESS)
+    until(lambda: server.job(running)["status"] == "running" and server.process.children())
+    waiting = server.submit(SMALL)
+    assert server.api.post("/train/start", json=SMALL).status_code == 429
+    assert server.api.post(f"/jobs/{waiting}/cancel").json()["status"] == "cancelled"
+    assert server.api.post(f"/jobs/{waiting}/resume").json()["status"] == "queued"
+
+
+@pytest.mark.full
 def test_cancel_resume_and_a_killed_server_lose_nothing(serve):
     server, steps = serve(), 150
     first = server.submit(SMALL | {"use_fsdp": True, "max_steps": steps, "save_steps": 10})
@@ -189,6 +209,7 @@ def test_explain_counts_only_what_was_sent(serve):
         )
 
 
+@pytest.mark.full
 def test_fifty_at_once_and_the_description_matches_the_answers(serve, tmp_path):
     server = serve("--max_queued", "20")
     running = server.submit(ENDLESS)
@@ -232,6 +253,7 @@ def test_fifty_at_once_and_the_description_matches_the_answers(serve, tmp_path):
     ).ok()
 
 
+@pytest.mark.full
 def test_one_jobs_files_are_its_own_trouble(serve):
     server = serve()
     named = {"run_name": "first", "eval_fraction": 0.1, "max_steps": 2}
