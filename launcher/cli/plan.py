@@ -133,7 +133,7 @@ def _device(settings: Settings) -> tuple[Device, bool]:
 
 
 def _ranks(settings: Settings) -> int:
-    is_open = settings.history["num_processes"][-1].said_as
+    is_open = settings.history["num_processes"][-1].written_as
     if is_open and not _device(settings)[1] and not count_gpus_without_torch():
         raise LauncherError.of("usage", "--num_processes is missing, and no GPU is here to count")
     return settings.num_processes

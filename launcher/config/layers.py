@@ -50,14 +50,14 @@ class Layer:
             self.refuse("bad-value", f"{name} is empty", origin, hint="is a shell variable unset?")
         elif raw is not None and raw != "":
             try:
-                self.say(option.name, option.parse(raw), origin)
+                self.assign(option.name, option.parse(raw), origin)
             except BadValue as bad:
                 is_section = isinstance(raw, Mapping) and not option.parser
                 shown = "a section" if is_section else spelled(raw)[:80]
                 message = f"{name} cannot be {shown}: {bad}"
                 self.refuse("bad-value", message, origin, hint=bad.hint or option.help)
 
-    def say(self, key: str, value: Any, origin: Origin) -> None:
+    def assign(self, key: str, value: Any, origin: Origin) -> None:
         """Sets `key`. If this layer already has another value for it, that is a conflict."""
         first = self.entries.setdefault(key, Entry(value, origin))
         if first.value != value:
@@ -122,7 +122,7 @@ class Merge:
     def restate(self, key: str, value: Any) -> None:
         """Replaces a word such as `auto` by the value that it stands for."""
         origin = self.origin(key)
-        self._history[key][-1:] = [Entry(value, origin, said_as=self[key])]
+        self._history[key][-1:] = [Entry(value, origin, written_as=self[key])]
 
     def set_aside(self, key: str, value: Any, *, cause: str) -> None:
         """Replaces an earlier layer's value, because a later layer changed `cause`."""

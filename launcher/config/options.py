@@ -154,7 +154,7 @@ def option(default: Any, help: str, **details: Any) -> Any:
 class Entry:
     value: Any
     origin: Origin
-    said_as: str | None = None  # a word such as `auto`, which stands for the value
+    written_as: str | None = None  # a word such as `auto`, which stands for the value
 
     def to_json(self) -> dict[str, Any]:
         value = list(self.value) if isinstance(self.value, tuple) else self.value
@@ -177,7 +177,9 @@ class Options:
 
     def where(self, key: str) -> str:
         entry = self.history[key][-1]
-        return f"{entry.said_as}, {entry.origin.where}" if entry.said_as else entry.origin.where
+        return (
+            f"{entry.written_as}, {entry.origin.where}" if entry.written_as else entry.origin.where
+        )
 
     def given(self, key: str) -> bool:
         return self.origin(key).source is not Source.DEFAULT

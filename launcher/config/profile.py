@@ -243,7 +243,7 @@ def profile_text(settings: Settings, comment: str) -> str:
     }
     for key in (keys.STRATEGY, keys.GROUP_SIZE, keys.REPLICATE_SIZE, keys.SHARD_SIZE):
         values.pop(key, None)
-    if settings.history["num_processes"][-1].said_as and not _has_a_mesh(settings):
+    if settings.history["num_processes"][-1].written_as and not _has_a_mesh(settings):
         values["num_processes"] = "auto"
     profile: dict[str, Any] = {}
     for key, value in (values | _sharding(settings)).items():

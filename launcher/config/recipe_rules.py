@@ -211,9 +211,9 @@ def _check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnost
 def _fold(layer: Layer) -> Layer:
     layer = layer.copy()
     if ratio := layer.entries.pop("warmup_ratio", None):
-        layer.say("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
+        layer.assign("warmup_steps", "all" if ratio.value == 1 else ratio.value, ratio.origin)
     if sources := layer.entries.pop("data_sources", None):
-        layer.say("data", sources.value, sources.origin)
+        layer.assign("data", sources.value, sources.origin)
     if arguments := layer.entries.pop("lr_scheduler_kwargs", None):
         for name, value in (arguments.value or {}).items():
             if name in _FLOORS:

@@ -48,13 +48,13 @@ def read_fsdp_string(layer: Layer, fsdp: Any, origin: Origin) -> None:
     parts = fsdp if isinstance(fsdp, list | tuple) else [] if fsdp is None else [fsdp]
     for word in " ".join(spelled(getattr(part, "value", part)) for part in parts).lower().split():
         if word in _STRATEGY_WORDS:
-            layer.say(STRATEGY, _STRATEGY_WORDS[word], origin)
+            layer.assign(STRATEGY, _STRATEGY_WORDS[word], origin)
         elif word in ("true", "false"):
-            layer.say("use_fsdp", word == "true", origin)
+            layer.assign("use_fsdp", word == "true", origin)
         elif word == "offload":
-            layer.say("fsdp_offload_params", True, origin)
+            layer.assign("fsdp_offload_params", True, origin)
         elif word == AUTO_WRAP:
-            layer.say(AUTO_WRAP, True, origin)
+            layer.assign(AUTO_WRAP, True, origin)
         else:
             hint = did_you_mean(word, [*_STRATEGY_WORDS, "offload", AUTO_WRAP])
             layer.refuse("bad-value", f"{word} is not an option of fsdp", origin, hint=hint)
@@ -107,12 +107,12 @@ def _fold(layer: Layer, strategy_below: Strategy, precision_below: str) -> Layer
         layer.imply(RECOMPUTES, True, share.origin)
     # Only now, so that it turns no FSDP on. Its entry stays, to tell the rules that it needs none.
     if anyway := layer.entries.get(GRADIENT_CHECKPOINTING):
-        layer.say(RECOMPUTES, anyway.value, anyway.origin)
+        layer.assign(RECOMPUTES, anyway.value, anyway.origin)
     if compiles := layer.entries.pop("torch_compile", None):
         if compiles.value:
             layer.imply("dynamo_backend", "inductor", compiles.origin)
         else:
-            layer.say("dynamo_backend", "no", compiles.origin)
+            layer.assign("dynamo_backend", "no", compiles.origin)
     return layer
 
 
@@ -147,12 +147,12 @@ def _fold_strategy(layer: Layer, below: Strategy) -> None:
             strategy = Strategy.HYBRID_SHARD
         else:
             strategy = Strategy.HYBRID_SHARD_ZERO2
-        layer.say(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
+        layer.assign(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
     elif reshard:
         strategy = Strategy.FULL_SHARD if reshard.value else Strategy.SHARD_GRAD_OP
-        layer.say(STRATEGY, strategy, reshard.origin)
+        layer.assign(STRATEGY, strategy, reshard.origin)
     elif below is Strategy.NO_SHARD and (layer.get(SHARD_SIZE) or 1) > 1:
-        layer.say(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
+        layer.assign(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
 
 
 def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
@@ -172,7 +172,7 @@ def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
 def _fold_fsdp_switch(layer: Layer) -> None:
     entries = layer.entries
     if kind := entries.get("distributed_type"):
-        layer.say("use_fsdp", kind.value == "FSDP", kind.origin)
+        layer.assign("use_fsdp", kind.value == "FSDP", kind.origin)
     for key, entry in list(entries.items()):
         if key.startswith("fsdp_") or key == AUTO_WRAP or (key == SHARD_SIZE and entry.value > 1):
             layer.imply("use_fsdp", True, entry.origin)
@@ -191,11 +191,11 @@ def _fold_fsdp_switch(layer: Layer) -> None:
 
 def _fold_precision(layer: Layer, below: str) -> None:
     if named := layer.entries.pop("fsdp_mixed_precision", None):
-        layer.say("mixed_precision", named.value, named.origin)
+        layer.assign("mixed_precision", named.value, named.origin)
     switches = {name: layer.entries.pop(name) for name in ("bf16", "fp16") if name in layer.entries}
     for name, switch in switches.items():
         if switch.value:
-            layer.say("mixed_precision", name, switch.origin)
+            layer.assign("mixed_precision", name, switch.origin)
     if bf16 := layer.entries.pop("use_bf16", None):
         layer.imply("mixed_precision", "bf16" if bf16.value else "no", bf16.origin)
     for name, switch in switches.items():
@@ -206,12 +206,12 @@ def _fold_precision(layer: Layer, below: str) -> None:
 def _fold_device(layer: Layer) -> None:
     if use_cpu := layer.entries.pop("use_cpu", None):
         if use_cpu.value:
-            layer.say("device", "cpu", use_cpu.origin)
+            layer.assign("device", "cpu", use_cpu.origin)
         elif layer.source is Source.COMMAND_LINE:
             layer.imply("device", "auto", use_cpu.origin)
     kind = layer.entries.get("distributed_type")
     if kind and kind.value == "MULTI_CPU":
-        layer.say("device", "cpu", kind.origin)
+        layer.assign("device", "cpu", kind.origin)
     if kind and kind.value == "NO":
         layer.imply("num_processes", 1, kind.origin)
 
@@ -234,7 +234,7 @@ def _fold_wrap_policy(layer: Layer) -> None:
         return
     origins = [layer.entries[key].origin for key in keys]
     if len(keys) == 1:
-        layer.say(WRAP_POLICY, asked[keys[0]], origins[0])
+        layer.assign(WRAP_POLICY, asked[keys[0]], origins[0])
     else:
         message = f"{WRAP_CLASSES} and {WRAP_THRESHOLD} belong to different wrap policies"
         layer.refuse("conflict", message, *origins, hint=f"choose one with {WRAP_POLICY}")

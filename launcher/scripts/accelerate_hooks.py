@@ -38,7 +38,7 @@ def script_layer() -> Layer:
 
 def read_plugin(layer: Layer, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments that only Python can express."""
-    layer.say("use_fsdp", True, _origin("FullyShardedDataParallelPlugin"))
+    layer.assign("use_fsdp", True, _origin("FullyShardedDataParallelPlugin"))
     objects: dict[str, Any] = {}
     for name, value in arguments.items():
         origin = _origin("FullyShardedDataParallelPlugin", name)
@@ -48,7 +48,7 @@ def read_plugin(layer: Layer, arguments: Mapping[str, Any]) -> dict[str, Any]:
             objects[name] = list(value) if name == "ignored_modules" else value
         elif name == "auto_wrap_policy" and callable(value) and value not in _NAMED_POLICIES:
             objects[name] = value
-            layer.say(AUTO_WRAP, True, origin)
+            layer.assign(AUTO_WRAP, True, origin)
         elif name == _DTYPE_POLICY:
             objects[name] = _read_dtypes(layer, value, origin)
         else:
