@@ -79,7 +79,11 @@ def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
 
 
 class Editor:
-    """Edits text in YAML's block style. `section` is a top-level key, or "" for the top level."""
+    """Edits text in YAML's block style. `section` is a top-level key, or "" for the top level.
+
+    It splices the text, because a ruamel.yaml round trip drops the comments below a removed key,
+    changes the indentation, and writes the string "no" as what accelerate reads as false.
+    """
 
     def __init__(self, document: YamlDocument) -> None:
         self._is_json = document.is_json

@@ -134,6 +134,28 @@ def test_migration_says_what_does_not_carry_over(tmp_path):
     assert all(line.partition(":")[0] in said(diagnostics, "warning") for line in lines)
 
 
+def test_migration_keeps_comments_indentation_and_line_ends(tmp_path):
+    lines = [
+        "distributed_type: FSDP",
+        "mixed_precision: no",
+        "fsdp_config:",
+        "    fsdp_use_orig_params: true  # beside a dropped key",
+        "    # below it",
+        "    fsdp_offload_params: yes",
+        "# about the ranks",
+        "num_processes: 2",
+    ]
+    (path := tmp_path / "old.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    migrated = migrate(document_of(path))[0].split("\r\n")
+    assert migrated[1:6] == [
+        "mixed_precision: 'no'",
+        lines[2],
+        "    # beside a dropped key",
+        *lines[4:6],
+    ]
+    assert "    fsdp_version: 2" in migrated and migrated[-3:] == [*lines[-2:], ""]
+
+
 def test_real_profiles(corpus, tmp_path, subtests):
     for name, label in json.loads((corpus / "expected.json").read_text()).items():
         with subtests.test(name):
