@@ -51,7 +51,7 @@ def test_jobs_run_what_was_asked(serve):
         SMALL | {"profile": "full_shard", "fsdp_sharding_strategy": "SHARD_GRAD_OP", "max_steps": 3}
     )
     named = server.submit(
-        SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None, "project": "idle"},
+        SMALL | {"profile": "shard_grad_op", "max_steps": 2, "use_bf16": None, "epochs": 3},
         "pretrain",
     )
     broken = server.submit(SMALL | {"batch_size": 9999})
