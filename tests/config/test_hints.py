@@ -59,6 +59,7 @@ def test_gradient_checkpointing_changes_nothing_else(profile):
     assert asked.values() == plain.values() | {"fsdp_activation_checkpointing": True}
 
 
+@pytest.mark.full
 def test_it_recomputes_without_fsdp_and_a_resume_keeps_it(groups, model, pairs, tmp_path):
     options = {"model": model, "lr_scheduler_type": "constant", "save_at_end": True}
     train(groups(2), pairs, tmp_path, gradient_checkpointing=True, max_steps=1, **options)
