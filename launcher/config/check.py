@@ -1,7 +1,7 @@
-"""Checking a profile by itself, and where plain `accelerate launch` would run it differently.
+"""Checking a profile by itself, and finding where plain `accelerate launch` would run it otherwise.
 
-This is a model of accelerate, so that `check` need not import it. `tests/config/test_stock.py` holds the
-model to the installed version.
+This is a model of accelerate, so that `check` need not import it. `tests/config/test_stock.py`
+compares the model with the installed version.
 """
 
 from collections.abc import Iterator
@@ -9,30 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.document import Document, load_as_accelerate_does, read_document
+from launcher.config import settings as keys
+from launcher.config.document import YamlDocument, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
-from launcher.config.profile import FOREIGN_KEYS, find_profile, full_name, profile_layer
-from launcher.config.resolve import Request, resolve_leniently
-from launcher.config.settings import (
-    FSDP,
-    GROUP_SIZE,
-    KEYS,
-    KEYS_BY_ANY_NAME,
-    PARALLELISM,
-    REPLICATE_SIZE,
-    RESHARD,
-    SECTION_PREFIXES,
-    SETTINGS,
-    SHARD_SIZE,
-    STRATEGY,
-    TOP,
-    WRAP_CLASSES,
-    WRAP_POLICY,
-    WRAP_THRESHOLD,
-    Mesh,
-    Settings,
-    Strategy,
+from launcher.config.profile import (
+    FOR_YOUR_SCRIPT,
+    FOREIGN_KEYS,
+    find_profile,
+    full_name,
+    profile_layer,
 )
+from launcher.config.resolve import Request, resolve_leniently
+from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME, SETTINGS, Mesh, Settings, Strategy
 from launcher.config.spellings import is_trainer_config, read_fsdp_config
 from launcher.diagnostics import (
     DEFAULT,
@@ -47,22 +35,20 @@ from launcher.diagnostics import (
 )
 
 _ONLY_HERE = "plain accelerate has no spelling for it; `launcher train` and `launcher run` apply it"
-_TOP_LEVEL = {name for name, key in KEYS.items() if key.section == TOP}
-_TAKES_NULL = {WRAP_POLICY, WRAP_CLASSES, WRAP_THRESHOLD, STRATEGY}
+_TOP_LEVEL = {name for name, key in KEYS.items() if key.section == keys.TOP}
+_TOP_LEVEL |= {*keys.SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
+_TAKES_NULL = {keys.WRAP_POLICY, keys.WRAP_CLASSES, keys.WRAP_THRESHOLD, keys.STRATEGY}
+_TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
 # The keys that accelerate reads on both versions, under exactly these names.
 _PLAIN_KEYS = (
-    WRAP_POLICY,
-    WRAP_CLASSES,
-    WRAP_THRESHOLD,
+    keys.WRAP_POLICY,
+    keys.WRAP_CLASSES,
+    keys.WRAP_THRESHOLD,
     "fsdp_offload_params",
     "fsdp_activation_checkpointing",
     "fsdp_activation_checkpointing_offload",
     "fsdp_state_dict_type",
 )
-
-
-_TOP_LEVEL |= {*SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
-_TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
 
 
 @dataclass(frozen=True)
@@ -72,33 +58,59 @@ class Difference:
     fix: str
 
 
-def stock_warnings(document: Document, settings: Settings) -> list[Diagnostic]:
-    found = []
-    for difference in stock_differences(document, settings):
-        key, instead = difference.key, difference.instead
-        if instead is None:
-            message = f"plain accelerate would fail on {key}"
-        else:
-            asked = spelled(getattr(settings, key))
-            message = (
-                f"plain accelerate would run {key}: {spelled(instead) or 'unset'}, not {asked}"
-            )
-        place = _place(document, settings, key)
-        found.append(warning("stock-differs", message, place, hint=difference.fix))
-    return found
+def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
+    """Returns the file's settings, or None if it is refused, and all its diagnostics."""
+    try:
+        document = read_document(find_profile(name), Source.PROFILE)
+    except LauncherError as refusal:
+        return None, list(refusal.diagnostics)
+    return check_document(document)
 
 
-def stock_differences(document: Document, settings: Settings) -> list[Difference]:
+def check_document(document: YamlDocument) -> tuple[Settings | None, list[Diagnostic]]:
+    for_trainer = is_trainer_config(document)
+    layer = _trainer_layer(document) if for_trainer else profile_layer(document)
+    settings = resolve_leniently(Request(base=[layer]))
+    diagnostics = list(settings.diagnostics)
+    if has_errors(diagnostics):
+        return None, diagnostics
+    if not for_trainer:
+        for difference in stock_differences(document, settings):
+            diagnostics.append(_stock_warning(difference, document, settings))
+    return settings, diagnostics
+
+
+def _trainer_layer(document: YamlDocument) -> Layer:
+    what = "an fsdp_config for transformers' Trainer, and is checked as one"
+    recognised = note("trainer-config", f"{document.top.name} is {what}", hint=FOR_YOUR_SCRIPT)
+    layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
+    read_fsdp_config(layer, document.items, document.top)
+    return layer
+
+
+def _stock_warning(
+    difference: Difference, document: YamlDocument, settings: Settings
+) -> Diagnostic:
+    key = difference.key
+    if difference.instead is None:
+        message = f"plain accelerate would fail on {key}"
+    else:
+        instead, asked = spelled(difference.instead) or "unset", spelled(getattr(settings, key))
+        message = f"plain accelerate would run {key}: {instead}, not {asked}"
+    return warning("stock-differs", message, _place(document, settings, key), hint=difference.fix)
+
+
+def stock_differences(document: YamlDocument, settings: Settings) -> list[Difference]:
     if (top := load_as_accelerate_does(document)) is None:
         return [Difference("a YAML tag or date", None, "write every value as plain text")]
     differences = list(_top_level(top, settings))
     if settings.use_fsdp:
         fsdp = {
             key if str(key).startswith("fsdp") else f"fsdp_{key}": value
-            for key, value in _section(top, FSDP).items()
+            for key, value in _section(top, keys.FSDP).items()
         }
         differences += _fsdp_failures(fsdp, settings)
-        differences += _strategy(fsdp, _section(top, PARALLELISM), settings)
+        differences += _strategy(fsdp, _section(top, keys.PARALLELISM), settings)
         differences += _dropped_keys(fsdp, settings)
     return differences
 
@@ -107,12 +119,12 @@ def _section(top: dict[str, Any], name: str) -> dict[str, Any]:
     return top[name] if isinstance(top.get(name), dict) else {}
 
 
-def _place(document: Document, settings: Settings, key: str) -> Origin:
+def _place(document: YamlDocument, settings: Settings, key: str) -> Origin:
     if key in settings.history and settings.origin(key) != DEFAULT:
         return settings.origin(key)
-    section = document.items.get(FSDP)
+    section = document.items.get(keys.FSDP)
     inner = section.value if section and isinstance(section.value, dict) else {}
-    items = {full_name(FSDP, name): item for name, item in inner.items()} | document.items
+    items = {full_name(keys.FSDP, name): item for name, item in inner.items()} | document.items
     return items[key].origin if key in items else document.top
 
 
@@ -151,25 +163,20 @@ def _top_level(top: dict[str, Any], settings: Settings) -> Iterator[Difference]:
 
 def _fsdp_failures(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
     fsdp1_only = ("fsdp_forward_prefetch", "fsdp_use_orig_params", "fsdp_sync_module_states")
-    unread = {RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
-    for key in (
-        "fsdp_version",
-        RESHARD,
-        "fsdp_cpu_ram_efficient_loading",
-        *fsdp1_only,
-        *_PLAIN_KEYS,
-    ):
+    unread = {keys.RESHARD} if settings.fsdp_version == 1 else set(fsdp1_only)
+    both = ("fsdp_version", keys.RESHARD, "fsdp_cpu_ram_efficient_loading")
+    for key in (*both, *fsdp1_only, *_PLAIN_KEYS):
         if key in fsdp and fsdp[key] is None and key not in _TAKES_NULL | unread:
             yield Difference(key, None, "remove the key, or give it a value")
     if settings.fsdp_auto_wrap_policy == "SIZE_BASED_WRAP":
-        if not str(fsdp.get(WRAP_THRESHOLD, 1)).isdigit():
-            yield Difference(
-                WRAP_THRESHOLD, None, _write(WRAP_THRESHOLD, settings.fsdp_min_num_params)
-            )
-    elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(WRAP_CLASSES):
+        if not str(fsdp.get(keys.WRAP_THRESHOLD, 1)).isdigit():
+            fix = _write(keys.WRAP_THRESHOLD, settings.fsdp_min_num_params)
+            yield Difference(keys.WRAP_THRESHOLD, None, fix)
+    elif settings.fsdp_auto_wrap_policy != "NO_WRAP" and fsdp.get(keys.WRAP_CLASSES):
         names = settings.fsdp_transformer_layer_cls_to_wrap
-        if fsdp[WRAP_CLASSES] != ",".join(names):
-            yield Difference(WRAP_CLASSES, None, f"{_write(WRAP_CLASSES, names)}, with no spaces")
+        if fsdp[keys.WRAP_CLASSES] != ",".join(names):
+            fix = f"{_write(keys.WRAP_CLASSES, names)}, with no spaces"
+            yield Difference(keys.WRAP_CLASSES, None, fix)
     loading = fsdp.get("fsdp_cpu_ram_efficient_loading", True)
     if loading and not fsdp.get("fsdp_sync_module_states", True):
         fix = "set it to true, or write fsdp_cpu_ram_efficient_loading: false"
@@ -180,35 +187,35 @@ def _strategy(
     fsdp: dict[str, Any], parallelism: dict[str, Any], settings: Settings
 ) -> Iterator[Difference]:
     asked = settings.fsdp_sharding_strategy
-    mesh = Mesh(*(_count(parallelism.get(key)) for key in (REPLICATE_SIZE, SHARD_SIZE)))
+    mesh = Mesh(*(_count(parallelism.get(key)) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE)))
     if settings.fsdp_version == 1:
         if mesh != (1, 1):
-            fix = f"FSDP1 takes no mesh there; remove it and {_write(STRATEGY, asked)}"
-            yield Difference(PARALLELISM, None, fix)
-        elif asked != Strategy.FULL_SHARD and STRATEGY not in fsdp:
-            yield Difference(STRATEGY, Strategy.FULL_SHARD, _write(STRATEGY, asked))
+            fix = f"FSDP1 takes no mesh there; remove it and {_write(keys.STRATEGY, asked)}"
+            yield Difference(keys.PARALLELISM, None, fix)
+        elif asked != Strategy.FULL_SHARD and keys.STRATEGY not in fsdp:
+            yield Difference(keys.STRATEGY, Strategy.FULL_SHARD, _write(keys.STRATEGY, asked))
         elif asked.is_hybrid and settings.mesh.shards != settings.ranks_per_machine:
             fix = "`launcher migrate` moves the mesh to FSDP2's parallelism_config"
-            yield Difference(GROUP_SIZE, settings.ranks_per_machine, fix)
+            yield Difference(keys.GROUP_SIZE, settings.ranks_per_machine, fix)
         return
 
-    fix = _write(RESHARD, asked.reshards)
+    fix = _write(keys.RESHARD, asked.reshards)
     if asked is Strategy.NO_SHARD:
         fix = "write distributed_type: MULTI_GPU, or fsdp_version: 1 and NO_SHARD"
     elif asked.is_hybrid:
-        sizes = f"{REPLICATE_SIZE}: {settings.mesh.replicas} and {SHARD_SIZE}"
-        fix += f", and in {PARALLELISM}, {sizes}: {settings.parallelism_config_dp_shard_size}"
-    reshard = KEYS[RESHARD].spellings.get(spelled(fsdp.get(RESHARD, True)).lower())
+        sizes = f"{keys.REPLICATE_SIZE}: {settings.mesh.replicas} and {keys.SHARD_SIZE}"
+        fix += f", and in {keys.PARALLELISM}, {sizes}: {settings.parallelism_config_dp_shard_size}"
+    reshard = KEYS[keys.RESHARD].spellings.get(spelled(fsdp.get(keys.RESHARD, True)).lower())
     mesh = Mesh(mesh.replicas, mesh.shards * settings.parallelism_config_cp_size)
-    if fsdp.get(RESHARD, True) is not None and not isinstance(reshard, bool):
-        yield Difference(RESHARD, None, fix)
+    if fsdp.get(keys.RESHARD, True) is not None and not isinstance(reshard, bool):
+        yield Difference(keys.RESHARD, None, fix)
     elif mesh.replicas > 1 and (mesh != settings.mesh or mesh.shards == 1):
-        yield Difference(PARALLELISM, None, fix)
+        yield Difference(keys.PARALLELISM, None, fix)
     elif settings.num_processes > 1:
         shards = settings.mesh.replicas * settings.mesh.shards // mesh.replicas
         runs = Mesh(mesh.replicas, shards).strategy(reshards=reshard is not False)
         if runs != settings.effective_strategy:
-            yield Difference(STRATEGY, runs, fix)
+            yield Difference(keys.STRATEGY, runs, fix)
 
 
 def _count(raw: Any) -> int:
@@ -216,18 +223,17 @@ def _count(raw: Any) -> int:
 
 
 def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Difference]:
-    fsdp1 = settings.fsdp_version == 1
-    defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {WRAP_POLICY: "NO_WRAP"}
-    if fsdp1:
+    defaults = {key: SETTINGS[key].default for key in _PLAIN_KEYS} | {keys.WRAP_POLICY: "NO_WRAP"}
+    if settings.is_fsdp1:
         defaults["fsdp_state_dict_type"] = "FULL_STATE_DICT"
         defaults |= {"fsdp_backward_prefetch": "NO_PREFETCH", "fsdp_forward_prefetch": False}
+        unread: dict[str, Any] = {"fsdp_limit_all_gathers": True}
+    else:
+        unread = {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
     for key, default in defaults.items():
         if fsdp.get(key) is None and (value := getattr(settings, key)) != default:
             yield Difference(key, default, _write(key, value))
 
-    unread: dict[str, Any] = {"fsdp_limit_all_gathers": True} if fsdp1 else {}
-    if not fsdp1:
-        unread |= {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
     if settings.fsdp_reduce_dtype:
         unread["fsdp_reduce_dtype"] = settings.compute_dtype
     for key, fixed in unread.items():
@@ -238,33 +244,3 @@ def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Differen
             yield Difference(key, fixed, _ONLY_HERE)
         else:
             yield Difference(switch, SETTINGS[switch].default, _ONLY_HERE)
-
-
-def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
-    """The settings, unless the file is refused, and everything there is to say about it."""
-    try:
-        document = read_document(find_profile(name), Source.PROFILE)
-    except LauncherError as refusal:
-        return None, list(refusal.diagnostics)
-    return check_document(document)
-
-
-def check_document(document: Document) -> tuple[Settings | None, list[Diagnostic]]:
-    for_trainer = is_trainer_config(document)
-    layer = _trainer_layer(document) if for_trainer else profile_layer(document)
-    settings = resolve_leniently(Request(base=[layer]))
-    diagnostics = list(settings.diagnostics)
-    if has_errors(diagnostics):
-        return None, diagnostics
-    return settings, diagnostics + ([] if for_trainer else stock_warnings(document, settings))
-
-
-def _trainer_layer(document: Document) -> Layer:
-    recognised = note(
-        "trainer-config",
-        f"{document.top.name} is an fsdp_config for transformers' Trainer, and is checked as one",
-        hint="give it to your script as fsdp_config, and start that with `launcher run`",
-    )
-    layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
-    read_fsdp_config(layer, document.items, document.top)
-    return layer

@@ -23,7 +23,7 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 @dataclass(frozen=True)
 class Item:
-    """A key's value: text, None, a list of values, or a dict of items."""
+    """One key of a mapping. Its value is text, None, a list of values, or a dict of items."""
 
     value: Any
     origin: Origin
@@ -31,7 +31,7 @@ class Item:
     value_node: yaml.Node
 
     def plain(self, scalar: Callable[[str], Any] = str) -> Any:
-        """Without origins. Every scalar is text, until `scalar` reads it."""
+        """Returns the value without origins, with `scalar` applied to the text of each scalar."""
 
         def strip(value: Any) -> Any:
             if isinstance(value, dict):
@@ -44,7 +44,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Document:
+class YamlDocument:
     text: str
     top: Origin
     items: dict[str, Item]
@@ -55,7 +55,7 @@ class Document:
         return self.top.name.lower().endswith(".json")
 
 
-def read_document(path: Path, source: Source) -> Document:
+def read_document(path: Path, source: Source) -> YamlDocument:
     top = Origin(source, str(path), 1)
     try:
         with path.open("rb") as file:
@@ -72,16 +72,16 @@ def read_document(path: Path, source: Source) -> Document:
         raise LauncherError.of("encoding", message, place, hint="save it as UTF-8") from None
 
 
-def parse_document(text: str, name: str, source: Source) -> Document:
+def parse_document(text: str, name: str, source: Source) -> YamlDocument:
     # JSON may be indented with tabs, which a YAML scanner rejects.
     return _Reader(text.expandtabs(1) if text.lstrip()[:1] == "{" else text, name, source).read()
 
 
-def load_as_accelerate_does(document: Document) -> dict[str, Any] | None:
-    """With YAML 1.1's guesses, or None if that fails. PyYAML's constructors raise many kinds."""
+def load_as_accelerate_does(document: YamlDocument) -> dict[str, Any] | None:
+    """Returns the values with YAML 1.1's guesses, or None if PyYAML cannot load them."""
     try:
         return yaml.safe_load(document.text)
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError):
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError):  # its constructors raise these
         return None
 
 
@@ -92,7 +92,7 @@ class _Reader:
         self.diagnostics: list[Diagnostic] = []
         self.values = 0
 
-    def read(self) -> Document:
+    def read(self) -> YamlDocument:
         root = self._compose()
         if root is None:
             raise LauncherError.of("empty", f"{self.name} holds no settings", self._at(0))
@@ -100,7 +100,7 @@ class _Reader:
             message = f"{self.name} is not a set of `key: value` lines"
             raise LauncherError.of("syntax", message, self._at(root.start_mark.line))
         items = self._value(root, depth=0)
-        return Document(self.text, Origin(self.source, self.name, 1), items, self.diagnostics)
+        return YamlDocument(self.text, Origin(self.source, self.name, 1), items, self.diagnostics)
 
     def _compose(self) -> yaml.Node | None:
         try:

@@ -12,14 +12,14 @@ from launcher.diagnostics import spelled
 
 
 def value_schema(option: Option) -> dict[str, Any]:
-    """The option's own type, its other spellings, or null."""
+    """Returns a JSON Schema that admits the option's own type, its other spellings, or null."""
     own = {"enum": list(option.choices)} if option.choices else option.adapter.json_schema()
     words = {"true": True, "false": False}
     others = [
         int(word) if word.lstrip("-").isdigit() else words.get(word, word)
         for word in option.spellings
     ]
-    forms = [own, *([{"enum": others}] if others else []), {"type": "null"}]
+    forms = [own, {"enum": others}, {"type": "null"}] if others else [own, {"type": "null"}]
     if option.is_list or option.parser:
         forms.append({"type": "string"})
     return {"description": option.help, "anyOf": forms}
@@ -45,7 +45,7 @@ def profile_schema() -> dict[str, Any]:
         for name, prefix in SECTION_PREFIXES.items()
     }
     return {
-        "$schema": "http://json-schema.org/build-07/schema#",
+        "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "An accelerate profile, as fsdp-launcher reads it",
         **top,
         "type": "object",

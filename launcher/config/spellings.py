@@ -7,7 +7,7 @@ leaves here with one answer for each fact that it speaks of, under every key tha
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from launcher.config.document import Document, Item
+from launcher.config.document import Item, YamlDocument
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Entry
 from launcher.config.settings import (
@@ -35,8 +35,8 @@ AUTO_WRAP = "auto_wrap"
 _STRATEGY_WORDS = {strategy.lower(): strategy for strategy in Strategy}
 
 
-def is_trainer_config(document: Document) -> bool:
-    """A profile nests its FSDP keys and names a `distributed_type`. Trainer's file does neither."""
+def is_trainer_config(document: YamlDocument) -> bool:
+    """Whether the file is Trainer's fsdp_config. A profile names a type and nests its keys."""
     names = {canonical(name) for name in document.items}
     if names & {"distributed_type", "compute_environment", "num_processes", "mixed_precision"}:
         return False
@@ -44,24 +44,24 @@ def is_trainer_config(document: Document) -> bool:
 
 
 def read_fsdp_string(layer: Layer, fsdp: Any, origin: Origin) -> None:
-    """Read `fsdp=True`, `fsdp="shard_grad_op auto_wrap"`, or a list of such words."""
+    """Reads `fsdp=True`, `fsdp="shard_grad_op auto_wrap"`, or a list of such words."""
     parts = fsdp if isinstance(fsdp, list | tuple) else [] if fsdp is None else [fsdp]
     for word in " ".join(spelled(getattr(part, "value", part)) for part in parts).lower().split():
         if word in _STRATEGY_WORDS:
-            layer.say(STRATEGY, _STRATEGY_WORDS[word], origin)
+            layer.assign(STRATEGY, _STRATEGY_WORDS[word], origin)
         elif word in ("true", "false"):
-            layer.say("use_fsdp", word == "true", origin)
+            layer.assign("use_fsdp", word == "true", origin)
         elif word == "offload":
-            layer.say("fsdp_offload_params", True, origin)
+            layer.assign("fsdp_offload_params", True, origin)
         elif word == AUTO_WRAP:
-            layer.say(AUTO_WRAP, True, origin)
+            layer.assign(AUTO_WRAP, True, origin)
         else:
             hint = did_you_mean(word, [*_STRATEGY_WORDS, "offload", AUTO_WRAP])
             layer.refuse("bad-value", f"{word} is not an option of fsdp", origin, hint=hint)
 
 
 def read_fsdp_config(layer: Layer, config: Mapping[str, Any], origin: Origin) -> None:
-    """Read Trainer's `fsdp_config`: the items of a file, or a dict given at `origin`."""
+    """Reads Trainer's `fsdp_config`: the items of a file, or a dict given at `origin`."""
     for name, value in config.items():
         place = Origin(origin.source, f"{origin.name}[{name!r}]")
         if isinstance(value, Item):
@@ -107,12 +107,12 @@ def _fold(layer: Layer, strategy_below: Strategy, precision_below: str) -> Layer
         layer.imply(RECOMPUTES, True, share.origin)
     # Only now, so that it turns no FSDP on. Its entry stays, to tell the rules that it needs none.
     if anyway := layer.entries.get(GRADIENT_CHECKPOINTING):
-        layer.say(RECOMPUTES, anyway.value, anyway.origin)
+        layer.assign(RECOMPUTES, anyway.value, anyway.origin)
     if compiles := layer.entries.pop("torch_compile", None):
         if compiles.value:
             layer.imply("dynamo_backend", "inductor", compiles.origin)
         else:
-            layer.say("dynamo_backend", "no", compiles.origin)
+            layer.assign("dynamo_backend", "no", compiles.origin)
     return layer
 
 
@@ -129,7 +129,7 @@ def _fold_mesh(layer: Layer) -> None:
 
 
 def _fold_strategy(layer: Layer, below: Strategy) -> None:
-    """Mesh sizes say nothing of resharding, so there the strategy `below` beats the default."""
+    """Names the layer's strategy. Mesh sizes leave resharding open, so there `below` decides."""
     entries = layer.entries
     reshard = entries.pop(RESHARD, None)
     if reshard and isinstance(reshard.value, Strategy):
@@ -147,12 +147,12 @@ def _fold_strategy(layer: Layer, below: Strategy) -> None:
             strategy = Strategy.HYBRID_SHARD
         else:
             strategy = Strategy.HYBRID_SHARD_ZERO2
-        layer.say(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
+        layer.assign(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
     elif reshard:
         strategy = Strategy.FULL_SHARD if reshard.value else Strategy.SHARD_GRAD_OP
-        layer.say(STRATEGY, strategy, reshard.origin)
+        layer.assign(STRATEGY, strategy, reshard.origin)
     elif below is Strategy.NO_SHARD and (layer.get(SHARD_SIZE) or 1) > 1:
-        layer.say(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
+        layer.assign(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
 
 
 def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
@@ -164,19 +164,15 @@ def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
         if reshard and reshard.value != named.value.reshards:
             layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
     if (size := layer.entries.get(size_that_must_be_one)) and size.value > 1:
-        layer.refuse(
-            "conflict",
-            f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}",
-            size.origin,
-            named.origin,
-            hint="a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2",
-        )
+        message = f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}"
+        hint = "a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2"
+        layer.refuse("conflict", message, size.origin, named.origin, hint=hint)
 
 
 def _fold_fsdp_switch(layer: Layer) -> None:
     entries = layer.entries
     if kind := entries.get("distributed_type"):
-        layer.say("use_fsdp", kind.value == "FSDP", kind.origin)
+        layer.assign("use_fsdp", kind.value == "FSDP", kind.origin)
     for key, entry in list(entries.items()):
         if key.startswith("fsdp_") or key == AUTO_WRAP or (key == SHARD_SIZE and entry.value > 1):
             layer.imply("use_fsdp", True, entry.origin)
@@ -184,24 +180,22 @@ def _fold_fsdp_switch(layer: Layer) -> None:
         layer.imply("distributed_type", "FSDP" if switch.value else "MULTI_GPU", switch.origin)
         strategy = entries.get(STRATEGY)
         sharded = strategy and strategy.value is not Strategy.NO_SHARD
-        # A profile often keeps an idle fsdp_config; `rules` warns of that.
+        # A profile often keeps an idle fsdp_config; `resolve.py` warns of that.
         if strategy and sharded and not switch.value and layer.source is not Source.PROFILE:
-            layer.refuse(
-                "conflict",
-                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}",
-                switch.origin,
-                strategy.origin,
-                hint="remove one of the two",
+            message = (
+                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}"
             )
+            hint = "remove one of the two"
+            layer.refuse("conflict", message, switch.origin, strategy.origin, hint=hint)
 
 
 def _fold_precision(layer: Layer, below: str) -> None:
     if named := layer.entries.pop("fsdp_mixed_precision", None):
-        layer.say("mixed_precision", named.value, named.origin)
+        layer.assign("mixed_precision", named.value, named.origin)
     switches = {name: layer.entries.pop(name) for name in ("bf16", "fp16") if name in layer.entries}
     for name, switch in switches.items():
         if switch.value:
-            layer.say("mixed_precision", name, switch.origin)
+            layer.assign("mixed_precision", name, switch.origin)
     if bf16 := layer.entries.pop("use_bf16", None):
         layer.imply("mixed_precision", "bf16" if bf16.value else "no", bf16.origin)
     for name, switch in switches.items():
@@ -212,12 +206,12 @@ def _fold_precision(layer: Layer, below: str) -> None:
 def _fold_device(layer: Layer) -> None:
     if use_cpu := layer.entries.pop("use_cpu", None):
         if use_cpu.value:
-            layer.say("device", "cpu", use_cpu.origin)
+            layer.assign("device", "cpu", use_cpu.origin)
         elif layer.source is Source.COMMAND_LINE:
             layer.imply("device", "auto", use_cpu.origin)
     kind = layer.entries.get("distributed_type")
     if kind and kind.value == "MULTI_CPU":
-        layer.say("device", "cpu", kind.origin)
+        layer.assign("device", "cpu", kind.origin)
     if kind and kind.value == "NO":
         layer.imply("num_processes", 1, kind.origin)
 
@@ -233,14 +227,14 @@ def _fold_prefetch(layer: Layer, key: str, *, on: object, off: object) -> None:
 
 
 def _fold_wrap_policy(layer: Layer) -> None:
-    """Classes or a threshold ask for their policy. Under accelerate they would wrap nothing."""
+    """Sets the policy that classes or a threshold imply. accelerate would wrap nothing."""
     asked = {WRAP_CLASSES: "TRANSFORMER_BASED_WRAP", WRAP_THRESHOLD: "SIZE_BASED_WRAP"}
     keys = [key for key in asked if layer.get(key)]
     if WRAP_POLICY in layer.entries or not keys:
         return
     origins = [layer.entries[key].origin for key in keys]
     if len(keys) == 1:
-        layer.say(WRAP_POLICY, asked[keys[0]], origins[0])
+        layer.assign(WRAP_POLICY, asked[keys[0]], origins[0])
     else:
         message = f"{WRAP_CLASSES} and {WRAP_THRESHOLD} belong to different wrap policies"
         layer.refuse("conflict", message, *origins, hint=f"choose one with {WRAP_POLICY}")
