@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
+from traceback import extract_tb
 
 from huggingface_hub import (
     get_cached_repo_tree,
@@ -52,7 +53,8 @@ def wrap_load_errors(what: str, hint: str | None = None) -> Iterator[None]:
         if not of_the_disk and (silence := _silence_of_the_hub(causes)):
             raise _unreachable(what, silence) from None
         cause = _first_line(of_the_disk[0] if of_the_disk else failure)
-        if "trust_remote_code" in str(failure):
+        # transformers refuses such code with a plain ValueError, so only its origin tells.
+        if extract_tb(failure.__traceback__)[-1].name == "resolve_trust_remote_code":
             cause, hint = "it runs code of its own", "read that code, then pass --trust_remote_code"
         raise LauncherError.of("no-model", f"cannot load {what}: {cause}", hint=hint) from None
 

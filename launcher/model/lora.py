@@ -5,7 +5,7 @@ a frozen copy of each, and untie a tied pair.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from typing import Any, cast
 
@@ -179,21 +179,18 @@ def _or_excluded(config: Any, patterns: list[str]) -> str:
 
 
 def _wrap(peft: Any, build: ModelBuild, config: Any) -> Any:
-    names = [name for name in build.spec.recipe.lora_target_modules if name != _ALL_LINEAR]
-    modules, hint = _modules(build), _layers(build)
-    unmatched = [name for name in names if not any(_is_called(path, name) for path in modules)]
+    key = "lora_target_modules"
+    paths, layers = _modules(build), _layer_names(build)  # before peft adds its own
     try:
-        model, refusal = peft.get_peft_model(build.base, config), None
-        config = model.peft_config["default"]
-    except ValueError as raised:
-        refusal = str(raised)
-    # peft is content when any one matches. Experts' names it takes out, and finds itself.
-    for name in unmatched if not build.spec.stored.adapter else ():
-        if name in config.target_modules and "fused" not in (refusal or ""):
-            refusal = f"{name} matches no module"
-    if refusal:
-        origin = build.spec.recipe.origin("lora_target_modules")
-        raise LauncherError.of("bad-value", f"lora_target_modules: {refusal}", origin, hint=hint)
+        model = peft.get_peft_model(build.base, config)
+    except ValueError as refusal:
+        raise _bad_value(build, key, str(refusal), layers) from None
+    if not build.spec.stored.adapter:
+        # peft is content when any one matches. Experts' names it takes out, and finds itself.
+        kept = model.peft_config["default"].target_modules
+        for name in build.spec.recipe.lora_target_modules:
+            if name != _ALL_LINEAR and name in kept and not any(_is_called(p, name) for p in paths):
+                raise _bad_value(build, key, f"{name} matches no module", layers)
     return model
 
 
@@ -274,25 +271,25 @@ def _is_called(path: str, name: str) -> bool:
 
 
 def _matches(build: ModelBuild, name: str) -> list[str]:
-    key, own_name = "lora_modules_to_save", build.text_part.own_name
-    found = [
-        path
-        for path in _modules(build)
-        if _is_called(path, name) or _is_called(own_name(path), name)
-    ]
-    if not found:
-        origin = build.spec.recipe.origin(key)
-        raise LauncherError.of(
-            "bad-value", f"{key}: {name} matches no module", origin, hint=_layers(build)
-        )
-    return found
+    """Returns the paths that a name in `lora_modules_to_save` stands for."""
+    own_name, paths = build.text_part.own_name, _modules(build)
+    if found := [p for p in paths if _is_called(p, name) or _is_called(own_name(p), name)]:
+        return found
+    problem = f"{name} matches no module"
+    raise _bad_value(build, "lora_modules_to_save", problem, _layer_names(build))
 
 
-def _layers(build: ModelBuild) -> str:
-    layers = (path for path, module in _modules(build).items() if _is_layer(module))
-    return (
-        f"this model's layers are {', '.join(dict.fromkeys(p.rpartition('.')[2] for p in layers))}"
+def _layer_names(build: ModelBuild) -> Iterable[str]:
+    return dict.fromkeys(
+        path.rpartition(".")[2]
+        for path, module in _modules(build).items()
+        if getattr(getattr(module, "weight", None), "ndim", 0) == 2
     )
+
+
+def _bad_value(build: ModelBuild, key: str, problem: str, layers: Iterable[str]) -> LauncherError:
+    origin, hint = build.spec.recipe.origin(key), f"this model's layers are {', '.join(layers)}"
+    return LauncherError.of("bad-value", f"{key}: {problem}", origin, hint=hint)
 
 
 def _initialize(model: Any, seed: int) -> None:
@@ -306,7 +303,3 @@ def _initialize(model: Any, seed: int) -> None:
     for module in model.modules():
         if hasattr(module, "reset_lora_parameters"):
             module.reset_lora_parameters("default", init_lora_weights=True)
-
-
-def _is_layer(module: torch.nn.Module) -> bool:
-    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
