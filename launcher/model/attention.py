@@ -25,7 +25,7 @@ _TOLERANCE = 0.03  # bf16 rounds to 0.004, and a wrong mask is off by tenths
 
 
 def grouped_heads_option(signature: inspect.Signature) -> dict[str, Any]:
-    """torch 2.11 takes grouped heads unasked, and later versions refuse them unless asked."""
+    """Returns what allows grouped heads: torch 2.11 needs nothing, and later versions a flag."""
     return {"enable_gqa": True} if "enable_gqa" in signature.parameters else {}
 
 
@@ -33,7 +33,7 @@ _GROUPED = grouped_heads_option(inspect.signature(varlen_attn))
 
 
 def register_packed_attention(*, with_kernel: bool) -> str:
-    """Returns its name. transformers builds no mask for a name that has no mask function."""
+    """Returns the registered name. It has no mask function, so transformers builds no mask."""
     name = "packed_rows_varlen" if with_kernel else "packed_rows"
     AttentionInterface.register(name, partial(_attend, with_kernel))
     return name
@@ -51,11 +51,11 @@ def _attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     states = (query, key, value)
-    needs_a_mask = row_lengths is not None or _cuts(sliding_window, query)
+    needs_a_mask = row_lengths is not None or _exceeds_window(sliding_window, query)
     if with_kernel and needs_a_mask and not options.get("dropout"):
         return attend_in_one_call(states, row_lengths, sliding_window, options.get("scaling")), None
     if row_lengths is None:
-        return _attend_plainly(module, states, sliding_window, options), None
+        return _attend_with_sdpa(module, states, sliding_window, options), None
     return attend_row_by_row(module, states, row_lengths, sliding_window, options), None
 
 
@@ -82,14 +82,14 @@ def attend_row_by_row(
 ) -> torch.Tensor:
     lengths = list(filter(None, rows.lengths))
     split = zip(*(each.split(lengths, dim=2) for each in states), strict=True)
-    return torch.cat([_attend_plainly(module, row, window, options) for row in split], 1)
+    return torch.cat([_attend_with_sdpa(module, row, window, options) for row in split], 1)
 
 
-def _attend_plainly(
+def _attend_with_sdpa(
     module: Any, states: States, window: int | None, options: dict[str, Any]
 ) -> torch.Tensor:
     mask, query = None, states[0]
-    if window and _cuts(window, query):
+    if window and _exceeds_window(window, query):
         mask = query.new_ones((1, 1, *[query.shape[2]] * 2), dtype=torch.bool)
         mask = mask.tril().triu(1 - window)
     if _lacks_flash(query):  # only flash takes grouped heads; sdpa would store all the scores
@@ -105,13 +105,13 @@ def _lacks_flash(query: torch.Tensor) -> bool:
     return is_fp32 or torch.cuda.get_device_properties(query.device).major < 8
 
 
-def _cuts(window: int | None, query: torch.Tensor) -> bool:
+def _exceeds_window(window: int | None, query: torch.Tensor) -> bool:
     return window is not None and 0 < window < query.shape[2]
 
 
 @contextmanager
 def cudnn_attention(*, allowed: bool) -> Iterator[None]:
-    """sdpa prefers cuDNN on recent GPUs, which takes up to a second to plan each new length."""
+    """Allows or forbids cuDNN, which sdpa prefers, and which takes up to 1 s for a new length."""
     before = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(before and allowed)
     try:
@@ -121,18 +121,18 @@ def cudnn_attention(*, allowed: bool) -> Iterator[None]:
 
 
 def kernel_serves(device: str, dtype: torch.dtype, head_size: int) -> bool:
-    """`varlen_attn` is flash attention, so torch's own test of that applies."""
+    """Whether `varlen_attn` can run. It is flash attention, so torch's own test of that applies."""
     if device != "cuda" or dtype is torch.float32 or head_size % 8:
         return False
     query = torch.zeros(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
-    asked = torch.backends.cuda.SDPAParams(query, query, query, None, 0.0, True, False)
-    return torch.backends.cuda.can_use_flash_attention(asked)
+    params = torch.backends.cuda.SDPAParams(query, query, query, None, 0.0, True, False)
+    return torch.backends.cuda.can_use_flash_attention(params)
 
 
 def try_the_kernel(device: str, dtype: torch.dtype, head_size: int) -> float:
-    """Returns its relative error, or raises."""
+    """Returns `varlen_attn`'s relative error against the formula, and raises if it is large."""
     hint = "pass --tuned false, or use another build of torch, and please report this"
-    return _try("varlen_attn", attend_in_one_call, hint, device, dtype, head_size)
+    return _error("varlen_attn", attend_in_one_call, hint, device, dtype, head_size)
 
 
 def try_sdpa(device: str, dtype: torch.dtype, head_size: int) -> float:
@@ -142,11 +142,11 @@ def try_sdpa(device: str, dtype: torch.dtype, head_size: int) -> float:
 
     hint = "pass --attn_implementation eager, or use another build of torch"
     with cudnn_attention(allowed=False):
-        without = _try("sdpa", attend, hint, device, dtype, head_size)
-    return max(without, _try("sdpa on full blocks", attend, hint, device, dtype, head_size))
+        without = _error("sdpa", attend, hint, device, dtype, head_size)
+    return max(without, _error("sdpa on full blocks", attend, hint, device, dtype, head_size))
 
 
-def _try(
+def _error(
     name: str, attend: Attend, hint: str, device: str, dtype: torch.dtype, head_size: int
 ) -> float:
     generator = torch.Generator().manual_seed(0)
@@ -161,7 +161,7 @@ def _try(
             for window in (None, 4)
             for found, expected in zip(
                 _output_and_gradients(attend, states, weights, window),
-                _output_and_gradients(_by_the_formula, exact, weights, window),
+                _output_and_gradients(_reference_attention, exact, weights, window),
                 strict=True,
             )
         ]
@@ -182,7 +182,7 @@ def _output_and_gradients(
     return output, *torch.autograd.grad(output, inputs, upstream)
 
 
-def _by_the_formula(
+def _reference_attention(
     states: States, rows: RowLengths, window: int | None, scale: float
 ) -> torch.Tensor:
     query, key, value = (each.repeat_interleave(_HEADS // each.shape[1], 1) for each in states)

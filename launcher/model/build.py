@@ -1,17 +1,11 @@
-"""The one way to build a model: for training, the rehearsal before it, `plan` and `export`."""
+"""The one way to build a model: for training, its check on the meta device, plan and export."""
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE
 from launcher.diagnostics import LauncherError
-from launcher.model.fast_path import (
-    TUNED_FAMILIES,
-    attention_claim,
-    chunk_loss,
-    pack_attention,
-    recompute_norms,
-)
+from launcher.model import fast_path
 from launcher.model.load import Weights, by_name
 from launcher.model.lora import add_adapter
 from launcher.model.loss import PlainLoss
@@ -24,11 +18,9 @@ from launcher.parallel.observe import ContextSplit
 from launcher.parallel.tensor_parallel import plan_tp, tp_claim, tp_refusal
 from launcher.parallel.weights import read_whole
 
-Stage = Callable[[ModelBuild], Iterable[Claim]]
-
 
 def freeze_non_text_modules(build: ModelBuild) -> Iterable[Claim]:
-    """Text gives a vision tower no gradient, and weight decay would still wear it away."""
+    """Freezes what text gives no gradient, such as a vision tower: weight decay would erode it."""
     for name, parameter in build.base.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and build.text_part.holds(name))
     return ()
@@ -38,8 +30,10 @@ def keep_weights_in_bf16(build: ModelBuild) -> Iterator[Claim]:
     if build.spec.recipe.param_dtype == "bf16":
         for parameter in filter(attrgetter("requires_grad"), build.model.parameters()):
             parameter.data = parameter.data.bfloat16()
-        build.options.fp32_master_weights, keys = False, ("param_dtype",)
-        yield Claim(keys, MASTER_DTYPE, lambda live: ("bf16", live.observed.master_dtype))
+        build.options.fp32_master_weights = False
+        yield Claim(
+            ("param_dtype",), MASTER_DTYPE, lambda live: ("bf16", live.observed.master_dtype)
+        )
 
 
 def plan_context_parallel(build: ModelBuild) -> Iterator[Claim]:
@@ -48,12 +42,13 @@ def plan_context_parallel(build: ModelBuild) -> Iterator[Claim]:
         return
     obstacle = cp_obstacle(config, settings)
     if not build.packs_rows:
-        obstacle = f"it needs packed rows, which are for {', '.join(sorted(TUNED_FAMILIES))}"
+        families = ", ".join(sorted(fast_path.TUNED_FAMILIES))
+        obstacle = f"it needs packed rows, which are for {families}"
     if obstacle:
         message = f"{CONTEXT_SIZE}: {size} cannot work: {obstacle}"
         raise LauncherError.of("cannot-work", message, settings.origin(CONTEXT_SIZE))
     build.options.cp_config, split = config, ContextSplit(size, "alltoall")
-    yield attention_claim(cp_attention_name(config))
+    yield fast_path.attention_claim(cp_attention_name(config))
     yield Claim((CONTEXT_EXCHANGE,), EXCHANGE, lambda live: (split, live.observed.context_split))
 
 
@@ -68,16 +63,16 @@ def plan_tensor_parallel(build: ModelBuild) -> Iterator[Claim]:
 
 
 # After these comes `parallelize`, which scripts' models pass too.
-STAGES: tuple[Stage, ...] = (
+STAGES: tuple[Callable[[ModelBuild], Iterable[Claim]], ...] = (
     freeze_non_text_modules,
     add_adapter,
     keep_weights_in_bf16,
     quantize,
-    pack_attention,
+    fast_path.pack_attention,
     plan_context_parallel,
     plan_tensor_parallel,
-    chunk_loss,
-    recompute_norms,
+    fast_path.chunk_loss,
+    fast_path.recompute_norms,
 )
 
 

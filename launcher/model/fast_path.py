@@ -17,24 +17,22 @@ from launcher.parallel.units import class_names, repeated_blocks
 
 # Their tokens meet only in attention, and their logits are the head's output as it is.
 # `tests/model/test_fast_path.py` compares each with the plain path.
-TUNED_FAMILIES = frozenset(
-    [
-        "gemma",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "llama",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "opt",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "smollm3",
-    ]
-)
+TUNED_FAMILIES = {
+    "gemma",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "opt",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+}
 
 
 def pack_attention(build: ModelBuild) -> Iterator[Claim]:
@@ -55,9 +53,11 @@ def pack_attention(build: ModelBuild) -> Iterator[Claim]:
 
 
 def attention_claim(name: str) -> Claim:
-    return Claim(
-        ("attn_implementation",), "the attention", lambda live: (name, _attention(live.model))
-    )
+    def compare(live: Any) -> tuple[str, str]:
+        inner = next(m for m in live.model.modules() if "PreTrainedModel" in class_names(m))
+        return name, inner.config._attn_implementation
+
+    return Claim(("attn_implementation",), "the attention", compare)
 
 
 def chunk_loss(build: ModelBuild) -> Iterator[Claim]:
@@ -75,23 +75,23 @@ def chunk_loss(build: ModelBuild) -> Iterator[Claim]:
 
 
 def recompute_norms(build: ModelBuild) -> Iterable[Claim]:
-    """An RMS norm stores up to three copies of its input, and costs almost nothing to redo.
+    """Checkpoints each RMS norm, which stores up to three copies of its input and is cheap to redo.
 
     It changes no number and no setting asks for it, so there is nothing to claim.
     """
-    settings = build.spec.settings
-    blocks = repeated_blocks(build.base)
-    applies = _is_served(build) and settings.dynamo_backend == "no"
-    for block in blocks[settings.recomputed(len(blocks)) :] if applies else ():
+    settings, blocks = build.spec.settings, repeated_blocks(build.base)
+    if not _is_served(build) or settings.dynamo_backend != "no":
+        return ()
+    options: Any = {"use_reentrant": False, "preserve_rng_state": False}
+    for block in blocks[settings.recomputed(len(blocks)) :]:
         for module in block.modules():
             if type(module).__name__.endswith("RMSNorm"):
-                options: Any = {"use_reentrant": False, "preserve_rng_state": False}
                 module.forward = partial(checkpoint, module.forward, **options)
     return ()
 
 
 def _has_a_sound_kernel(build: ModelBuild) -> bool:
-    """Only a rank may ask: the process that forks them must leave CUDA alone."""
+    """Whether `varlen_attn` works. Only a rank asks: the process that forks them avoids CUDA."""
     config, spec = build.base.config, build.spec
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     case = (spec.device, DTYPES[spec.settings.compute_dtype], size)
@@ -111,10 +111,5 @@ def _is_served(build: ModelBuild) -> bool:
 
 
 def _forbids_graph_breaks(settings: Settings) -> bool:
-    """Packed attention and the chunked loss each break the graph."""
+    """Whether the model must compile as one graph, which packing and the chunked loss break."""
     return settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph
-
-
-def _attention(model: Any) -> str:
-    inner = next(each for each in model.modules() if "PreTrainedModel" in class_names(each))
-    return inner.config._attn_implementation

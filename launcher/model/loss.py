@@ -1,4 +1,4 @@
-"""The summed cross-entropy of a batch: from all the logits, or a chunk of them at a time."""
+"""The summed cross-entropy of a micro-batch: from all the logits, or a chunk of them at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from launcher.data.loader import MicroBatch
 from launcher.distributed.device import has_bf16
 
-# The objective and the cross-entropy of a batch, each summed over its labels.
+# The objective and the cross-entropy of a micro-batch, each summed over its labels.
 Loss = Callable[[nn.Module, MicroBatch], tuple[torch.Tensor, torch.Tensor]]
 
 Score = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]  # `_score`, compiled or not
@@ -27,7 +27,7 @@ def chunk_rows(vocabulary: int, device_type: str) -> int:
 
 
 class PlainLoss:
-    """For any model. An auxiliary loss is trained on, and is not part of the reported loss."""
+    """The loss of any model, from all its logits. An auxiliary loss is trained on, not reported."""
 
     def __init__(self, config: Any) -> None:
         self._auxiliary_weight = getattr(config, "router_aux_loss_coef", 0.0)

@@ -1,11 +1,11 @@
 """Reading and writing a model's weight files one tensor at a time, and refusing quantized ones.
 
-Read as plain numbers, their codes would make another model: 448 in place of 0.055, say.
+Read as plain numbers, a quantized file's codes would make another model: 448 for 0.055, say.
 """
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -38,19 +38,14 @@ class TensorFiles:
         entries: dict[str, TensorInfo] = {}
         for path in paths:
             try:
-                entries |= _entries(path)
+                entries.update(_entries(path))
             except LauncherError:
                 raise
             except Exception as damage:  # safetensors and pickle each have their own
                 message = f"cannot read {path}: {str(damage).splitlines()[0]}"
-                raise LauncherError.of(
-                    "bad-weights", message, hint="copy or download it again"
-                ) from None
+                hint = "copy or download it again"
+                raise LauncherError.of("bad-weights", message, hint=hint) from None
         return cls(entries)
-
-    @property
-    def can_be_sliced(self) -> bool:
-        return all(entry.file.suffix == ".safetensors" for entry in self.entries.values())
 
     @property
     def can_be_mapped(self) -> bool:
@@ -60,14 +55,12 @@ class TensorFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of every tensor's first and last row, which is quick and shows further training."""
+        """Returns a hash of each tensor's first and last row, which is quick and shows training."""
         digest, unpickled = hashlib.sha256(), cache(_unpickled)
-        for key, entry in sorted(self.entries.items()):
-            is_a_matrix = len(entry.shape) > 1
-            for rows in (slice(1), slice(entry.shape[0] - 1, None)) if is_a_matrix else (...,):
-                part = (
-                    self.read(key, rows) if self.can_be_sliced else unpickled(entry.file)[key][rows]
-                )
+        for key, (file, shape, _) in sorted(self.entries.items()):
+            is_pickled = file.suffix != ".safetensors"
+            for rows in (slice(1), slice(shape[0] - 1, None)) if len(shape) > 1 else (...,):
+                part = unpickled(file)[key][rows] if is_pickled else self.read(key, rows)
                 digest.update(part.detach().flatten()[: 2**16].float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -80,37 +73,10 @@ class TensorFiles:
             return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
 
 
-def quantized_error(name: str, evidence: str) -> LauncherError:
-    message = f"{name} is quantized: {evidence}"
-    hint = "use the unquantized model; --load_in_4bit quantizes that for an adapter"
-    return LauncherError.of("bad-weights", message, hint=hint)
-
-
-def _entries(path: Path) -> dict[str, TensorInfo]:
-    if path.suffix != ".safetensors":
-        return {
-            key: TensorInfo(path, tuple(each.shape), each.dtype)
-            for key, each in _unpickled(path).items()
-        }
-    with safe_open(path, "pt") as file:
-        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        for key, each in slices.items():
-            if each.get_dtype() not in str_to_torch_dtype:  # such as 4-bit floats and their scales
-                raise quantized_error(str(path), f"{key} is {each.get_dtype()}")
-        return {
-            key: TensorInfo(path, tuple(each.get_shape()), str_to_torch_dtype[each.get_dtype()])
-            for key, each in slices.items()
-        }
-
-
-def _unpickled(path: Path) -> dict[str, torch.Tensor]:
-    return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
-
-
 def write_tensor_files(
     outlines: Mapping[Path, Mapping[str, torch.Tensor]], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
-    """Takes the tensors one at a time and in any order, where safetensors would want all at once.
+    """Writes tensors as they come and in any order, where safetensors would want all at once.
 
     `outlines` has each file's keys, with their shapes and dtypes as tensors on the meta device.
     """
@@ -131,6 +97,55 @@ def write_tensor_files(
         raise ValueError(f"{min(places)} was never written")
 
 
+def refuse_quantized(
+    name: str, files: TensorFiles, weights: Collection[str], unused: Collection[str]
+) -> None:
+    """Refuses codes among `weights`, the float parameters' keys. `unused` may hold scales."""
+    for key in sorted(weights):
+        if not is_plain(dtype := files.entries[key].dtype):
+            raise _quantized_error(name, f"{key} is {dtype_name(dtype)}")
+    for key in sorted(unused):
+        weight = f"{key.rpartition('.')[0]}.weight"
+        if weight in weights and _holds_codes(files, weight):
+            raise _quantized_error(name, f"{weight} holds codes, which {key} scales")
+
+
+def packed_error(name: str, files: TensorFiles, unused: Collection[str]) -> LauncherError | None:
+    """Returns an error if missing weights are packed under other names, as GPTQ packs them."""
+    for key in sorted(unused):
+        entry = files.entries[key]
+        is_packed = entry.dtype.itemsize == 1 or entry.dtype is torch.int32
+        if is_packed and entry.dtype is not torch.bool and len(entry.shape) > 1:
+            return _quantized_error(name, f"{key} is {dtype_name(entry.dtype)}")
+    return None
+
+
+def is_plain(dtype: torch.dtype) -> bool:
+    """Whether it is a float of 16 bits or more."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _entries(path: Path) -> Iterator[tuple[str, TensorInfo]]:
+    if path.suffix != ".safetensors":
+        for key, tensor in _unpickled(path).items():
+            yield key, TensorInfo(path, tuple(tensor.shape), tensor.dtype)
+        return
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            header = file.get_slice(key)
+            if (dtype := header.get_dtype()) not in str_to_torch_dtype:  # such as 4-bit floats
+                raise _quantized_error(str(path), f"{key} is {dtype}")
+            yield key, TensorInfo(path, tuple(header.get_shape()), str_to_torch_dtype[dtype])
+
+
+def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+
+
 def _write_header(path: Path, outline: Mapping[str, torch.Tensor]) -> dict[str, int]:
     """Returns where each tensor is to start. The widest dtypes come first, so all are aligned."""
     names = {dtype: name for name, dtype in str_to_torch_dtype.items()}
@@ -145,32 +160,10 @@ def _write_header(path: Path, outline: Mapping[str, torch.Tensor]) -> dict[str, 
     return {key: 8 + len(text) + entry["data_offsets"][0] for key, entry in header.items()}
 
 
-def refuse_quantized(
-    name: str, files: TensorFiles, weights: Collection[str], unused: Collection[str]
-) -> None:
-    """`weights` are the keys of the model's float parameters, and `unused` those it passes over."""
-    for key in sorted(weights):
-        if not is_plain(dtype := files.entries[key].dtype):
-            raise quantized_error(name, f"{key} is {_spelled(dtype)}")
-    for key in sorted(unused):
-        weight = f"{key.rpartition('.')[0]}.weight"
-        if weight in weights and _holds_codes(files, weight):
-            raise quantized_error(name, f"{weight} holds codes, which {key} scales")
-
-
-def packed_error(name: str, files: TensorFiles, unused: Collection[str]) -> LauncherError | None:
-    """For files that lack weights: GPTQ and its like pack them under names of their own."""
-    for key in sorted(unused):
-        entry = files.entries[key]
-        is_packed = entry.dtype.itemsize == 1 or entry.dtype is torch.int32
-        if is_packed and entry.dtype is not torch.bool and len(entry.shape) > 1:
-            return quantized_error(name, f"{key} is {_spelled(entry.dtype)}")
-    return None
-
-
-def is_plain(dtype: torch.dtype) -> bool:
-    """Whether it is a float of 16 bits or more."""
-    return dtype.is_floating_point and dtype.itemsize > 1
+def _quantized_error(name: str, evidence: str) -> LauncherError:
+    message = f"{name} is quantized: {evidence}"
+    hint = "use the unquantized model; --load_in_4bit quantizes that for an adapter"
+    return LauncherError.of("bad-weights", message, hint=hint)
 
 
 def _holds_codes(files: TensorFiles, key: str) -> bool:
@@ -180,7 +173,3 @@ def _holds_codes(files: TensorFiles, key: str) -> bool:
     rows = files.read(key, slice(min(_ROWS_PROBED, shape[0]))).float()
     grids = (rows.round(), rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e5m2))
     return bool(rows.abs().max() > _LEAST_CODE) and any(rows.equal(each.float()) for each in grids)
-
-
-def _spelled(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from launcher.diagnostics import Diagnostic, RunError, warning
 from launcher.model.assets import CONFIG, edit_config
 from launcher.model.build import build_model
 from launcher.model.load import meta_weights
-from launcher.model.safetensors_io import TensorFiles, write_tensor_files
+from launcher.model.safetensors_io import TensorFiles, dtype_name, write_tensor_files
 from launcher.model.spec import ModelSpec
-from launcher.model.state_dict_adapter import Layout, converters_of
-from launcher.model.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
+from launcher.model.state_dict_adapter import Layout, converters_of, stays_in_fp32
+from launcher.model.stored import ADAPTER_WEIGHTS, StoredModel
 from launcher.runs.files import appearing_whole
 from launcher.terminal import size
 
@@ -28,58 +29,6 @@ Weights = Mapping[str, torch.Tensor]
 Keyed = tuple[str, torch.Tensor]
 
 _SHARD_BYTES = 5 * 10**9
-
-
-def check_finite(written: TensorFiles, keys: Iterable[str]) -> None:
-    for key in keys:
-        if not (tensor := written.read(key)).isfinite().all():
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            raise RunError.of(
-                "not-finite",
-                f"the saved {key} would not be finite in {dtype}, so no model is saved",
-                hint="lower --learning_rate; if they only overflow fp16, use --save_dtype bf16",
-            )
-
-
-def check_names(names: Iterable[str], of_the_class: Iterable[str]) -> None:
-    """A trained tensor under a wrong name would leave the source's untrained one in its place."""
-    if strange := set(names) - set(of_the_class):
-        raise _unfaithful(f"its class has no {min(strange)}")
-
-
-def check_against_source(
-    folder: Path,
-    written: TensorFiles,
-    layout: Layout,
-    dtype: torch.dtype | None,
-    renamed: Collection[str],
-) -> None:
-    """`dtype` is what the user asked for, if anything."""
-    stored = layout.stored
-    if (
-        json.loads((folder / CONFIG).read_bytes()).get("architectures")
-        != stored.config.architectures
-    ):
-        raise _unfaithful("it is of another class")
-    for key, source in layout.files.entries.items():
-        if key in renamed:
-            continue
-        if (entry := written.entries.get(key)) is None:
-            raise _unfaithful(f"it lacks {key}")
-        grown = (stored.config.get_text_config().vocab_size, *source.shape[1:])
-        if entry.shape != source.shape and not (
-            entry.shape == grown and entry.shape > source.shape
-        ):
-            raise _unfaithful(f"{key} has the shape {list(entry.shape)}, not {list(source.shape)}")
-        if entry.dtype not in (source.dtype, dtype):
-            raise _unfaithful(f"{key} is {entry.dtype}, not {source.dtype}")
-
-
-def _unfaithful(problem: str) -> RunError:
-    message = f"the saved model would not work where its source did: {problem}"
-    return RunError.of(
-        "unfaithful-model", message, hint="the checkpoints are whole; please report this"
-    )
 
 
 @dataclass(frozen=True)
@@ -102,25 +51,12 @@ class OnDemand(Weights):
         return len(self.names)
 
 
-def holds_an_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_CONFIG).exists()
-
-
-def saved_dtype(stored: torch.dtype, wanted: torch.dtype) -> torch.dtype:
-    return wanted if stored.is_floating_point else stored
-
-
-def stays_in_fp32(model: Any, name: str) -> bool:
-    """Whether the model's class needs this tensor exact, as a router needs its bias."""
-    return any(part in name for part in model._keep_in_fp32_modules_strict or ())
-
-
 @contextmanager
 def model_folder(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears at `folder` once it is whole and on the disk."""
     try:
-        with appearing_whole(folder) as partial:
-            yield partial
+        with appearing_whole(folder) as unfinished:
+            yield unfinished
     except OSError as failure:
         cause = getattr(failure, "strerror", None) or failure
         raise RunError.of("save-failed", f"cannot write {folder}: {cause}") from None
@@ -128,31 +64,30 @@ def model_folder(folder: Path) -> Iterator[Path]:
 
 def require_room(folder: Path, needed: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
-        raise OSError(
-            f"no space is left: the weights take {size(needed)}, and {size(free)} are free"
-        )
+        sizes = f"the weights take {size(needed)}, and {size(free)} are free"
+        raise OSError(f"no space is left: {sizes}")
 
 
 def write_adapter(folder: Path, weights: Weights, dtype: torch.dtype | None) -> None:
-    """Vectors stay in fp32: they are small, and a router's bias needs it."""
-    weights = {
-        key: each.to(saved_dtype(each.dtype, dtype)) if dtype and each.ndim > 1 else each
-        for key, each in weights.items()
-    }
+    """Writes an adapter's file. Vectors stay in fp32: they are small, and a router's bias must."""
+    weights = {k: _cast(v, dtype) if dtype and v.ndim > 1 else v for k, v in weights.items()}
     _write_files(folder, {ADAPTER_WEIGHTS: weights}, weights.items())
-    check_finite(TensorFiles.open([folder / ADAPTER_WEIGHTS]), weights)
+    _check_finite(TensorFiles.open([folder / ADAPTER_WEIGHTS]), weights)
 
 
 def write_like_the_source(
     folder: Path, weights: Weights, layout: Layout, dtype: torch.dtype | None
 ) -> list[Diagnostic]:
-    """`weights` go by name, and are asked for one at a time. The rest is copied from the source."""
+    """Writes `weights` one at a time under the source's keys, and copies its other tensors."""
     model, entries = layout.stored.outline(), layout.files.entries
-    check_names(weights, shapes := model.state_dict())
+    shapes = model.state_dict()
+    if strange := weights.keys() - shapes.keys():  # the source's untrained tensor would be kept
+        raise _unfaithful(f"its class has no {min(strange)}")
     direct: dict[str, str] = {}
     for key in sorted(layout.names.keys() - layout.converted.keys()):
         name = layout.names[key] if layout.names[key] in weights else layout.first_name(key)
-        direct |= {key: name} if name in weights else {}
+        if name in weights:
+            direct[key] = name
     others = sorted(weights.keys() - direct.values())
     new = {key: shapes[name] for key, name in direct.items()}
     new |= dict(_under_their_keys(model, others, shapes))
@@ -166,9 +101,7 @@ def write_like_the_source(
         files.setdefault(entries[key].file, {})[key] = outline
     shards = list(files.values()) or [{}]
     for key in new.keys() - entries.keys():
-        shards[-1][key] = new[key].to(
-            saved_dtype(new[key].dtype, dtype or layout.stored.stored_dtype)
-        )
+        shards[-1][key] = _cast(new[key], dtype or layout.stored.stored_dtype)
     tensors = chain(
         ((key, weights[name]) for key, name in direct.items()),
         _under_their_keys(model, others, weights),
@@ -177,18 +110,21 @@ def write_like_the_source(
     _write_shards(folder, shards, tensors)
 
     if dtype:
-        edit_config(folder, dtype=str(dtype).removeprefix("torch."))
+        edit_config(folder, dtype=dtype_name(dtype))
     written = TensorFiles.open(folder.glob("*.safetensors"))
-    check_against_source(folder, written, layout, dtype, renamed=outdated)
-    check_finite(written, new)
-    message = "transformers no longer writes these tensors under the source's names: "
-    return (
-        [warning("tensors-renamed", f"{message}{min(outdated)} and its like")] if outdated else []
-    )
+    config = json.loads((folder / CONFIG).read_bytes())
+    if config.get("architectures") != layout.stored.config.architectures:
+        raise _unfaithful("it is of another class")
+    _check_against_source(written, layout, dtype, renamed=outdated)
+    _check_finite(written, new)
+    if not outdated:
+        return []
+    message = "transformers no longer writes these tensors under the source's names"
+    return [warning("tensors-renamed", f"{message}: {min(outdated)} and its like")]
 
 
 def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: torch.dtype) -> None:
-    """For a model that has no source's files to follow. `weights` go by their live names."""
+    """Writes a model that has no source's files to follow. `weights` go by their live names."""
     model = build_model(ModelSpec.plain(stored, dtype), meta_weights).base
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
     model.config.save_pretrained(folder)
@@ -197,38 +133,69 @@ def write_afresh(folder: Path, weights: Weights, stored: StoredModel, dtype: tor
         if sum(other.nbytes for other in shards[-1].values()) > _SHARD_BYTES:
             shards.append({})
         wanted = torch.float32 if stays_in_fp32(model, key) else dtype
-        shards[-1][key] = each.to("meta", saved_dtype(each.dtype, wanted))
+        shards[-1][key] = _cast(each.to("meta"), wanted)
     _write_shards(folder, shards, _under_their_keys(model, names, weights))
     written = TensorFiles.open(folder.glob("*.safetensors"))
-    check_finite(written, written.entries)
+    _check_finite(written, written.entries)
 
 
 def _under_their_keys(model: Any, names: list[str], weights: Weights) -> Iterator[Keyed]:
-    """Undoes the conversions, such as the fusing of experts. A block at a time, if one joins."""
+    """Undoes the conversions, such as the fusing of experts; a block at a time, if one joins."""
     joins = any(len(each.target_patterns) > 1 for each in converters_of(model))
-    for _, group in groupby(
-        names, lambda name: re.sub(r"(?<=\d)\..*", "", name) if joins else name
-    ):
+    for _, group in groupby(names, partial(re.sub, r"(?<=\d)\..*", "") if joins else None):
         yield from revert_weight_conversion(model, {name: weights[name] for name in group}).items()
 
 
 def _write_shards(folder: Path, shards: Sequence[Weights], tensors: Iterable[Keyed]) -> None:
-    def name(number: int) -> str:
-        return "model" + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
-
-    files = {name(number): shard for number, shard in enumerate(shards, start=1)}
+    if (count := len(shards)) == 1:
+        _write_files(folder, {"model.safetensors": shards[0]}, tensors)
+        return
+    files = {f"model-{n:05d}-of-{count:05d}.safetensors": each for n, each in enumerate(shards, 1)}
     total = _write_files(folder, files, tensors)
-    if len(shards) > 1:
-        file_of = {key: file for file, shard in files.items() for key in shard}
-        index = {"metadata": {"total_size": total}, "weight_map": file_of}
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps(index, indent=2, sort_keys=True)
-        )
+    file_of = {key: file for file, shard in files.items() for key in shard}
+    index = {"metadata": {"total_size": total}, "weight_map": file_of}
+    text = json.dumps(index, indent=2, sort_keys=True)
+    (folder / "model.safetensors.index.json").write_text(text)
 
 
 def _write_files(folder: Path, files: Mapping[str, Weights], tensors: Iterable[Keyed]) -> int:
-    """Returns the bytes of all tensors."""
+    """Writes the files if there is room, and returns the bytes of all their tensors."""
     total = sum(each.nbytes for outlines in files.values() for each in outlines.values())
     require_room(folder, total)
     write_tensor_files({folder / name: outlines for name, outlines in files.items()}, tensors)
     return total
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _check_finite(written: TensorFiles, keys: Iterable[str]) -> None:
+    for key in keys:
+        if not (tensor := written.read(key)).isfinite().all():
+            problem = f"the saved {key} would not be finite in {dtype_name(tensor.dtype)}"
+            hint = "lower --learning_rate; if they only overflow fp16, use --save_dtype bf16"
+            raise RunError.of("not-finite", f"{problem}, so no model is saved", hint=hint)
+
+
+def _check_against_source(
+    written: TensorFiles, layout: Layout, dtype: torch.dtype | None, renamed: Collection[str]
+) -> None:
+    """Checks each tensor's key, shape and dtype. `dtype` is what the user asked for, if any."""
+    vocabulary = layout.stored.config.get_text_config().vocab_size
+    for key, source in layout.files.entries.items():
+        if key in renamed:
+            continue
+        if (entry := written.entries.get(key)) is None:
+            raise _unfaithful(f"it lacks {key}")
+        has_grown = entry.shape == (vocabulary, *source.shape[1:]) and entry.shape > source.shape
+        if entry.shape != source.shape and not has_grown:
+            raise _unfaithful(f"{key} has the shape {list(entry.shape)}, not {list(source.shape)}")
+        if entry.dtype not in (source.dtype, dtype):
+            raise _unfaithful(f"{key} is {entry.dtype}, not {source.dtype}")
+
+
+def _unfaithful(problem: str) -> RunError:
+    message = f"the saved model would not work where its source did: {problem}"
+    hint = "the checkpoints are whole; please report this"
+    return RunError.of("unfaithful-model", message, hint=hint)

@@ -31,8 +31,85 @@ _WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]
 _CHECK_THE_NAME = "check its name, and that you may read it"
 
 
-def model_named_by(name: str) -> str:
-    """For a run's folder, the folder of its result. Any other name stays as it is."""
+def find_model(
+    name: str, *, revision: str | None = None, trust_remote_code: bool = False
+) -> StoredModel:
+    """Returns the named model, a run's result, or an adapter's base model with `.adapter` set."""
+    return find_model_at(_result_of(name), revision, trust_remote_code)
+
+
+def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> StoredModel:
+    """Returns the model in this very folder or repository, whatever has become of its run."""
+    folder = _folder_of(name, revision)
+    if folder is None or (folder / CONFIG).exists() or not (folder / ADAPTER_CONFIG).exists():
+        return _find_plain_model(name, folder, trust_remote_code)
+    with wrap_load_errors(f"the adapter {name}"):
+        commit = _commit_of(name, folder)
+        cached_file(name, ADAPTER_WEIGHTS, revision=commit)
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        adapter = StoredAdapter(name, folder, config, commit)
+        base_name = config["base_model_name_or_path"]
+    revision = None if os.path.exists(base_name) else config.get("revision")
+    base = _find_plain_model(base_name, _folder_of(base_name, revision), trust_remote_code)
+    files = TensorFiles.open([adapter.weights_file])
+    entries = files.entries
+    refuse_quantized(name, files, {key for key in entries if key.endswith(".weight")}, unused=())
+    rows = (entry.shape[0] for key, entry in entries.items() if _is_an_embedding(key, entry.shape))
+    return replace(
+        base.with_vocabulary(max(rows, default=0)),
+        adapter=adapter,
+        generation_config=_generation_config(folder) or base.generation_config,
+    )
+
+
+def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> TensorFiles:
+    """Returns the model's weight files. It downloads them, so that the ranks need not."""
+    with wrap_load_errors(f"the weights of {stored.name}"):
+        paths = _weight_paths(stored, [_SAFETENSORS] if safetensors_only else _WEIGHTS)
+    if not paths:
+        wanted = "safetensors weights" if safetensors_only else "weights"
+        hint = "`launcher pretrain` starts from random weights"
+        raise LauncherError.of("no-weights", f"{stored.name} has no {wanted}", hint=hint)
+    if stored.commit:  # it decides the result, so it must be cached or known to be absent
+        hub.has_file(stored.name, stored.commit, GENERATION_CONFIG)
+    files = TensorFiles.open(paths)
+    if stored.is_4bit:
+        files = DequantizedFiles.of(files, stored.stored_dtype)
+    adapter = stored.adapter
+    known = Provenance.read(adapter.folder).base_weights if adapter else None
+    if adapter and known and known != files.fingerprint:
+        message = f"{stored.name} now holds other weights than {adapter.name} was trained on"
+        hint = (
+            f"name the old ones in its {ADAPTER_CONFIG} (going back moves them to branches/), "
+            f"or delete its {PROVENANCE} to take these"
+        )
+        raise LauncherError.of("other-base", message, hint=hint)
+    return files
+
+
+def has_weights(stored: StoredModel) -> bool:
+    """Whether the model has weight files, without downloading them."""
+    if not os.path.exists(stored.name):
+        return True  # a model is published for its weights
+    return any(Path(stored.name).glob("*.safetensors")) or any(Path(stored.name).glob("*.bin"))
+
+
+def with_what_it_left_whole(stored: StoredModel) -> StoredModel:
+    """Returns a 4-bit model with `left_whole` set: its maker may have spared sensitive layers."""
+    files: Any = weight_files(stored)
+    names = Layout.of(stored, files).names
+    whole = (name for key, name in names.items() if not files.is_quantized(key))
+    return replace(stored, left_whole=frozenset(name.removesuffix(".weight") for name in whole))
+
+
+def progress_of(run: RunFolder) -> dict[str, Any]:
+    """Returns how far a run has trained. A step's number may recur after an earlier checkpoint."""
+    latest = run.latest_metrics()
+    return {key: latest.get(key) for key in ("step", "loss", "learning_rate")}
+
+
+def _result_of(name: str) -> str:
+    """Returns the folder of the result if `name` is a run's folder, and any other name as it is."""
     if os.path.isfile(Path(name, MANIFEST)) and os.path.isdir(Path(name, TENSORS)):
         hint = f"make one of it with `launcher export {name} OUT`, or use --resume_from_checkpoint"
         raise LauncherError.of("no-model", f"{name} is a checkpoint, not a model", hint=hint)
@@ -51,30 +128,20 @@ def model_named_by(name: str) -> str:
         raise LauncherError.of("no-model", f"the run in {name} has saved no model yet", hint=hint)
     if not (record := run.record()).recipe:
         _refuse_a_scripts_stale_model(run, run.model)
-    elif record.status != "succeeded" and not _is_up_to_date(run):
-        seen = Run(run.path)
+    elif record.status != "succeeded" and Provenance.read(run.model).trained_to != progress_of(run):
+        # That includes a model of an earlier release, which does not tell its step.
+        listed = Run(run.path)
         message = (
             f"the run in {name} went on after it saved {run.model}: "
-            f"it is at step {seen.step}, and its status is {seen.status}"
+            f"it is at step {listed.step}, and its status is {listed.status}"
         )
         hint = f"finish it with --resume, or {export}; for the earlier result, name {run.model}"
         raise LauncherError.of("stale-model", message, hint=hint)
     return str(run.model)
 
 
-def progress_of(run: RunFolder) -> dict[str, Any]:
-    """How far a run has trained. A step's number alone may recur, after an earlier checkpoint."""
-    latest = run.latest_metrics()
-    return {key: latest.get(key) for key in ("step", "loss", "learning_rate")}
-
-
-def _is_up_to_date(run: RunFolder) -> bool:
-    """Whether the run has taken no step since `model/`. An earlier release's does not tell."""
-    return Provenance.read(run.model).trained_to == progress_of(run)
-
-
 def _refuse_a_scripts_stale_model(run: RunFolder, model: Path) -> None:
-    """A script saves its model itself, so only the files' times tell what came later."""
+    """Compares the files' times: a script saves its model itself, so nothing else tells."""
     record = RunRecord()
     with suppress(LauncherError):  # a model's folder may hold a run.json of someone else's
         record = run.record()
@@ -94,80 +161,8 @@ def _last_written(paths: Iterable[Path]) -> float:
     return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 
 
-def find_model(
-    name: str, *, revision: str | None = None, trust_remote_code: bool = False
-) -> StoredModel:
-    """For an adapter it is the model beneath, with `.adapter` set. For a run it is its result."""
-    return find_model_at(model_named_by(name), revision, trust_remote_code)
-
-
-def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> StoredModel:
-    """The model in this very folder or repository, whatever has become of the run that made it."""
-    folder = _folder_of(name, revision)
-    if (
-        folder is None
-        or (folder / "config.json").exists()
-        or not (folder / ADAPTER_CONFIG).exists()
-    ):
-        return _find_plain_model(name, folder, trust_remote_code)
-    with wrap_load_errors(f"the adapter {name}"):
-        commit = _commit_of(name, folder)
-        cached_file(name, ADAPTER_WEIGHTS, revision=commit)
-        adapter = StoredAdapter(
-            name, folder, json.loads((folder / ADAPTER_CONFIG).read_bytes()), commit
-        )
-        base_name = adapter.config["base_model_name_or_path"]
-    revision = None if os.path.exists(base_name) else adapter.config.get("revision")
-    base = _find_plain_model(base_name, _folder_of(base_name, revision), trust_remote_code)
-    files = TensorFiles.open([adapter.weights_file])
-    entries = files.entries
-    refuse_quantized(name, files, {key for key in entries if key.endswith(".weight")}, unused=())
-    rows = (entry.shape[0] for key, entry in entries.items() if _is_an_embedding(key, entry.shape))
-    return replace(
-        base.with_vocabulary(max(rows, default=0)),
-        adapter=adapter,
-        generation_config=_generation_config(folder) or base.generation_config,
-    )
-
-
-def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> TensorFiles:
-    """Downloads them, so that the ranks need not."""
-    with wrap_load_errors(f"the weights of {stored.name}"):
-        paths = _weight_paths(stored, [_SAFETENSORS] if safetensors_only else _WEIGHTS)
-    if not paths:
-        wanted = "safetensors weights" if safetensors_only else "weights"
-        hint = "`launcher pretrain` starts from random weights"
-        raise LauncherError.of("no-weights", f"{stored.name} has no {wanted}", hint=hint)
-    if stored.commit:
-        hub.require_known(stored.name, stored.commit, GENERATION_CONFIG)
-    files = TensorFiles.open(paths)
-    if stored.is_4bit:
-        files = DequantizedFiles.of(files, stored.stored_dtype)
-    return _as_the_adapter_knew_them(stored, files)
-
-
-def _as_the_adapter_knew_them(stored: StoredModel, files: TensorFiles) -> TensorFiles:
-    adapter = stored.adapter
-    known = Provenance.read(adapter.folder).base_weights if adapter else None
-    if adapter and known and known != files.fingerprint:
-        message = f"{stored.name} now holds other weights than {adapter.name} was trained on"
-        hint = (
-            f"name the old ones in its {ADAPTER_CONFIG} (going back moves them to branches/), "
-            f"or delete its {PROVENANCE} to take these"
-        )
-        raise LauncherError.of("other-base", message, hint=hint)
-    return files
-
-
-def has_weights(stored: StoredModel) -> bool:
-    """Without downloading them."""
-    if not os.path.exists(stored.name):
-        return True  # a model is published for its weights
-    return any(Path(stored.name).glob("*.safetensors")) or any(Path(stored.name).glob("*.bin"))
-
-
 def _folder_of(name: str, revision: str | None) -> Path | None:
-    """With every file of the model but its weights."""
+    """Returns a folder with every file of the model but its weights, or None for a lone config."""
     refuse_a_wrong_path(name)
     if os.path.exists(name):
         if revision:
@@ -179,7 +174,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
 
 
 def _commit_of(name: str, folder: Path | None) -> str | None:
-    """The Hub's cache names a snapshot after it."""
+    """Returns a Hub model's commit, after which the cache names its folder."""
     return folder.name if folder and not os.path.exists(name) else None
 
 
@@ -189,11 +184,11 @@ def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -
         config = AutoConfig.from_pretrained(
             name, revision=commit, trust_remote_code=trust_remote_code
         )
-    if "/" in str(config._attn_implementation) and not trust_remote_code:
+    generation = _generation_config(folder)
+    stored = StoredModel(name, config, generation, trust_remote_code, folder, commit)
+    if stored.has_attention_from_the_hub and not trust_remote_code:
         message = f"the config of {name} asks for attention code from the Hub"
-        raise LauncherError.of(
-            "no-model", message, hint="read that code, then pass --trust_remote_code"
-        )
+        raise LauncherError.of("no-model", message, hint=hub.READ_THE_CODE)
     quantized = vars(config).pop("quantization_config", None) or {}
     is_nf4 = quantized.get("load_in_4bit") and quantized.get("bnb_4bit_quant_type") == "nf4"
     # Even plain tensors may need their quantizer in each pass, as BitNet's do.
@@ -201,44 +196,39 @@ def _find_plain_model(name: str, folder: Path | None, trust_remote_code: bool) -
         message = f"{name} is quantized, and not as bitsandbytes' NF4"
         hint = "use unquantized weights; if these are, take quantization_config out of config.json"
         raise LauncherError.of("no-model", message, hint=hint)
-    generation = _generation_config(folder)
-    return StoredModel(
-        name, config, generation, trust_remote_code, folder, commit, is_4bit=bool(quantized)
-    )
+    return replace(stored, is_4bit=bool(quantized))
 
 
 def _generation_config(folder: Path | None) -> Any:
-    """It is None only if there is no such file, since the stop tokens would be lost otherwise."""
+    """Returns None only if there is no such file, since the stop tokens would be lost otherwise."""
     if folder is None or not os.path.lexists(path := folder / GENERATION_CONFIG):
         return None
     with wrap_load_errors(str(path), hint="copy or download it again"):
-        said = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
         try:
             return GenerationConfig.from_pretrained(folder)
         except ValueError:  # transformers refuses a way to sample, which training does not use
-            return GenerationConfig(**{k: v for k, v in said.items() if k.endswith("_token_id")})
+            return GenerationConfig(**{k: v for k, v in content.items() if k.endswith("_token_id")})
 
 
 def _is_an_embedding(key: str, shape: tuple[int, ...]) -> bool:
-    """A whole one, as an adapter holds it when tokens were added."""
+    """Whether the key is a whole embedding, as an adapter holds when tokens were added."""
     return ".lora_" not in key and len(shape) == 2 and bool(re.search(r"emb|wte|lm_head", key))
 
 
 def _weight_paths(stored: StoredModel, names: list[str]) -> list[Path]:
-    """The first of `names` that the model has, as one file or as shards."""
-    unknown = []
+    """Returns the files of the first of `names` that the model has, whole or as shards."""
+    outages = []
     for name in names:
         for file in (name, f"{name}.index.json"):
             try:
-                is_there = _has_file(stored, file)
-            except HubUnreachable as silence:  # offline, the cache may hold them in the next form
-                unknown.append(silence)
-                continue
-            if is_there:
-                path = _fetch(stored, file)
-                return [path] if file == name else _shards(stored, path, Path(name).suffix)
-    if unknown:
-        raise unknown[0]
+                if _has_file(stored, file):
+                    path = _fetch(stored, file)
+                    return [path] if file == name else _shards(stored, path, Path(name).suffix)
+            except HubUnreachable as outage:  # offline, the cache may hold them in the next form
+                outages.append(outage)
+    if outages:
+        raise outages[0]
     return []
 
 
@@ -251,19 +241,9 @@ def _shards(stored: StoredModel, index: Path, suffix: str) -> list[Path]:
 
 def _has_file(stored: StoredModel, file: str) -> bool:
     if stored.commit:
-        return hub.hub_has_file(stored.name, stored.commit, file)
+        return hub.has_file(stored.name, stored.commit, file)
     return stored.folder is not None and os.path.lexists(stored.folder / file)
 
 
 def _fetch(stored: StoredModel, file: str) -> Path:
     return Path(cached_file(stored.name, file, revision=stored.commit))
-
-
-def with_what_it_left_whole(stored: StoredModel) -> StoredModel:
-    """The maker of a 4-bit checkpoint may have spared layers that suffer from it."""
-    files: Any = weight_files(stored)
-    names = Layout.of(stored, files).names
-    whole = (
-        name.removesuffix(".weight") for key, name in names.items() if not files.is_quantized(key)
-    )
-    return replace(stored, left_whole=frozenset(whole))

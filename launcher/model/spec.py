@@ -60,12 +60,9 @@ class ModelSpec:
     def for_training(
         cls, stored: StoredModel, recipe: Recipe, settings: Settings, device: Device
     ) -> Self:
-        """Frozen weights need no fp32 master copy."""
-        recipe = (
-            with_the_adapters_options(recipe, stored.adapter, settings)
-            if stored.adapter
-            else recipe
-        )
+        """Returns the spec of a run. Frozen weights are loaded without an fp32 master copy."""
+        if stored.adapter:
+            recipe = _with_the_adapters_options(recipe, stored.adapter, settings)
         if stored.is_4bit:
             recipe = replace(recipe, load_in_4bit=True)
         stays_frozen = recipe.lora_rank and settings.mixed_precision != "no"
@@ -76,7 +73,7 @@ class ModelSpec:
 
     @classmethod
     def plain(cls, stored: StoredModel, dtype: torch.dtype) -> Self:
-        """The model as transformers knows it."""
+        """Returns the spec of the model as transformers knows it, with no stage applied."""
         recipe = replace(resolve_recipe("train", []), tuned=False)
         return cls(stored, recipe, resolve(Request()), "cpu", dtype)
 
@@ -86,7 +83,7 @@ class ModelSpec:
 
     @property
     def block_length(self) -> int:
-        """The tokens in a block of text or a pack, and in each row of a plan without data."""
+        """Returns the tokens in a block of text or a pack, and in a row of a plan without data."""
         asked, limit = self.recipe.max_length, self.stored.max_positions
         if asked and limit and asked > limit:
             message = f"max_length: {asked} is past the model's {limit} positions"
@@ -95,12 +92,12 @@ class ModelSpec:
 
     @property
     def row_limit(self) -> int | None:
-        """The length up to which rows stay whole, or None if the user has asked to cut them."""
+        """Returns the length up to which rows stay whole, or None if the user asked to cut them."""
         return None if self.recipe.max_length else self.stored.max_positions or _LONGEST_ROW
 
     @property
     def max_length(self) -> int:
-        """A length that no row of the run exceeds. CUDA graphs take their shapes from it."""
+        """Returns a length that no row exceeds. CUDA graphs take their shapes from it."""
         return max(self.block_length, self.longest_row)
 
 
@@ -109,13 +106,13 @@ class SavedState:
     """The part of a model that training changes, and so checkpoints and `model/` hold."""
 
     noun: str
-    names: dict[str, str]  # of its tensors: in the model's own class or peft's file, and live
+    names: dict[str, str]  # each tensor's saved name, and its name in the live model
     adapter_config: Any = None
 
 
 @dataclass
 class ModelBuild:
-    """A stage changes these fields, and returns what the verifier must then find."""
+    """A model being built. Each stage changes these fields, and yields what must be verified."""
 
     spec: ModelSpec
     base: Any  # the transformers model
@@ -169,7 +166,7 @@ class ModelStats:
 
     @classmethod
     def of(cls, build: ModelBuild, tensor_ranks: int = 1) -> Self:
-        """With `tensor_ranks`, the numbers are those of one of them."""
+        """Counts the model's elements and bytes, as one of `tensor_ranks` holds them."""
         layers = split_dimensions(build.options.tp_plan)
         split = {id(each) for layer in layers for each in layer.parameters() if each.ndim > 1}
 
@@ -197,22 +194,22 @@ class ModelStats:
             head=count(build.base.get_output_embeddings().parameters()),
             fast_path=build.fast_path,
             blocks=tuple(count(block.parameters()) for block in blocks),
-            idle_parts=tuple(
-                name for name, _ in build.base.named_modules() if build.text_part.is_idle(name)
-            ),
+            idle_parts=tuple(filter(build.text_part.is_idle, dict(build.base.named_modules()))),
             vocabulary=len(build.base.get_input_embeddings().weight),
             trained_layers=sorted({re.sub(r"\.\d+\.", ".N.", name) for name in trained}),
         )
 
 
 def block_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """Those that are trained."""
+    """Returns the trained matrices inside the model's blocks."""
     inside = (each for block in repeated_blocks(model) for each in block.parameters())
     return [each for each in inside if each.ndim == 2 and each.requires_grad]
 
 
-def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: Settings) -> Recipe:
-    """Its shape is fixed, so an option that says otherwise is refused."""
+def _with_the_adapters_options(
+    recipe: Recipe, adapter: StoredAdapter, settings: Settings
+) -> Recipe:
+    """Returns the recipe with the adapter's shape, and refuses an option that says otherwise."""
     config = adapter.config
     unusual = [key for key, plain in _PLAIN.items() if (config.get(key) or plain) != plain]
     if config.get("init_lora_weights") not in _STARTS_THAT_SPARE_THE_BASE:
@@ -221,25 +218,19 @@ def with_the_adapters_options(recipe: Recipe, adapter: StoredAdapter, settings: 
         message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA trains on"
         raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
     fixed = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
-    said = fixed | {"lora_dropout": config.get("lora_dropout")}
-    stored = Layer.of(
-        Source.RECIPE, RECIPE_BY_ANY_NAME, ((k, v, ADAPTER_CONFIG) for k, v in said.items())
-    )
+    values = fixed | {"lora_dropout": config.get("lora_dropout")}
+    items = ((key, value, ADAPTER_CONFIG) for key, value in values.items())
+    stored = Layer.of(Source.RECIPE, RECIPE_BY_ANY_NAME, items)
     given = {key: entries[-1] for key, entries in recipe.history.items() if recipe.given(key)}
-    adopted = resolve_recipe(
-        "train", [stored, Layer(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, given)]
-    )
+    typed = Layer(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, given)
+    adopted = resolve_recipe("train", [stored, typed])
     targets = {name.rpartition(".")[2] for name in config.get("target_modules") or ()}
     others = [key for key, value in fixed.items() if getattr(adopted, key) != value]
-    is_the_same = set(recipe.lora_target_modules) in (set(), {"all-linear"}, targets)
-    others += ["lora_target_modules"] * (not is_the_same)
+    if set(recipe.lora_target_modules) not in (set(), {"all-linear"}, targets):
+        others.append("lora_target_modules")
+    hint = f"leave it out, or {MERGE_THE_ADAPTER}"
     found = [
-        error(
-            "cannot-work",
-            f"{adapter.name} has another {key}",
-            recipe.origin(key),
-            hint=f"leave it out, or {MERGE_THE_ADAPTER}",
-        )
+        error("cannot-work", f"{adapter.name} has another {key}", recipe.origin(key), hint=hint)
         for key in others
     ]
     if has_errors(found := [*found, *check_trainable(settings, adopted)]):

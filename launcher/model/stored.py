@@ -1,8 +1,4 @@
-"""A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it.
-
-Each starts as the mean of the old ones. Its logit is then the mean logit, so predictions hardly
-move, and every rank works out the same row without a random draw.
-"""
+"""A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it."""
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -20,18 +16,16 @@ from launcher.model.hub import wrap_load_errors
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def grown(rows: torch.Tensor, size: int) -> torch.Tensor:
-    mean = rows.mean(0, keepdim=True, dtype=torch.float32).to(rows.dtype)
-    return torch.cat([rows, mean.expand(size - len(rows), *rows.shape[1:])])
+@dataclass(frozen=True)
+class StoredAdapter:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    commit: str | None = None
 
-
-@torch.no_grad()
-def grow_embeddings(model: Any, size: int) -> None:
-    before = {name: len(each) for name, each in model.named_parameters() if each.ndim}
-    model.resize_token_embeddings(size, mean_resizing=False)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim and len(parameter) > before[name]:
-            parameter.copy_(grown(parameter[: before[name]], len(parameter)))
+    @property
+    def weights_file(self) -> Path:
+        return self.folder / ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class StoredModel:
     trust_remote_code: bool = False
     folder: Path | None = None  # of its files; None for a lone config
     commit: str | None = None  # on the Hub
-    adapter: "StoredAdapter | None" = None  # that training is to go on with
+    adapter: StoredAdapter | None = None  # that training is to go on with
     vocabulary_in_files: int | None = None  # if the config's has grown past it
     is_4bit: bool = False  # in its files; the config no longer says so
     left_whole: frozenset[str] = frozenset()  # the layers of such files that are not 4-bit
@@ -52,15 +46,14 @@ class StoredModel:
         return self.config.dtype or self.config.get_text_config().dtype or torch.float32
 
     @property
-    def address(self) -> str:
-        return address_of(self.name)
+    def has_attention_from_the_hub(self) -> bool:
+        return "/" in str(self.config._attn_implementation)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokens at which the model, as it is stored, stops generating."""
-        return as_ids(
-            getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
-        )
+        """Returns the tokens at which the model, as it is stored, stops generating."""
+        config = self.generation_config or self.config.get_text_config()
+        return as_ids(getattr(config, "eos_token_id", None))
 
     @property
     def max_positions(self) -> int | None:
@@ -68,7 +61,7 @@ class StoredModel:
 
     @property
     def wrapper_class(self) -> Any:
-        """That of a multimodal model. For training, transformers may give its text part alone."""
+        """Returns a multimodal model's class. transformers may train its text part alone."""
         is_composite = self.config.get_text_config() is not self.config
         names = self.config.architectures if is_composite else None
         found = getattr(transformers, names[0], None) if names else None
@@ -87,17 +80,15 @@ class StoredModel:
         )
 
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
-        """Parameters on the meta device. Buffers are real, since no file stores rotary ones."""
-        with (
-            wrap_load_errors(f"{self.name} as a causal model"),
-            init_empty_weights(include_buffers=False),
-        ):
+        """Returns the model on the meta device. Buffers are real: no file stores rotary ones."""
+        what = f"{self.name} as a causal model"
+        with wrap_load_errors(what), init_empty_weights(include_buffers=False):
             model = self.random_model(dtype, **options)
         model.tie_weights()
         return model
 
     def outline(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The names and shapes of the model in its own class."""
+        """Returns an empty model of the class that the files are for, to give names and shapes."""
         with no_init_weights():
             if not self.wrapper_class:
                 return self.empty_model(dtype)
@@ -109,7 +100,7 @@ class StoredModel:
     def pretrained_model(
         self, dtype: torch.dtype, *, in_own_class: bool = False, **options: Any
     ) -> tuple[Any, set[str]]:
-        """The model as transformers loads it, and the names of the tensors that it made up."""
+        """Returns the model as transformers loads it, and the names of the tensors it made up."""
         loader = (in_own_class and self.wrapper_class) or AutoModelForCausalLM
         model, report = loader.from_pretrained(
             self.name,
@@ -120,26 +111,35 @@ class StoredModel:
             **options,
         )
         if self.vocabulary_in_files:
-            grow_embeddings(model, self.config.get_text_config().vocab_size)
+            _grow_embeddings(model, self.config.get_text_config().vocab_size)
         return model, set(report["missing_keys"])
 
 
-@dataclass(frozen=True)
-class StoredAdapter:
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    commit: str | None = None
-
-    @property
-    def weights_file(self) -> Path:
-        return self.folder / ADAPTER_WEIGHTS
-
-
-def as_ids(said: int | list[int] | None) -> tuple[int, ...]:
-    return tuple(said) if isinstance(said, list) else () if said is None else (said,)
+def as_ids(ids: int | list[int] | None) -> tuple[int, ...]:
+    if ids is None:
+        return ()
+    return tuple(ids) if isinstance(ids, list) else (ids,)
 
 
 def address_of(name: str) -> str:
-    """The same from any working directory."""
+    """Returns a name for the model that is the same from any working directory."""
     return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def grown(rows: torch.Tensor, size: int) -> torch.Tensor:
+    """Returns the embedding `rows`, with rows for new tokens added up to `size`.
+
+    Each starts as the mean of the old ones. Its logit is then the mean logit, so predictions hardly
+    move, and every rank works out the same row without a random draw.
+    """
+    mean = rows.mean(0, keepdim=True, dtype=torch.float32).to(rows.dtype)
+    return torch.cat([rows, mean.expand(size - len(rows), *rows.shape[1:])])
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, size: int) -> None:
+    before = {name: len(each) for name, each in model.named_parameters() if each.ndim}
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim and len(parameter) > before[name]:
+            parameter.copy_(grown(parameter[: before[name]], len(parameter)))

@@ -22,8 +22,33 @@ class RunTokenizer:
     has_new_tokens: bool  # which the model has never learned to read or write
 
 
+def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
+    if recipe.tokenizer:
+        tokenizer = _load(recipe.tokenizer, None, recipe.trust_remote_code)
+    else:
+        tokenizer = own_tokenizer(stored)
+    learns_chats = bool(recipe.chat_template and not tokenizer.chat_template)
+    new = [each for each in recipe.add_tokens if each not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in new])
+    if recipe.eos_token:
+        if recipe.eos_token not in tokenizer.get_vocab():
+            message = f"eos_token: {recipe.eos_token} is no token of the tokenizer"
+            raise LauncherError.of("bad-value", message, hint="add it with --add_tokens")
+        tokenizer.add_special_tokens({"eos_token": recipe.eos_token})
+    if tokenizer.eos_token_id is None:
+        message = "the tokenizer has no end token"
+        raise LauncherError.of("no-model", message, hint="pass --eos_token")
+    if recipe.chat_template:
+        with wrap_load_errors(f"the chat template {recipe.chat_template}"):
+            tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
+    has_its_own = stored.adapter and not is_the_bases(tokenizer, stored)
+    changes = (recipe.tokenizer, has_its_own, new, recipe.eos_token, recipe.chat_template)
+    has_a_new_end = bool(recipe.eos_token) and tokenizer.eos_token_id not in stored.stop_ids
+    return RunTokenizer(tokenizer, not any(changes), bool(new) or has_a_new_end or learns_chats)
+
+
 def own_tokenizer(stored: StoredModel) -> Any:
-    """An adapter's, if it has one."""
+    """Returns the adapter's tokenizer if it has one, and else the model's."""
     has_its_own = stored.adapter and (stored.adapter.folder / "tokenizer_config.json").exists()
     owner = stored.adapter if stored.adapter and has_its_own else stored
     # The model's type may choose the tokenizer's class, and an adapter's folder does not say it.
@@ -38,38 +63,11 @@ def is_the_bases(tokenizer: Any, stored: StoredModel) -> bool:
         raise
     except LauncherError:
         return False
-    ours, bases = (
-        (each.get_vocab(), each.special_tokens_map, each.chat_template)
-        for each in (tokenizer, theirs)
+    return (
+        tokenizer.get_vocab() == theirs.get_vocab()
+        and tokenizer.special_tokens_map == theirs.special_tokens_map
+        and tokenizer.chat_template == theirs.chat_template
     )
-    return ours == bases
-
-
-def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
-    tokenizer = (
-        _load(recipe.tokenizer, None, recipe.trust_remote_code)
-        if recipe.tokenizer
-        else own_tokenizer(stored)
-    )
-    learns_chats = bool(recipe.chat_template and not tokenizer.chat_template)
-    new = [each for each in recipe.add_tokens if each not in tokenizer.get_added_vocab()]
-    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in new])
-    if recipe.eos_token:
-        if recipe.eos_token not in tokenizer.get_vocab():
-            message = f"eos_token: {recipe.eos_token} is no token of the tokenizer"
-            raise LauncherError.of("bad-value", message, hint="add it with --add_tokens")
-        tokenizer.add_special_tokens({"eos_token": recipe.eos_token})
-    if tokenizer.eos_token_id is None:
-        raise LauncherError.of(
-            "no-model", "the tokenizer has no end token", hint="pass --eos_token"
-        )
-    if recipe.chat_template:
-        with wrap_load_errors(f"the chat template {recipe.chat_template}"):
-            tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
-    has_its_own = stored.adapter and not is_the_bases(tokenizer, stored)
-    changes = (recipe.tokenizer, has_its_own, new, recipe.eos_token, recipe.chat_template)
-    has_a_new_end = bool(recipe.eos_token) and tokenizer.eos_token_id not in stored.stop_ids
-    return RunTokenizer(tokenizer, not any(changes), bool(new) or has_a_new_end or learns_chats)
 
 
 def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
@@ -79,8 +77,8 @@ def _load(name: str, commit: str | None, trust_remote_code: bool, **options: Any
         tokenizer = _read(name, commit, trust_remote_code, **options)
     except HubUnreachable:  # its files are here by now, and transformers asked for more
         tokenizer = _read(name, commit, trust_remote_code, local_files_only=True, **options)
-    if commit and not tokenizer.chat_template:
-        hub.require_known(name, commit, "chat_template.jinja")
+    if commit and not tokenizer.chat_template:  # refuses if the file may only be uncached
+        hub.has_file(name, commit, "chat_template.jinja")
     return tokenizer
 
 
@@ -92,8 +90,8 @@ def _read(name: str, commit: str | None, trust_remote_code: bool, **options: Any
             name, revision=commit, trust_remote_code=trust_remote_code, **options
         )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            if commit:
-                hub.require_known(name, commit, "tokenizer.json")
+            if commit:  # refuses if the file may only be uncached
+                hub.has_file(name, commit, "tokenizer.json")
             raise ValueError("there are no tokenizer files")
         if not tokenizer.is_fast:
             raise ValueError("it must be a fast tokenizer")

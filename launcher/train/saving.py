@@ -25,13 +25,13 @@ from launcher.model.assets import Provenance
 from launcher.model.save import (
     OnDemand,
     model_folder,
-    stays_in_fp32,
     write_adapter,
     write_afresh,
     write_like_the_source,
 )
 from launcher.model.source import progress_of
 from launcher.model.spec import ModelSpec, ModelStats, SavedState
+from launcher.model.state_dict_adapter import stays_in_fp32
 from launcher.runs.checkpoints import Checkpoint
 from launcher.session import RunSession
 from launcher.terminal import counted, size
