@@ -34,7 +34,7 @@ class Hardware:
 
     @classmethod
     def here(cls, settings: Settings, device: Device) -> Self:
-        """This machine's, or less if the settings say so."""
+        """Returns this machine's hardware, with less memory if the settings say so."""
         host, ranks = _host_memory(), settings.ranks_per_machine
         memory, flops = host // ranks, _FLOPS_OF_A_CORE * usable_cores() / ranks
         bf16 = None
@@ -49,7 +49,7 @@ class Hardware:
 
     @classmethod
     def of(cls, settings: Settings, device: Device) -> Self:
-        """For a command that starts no rank, and so may speak of GPUs that are not here."""
+        """Returns the hardware for a command that starts no rank, and so needs no GPU here."""
         if device == "cpu" or count_gpus():
             return cls.here(settings, device)
         if not settings.gpu_memory:
@@ -58,7 +58,7 @@ class Hardware:
 
     @classmethod
     def elsewhere(cls, settings: Settings) -> Self:
-        """GPUs of which only the settings tell."""
+        """Returns GPUs of which only the settings tell."""
         host = bytes_in(settings.host_memory) if settings.host_memory else None
         return cls("cuda", bytes_in(settings.gpu_memory or ""), host, _FLOPS_OF_AN_UNKNOWN_GPU)
 
@@ -96,9 +96,12 @@ def _least_gpu(ranks: int) -> tuple[int, float, bool]:
 
 
 def _host_memory(root: Path = Path("/")) -> int:
-    """A container or a SLURM job has less than the machine, by a cgroup or one above it."""
+    """Returns the machine's memory, or the least limit of our cgroup and those above it."""
+    # A container or a SLURM job has less than the machine.
     limits, groups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
+    if not groups.exists():
+        return limits[0]
+    for line in groups.read_text().splitlines():
         _, controller, path = line.split(":", 2)
         name = "memory.limit_in_bytes" if controller else "memory.max"
         for group in (Path(path), *Path(path).parents):

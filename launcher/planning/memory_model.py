@@ -1,6 +1,7 @@
-"""The memory of a rank and of a machine under given settings, from a model's config alone.
+"""The memory of a rank under given settings, from a model's config alone.
 
-It leaves out the buffers of collectives. What it lets through, a trace then has to confirm.
+An `Estimate` comes from traces of a few blocks. A `Sketch` is arithmetic, and so is quick, but it
+leaves out the buffers of collectives. What a sketch lets through, a trace then has to confirm.
 """
 
 import math
@@ -18,14 +19,27 @@ from launcher.model.load import meta_weights
 from launcher.model.loss import BYTES_A_LOGIT, chunk_rows
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.planning.tracing import Trace, trace_step, with_depth
-from launcher.planning.workload import Load, Workload
-from launcher.train.optimizer import check_optimizer, checkpoint_bytes, state_bytes
+from launcher.train.optimizer import check_optimizer, state_bytes
 
 _BLOCKS_TO_CALIBRATE = 2
-
 _GRADIENTS_OF_ACTIVATIONS = 0.4  # that a block holds at once, as a share of what it keeps
 
-_FOR_CUDA = 2 * 2**30  # its libraries and NCCL's buffers in a process: an allowance
+
+@dataclass(frozen=True)
+class Load:
+    batch_size: int
+    grad_accum: int  # the micro-batches in a step
+    lengths: tuple[int, ...]  # of rows that weigh as much as the heaviest micro-batch
+    waste: float = 1.0  # a step's time with padding and waiting, over that without
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+
+def rows_of(tokens: int, longest: int) -> tuple[int, ...]:
+    """Returns the lengths of the fewest rows that hold the tokens: the worst case for attention."""
+    return tuple(min(longest, tokens - start) for start in range(0, tokens, longest))
 
 
 @dataclass(frozen=True)
@@ -43,42 +57,38 @@ class Estimate:
 
 
 class Planner:
-    """Use it inside `fake_ranks`."""
+    """Traces a model under any settings, and keeps the traces. Use it inside `fake_ranks`."""
 
     def __init__(self, spec: ModelSpec, *, lacks_bf16: bool = False) -> None:
         self.spec, self._lacks_bf16 = spec, lacks_bf16
         self._traces: dict[Any, Trace] = {}
-        self._censuses: dict[Any, ModelStats] = {}
+        self._stats: dict[Any, ModelStats] = {}
         self._splits: set[tuple[int, int]] = set()  # that this model allows
         self._kept: dict[tuple[int, int], float] = {}
 
     def stats(self, settings: Settings, *, of_all_ranks: bool = False) -> ModelStats:
-        """That of one tensor rank. Building also refuses what this model cannot do."""
+        """Returns the counts of one tensor rank. Building also refuses what the model cannot do."""
         tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
         key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
-        if key not in self._censuses:
+        if key not in self._stats:
             build = build_model(self.spec.under(settings), meta_weights)
             check_optimizer(build)
-            self._censuses[key] = ModelStats.of(build, ranks)
+            self._stats[key] = ModelStats.of(build, ranks)
         elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
             build_model(with_depth(self.spec.under(settings), 1), meta_weights)
         self._splits.add((tensor, context))
-        return self._censuses[key]
-
-    def load(self, settings: Settings, workload: Workload, batch_size: int) -> Load:
-        packed = self.stats(settings).fast_path["packed"]
-        return workload.load(settings.data_ranks, batch_size, packed=packed)
+        return self._stats[key]
 
     def estimate(self, settings: Settings, load: Load | None = None) -> Estimate:
-        """By default, for the recipe's passes with rows of the greatest length."""
+        """Returns a rank's memory, by default for the recipe's batch with the longest rows."""
         spec, stats = self.spec.under(settings), self.stats(settings)
-        rows, passes = spec.recipe.batch_size, spec.recipe.gradient_accumulation_steps
-        load = load or Load(rows, passes, (spec.max_length,) * rows)
+        rows, grad_accum = spec.recipe.batch_size, spec.recipe.gradient_accumulation_steps
+        load = load or Load(rows, grad_accum, (spec.max_length,) * rows)
         state, trace = state_bytes(spec, stats), self._trace(settings, load)
-        accumulated = state["gradients"] * (load.passes > 1)
+        accumulated = state["gradients"] if load.grad_accum > 1 else 0
         resting, offloaded = state["parameters"] + state["optimizer"], 0
         early, late = max(trace.early_peak, trace.in_head), trace.late_peak
-        whole, sums = _unreduced(settings, stats, load.passes)
+        whole, sums = _unreduced(settings, stats, load.grad_accum)
         if settings.fsdp_offload_params:
             early, late = early - accumulated, late - state["gradients"]
             offloaded, resting, state = sum(state.values()) + sums, whole, dict.fromkeys(state, 0)
@@ -87,24 +97,23 @@ class Planner:
         if not settings.use_fsdp and settings.num_processes > 1:  # its buckets are a second copy
             resting += state["gradients"]
         if whole:
-            state["gradients"] = whole + sums * (not settings.fsdp_offload_params)
+            state["gradients"] = whole if settings.fsdp_offload_params else whole + sums
         memory = state | {
-            "gathered_units": gathered_bytes(settings, stats),
+            "gathered_units": _gathered_bytes(settings, stats),
             "activations": int(trace.activations),
             "loss": int(trace.in_head - trace.before_head),
         }
-        return Estimate(
-            settings, load, memory, int(resting + early), int(resting + late), offloaded
-        )
+        early, late = int(resting + early), int(resting + late)
+        return Estimate(settings, load, memory, early, late, offloaded)
 
     def kept_for_a_token(self, settings: Settings, load: Load) -> float:
-        """The bytes of activations in a block that is not recomputed."""
+        """Returns the bytes of activations in a block that is not recomputed."""
         longest = load.lengths[0] if self._stores_scores(settings) else 0
         if (key := (settings.parallelism_config_tp_size, longest)) not in self._kept:
             plain = replace(settings, fsdp_activation_checkpointing=False)
             spec = with_depth(self.spec.under(plain), _BLOCKS_TO_CALIBRATE)
             tokens = load.lengths[0] / settings.parallelism_config_cp_size
-            kept = self._trace_step(spec, load.lengths[:1], passes=0).activations
+            kept = self._trace_step(spec, load.lengths[:1], grad_accum=0).activations
             self._kept[key] = kept / tokens / _BLOCKS_TO_CALIBRATE
         return self._kept[key]
 
@@ -112,23 +121,24 @@ class Planner:
         """Whether attention has only its math kernel, which keeps a score for each pair."""
         return self._lacks_bf16 and settings.compute_dtype == "bf16"
 
-    def _trace_step(self, spec: ModelSpec, lengths: tuple[int, ...], passes: int) -> Trace:
+    def _trace_step(self, spec: ModelSpec, lengths: tuple[int, ...], grad_accum: int) -> Trace:
         stores_scores = self._stores_scores(spec.settings)
         with sdpa_kernel(SDPBackend.MATH) if stores_scores else nullcontext():
-            return trace_step(spec, lengths, passes)
+            return trace_step(spec, lengths, grad_accum)
 
     def _trace(self, settings: Settings, load: Load) -> Trace:
-        # The first pass and the last. One between differs only where unreduced sums are kept.
-        passes = min(load.passes, 3 if settings.is_fsdp1 or settings.mesh.replicas > 1 else 2)
+        # The first micro-batch and the last. One between differs only by unreduced sums.
+        most = 3 if settings.is_fsdp1 or settings.mesh.replicas > 1 else 2
+        load = replace(load, grad_accum=min(load.grad_accum, most))
         same = replace(settings, fsdp_offload_params=False, fsdp_shard_group_size=None)
-        if (key := (same, load.lengths, passes)) not in self._traces:
-            self._traces[key] = self._extrapolate(settings, replace(load, passes=passes))
+        if (key := (same, load.lengths, load.grad_accum)) not in self._traces:
+            self._traces[key] = self._extrapolate(settings, load)
         return self._traces[key]
 
     def _extrapolate(self, settings: Settings, load: Load) -> Trace:
         def at(depth: int, how: Settings) -> Trace:
             spec = with_depth(self.spec.under(how), depth)
-            return self._trace_step(spec, load.lengths, load.passes)
+            return self._trace_step(spec, load.lengths, load.grad_accum)
 
         depth = len(self.stats(settings).blocks)
         ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)
@@ -140,29 +150,6 @@ class Planner:
             none = self._trace(replace(every, fsdp_activation_checkpointing=False), load)
             return none.extended(self._trace(every, load), recomputed / depth)
         return at(shallow, every).extended(at(shallow + 1, every), depth - shallow)
-
-
-def gathered_bytes(settings: Settings, stats: ModelStats) -> int:
-    """The most that is held of units in their unsharded form."""
-    total, blocks = stats.elements, stats.blocks
-    # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
-    strategy = settings.effective_strategy if settings.is_fsdp1 else settings.fsdp_sharding_strategy
-    if strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
-        ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth)
-        total += min(1 + ahead, len(blocks)) * max(blocks) - sum(blocks)
-    is_a_view = settings.is_fsdp1 and settings.mesh.shards == 1 and settings.mixed_precision == "no"
-    if is_a_view or not settings.use_fsdp:
-        return 0
-    return total * DTYPES[settings.compute_dtype].itemsize
-
-
-def _unreduced(settings: Settings, stats: ModelStats, passes: int) -> tuple[int, int]:
-    """The whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
-    is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
-    if not (settings.is_fsdp1 and is_forced and passes > 1 and settings.mesh.shards > 1):
-        return 0, 0
-    has_sums = passes > 2 and settings.mixed_precision != "no"
-    return stats.trained * DTYPES[settings.compute_dtype].itemsize, 4 * stats.trained * has_sums
 
 
 @dataclass(frozen=True)
@@ -181,14 +168,14 @@ class Sketch:
         state, offloaded = state_bytes(spec, stats), 0
         if settings.fsdp_offload_params:
             state, offloaded = dict.fromkeys(state, 0), sum(state.values())
-        held = sum(state.values()) + gathered_bytes(settings, stats)
+        held = sum(state.values()) + _gathered_bytes(settings, stats)
         tokens = load.tokens / settings.parallelism_config_cp_size
         width = spec.stored.config.get_text_config().hidden_size
         return cls(
             blocks=len(stats.blocks),
-            before_activations=held - state["gradients"] * (load.passes == 1),
+            before_activations=held - state["gradients"] if load.grad_accum == 1 else held,
             at_the_end=held if settings.fsdp_sharding_strategy.reshards else 0,
-            loss=_of_the_loss(spec, stats, tokens),
+            loss=_loss_bytes(spec, stats, tokens),
             kept=tokens * planner.kept_for_a_token(settings, load),
             block_input=tokens * width * DTYPES[settings.compute_dtype].itemsize,
             offloaded=offloaded,
@@ -198,63 +185,14 @@ class Sketch:
         return max(self.with_activations(recomputed), self.at_the_end)
 
     def with_activations(self, recomputed: int) -> float:
-        """The peak while they are alive: at the head, or in the last block's backward pass."""
+        """Returns the peak while they are alive: at the head, or in the last block's backward."""
         kept = (self.blocks - recomputed) * self.kept
         in_a_block = max(kept, self.kept) + _GRADIENTS_OF_ACTIVATIONS * self.kept
         at_the_most = max(kept + self.loss, in_a_block)
         return self.before_activations + recomputed * self.block_input + at_the_most
 
 
-def _of_the_loss(spec: ModelSpec, stats: ModelStats, tokens: float) -> float:
-    logits, size = tokens * stats.vocabulary, DTYPES[spec.settings.compute_dtype].itemsize
-    if not stats.fast_path["chunked_loss"]:
-        return logits * (size + 8)
-    gradient = 0 if spec.recipe.lora_rank else 4 * stats.head
-    rows = min(tokens, chunk_rows(stats.vocabulary, spec.device))
-    return gradient + rows * stats.vocabulary * BYTES_A_LOGIT
-
-
-def host_memory(
-    spec: ModelSpec,
-    stats: ModelStats,
-    whole: ModelStats,
-    *,
-    peak: float,
-    offloaded: int,
-    process: int,
-    saves_on_the_way: bool,
-) -> dict[str, int]:
-    """In parts that add up, for machine 0, which needs the most.
-
-    `stats` is that of one tensor rank, and `peak` that of a rank's tensors in a step. `process`
-    is what a rank holds before it has a model.
-    """
-    settings, recipe = spec.settings, spec.recipe
-    ranks, on_cpus = settings.ranks_per_machine, spec.device == "cpu"
-    state = state_bytes(spec, stats)
-    rounding = _lost_to_rounding(spec, stats) if offloaded and not on_cpus else 0
-    stepping = ranks * (peak * on_cpus + offloaded)
-    resting = ranks * (state["parameters"] + state["optimizer"]) * bool(on_cpus or offloaded)
-    copies: float = checkpoint_bytes(spec, whole)
-    is_sharded = settings.fsdp_state_dict_type == "SHARDED_STATE_DICT"
-    if is_sharded:  # of each shard one, which stays while the next steps run
-        copies *= min(ranks / (settings.num_processes // settings.mesh.replicas), 1)
-    saving: float = resting + 4 * whole.largest
-    if saves_on_the_way and is_sharded:
-        saving = stepping + copies
-    elif saves_on_the_way or recipe.save_at_end:
-        saving = resting + copies
-    loads_whole = not settings.fsdp_cpu_ram_efficient_loading
-    loading = ranks * (whole.frozen_bytes + 4 * whole.trained) * loads_whole
-    return {
-        "processes": ranks * (process + _FOR_CUDA * (not on_cpus)),
-        "tensors": int(stepping),
-        "pinned_rounding": ranks * rounding,
-        "saving_or_loading": int(max(saving, loading, stepping) - stepping),
-    }
-
-
-def _lost_to_rounding(spec: ModelSpec, stats: ModelStats) -> int:
+def lost_to_rounding(spec: ModelSpec, stats: ModelStats) -> int:
     """Returns one rank's loss on its offloaded weights and gradients. Moments are not pinned."""
     settings, itemsize = spec.settings, DTYPES[spec.recipe.param_dtype].itemsize
     blocks: Counter[float] = Counter()  # by their bytes before sharding
@@ -271,3 +209,35 @@ def _lost_to_rounding(spec: ModelSpec, stats: ModelStats) -> int:
         count * bytes_lost_to_rounding(math.ceil(size / settings.mesh.shards), settings)
         for size, count in blocks.items()
     )
+
+
+def _loss_bytes(spec: ModelSpec, stats: ModelStats, tokens: float) -> float:
+    logits, size = tokens * stats.vocabulary, DTYPES[spec.settings.compute_dtype].itemsize
+    if not stats.fast_path["chunked_loss"]:
+        return logits * (size + 8)
+    gradient = 0 if spec.recipe.lora_rank else 4 * stats.head
+    rows = min(tokens, chunk_rows(stats.vocabulary, spec.device))
+    return gradient + rows * stats.vocabulary * BYTES_A_LOGIT
+
+
+def _gathered_bytes(settings: Settings, stats: ModelStats) -> int:
+    """Returns the most that is held of all-gathered units."""
+    total, blocks = stats.elements, stats.blocks
+    # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
+    strategy = settings.effective_strategy if settings.is_fsdp1 else settings.fsdp_sharding_strategy
+    if strategy.reshards and settings.fsdp_auto_wrap_policy != "NO_WRAP":
+        ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth)
+        total += min(1 + ahead, len(blocks)) * max(blocks) - sum(blocks)
+    is_a_view = settings.is_fsdp1 and settings.mesh.shards == 1 and settings.mixed_precision == "no"
+    if is_a_view or not settings.use_fsdp:
+        return 0
+    return total * DTYPES[settings.compute_dtype].itemsize
+
+
+def _unreduced(settings: Settings, stats: ModelStats, grad_accum: int) -> tuple[int, int]:
+    """Returns the whole gradients and their fp32 sums that offload or compiling make FSDP1 keep."""
+    is_forced = settings.fsdp_offload_params or settings.dynamo_backend != "no"
+    if not (settings.is_fsdp1 and is_forced and grad_accum > 1 and settings.mesh.shards > 1):
+        return 0, 0
+    sums = 4 * stats.trained if grad_accum > 2 and settings.mixed_precision != "no" else 0
+    return stats.trained * DTYPES[settings.compute_dtype].itemsize, sums

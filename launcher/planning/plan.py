@@ -1,7 +1,4 @@
-"""All that a job would need under each of several profiles, and the one to take.
-
-The rows are as long as those of the heaviest pass. 0 means that not even one fits.
-"""
+"""All that a job would need under each of several profiles, and the one to take."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
@@ -15,47 +12,12 @@ from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_on
 from launcher.planning.auto import choose
 from launcher.planning.job import PlannedJob
-from launcher.planning.memory_model import Estimate, Sketch
+from launcher.planning.memory_model import Estimate, Load, Sketch, rows_of
 from launcher.planning.time_model import UTILISATION, traffic_of
 from launcher.planning.tracing import fake_ranks
-from launcher.planning.workload import Load, rows_of
 from launcher.train.saving import DiskNeed, most_new_at_once
 
 _MOST_ROWS, _MOST_TRACES = 1024, 4
-
-
-def about_the_largest_batch(job: PlannedJob, known: Estimate) -> int:
-    """It grows a traced peak by what sketches add."""
-
-    def early_peak(load: Load) -> float:
-        sketch = Sketch.of(job.planner, known.settings, load)
-        return sketch.with_activations(known.settings.recomputed(sketch.blocks))
-
-    buffers = known.early_peak - early_peak(known.load)
-
-    def peak(rows: int) -> float:
-        return max(early_peak(_with_rows(known.load, rows)) + buffers, known.late_peak)
-
-    return bisect_right(range(1, _MOST_ROWS + 1), job.hardware.usable, key=peak)
-
-
-def largest_batch(job: PlannedJob, known: Estimate) -> int:
-    """One that a trace has shown to fit."""
-    load, fitting = known.load, [0]
-    for traces in range(_MOST_TRACES + 1):
-        fits = known.peak <= job.hardware.usable
-        fitting += [known.load.batch_size] * fits
-        rows = about_the_largest_batch(job, known)
-        rows = rows if fits else min(rows, known.load.batch_size - 1)
-        if rows <= max(fitting) or traces == _MOST_TRACES:
-            break
-        known = job.planner.estimate(known.settings, _with_rows(load, rows))
-    return max(fitting)
-
-
-def _with_rows(load: Load, rows: int) -> Load:
-    tokens = max(rows * load.tokens // load.batch_size, longest := max(load.lengths))
-    return replace(load, batch_size=rows, lengths=rows_of(tokens, longest))
 
 
 @dataclass(frozen=True)
@@ -69,7 +31,7 @@ def make_plan(
     job_under: Callable[[Settings], PlannedJob],
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> Plan:
-    """The requests must have one rank count. Without a global batch, each has its own steps."""
+    """Plans each request, all of one world size. Without a global batch, each has its own steps."""
     planned: dict[str, _Planned] = {}
     refusals = {}
     for name in progress(requests):
@@ -84,7 +46,7 @@ def make_plan(
     shown = planned[best or next(iter(planned))]
     job, hardware = shown.job, shown.job.hardware
     with fake_ranks(shown.asked.num_processes):
-        shown.row["largest_batch_size"] = largest_batch(job, shown.estimate)
+        shown.row["largest_batch_size"] = _traced_largest_batch(job, shown.estimate)
         parameters = job.planner.stats(job.spec.settings, of_all_ranks=True).parameters
     figures = {
         "parameters": parameters,
@@ -109,7 +71,7 @@ class _Planned:
     row: dict[str, Any]
 
     def cost(self) -> tuple[Any, ...]:
-        """auto, or else no offload, then no recomputation, then the least traffic."""
+        """Ranks profiles: auto, or else no offload, no recomputation, and the least traffic."""
         row, settings = self.row, self.asked
         return (
             not row["choice"],
@@ -137,12 +99,11 @@ def _plan(request: Request, job: PlannedJob) -> _Planned:
 def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
     settings, load = estimate.settings, estimate.load
     spec, hardware, steps = job.spec.under(settings), job.hardware, job.workload.steps
-    recipe = spec.recipe
     whole = job.planner.stats(settings, of_all_ranks=True)
     traffic = traffic_of(spec, job.planner.stats(settings), load)
     host = job.host_memory(settings, load, estimate.peak, estimate.offloaded)
     by_the_clock = job.saves_by_the_clock(settings, load)
-    kept = most_new_at_once(recipe, range(job.steps), 0, by_the_clock=by_the_clock)
+    kept = most_new_at_once(spec.recipe, range(job.steps), 0, by_the_clock=by_the_clock)
     disk = DiskNeed.of(spec, whole, kept)
     gathers = settings.fsdp_state_dict_type == "FULL_STATE_DICT"
     seconds = [job.seconds(settings, load, each) for each in UTILISATION]
@@ -150,12 +111,12 @@ def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
         "strategy": settings.effective_strategy,
         "mesh": settings.mesh,
         "batch_size": load.batch_size,
-        "gradient_accumulation_steps": load.passes,
+        "gradient_accumulation_steps": load.grad_accum,
         "global_batch_size": job.workload.global_batch,
         "memory_bytes": estimate.memory,
         "peak_bytes": estimate.peak,
         "offloaded_bytes": estimate.offloaded,
-        "gathered_checkpoint_bytes": disk.checkpoint * gathers,
+        "gathered_checkpoint_bytes": disk.checkpoint if gathers else 0,
         "host_memory_bytes": host,
         "host_peak_bytes": sum(host.values()),
         "checkpoint_bytes": disk.checkpoint,
@@ -163,7 +124,7 @@ def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
         "disk_bytes": disk.total,
         "sent_bytes": traffic.sent,
         "sent_between_machines_bytes": traffic.between_machines,
-        "largest_batch_size": about_the_largest_batch(job, estimate),
+        "largest_batch_size": _sketched_largest_batch(job, estimate),
         "steps": steps,
         "tokens": job.workload.tokens,
         "step_seconds": seconds,
@@ -171,3 +132,39 @@ def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
         "emulates_bf16": hardware.emulates_bf16(settings),
         "fits": hardware.holds(estimate.peak, sum(host.values())),
     }
+
+
+def _traced_largest_batch(job: PlannedJob, known: Estimate) -> int:
+    """Returns the largest micro-batch that a trace has shown to fit, or 0 if no row does."""
+    load, largest = known.load, 0
+    for traces in range(_MOST_TRACES + 1):
+        rows = _sketched_largest_batch(job, known)
+        if known.peak <= job.hardware.usable:
+            largest = max(largest, known.load.batch_size)
+        else:
+            rows = min(rows, known.load.batch_size - 1)
+        if rows <= largest or traces == _MOST_TRACES:
+            break
+        known = job.planner.estimate(known.settings, _with_rows(load, rows))
+    return largest
+
+
+def _sketched_largest_batch(job: PlannedJob, known: Estimate) -> int:
+    """Returns about the largest micro-batch, growing a traced peak by what sketches add."""
+
+    def early_peak(load: Load) -> float:
+        sketch = Sketch.of(job.planner, known.settings, load)
+        return sketch.with_activations(known.settings.recomputed(sketch.blocks))
+
+    buffers = known.early_peak - early_peak(known.load)
+
+    def peak(rows: int) -> float:
+        return max(early_peak(_with_rows(known.load, rows)) + buffers, known.late_peak)
+
+    return bisect_right(range(1, _MOST_ROWS + 1), job.hardware.usable, key=peak)
+
+
+def _with_rows(load: Load, rows: int) -> Load:
+    """Returns the load with this many rows, each as long as those of the heaviest micro-batch."""
+    tokens = max(rows * load.tokens // load.batch_size, longest := max(load.lengths))
+    return replace(load, batch_size=rows, lengths=rows_of(tokens, longest))

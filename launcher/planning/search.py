@@ -3,102 +3,92 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
+from launcher.config import settings as keys
 from launcher.config.options import Entry
 from launcher.config.recipe_rules import GRAD_ACCUM, MICRO_BATCH, check_trainable, split_batch
 from launcher.config.resolve import Request, because, is_the_users, resolve, with_choices
-from launcher.config.settings import (
-    CONTEXT_SIZE,
-    GROUP_SIZE,
-    OFFLOAD,
-    RECOMPUTED_SHARE,
-    RECOMPUTES,
-    REPLICATE_SIZE,
-    SHARD_SIZE,
-    STRATEGY,
-    TENSOR_SIZE,
-    Mesh,
-    Settings,
-    Strategy,
-)
+from launcher.config.settings import OFFLOAD, RECOMPUTES, STRATEGY, Mesh, Settings, Strategy
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_on
 from launcher.planning.job import PlannedJob
-from launcher.planning.memory_model import Sketch
-from launcher.planning.workload import Load
+from launcher.planning.memory_model import Load, Sketch
 
-Said = dict[str, Any]
+Values = dict[str, Any]
 
 _SHARES = 8  # recomputation goes in eighths
-_MOST_ROWS_IN_A_PASS = 128
+_LARGEST_MICRO_BATCH = 128
 _ALONE = {True: Strategy.FULL_SHARD, False: Strategy.NO_SHARD}
-
 _WORTH_A_TRACE = 0.97  # of the time of one that is known to fit
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Candidate:
-    said: Said  # what auto says
+    values: Values = field(compare=False)  # the settings that auto sets
     settings: Settings  # what then runs
     load: Load
 
-    def saying(self, more: Said) -> "Candidate":
-        """For keys that no other follows from."""
-        return Candidate(self.said | more, replace(self.settings, **more), self.load)
+    def amended(self, more: Values) -> "Candidate":
+        """Returns it with more values, which must be of keys that no other follows from."""
+        return Candidate(self.values | more, replace(self.settings, **more), self.load)
 
 
 class Candidates:
-    """Each kind of choice, for a request whose first layer is auto's."""
+    """Lists the choices of each kind, for a request whose first layer is auto's."""
 
     def __init__(self, request: Request, job: PlannedJob) -> None:
         self._request, self._job, self._start = request, job, resolve(request)
-        values = self._start.values().items()
-        self._users = {key: value for key, value in values if is_the_users(self._start, key)}
+        items = self._start.values().items()
+        self._users = {key: value for key, value in items if is_the_users(self._start, key)}
 
     def arrangements(self) -> Iterator[Candidate]:
-        """All but the recomputation."""
+        """Yields every combination of mesh, micro-batch and offload, before any recomputation."""
         job, offloads = self._job, self._allowed([{OFFLOAD: False}, {OFFLOAD: True}], OFFLOAD)
         if job.hardware.device == "cpu":  # there it would move nothing
             offloads = offloads[:1]
-        for said in self._meshes():
+        for values in self._meshes():
             with suppress(LauncherError):  # this model cannot be split so
-                if settings := self._resolved(said):
+                if settings := self._resolved(values):
                     for size, offload in product(self._batch_sizes(settings), offloads):
-                        yield Candidate(said, settings, job.load(settings, size)).saying(offload)
+                        yield Candidate(values, settings, job.load(settings, size)).amended(offload)
 
-    def recomputations(self) -> list[Said]:
-        """From none to all."""
+    def recomputations(self) -> list[Values]:
+        """Returns the choices of activation checkpointing, from no block to all."""
         blocks = len(self._job.planner.stats(self._job.spec.settings).blocks)
         shares = {math.ceil(blocks * n / _SHARES): n / _SHARES for n in range(1, _SHARES + 1)}
-        some = [{RECOMPUTES: True, RECOMPUTED_SHARE: share} for share in shares.values()]
+        some = [{RECOMPUTES: True, keys.RECOMPUTED_SHARE: share} for share in shares.values()]
         return self._allowed([{RECOMPUTES: False}, *some], RECOMPUTES)
 
-    def _meshes(self) -> Iterator[Said]:
+    def _meshes(self) -> Iterator[Values]:
         start = self._start
-        tensors = self._sizes(TENSOR_SIZE, start.ranks_per_machine)
-        for tensor, context in product(tensors, self._sizes(CONTEXT_SIZE, start.num_processes)):
-            sizes = {TENSOR_SIZE: tensor, CONTEXT_SIZE: context}
-            said = {key: size for key, size in sizes.items() if self._is_open(key)}
+        tensors = self._sizes(keys.TENSOR_SIZE, start.ranks_per_machine)
+        for tensor, context in product(
+            tensors, self._sizes(keys.CONTEXT_SIZE, start.num_processes)
+        ):
             ranks, rest = divmod(start.num_processes, tensor * context)
             if rest or (context > 1 and tensor not in (tensors[0], tensors[-1])):
                 continue
-            if not self._is_open(STRATEGY, GROUP_SIZE, SHARD_SIZE, REPLICATE_SIZE):
-                hybrids = (Strategy.HYBRID_SHARD, Strategy.HYBRID_SHARD_ZERO2)
-                is_a_group = self._is_open(STRATEGY) and is_the_users(start, GROUP_SIZE)
-                yield from [said | {STRATEGY: each} for each in hybrids] if is_a_group else [said]
-                continue
+            sizes = {keys.TENSOR_SIZE: tensor, keys.CONTEXT_SIZE: context}
+            for sharding in self._shardings(ranks):
+                yield {key: size for key, size in sizes.items() if self._is_open(key)} | sharding
+
+    def _shardings(self, ranks: int) -> Iterator[Values]:
+        if self._is_open(STRATEGY, keys.GROUP_SIZE, keys.SHARD_SIZE, keys.REPLICATE_SIZE):
             for shards, reshards in product(self._shard_groups(ranks), (True, False)):
                 mesh = Mesh(ranks // shards, shards)
                 # One rank's FULL_SHARD shards nothing, and still lets go of 16-bit copies.
                 named = mesh.strategy(reshards=reshards) if ranks > 1 else _ALONE[reshards]
                 if named.reshards == reshards:
-                    yield (
-                        said | {STRATEGY: named} | ({GROUP_SIZE: shards} if named.is_hybrid else {})
-                    )
+                    yield {STRATEGY: named} | ({keys.GROUP_SIZE: shards} if named.is_hybrid else {})
+        elif self._is_open(STRATEGY) and is_the_users(self._start, keys.GROUP_SIZE):
+            yield {STRATEGY: Strategy.HYBRID_SHARD}
+            yield {STRATEGY: Strategy.HYBRID_SHARD_ZERO2}
+        else:
+            yield {}
 
     def _sizes(self, key: str, ranks: int) -> list[int]:
         if not self._is_open(key):
@@ -107,36 +97,35 @@ class Candidates:
         return [size for size in range(1, heads + 1) if not (ranks % size or heads % size)]
 
     def _shard_groups(self, ranks: int) -> list[int]:
-        """None, those of one machine or of 2, 4, 8 ... machines, and all."""
+        """Returns the sizes of shard groups: 1 rank, 1, 2, 4 ... machines, and all ranks."""
         machine = max(ranks // self._start.num_machines, 1)
         sizes = {1, ranks, *(machine << doublings for doublings in range(ranks.bit_length()))}
         return sorted(size for size in sizes if ranks % size == 0)
 
     def _batch_sizes(self, settings: Settings) -> list[int]:
-        """For 1, 2, 3, 4, 6, 8, 12 ... passes."""
+        """Returns the micro-batch sizes for a gradient accumulation of 1, 2, 3, 4, 6, 8, 12 ..."""
         recipe = split_batch(self._job.spec.recipe, settings.data_ranks)
         if is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM):
             return [recipe.batch_size]
         own = math.ceil(self._job.workload.global_batch / settings.data_ranks)
-        passes = {first << times for first in (1, 3) for times in range(own.bit_length() + 1)}
-        return sorted({min(math.ceil(own / each), _MOST_ROWS_IN_A_PASS) for each in passes})
+        counts = {first << times for first in (1, 3) for times in range(own.bit_length() + 1)}
+        return sorted({min(math.ceil(own / each), _LARGEST_MICRO_BATCH) for each in counts})
 
-    def _allowed(self, choices: list[Said], key: str) -> list[Said]:
+    def _allowed(self, choices: list[Values], key: str) -> list[Values]:
         return [each for each in choices if self._resolved(each)] if self._is_open(key) else [{}]
 
-    def _is_open(self, *keys: str) -> bool:
-        start = self._start
-        exists = start.use_fsdp or keys == (RECOMPUTES,)
-        return exists and not any(is_the_users(start, key) for key in keys)
+    def _is_open(self, *names: str) -> bool:
+        exists = self._start.use_fsdp or names == (RECOMPUTES,)
+        return exists and not any(is_the_users(self._start, name) for name in names)
 
-    def _resolved(self, said: Said) -> Settings | None:
-        """None if a rule would refuse it, or set part of it aside."""
-        entries = {key: Entry(value, because("a candidate")) for key, value in said.items()}
+    def _resolved(self, values: Values) -> Settings | None:
+        """Returns the settings, or None if a rule would refuse the values or set some aside."""
+        entries = {key: Entry(value, because("a candidate")) for key, value in values.items()}
         try:
             asked = resolve(with_choices(self._request, entries))
         except LauncherError:
             return None
-        is_whole = all(getattr(asked, key) == value for key, value in (self._users | said).items())
+        is_whole = all(getattr(asked, k) == value for k, value in (self._users | values).items())
         if not is_whole or check_trainable(asked, self._job.spec.recipe):
             return None
         return place_on(asked, self._job.hardware.device).settings
@@ -150,15 +139,15 @@ class Costed:
 
 
 class Chooser:
-    """Use it inside `fake_ranks`."""
+    """Finds the fastest or the leanest candidate. Use it inside `fake_ranks`."""
 
     def __init__(self, request: Request, job: PlannedJob) -> None:
         self.job, self._candidates = job, Candidates(request, job)
         self._shortfalls: dict[Any, float] = {}  # of sketches against traces, by kind of candidate
-        self._too_large: set[Any] = set()
+        self._too_large: set[Candidate] = set()
 
     def fastest(self, limit: float) -> Costed | None:
-        """Of those whose peak is within `limit`, and that the host can hold."""
+        """Returns the fastest whose peak is within `limit`, and that the host can hold."""
         best, to_beat = None, math.inf
         while hopeful := self._most_hopeful(limit, to_beat):  # each trace corrects the sketches
             costed = self.traced(hopeful)
@@ -166,26 +155,24 @@ class Chooser:
                 best = costed
                 to_beat = _WORTH_A_TRACE * self.job.seconds(hopeful.settings, hopeful.load)
             else:
-                self._too_large.add(_identity(hopeful))
+                self._too_large.add(hopeful)
         return best
 
     def fits(self, costed: Costed) -> bool:
         return self.job.hardware.holds(costed.peak, costed.on_the_host)
 
     def leanest(self, *, traced: bool = True) -> Costed:
-        """Of those that the host can hold, or else the one that it misses by least."""
+        """Returns the leanest that the host can hold, or else the one that it misses by least."""
         most = self._recomputations[-1]
-        every = [self.sketched(each.saying(most)) for each in self._arrangements]
+        every = [self.sketched(each.amended(most)) for each in self._arrangements]
         held = list(filter(self._suits_the_host, every))
         best = min(held or every, key=lambda each: each.peak if held else each.on_the_host)
         return self.traced(best.candidate) if traced else best
 
     def sketched(self, candidate: Candidate) -> Costed:
         sketch = self._sketch(candidate)
-        peak = sketch.peak(candidate.settings.recomputed(sketch.blocks)) + self._shortfall(
-            candidate
-        )
-        return self._costed(candidate, peak, sketch.offloaded)
+        peak = sketch.peak(candidate.settings.recomputed(sketch.blocks))
+        return self._costed(candidate, peak + self._shortfall(candidate), sketch.offloaded)
 
     def traced(self, candidate: Candidate) -> Costed:
         estimate = self.job.planner.estimate(candidate.settings, candidate.load)
@@ -194,14 +181,15 @@ class Chooser:
         return self._costed(candidate, estimate.peak, estimate.offloaded)
 
     def _most_hopeful(self, limit: float, to_beat: float) -> Candidate | None:
-        """Recomputation only adds time, so most need no sketch."""
+        """Returns the fastest by the sketches. Recomputing only adds time, so most need none."""
         best = None
         for seconds, arrangement in self._by_speed:
             if seconds >= to_beat:
                 break
             if hopeful := self._least_recomputed(arrangement, limit):
                 seconds = self.job.seconds(hopeful.settings, hopeful.load)
-                best, to_beat = (hopeful, seconds) if seconds < to_beat else (best, to_beat)
+                if seconds < to_beat:
+                    best, to_beat = hopeful, seconds
         return best
 
     def _least_recomputed(self, arrangement: Candidate, limit: float) -> Candidate | None:
@@ -209,9 +197,9 @@ class Chooser:
         room = limit - self._shortfall(arrangement)
         if sketch.peak(sketch.blocks) > room:
             return None
-        for candidate in map(arrangement.saying, self._recomputations):
+        for candidate in map(arrangement.amended, self._recomputations):
             fits = sketch.peak(candidate.settings.recomputed(sketch.blocks)) <= room
-            if fits and _identity(candidate) not in self._too_large:
+            if fits and candidate not in self._too_large:
                 return candidate if self._suits_the_host(self.sketched(candidate)) else None
         return None
 
@@ -219,7 +207,7 @@ class Chooser:
         return Sketch.of(self.job.planner, candidate.settings, candidate.load)
 
     def _shortfall(self, candidate: Candidate) -> float:
-        """A kind that has had no trace yet is given the benefit of the doubt."""
+        """Returns what sketches miss. A kind without a trace gets the benefit of the doubt."""
         least = min(self._shortfalls.values(), default=0.0)
         return self._shortfalls.get(_kind(candidate), least)
 
@@ -242,14 +230,10 @@ class Chooser:
         return sorted(timed, key=lambda each: each[0])
 
     @cached_property
-    def _recomputations(self) -> list[dict[str, Any]]:
+    def _recomputations(self) -> list[Values]:
         return self._candidates.recomputations()
 
 
 def _kind(candidate: Candidate) -> Any:
     settings = candidate.settings
     return settings.fsdp_sharding_strategy.reshards, settings.parallelism_config_tp_size
-
-
-def _identity(candidate: Candidate) -> Any:
-    return candidate.settings, candidate.load

@@ -37,7 +37,7 @@ from launcher.train.trainer import Trainer
 
 @dataclass(frozen=True)
 class Trace:
-    """Bytes of tensors on one rank, above its sharded weights and optimizer state."""
+    """The bytes of tensors on one rank, above its sharded weights and optimizer state."""
 
     activations: float  # what follows from the tokens, when they reach the head
     before_head: float
@@ -46,14 +46,14 @@ class Trace:
     late_peak: float  # from the first block's backward pass on, with most gradients alive
 
     def extended(self, deeper: "Trace", blocks: float) -> "Trace":
-        """Every block adds the same, so two shallow traces give any depth."""
+        """Returns the trace at `blocks` more blocks. Each adds the same, so two traces suffice."""
         pairs = zip(vars(self).values(), vars(deeper).values(), strict=True)
         return Trace(*(first + blocks * (second - first) for first, second in pairs))
 
 
 @contextmanager
 def fake_ranks(count: int) -> Iterator[None]:
-    """This process as rank 0 of `count`, with collectives that do nothing."""
+    """Makes this process rank 0 of `count`, with collectives that do nothing."""
     torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool anew
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
     with patch.dict(os.environ, variables | {"LOCAL_WORLD_SIZE": str(count)}):
@@ -73,10 +73,10 @@ def with_depth(spec: ModelSpec, blocks: int) -> ModelSpec:
     return replace(spec, stored=replace(spec.stored, config=config, adapter=None))
 
 
-def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
-    """The fake tensors lie on the CPU. The spec's device is the one whose chunks count.
+def trace_step(spec: ModelSpec, lengths: Sequence[int], grad_accum: int) -> Trace:
+    """Traces a step of `grad_accum` micro-batches. With 0, it stops at the head's activations.
 
-    With no passes it runs only as far as the head, which gives the activations.
+    The fake tensors lie on the CPU. The spec's device decides only the size of the loss's chunks.
     """
     settings = replace(
         spec.settings,
@@ -90,45 +90,64 @@ def trace_step(spec: ModelSpec, lengths: Sequence[int], passes: int) -> Trace:
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     # FSDP joins its mesh with the tensor ranks', by real arithmetic on the ranks' numbers.
-    joining = patch.object(
-        DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)
-    )
+    concatenate = unset_fake_temporarily()(DeviceMesh._concatenate)
+    joining = patch.object(DeviceMesh, "_concatenate", concatenate)
     alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
     with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
         build = build_model(replace(spec, settings=settings), _fake_weights)
-        watch = _PhaseTracker(build.base, ends_at_the_head=not passes)
+        tracker = _PhaseTracker(build.base, ends_at_the_head=not grad_accum)
         with patch.object(torch, "chunk", _first_chunk_for_all):
             trainer = Trainer(build, accelerator)
-        batches = batches_of(trainer, lengths, passes or 1)
-        with watch.following(batches[0].inputs["input_ids"]), _told_plainly(spec):
-            trainer.forward_backward(batches, 1)
-    peaks = (watch.peaks[phase] for phase in ("head", "early", "late"))
-    return Trace(watch.activations, watch.before_head, *peaks)
+        batches = _micro_batches(trainer, lengths, grad_accum or 1)
+        try:
+            with tracker.following(batches[0].inputs["input_ids"]), suppress(_AtTheHead):
+                trainer.forward_backward(batches, 1)
+        except RuntimeError as failure:  # as when shapes depend on values
+            cause = str(failure).partition("\n")[0]
+            message = f"{spec.stored.name} cannot be traced without real values: {cause}"
+            hint = "train with a fixed --profile; `launcher compare` measures them"
+            raise LauncherError.of("cannot-work", message, hint=hint) from None
+    peaks = (tracker.peaks[phase] for phase in ("head", "early", "late"))
+    return Trace(tracker.activations, tracker.before_head, *peaks)
+
+
+def peak_of_a_step(trainer: Trainer) -> int:
+    """Returns a real step's peak bytes on the longest rows, once the optimizer has its state."""
+    lengths = [trainer.collate_config.max_length] * trainer.recipe.batch_size
+    batches = _micro_batches(trainer, lengths, trainer.recipe.gradient_accumulation_steps)
+    labels = sum(len(batch.targets) for batch in batches) * trainer.dims.dp_size
+    for _ in range(20):  # fp16 skips steps until its loss scale has settled
+        if not trainer.train_step(batches, labels, lr=0.0).is_skipped:
+            break
+    if trainer.accelerator.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        trainer.train_step(batches, labels, lr=0.0)
+        return torch.cuda.max_memory_allocated()
+    with tracking(trainer) as peak:
+        trainer.train_step(batches, labels, lr=0.0)
+    return peak()
 
 
 @contextmanager
-def _told_plainly(spec: ModelSpec) -> Iterator[None]:
-    try:
-        with suppress(_AtTheHead):
-            yield
-    except (RuntimeError, NotImplementedError) as failure:  # as when shapes depend on values
-        cause = str(failure).partition("\n")[0]
-        message = f"{spec.stored.name} cannot be traced without real values: {cause}"
-        hint = "train with a fixed --profile; `launcher compare` measures them"
-        raise LauncherError.of("cannot-work", message, hint=hint) from None
+def tracking(trainer: Trainer) -> Iterator[Callable[[], int]]:
+    """Yields a function that returns the peak of all the trainer's tensors, on CPUs."""
+    tracker = MemTracker()
+    # Its hooks allow one micro-batch only.
+    tracker._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
+    weights = (parameter.detach() for parameter in trainer.model.parameters())
+    tracker.track_external(*weights, trainer.optimizer)
+    with tracker:
+        yield lambda: sum(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())
 
 
-def batches_of(trainer: Trainer, lengths: Sequence[int], passes: int) -> list[MicroBatch]:
-    """Each with rows of these lengths, in which every token is trained."""
-    rows = [
-        (np.zeros(length, dtype=np.int64), np.where(np.arange(length) > 0, 0, IGNORED_LABEL))
-        for length in lengths
-    ]
-    return [collate(rows, trainer.collate_config) for _ in range(passes)]
+def _micro_batches(trainer: Trainer, lengths: Sequence[int], grad_accum: int) -> list[MicroBatch]:
+    """Returns micro-batches with rows of these lengths, in which every token is trained."""
+    rows = [(np.zeros(n, np.int64), np.where(np.arange(n) > 0, 0, IGNORED_LABEL)) for n in lengths]
+    return [collate(rows, trainer.collate_config) for _ in range(grad_accum)]
 
 
 def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
-    """Rank 0 looks at no other, and on hundreds of ranks they would take most of the time."""
+    """Stands in for `torch.chunk`: rank 0 needs only its own, and hundreds would be slow."""
     return [tensor.narrow(dim, 0, math.ceil(tensor.shape[dim] / chunks))] * chunks
 
 
@@ -136,18 +155,13 @@ def _fake_weights(spec: ModelSpec) -> BaseModel:
     with no_init_weights():
         model = spec.stored.random_model(spec.dtype)
     model.tie_weights()
-    if spec.device == "cuda":
-        _drop_attention_dropout(model)
+    if spec.device == "cuda":  # dropout makes a CPU store attention matrices, but not a GPU
+        for module in model.modules():
+            if hasattr(module, "attn_dropout"):
+                module.attn_dropout = nn.Dropout(0.0)
+            if hasattr(module, "attention_dropout"):
+                module.attention_dropout = 0.0
     return BaseModel(model, has_values=False)
-
-
-def _drop_attention_dropout(model: nn.Module) -> None:
-    """With it the CPU stores whole attention matrices, which a GPU's kernel does not."""
-    for module in model.modules():
-        if hasattr(module, "attn_dropout"):
-            module.attn_dropout = nn.Dropout(0.0)
-        if hasattr(module, "attention_dropout"):
-            module.attention_dropout = 0.0  # type: ignore[assignment]
 
 
 class _Unverified(ShardingAccelerator):
@@ -158,7 +172,7 @@ class _Unverified(ShardingAccelerator):
 
 
 class _WithoutPeers(nn.Module):
-    """Plain data parallel compares real values between ranks. The estimate adds its buckets."""
+    """Stands in for DDP, which compares real values across ranks. Estimates add its buckets."""
 
     def __init__(self, module: nn.Module, **_: Any) -> None:
         super().__init__()
@@ -169,7 +183,7 @@ class _WithoutPeers(nn.Module):
 
 
 class _AtTheHead(Exception):
-    pass
+    """Ends a trace that needs only the activations."""
 
 
 class _PhaseTracker(MemTracker):
@@ -203,7 +217,7 @@ class _PhaseTracker(MemTracker):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._grouped_mm.default and args[0].dtype is not torch.bfloat16:
-            func, args, kwargs = torch.ops.aten.new_empty.default, (args[0], _grouped(*args)), {}
+            func, args, kwargs = torch.ops.aten.new_empty.default, (args[0], _shape(*args)), {}
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.peaks[self._phase] = max(self.peaks[self._phase], self._bytes())
         if self._from_tokens and any(each in self._from_tokens for each in _storages(args)):
@@ -229,42 +243,13 @@ class _PhaseTracker(MemTracker):
             hidden.register_hook(lambda _: self._enter(phase))
 
 
-def _grouped(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> list[int]:
-    """The shape of the experts' grouped product, which fake tensors know only for bf16."""
-    groups = [len(left if offsets is None else offsets)] * (left.ndim == right.ndim)
-    return [*groups, left.shape[-2], right.shape[-1]]
+def _shape(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> list[int]:
+    """Returns the shape of the experts' grouped product, which fake tensors know only for bf16."""
+    shape = [left.shape[-2], right.shape[-1]]
+    return [len(left if offsets is None else offsets), *shape] if left.ndim == right.ndim else shape
 
 
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
     for each in tree_leaves(values):
         if isinstance(each, torch.Tensor) and not isinstance(each, DTensor):
             yield each.untyped_storage()
-
-
-def peak_of_a_step(trainer: Trainer) -> int:
-    """In bytes, on rows of the greatest length, once the optimizer has its state."""
-    lengths = [trainer.collate_config.max_length] * trainer.recipe.batch_size
-    batches = batches_of(trainer, lengths, trainer.recipe.gradient_accumulation_steps)
-    labels = sum(len(batch.targets) for batch in batches) * trainer.dims.dp_size
-    for _ in range(20):  # fp16 skips steps until its loss scale has settled
-        if not trainer.train_step(batches, labels, lr=0.0).is_skipped:
-            break
-    if trainer.accelerator.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        trainer.train_step(batches, labels, lr=0.0)
-        return torch.cuda.max_memory_allocated()
-    with tracking(trainer) as peak:
-        trainer.train_step(batches, labels, lr=0.0)
-    return peak()
-
-
-@contextmanager
-def tracking(trainer: Trainer) -> Iterator[Callable[[], int]]:
-    """Yields what tells the peak of all the trainer's tensors, on CPUs."""
-    tracker = MemTracker()
-    # Its hooks allow one pass only.
-    tracker._mod_tracker.register_user_hooks = lambda *_: None  # type: ignore[method-assign]
-    weights = (parameter.detach() for parameter in trainer.model.parameters())
-    tracker.track_external(*weights, trainer.optimizer)
-    with tracker:
-        yield lambda: sum(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())
