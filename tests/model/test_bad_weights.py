@@ -206,6 +206,7 @@ def _as_transformers_saves_it(family):
     return stored, {key: TensorInfo(Path(), tuple(each.shape), each.dtype) for key, each in saved}
 
 
+@pytest.mark.full
 def test_transformers_registry_is_taken_whole_and_refused_short():
     """It has the entries alone, so the models may have their real widths."""
     with torch.device("meta"):

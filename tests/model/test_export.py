@@ -16,6 +16,7 @@ from peft import PeftModel
 from processes import metrics, record
 from pytest import approx
 from safetensors.torch import load_file, save_file
+from selection import sampled
 from training import attempt, load, mean_loss, train
 
 from launcher.cli import main
@@ -70,7 +71,10 @@ def changed_from(source, folder):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize(("number", "family"), list(enumerate(FAMILIES.split())))
+@pytest.mark.parametrize(
+    ("number", "family"),
+    sampled(enumerate(FAMILIES.split()), (0, "llama"), (10, "mixtral"), (16, "gemma3")),
+)
 def test_the_sources_own_class_gives_the_runs_loss(groups, few, tmp_path, number, family, lora):
     source, run = source_of(tmp_path, family, tie_word_embeddings=number % 2 == 0), tmp_path / "run"
     options = (

@@ -7,6 +7,7 @@ import tiny
 import torch
 from pytest import approx
 from safetensors.torch import load_file, save_file
+from selection import sampled
 from torch.distributed._tools.mem_tracker import MemTracker
 from training import attempt, load, prepared, train, trainer_of
 
@@ -39,7 +40,9 @@ def _read_and_loaded(data, options):
     }
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family", sampled(["mixtral", "qwen3_moe", "gemma3", "qwen3_5"], "mixtral", "gemma3")
+)
 def test_a_rank_reads_its_share_of_fused_and_renamed_weights(groups, pairs, tmp_path, family):
     model = tiny.save(tmp_path, family, num_hidden_layers=2)
     options = {"model": model, "use_fsdp": True, "device": groups(4).device}
@@ -82,7 +85,9 @@ def _peaks(text, options, task):
     return [(peak / 4 - run.stats.parameters / 4) / max(run.stats.blocks) for peak in peaks]
 
 
-@pytest.mark.parametrize(("family", "task"), [("llama", "pretrain"), ("mixtral", "train")])
+@pytest.mark.parametrize(
+    ("family", "task"), sampled([("llama", "pretrain"), ("mixtral", "train")], ("mixtral", "train"))
+)
 def test_starting_and_saving_add_two_blocks_at_most(groups, text, tmp_path, family, task):
     model = tiny.save(tmp_path / "m", family, num_hidden_layers=8, intermediate_size=512)
     options = {"model": model, "use_fsdp": True, "output_dir": tmp_path / "out"}
@@ -95,7 +100,7 @@ def _draw_in_small_groups(size):
     loading._SMALLEST_GROUP = size
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("family", sampled(["gpt2", "mixtral"], "gpt2"))
 def test_drawn_weights_depend_on_the_seed_alone(groups, text, tmp_path, family):
     model, found = tiny.save(tmp_path / "m", family), {}
     job = {"task": "pretrain", "model": model, "max_steps": 1, "learning_rate": 0, "max_length": 16}

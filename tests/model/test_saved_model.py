@@ -12,6 +12,7 @@ import pytest
 from planting import Fault, Send
 from processes import launcher, record
 from safetensors.torch import load_file
+from selection import sampled
 from training import attempt, train
 
 from launcher.cli import main
@@ -30,7 +31,7 @@ def are_the_same(first, second):
     return all(ours[key].equal(theirs[key]) for key in theirs)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("lora_rank", sampled([0, 2], 0))
 def test_a_run_that_went_on_and_stopped_is_no_model(
     groups, model, pairs, tmp_path, capsys, lora_rank
 ):
