@@ -18,6 +18,7 @@ from planting import Fault
 from processes import Command, free_port, launcher, metrics, record
 from pytest import approx
 from resolving import recipe_of
+from selection import sampled
 from training import assert_sharded, cut_back, train
 
 import launcher as api
@@ -27,6 +28,7 @@ from launcher.config.recipe_rules import split_batch
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
 from launcher.launch.rank import leaner_flags
+from launcher.planning import plan as planning
 from launcher.planning.hardware import _host_memory
 from launcher.planning.tracing import tracking
 from launcher.train.trainer import Trainer
@@ -81,6 +83,7 @@ class NotingPeaks:
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_three_budgets_force_three_choices_that_fit_and_train_alike(job, losses, tmp_path):
     choices = set()
     for budget in ("200MB", "40MB", "24MB"):
@@ -103,7 +106,7 @@ def run_short_of_memory():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("machines", [1, 2])
+@pytest.mark.parametrize("machines", sampled([1, 2], 1))
 def test_a_failed_allocation_ends_in_the_unbroken_runs_losses(job, losses, tmp_path, machines):
     words = ["train", *job, "--profile", "auto", "--save_steps", 1, "--output_dir", tmp_path]
     words += ["--num_machines", machines, "--num_processes", 2]
@@ -137,6 +140,7 @@ class FailingFrom:
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_the_heaviest_batch_is_tried_first_and_the_tries_are_bounded(model, tmp_path):
     rows = [
         {"prompt": "a", "completion": " cat" * (50 if index == 7 else 1)} for index in range(64)
@@ -153,6 +157,7 @@ def test_the_heaviest_batch_is_tried_first_and_the_tries_are_bounded(model, tmp_
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_a_fixed_profile_stays_and_gets_flags_that_work(job, losses, tmp_path):
     words = ["train", *job, "--profile", "shard_grad_op", "--output_dir", tmp_path]
     done = launcher(*words, before=Fault(run_short_of_memory, step=1))
@@ -177,6 +182,7 @@ def test_the_advice_is_for_these_settings(settings, advice):
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_what_can_never_fit_is_refused_with_what_would(tmp_path):
     job = ["--model", tiny.llama_3(tmp_path, 8), "--num_processes", 1, "--profile", "auto"]
     done = launcher("plan", *job, "--gpu_memory", 24, "--host_memory", 110, "--max_length", 2048)
@@ -185,6 +191,7 @@ def test_what_can_never_fit_is_refused_with_what_would(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_what_the_user_set_stays_and_explain_gives_the_reasons(job):
     words = ["--profile", "auto", "--gpu_memory", "40MB", "--batch_size", 4, "--json"]
     shell = {"FSDP_SHARDING_STRATEGY": "SHARD_GRAD_OP"}
@@ -197,6 +204,7 @@ def test_what_the_user_set_stays_and_explain_gives_the_reasons(job):
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_a_resume_chooses_afresh_and_holds_the_batch(job, losses, tmp_path):
     words = [word for word in job if word not in ("--global_batch_size", 16)]
     words += ["--profile", "auto", "--num_processes", 4, "--gpu_memory", "18MB", "--save_steps", 2]
@@ -208,11 +216,17 @@ def test_a_resume_chooses_afresh_and_holds_the_batch(job, losses, tmp_path):
     assert metrics(out, "loss") == approx(losses, abs=1e-5)
 
 
+def _spare_the_search_for_the_largest_batch():
+    planning._MOST_TRACES = 0
+
+
 @pytest.mark.ranks
+@pytest.mark.full
 def test_the_choice_for_a_70b_model_is_written_as_a_plain_profile(tmp_path):
     job = ["--model", tiny.llama_3(tmp_path, 70), "--num_processes", 512, "--num_machines", 64]
     job += ["--gpu_memory", "80GB", "--max_length", 4096, "--global_batch_size", 1024, "--json"]
-    done = launcher("plan", *job, "--profile", "auto", "--output", file := tmp_path / "p.yaml").ok()
+    job += ["--profile", "auto", "--output", file := tmp_path / "p.yaml"]
+    done = launcher("plan", *job, before=_spare_the_search_for_the_largest_batch).ok()
     row = json.JSONDecoder().raw_decode(done.output)[0]["profiles"]["auto"]
     settings = api.resolve(file)
     assert "--max_length=4096" in file.read_text().splitlines()[1]
@@ -230,6 +244,7 @@ def test_a_global_batch_holds_on_any_ranks(groups, model, pairs, tmp_path):
     assert record(out)["attempts"][-1]["changed"]["batch_size"] == {"from": 3, "to": 2}
 
 
+@pytest.mark.full
 def test_an_earlier_adapter_keeps_the_split(groups, model, pairs, tmp_path):
     options = {"use_fsdp": True, "max_steps": 1}
     train(groups(2), pairs, tmp_path / "first", model=model, lora_rank=2, **options)
@@ -312,5 +327,6 @@ def test_a_written_profile_reads_back_the_same(tmp_path, name):
         ("--fsdp_version 1 --batch_size 8 --gpu_memory 9MB", "kept your fsdp_version, batch_size"),
     ],
 )
+@pytest.mark.full
 def test_it_chooses_around_what_is_set(job, flags, expected):
     assert expected in launcher("explain", *job, "--profile", "auto", *flags.split()).output

@@ -1,5 +1,6 @@
 """`plan` against the memory of live ranks; `compare` and `plot`."""
 
+import ctypes
 import gc
 import json
 import shlex
@@ -12,8 +13,11 @@ import torch
 from processes import Ranks, launcher, metrics, python
 from pytest import approx
 from resolving import recipe_of
+from selection import sampled
 from torch.torch_version import TorchVersion
-from training import STRATEGIES, assert_sharded, prepared, sharding, trainer_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from training import STRATEGIES, assert_sharded, batches_of, prepared, sharding, trainer_of
+from transformers import AutoConfig
 
 import launcher as api
 from launcher.cli import main
@@ -22,13 +26,14 @@ from launcher.model.build import build_model
 from launcher.model.load import meta_weights
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.stored import StoredModel
+from launcher.planning import plan as planning
 from launcher.planning.memory_model import Planner
 from launcher.planning.tracing import fake_ranks, peak_of_a_step
 from launcher.train.metrics import peak_flops
 from launcher.train.optimizer import check_state_fits, state_bytes
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
+@pytest.fixture(scope="module", params=sampled(["llama", "gpt2"], "llama"))
 def planned_model(request, tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("planned"), request.param, **tiny.PLANNED)
 
@@ -39,6 +44,17 @@ def planner():
     ranks = Ranks(1, "cpu")
     yield ranks
     ranks.close()
+
+
+def _with_few_traces(torch_version=None):
+    """Spares the search for the largest batch, which takes most of a plan's traces."""
+    planning._MOST_TRACES = 0
+    torch.__version__ = TorchVersion(torch_version or torch.__version__)
+
+
+def plan_of(*words, before=_with_few_traces):
+    output = launcher("plan", *words, "--json", before=before).ok().output
+    return json.loads(output[output.index("{\n") :])
 
 
 def _planned(data, options):
@@ -75,7 +91,9 @@ CASES += [
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize(
+    "case", sampled(CASES, CASES[1]), ids=lambda case: "-".join(map(str, case.values()))
+)
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(
     groups, planner, planned_model, text, case, record_property
 ):
@@ -95,42 +113,44 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(
 QLORA = "--load_in_4bit --lora_rank 16"
 
 
+def _least_memory(config, state, tokens):
+    """By hand: what is alive in bf16 as the last block is recomputed, beside a rank's state."""
+    embedding_and_head = 2 * config.vocab_size * config.hidden_size
+    block_inputs = config.num_hidden_layers * tokens * config.hidden_size
+    one_mlp = 4 * tokens * config.intermediate_size
+    return state + 2 * (embedding_and_head + block_inputs + one_mlp)
+
+
+# A parameter's bytes on the GPUs: NF4, none under offload, and fp32 with 8-bit or fp32 moments.
+LARGE = [
+    (8, 1, 12, "recompute", 2048, QLORA, 36 / 64),
+    (70, 2, 24, "low_memory", 2048, QLORA, 0),
+    (70, 16, 80, "recompute", 4096, "--optim adamw_8bit", 4 + 2),
+    (8, 8, 80, "context_parallel", 128000, "", 4 + 8),
+]
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    ("size", "gpus", "memory", "profile", "flags"),
-    [
-        (8, 1, 12, "recompute", f"--max_length 2048 {QLORA}"),
-        (70, 2, 24, "low_memory", f"--max_length 2048 {QLORA}"),
-        (70, 16, 80, "recompute", "--max_length 4096 --optim adamw_8bit"),
-        (8, 8, 80, "context_parallel", "--max_length 128000"),
-    ],
+    ("size", "gpus", "memory", "profile", "length", "flags", "each"), sampled(LARGE, LARGE[0])
 )
-def test_large_models_fit_small_gpus(tmp_path, size, gpus, memory, profile, flags):
+def test_large_models_fit_small_gpus(tmp_path, size, gpus, memory, profile, length, flags, each):
     job = ["--model", tiny.llama_3(tmp_path, size), "--num_processes", gpus, "--gpu_memory", memory]
-    job += ["--profiles", profile, "--batch_size", 1, "--json"]
-    plan = json.loads(launcher("plan", *job, *flags.split()).ok().output)
+    job += ["--profiles", profile, "--batch_size", 1, "--max_length", length]
+    plan = plan_of(*job, *flags.split())
     assert plan["recommended"] == profile and plan["parameters"] == approx(size * 1e9, rel=0.02)
+    tokens = length // gpus if profile == "context_parallel" else length
+    least = _least_memory(AutoConfig.from_pretrained(tmp_path), each * size * 1e9 / gpus, tokens)
+    assert plan["profiles"][profile]["peak_bytes"] > least
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_a_70b_model_on_512_ranks(tmp_path):
-    tiny.llama_3(tmp_path, 70)
-    job = [
-        "--model",
-        tmp_path,
-        "--num_processes",
-        512,
-        "--num_machines",
-        64,
-        "--batch_size",
-        1,
-        "--max_length",
-        4096,
-    ]
-    profiles = ["--profiles", "no_shard", "hybrid_shard", "full_shard", "recompute", "low_memory"]
-    plan = json.loads(
-        launcher("plan", *job, *profiles, "--gpu_memory", "80GB", "--json").ok().output
-    )
+    job = ["--model", tiny.llama_3(tmp_path, 70), "--num_processes", 512, "--num_machines", 64]
+    job += ["--batch_size", 1, "--max_length", 4096, "--gpu_memory", "80GB"]
+    profiles = ["no_shard", "hybrid_shard", "full_shard", "recompute", "low_memory"]
+    plan = plan_of(*job, "--profiles", *profiles)
     rows = plan["profiles"]
     assert plan["parameters"] == 70_553_706_496
     assert rows["hybrid_shard"]["mesh"] == [64, 8]
@@ -146,6 +166,7 @@ def test_a_70b_model_on_512_ranks(tmp_path):
     ]
 
 
+@pytest.mark.full
 def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path):
     options = {"model": tiny.save(tmp_path, "mixtral"), "use_fsdp": True}
     options["device"] = groups(4).device
@@ -154,12 +175,72 @@ def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path):
     assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
 
 
-def plan_of(*words, **options):
-    output = launcher("plan", *words, "--json", **options).ok().output
-    return json.loads(output[output.index("{\n") :])
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in [
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        ]
+    ]
+
+
+class _MallocPeak(TorchDispatchMode):
+    """Asks the C library after each operation how much it has handed out since the start."""
+
+    def __init__(self):
+        super().__init__()
+        self._mallinfo = ctypes.CDLL(None).mallinfo2
+        self._mallinfo.restype = _Mallinfo
+        self._start, self.peak = self._in_use(), 0
+
+    def _in_use(self):
+        info = self._mallinfo()
+        return info.uordblks + info.hblkhd
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.peak = max(self.peak, self._in_use() - self._start)
+        return result
+
+
+def _allocated(data, options):
+    """The bytes of rank 0's weights and AdamW moments, and the most that a step adds to them."""
+    run, trainer = trainer_of(data, options)
+    batches = batches_of(run, trainer, 4 * options["batch_size"])
+    trainer.train_step(batches, 1, lr=0.0)
+    gc.collect()
+    with _MallocPeak() as malloc:
+        trainer.train_step(batches, 1, lr=0.0)
+    return 3 * sum(each.to_local().nbytes for each in trainer.model.parameters()) + malloc.peak
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+@pytest.mark.parametrize("recomputes", sampled([False, True], False))
+def test_the_plan_is_within_a_tenth_of_what_malloc_hands_out(
+    groups, planner, text, tmp_path, recomputes
+):
+    """The planner and `_measured` share torch's memory tracker. This shares nothing with them."""
+    if groups(4).device != "cpu":
+        pytest.skip("on a GPU, `_measured` asks the allocator")
+    options = {"model": tiny.save(tmp_path, **tiny.PLANNED), "use_fsdp": True, "device": "cpu"}
+    options |= {"batch_size": 4, "max_length": 96, "fsdp_activation_checkpointing": recomputes}
+    options |= {"gradient_accumulation_steps": 1}
+    (planned,) = planner.run(_planned, text, options)
+    allocated = groups(4).run(_allocated, text, options)[0]
+    assert planned == approx(allocated, rel=0.1)
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_the_parts_of_a_plan_make_sense_on_one_gpu(tmp_path):
     job = ["--model", tiny.llama_3(tmp_path, 8), "--num_processes", 1, "--gpu_memory", 24]
     profiles = ["--profiles", "no_shard", "full_shard", "low_memory", "--batch_size", 1]
@@ -173,12 +254,10 @@ def test_the_parts_of_a_plan_make_sense_on_one_gpu(tmp_path):
     assert lean["host_peak_bytes"] > 16 * 8e9 and lean["largest_batch_size"] and not lean["fits"]
 
 
-def _with_torch(version):
-    torch.__version__ = TorchVersion(version)
-
-
 @pytest.mark.ranks
-@pytest.mark.parametrize(("version", "gibibytes"), [("2.13.0", 165), ("2.14.0", 113.5)])
+@pytest.mark.parametrize(
+    ("version", "gibibytes"), sampled([("2.13.0", 165), ("2.14.0", 113.5)], ("2.13.0", 165))
+)
 def test_offload_counts_the_rounding_of_pinned_blocks(tmp_path, version, gibibytes):
     """Qwen2.5-7B's shapes: an eighth of an MLP's matrix is just past 32 MiB."""
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
@@ -187,7 +266,7 @@ def test_offload_counts_the_rounding_of_pinned_blocks(tmp_path, version, gibibyt
         tmp_path
     )
     job = ["--model", tmp_path, "--num_processes", 8, "--gpu_memory", 80, "--profile", "offload"]
-    plan = plan_of(*job, before=partial(_with_torch, version))
+    plan = plan_of(*job, before=partial(_with_few_traces, version))
     host = plan["profiles"]["offload"]["host_memory_bytes"]
     assert host["tensors"] + host["pinned_rounding"] == approx(gibibytes * 2**30, rel=0.01)
 
@@ -200,7 +279,7 @@ def _activations(data, options, lacks_bf16):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", sampled(["bf16", "fp16"], "bf16"))
 def test_emulated_bf16_is_planned_with_every_attention_score(planner, deep_model, text, precision):
     options = {"model": deep_model, "device": "cpu", "use_fsdp": True, "max_length": 256}
     options |= {"batch_size": 1, "mixed_precision": precision}
@@ -210,20 +289,22 @@ def test_emulated_bf16_is_planned_with_every_attention_score(planner, deep_model
 
 
 @pytest.mark.ranks
+@pytest.mark.full
 def test_the_largest_batch_fits_and_a_larger_does_not(deep_model):
     job = ["--model", deep_model, "--num_processes", 2, "--gpu_memory", "20MB"]
 
-    def row(rows):
-        return plan_of(*job, "--profile", "recompute", "--batch_size", rows)["profiles"][
-            "recompute"
-        ]
+    job += ["--profile", "recompute"]
 
-    most = row(2)["largest_batch_size"]
+    def row(rows, **options):
+        return plan_of(*job, "--batch_size", rows, **options)["profiles"]["recompute"]
+
+    most = row(2, before=None)["largest_batch_size"]
     assert most > 4 and row(most)["fits"] and not row(most + 1)["fits"]
 
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("saving", ["--save_steps 2", "--profile fsdp1", "--save_at_end false"])
+@pytest.mark.full
 def test_host_memory_and_disk_against_a_real_run(tmp_path_factory, text, tmp_path, saving):
     """In fresh interpreters, since what a process holds before the model is a part of it."""
     model = tmp_path_factory.getbasetemp() / "resident"
@@ -249,7 +330,7 @@ def test_host_memory_and_disk_against_a_real_run(tmp_path_factory, text, tmp_pat
 _NOTING_PEAKS = """
 import resource, sys
 from launcher.cli import main
-from launcher.extras import hide_from_transformers
+from launcher.libraries import hide_from_transformers
 hide_from_transformers("torchao")
 from launcher.launch import training
 def note():
