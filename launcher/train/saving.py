@@ -25,6 +25,7 @@ from launcher.model import save
 from launcher.model.assets import Provenance
 from launcher.model.source import progress_of
 from launcher.model.spec import ModelSpec, ModelStats, SavedState
+from launcher.model.state_dict_adapter import stays_in_fp32
 from launcher.runs.checkpoints import Checkpoint
 from launcher.session import RunSession
 from launcher.terminal import counted, size
@@ -156,7 +157,7 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
     saved_state, stored = trainer.build.saved_state, run.spec.stored
     asked = DTYPES.get(run.recipe.save_dtype)
     layout = None if saved_state.adapter_config else run.layout
-    exact = (name for name in saved_state.names if save.stays_in_fp32(trainer.build.base, name))
+    exact = (name for name in saved_state.names if stays_in_fp32(trainer.build.base, name))
     dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
     usual = torch.float32 if saved_state.adapter_config else asked or stored.stored_dtype
     trainer.optimizer.state.clear()  # room for the gathered weights
