@@ -1,4 +1,4 @@
-"""The terminal: rendering messages and tables, and where output goes. No text is read as markup."""
+"""Renders diagnostics, tables and progress bars, never as markup, and redirects output."""
 
 import errno
 import logging
@@ -48,6 +48,7 @@ def render(diagnostic: Diagnostic) -> Text:
 
 
 def report(diagnostics: Iterable[Diagnostic], console: Console = err) -> None:
+    """Prints the diagnostics, and keeps the warnings among them for the run's record."""
     for diagnostic in diagnostics:
         console.print(render(diagnostic))
         if diagnostic.severity == "warning":
@@ -87,7 +88,9 @@ def counted(count: int, noun: str) -> str:
 def progress(task: str, total: str) -> Iterator[Callable[[float], None]]:
     """Yields what to call with the share that is done. A log gets a line every few seconds."""
     bar = Progress(
-        *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
         TimeRemainingColumn(),
         console=err,
         transient=True,
@@ -98,11 +101,8 @@ def progress(task: str, total: str) -> Iterator[Callable[[float], None]]:
     def show(done: float) -> None:
         nonlocal last_line
         bar.update(bar_task, completed=done, refresh=err.is_terminal)
-        if (
-            not err.is_terminal
-            and done < 1
-            and time.monotonic() - last_line >= SECONDS_BETWEEN_LINES
-        ):
+        is_due = time.monotonic() - last_line >= SECONDS_BETWEEN_LINES
+        if is_due and done < 1 and not err.is_terminal:
             last_line = time.monotonic()
             err.print(f"{task}: {done:.0%} of {total}")
 
@@ -110,39 +110,46 @@ def progress(task: str, total: str) -> Iterator[Callable[[float], None]]:
         yield show
 
 
-class Expendable(ObjectProxy):
+class _TolerantStream(ObjectProxy):
     """A stream that goes to /dev/null from its first failure on."""
 
-    def __init__(self, stream: Any, *, even_on_a_full_disk: bool = True) -> None:
+    def __init__(self, stream: Any, *, raises_on_a_full_disk: bool = False) -> None:
         super().__init__(stream)
-        self._self_forgives_all = even_on_a_full_disk  # wrapt keeps `_self_` names on the proxy
+        self._self_is_strict = raises_on_a_full_disk  # wrapt keeps `_self_` names on the proxy
 
     def write(self, text: str) -> int:
-        with self._forgiving():
+        with self._tolerating_errors():
             self.__wrapped__.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._forgiving():
+        with self._tolerating_errors():
             self.__wrapped__.flush()
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as failure:
-            if not (self._self_forgives_all or failure.errno in (errno.EPIPE, errno.EIO)):
+            if self._self_is_strict and failure.errno not in (errno.EPIPE, errno.EIO):
                 raise
-            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self.__wrapped__.fileno())
+            discard_output(self.__wrapped__)
+
+
+def discard_output(stream: Any) -> None:
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
-def outliving_the_screen() -> Iterator[None]:
-    """A script's stdout may be its result, so there a full disk is still an error."""
+def tolerating_closed_output() -> Iterator[None]:
+    """Lets the process go on when its terminal closes or the reader of its pipe ends.
+
+    A script's stdout may be its result, so there a full disk is still an error.
+    """
     before = sys.stdout, sys.stderr
-    sys.stdout = Expendable(sys.stdout, even_on_a_full_disk=False)
-    sys.stderr = Expendable(sys.stderr)
+    sys.stdout = _TolerantStream(sys.stdout, raises_on_a_full_disk=True)
+    sys.stderr = _TolerantStream(sys.stderr)
     try:
         yield
     finally:
@@ -156,8 +163,8 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def tell_the_keyboard(text: str) -> None:
-    """Safe in a signal handler. The Ctrl-C that it answers may have ended a `tee` behind us."""
+def answer_ctrl_c(text: str) -> None:
+    """Writes from a signal handler, and to the tty too, as Ctrl-C may have ended a `tee`."""
     with suppress(OSError):
         os.write(2, text.encode())
     if not os.isatty(2):
@@ -167,6 +174,7 @@ def tell_the_keyboard(text: str) -> None:
 
 @contextmanager
 def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[None]:
+    """Silences warnings and logging unless `debug`, and progress bars that nobody would see."""
     import datasets
     import transformers
 
@@ -184,23 +192,27 @@ def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[N
 
 
 @contextmanager
-def output_to_log(path: Path, *, keep_stderr: bool) -> Iterator[None]:
-    """Libraries write to the log, even from C++. `terminal` keeps the screen."""
-    path.parent.mkdir(exist_ok=True)
-    streams = {1: out} if keep_stderr else {1: out, 2: err}
+def redirect_output(log: Path | None, *, keep_stderr: bool) -> Iterator[None]:
+    """Sends what libraries write, even from C++, to `log`, or to stderr if there is none.
+
+    The consoles `out` and `err` go on writing to the screen.
+    """
+    if log:
+        log.parent.mkdir(exist_ok=True)
+    consoles = {1: out} if keep_stderr else {1: out, 2: err}
     screens: dict[int, Any] = {
-        number: Expendable(os.fdopen(os.dup(number), "w", encoding="utf-8")) for number in streams
+        fd: _TolerantStream(os.fdopen(os.dup(fd), "w", encoding="utf-8")) for fd in consoles
     }
     flush_streams()
-    with path.open("a", encoding="utf-8") as log:
-        for number, console in streams.items():
-            console.file = screens[number]
-            os.dup2(log.fileno(), number)
+    with log.open("ab") if log else os.fdopen(os.dup(2), "wb") as target:
+        for fd, console in consoles.items():
+            console.file = screens[fd]
+            os.dup2(target.fileno(), fd)
     try:
         yield
     finally:
         flush_streams()
-        for number, console in streams.items():
-            os.dup2(screens[number].fileno(), number)
+        for fd, console in consoles.items():
+            os.dup2(screens[fd].fileno(), fd)
             console.file = None  # type: ignore[assignment]
-            screens[number].close()
+            screens[fd].close()

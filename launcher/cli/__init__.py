@@ -1,6 +1,5 @@
 """The `launcher` command. A command's module is imported only when it is asked for."""
 
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -61,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `launcher schema | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as failure:
         from launcher.runs.failure import full_disk

@@ -24,7 +24,6 @@ from launcher.launch.request import (
 from launcher.launch.sbatch import RESERVED, allocate, batch_script
 from launcher.process import without_garbage_collection
 from launcher.runs.files import as_json
-from launcher.terminal import outliving_the_screen
 
 _COMMANDS = ("train", "pretrain", "run", "doctor")
 _USUAL = {  # for the help; any other option of sbatch is taken too
@@ -73,7 +72,7 @@ def run_command(words: list[str]) -> int:
 
     from launcher.scripts.runner import Script, launch_script
 
-    with outliving_the_screen():
+    with terminal.tolerating_closed_output():
         wishes = bool(own.get("resume")), own.get("save_minutes") or 0.0
         return launch_script(
             Script(args.rest[0], tuple(args.rest[1:]), args.module, *wishes), request

@@ -43,7 +43,6 @@ from launcher.runs.saved import (
     saved_settings,
     was_auto,
 )
-from launcher.terminal import outliving_the_screen
 
 
 def read_job(
@@ -117,7 +116,7 @@ def train_command(words: list[str], task: Task = "train") -> int:
             from launcher.launch.training import train
         if args.dry_run:
             return _dry_run(args, task, request, recipe)
-        with outliving_the_screen():
+        with terminal.tolerating_closed_output():
             return train(task, request, recipe)
     except LauncherError as refusal:
         if "--json" not in words:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
 from launcher import terminal
 from launcher.config.resolve import Request
@@ -160,7 +158,7 @@ def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:
 def _examine_here(context: CheckContext, shows: bool) -> int:
     placement, notes, found = context.job.run.placement, context.folder / "findings", {}
     takes_notes = os.environ["LOCAL_RANK"] == "0"
-    with _only_findings_on_screen(placement.requested.debug) as show:
+    with _only_findings_on_screen(placement.requested.debug):
         init_distributed(placement.settings, placement.device)
         check_ranks_agree(placement.requested)
         folder, planned = broadcast_object((context.folder, context.planned_peaks))
@@ -169,7 +167,7 @@ def _examine_here(context: CheckContext, shows: bool) -> int:
             if takes_notes:
                 notes.write_bytes(pickle.dumps(found))
             if takes_notes and shows:
-                show(finding.render(name))
+                terminal.out.print(finding.render(name))
     destroy_distributed()
     return 0
 
@@ -190,14 +188,14 @@ def _scratch(parent: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def _only_findings_on_screen(debug: bool) -> Iterator[Callable[[object], None]]:
-    """NCCL writes to stdout, which may be taking JSON."""
-    with os.fdopen(os.dup(1), "w") as screen, quiet_libraries(debug=debug, progress=False):
-        os.dup2(2, 1)
-        terminal.err.quiet = not debug
-        try:
-            yield Console(file=screen, soft_wrap=True).print
-        finally:
-            terminal.err.quiet = False
-            sys.stdout.flush()
-            os.dup2(screen.fileno(), 1)
+def _only_findings_on_screen(debug: bool) -> Iterator[None]:
+    """Keeps libraries off stdout, which may be taking JSON, and to which NCCL writes."""
+    terminal.err.quiet = not debug
+    try:
+        with (
+            terminal.redirect_output(None, keep_stderr=True),
+            quiet_libraries(debug=debug, progress=False),
+        ):
+            yield
+    finally:
+        terminal.err.quiet = False

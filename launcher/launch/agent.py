@@ -41,7 +41,6 @@ from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, Neighbours, Rendezvou
 from launcher.process import STOP_SIGNALS, catching_stop_signals
 from launcher.runs.failure import Failure, leave_report
 from launcher.session import close_record, record_warnings
-from launcher.terminal import tell_the_keyboard
 
 _SECONDS_FOR_LAST_WORDS = 1.0
 
@@ -76,7 +75,9 @@ class Agent(SimpleElasticAgent):
             with suppress(ProcessLookupError):
                 os.kill(process.pid or 0, number)
         if number == signal.SIGINT:
-            tell_the_keyboard("\nsaving and stopping; Ctrl-C again stops at once, without saving\n")
+            terminal.answer_ctrl_c(
+                "\nsaving and stopping; Ctrl-C again stops at once, without saving\n"
+            )
 
     def close_record(self) -> None:
         if self._point.machine == 0 and self._work.folder:

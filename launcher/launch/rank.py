@@ -25,7 +25,6 @@ from launcher.diagnostics import Diagnostic, error
 from launcher.process import STOP_SIGNALS, follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.runs.folder import RunFolder
-from launcher.terminal import flush_streams, outliving_the_screen
 
 _KERNEL_COUNTS = Path("/proc/vmstat")
 
@@ -149,7 +148,7 @@ def run_own_rank(
     follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
     _share_cores(work)
     try:
-        with outliving_the_screen():  # a spawned rank does not inherit it
+        with terminal.tolerating_closed_output():  # a spawned rank does not inherit it
             status = work.main()
     except SystemExit:
         raise
@@ -206,5 +205,5 @@ def _share_cores(work: Work) -> None:
 
 def _exit_now(status: int) -> NoReturn:
     """Threads and process groups would wait for ranks that are gone."""
-    flush_streams()
+    terminal.flush_streams()
     os._exit(status)

@@ -20,7 +20,7 @@ from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
 from launcher.runs.folder import RunFolder
 from launcher.session import RunSession
-from launcher.terminal import counted, output_to_log
+from launcher.terminal import counted, redirect_output
 from launcher.train.evaluation import Evaluation
 from launcher.train.metrics import Reporter, Utilisation, profiling
 from launcher.train.optimizer import check_state_fits, learning_rate
@@ -51,7 +51,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
     with RunSession(run.folder, run.recipe.save_minutes) as session:
         start = claim_folder(session, run)
         with (
-            output_to_log(session.log, keep_stderr=settings.debug),
+            redirect_output(session.log, keep_stderr=settings.debug),
             session.supervising(settings.hang_timeout),
         ):
             return TrainingLoop(run, session, start).run_to_the_end()
