@@ -72,10 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tell(refusal: LauncherError) -> None:
-    from launcher.launch.rank import tell_once
+    from launcher.launch.rank import report_failure_once
     from launcher.runs.failure import Failure
 
-    tell_once(Failure(refusal.exit_status, refusal.diagnostics))
+    report_failure_once(Failure(refusal.exit_status, refusal.diagnostics))
 
 
 def _overview() -> str:

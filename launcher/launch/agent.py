@@ -1,10 +1,10 @@
-"""Starting this machine's ranks on torch elastic, and waiting for them.
+"""Starts this machine's ranks, watches them, and stops or restarts them.
 
-Its stock agent ends a failed group with SIGTERM, which to our ranks means "save first", gives a
-stop 30 seconds, and keeps the cause of a failure to itself.
+torch elastic's agent does not serve. It ends a failed group with SIGTERM, which to our ranks means
+"save first", gives a stop 30 seconds, and keeps the cause of a failure to itself.
 """
 
-import logging
+import math
 import multiprocessing
 import os
 import pickle
@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,202 +22,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from launcher import terminal
 from launcher.diagnostics import error, note, warning
 from launcher.launch.hang_monitor import HangMonitor
-from launcher.launch.rank import Work, from_exit, kills_for_memory, run_own_rank, tell
-from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, Neighbours, Rendezvous
+from launcher.launch.rank import Work, from_exit, oom_kill_count, print_failure, run_own_rank
+from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, OtherMachines, Rendezvous
 from launcher.process import STOP_SIGNALS, catching_stop_signals
 from launcher.runs.failure import Failure, leave_report
 from launcher.session import close_record, record_warnings
 
-_SECONDS_FOR_LAST_WORDS = 1.0
-
-
-class Agent(SimpleElasticAgent):
-    def __init__(
-        self,
-        spec: WorkerSpec,
-        work: Work,
-        leaner: Iterator[Work],
-        point: Rendezvous,
-        context: Any,
-        reports: Path,
-    ) -> None:
-        super().__init__(spec)
-        self._work, self._point, self._context, self._reports = work, point, context, reports
-        self._ranks: dict[int, BaseProcess] = {}
-        self._leaner, self._attempt, self._restarts = leaner, -1, 0
-        self._kill_at = float("inf")
-        self.signal = 0
-        self.failure: Failure | None = None
-
-    def request_stop(self, number: int, _: Any) -> None:
-        """A signal handler. The ranks get the grace period, or none after a second Ctrl-C."""
-        if self.signal:
-            self._kill_at = 0 if number == signal.SIGINT else self._kill_at
-            return
-        self.signal, self._kill_at = number, time.monotonic() + self._work.settings.grace_period
-        if not self._ranks:
-            raise SystemExit(128 + number)
-        for process in self._alive().values():
-            with suppress(ProcessLookupError):
-                os.kill(process.pid or 0, number)
-        if number == signal.SIGINT:
-            terminal.answer_ctrl_c(
-                "\nsaving and stopping; Ctrl-C again stops at once, without saving\n"
-            )
-
-    def close_record(self) -> None:
-        if self._point.machine == 0 and self._work.folder:
-            close_record(self._work.folder(), self._attempt, self.failure)
-
-    def record_warnings(self) -> None:
-        if self._point.machine == 0 and self._work.folder:
-            record_warnings(self._work.folder())
-
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self._attempt += 1
-        self.failure, self._kills_before = None, kills_for_memory()
-        self._others = Neighbours(self._point, self._attempt)
-        shared = {
-            "MASTER_ADDR": worker_group.master_addr,
-            # A new store for each attempt: the last one's keys would point at dead ranks.
-            "MASTER_PORT": self._others.share("port", str(get_free_port())),
-            "GROUP_RANK": worker_group.group_rank,
-            "GROUP_WORLD_SIZE": worker_group.group_world_size,
-            "LOCAL_WORLD_SIZE": len(worker_group.workers),
-            "TORCHELASTIC_RESTART_COUNT": self._attempt,
-        }
-        for worker in worker_group.workers:
-            own = {"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank}
-            variables = shared | own | {"WORLD_SIZE": worker.world_size}
-            strings = {name: str(value) for name, value in variables.items()}
-            report, warnings = self._report(worker.global_rank), terminal.unrecorded_warnings
-            arguments = (self._work, strings, os.getpid(), report, warnings)
-            process = self._context.Process(target=run_own_rank, args=arguments)
-            process.start()
-            self._ranks[worker.global_rank] = process
-        pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
-        self._hang_monitor = HangMonitor(self._work, str(shared["MASTER_PORT"]), pids)
-        return {each.local_rank: pids[each.global_rank] for each in worker_group.workers}
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        if time.monotonic() > self._kill_at:
-            if self._kill_at:
-                message = f"the ranks did not end within {self._work.settings.grace_period:g} s"
-                terminal.report([error("killed", message, hint="raise --grace_period")])
-            return self._ended(WorkerState.FAILED, restartable=False)
-        codes = [process.exitcode for process in self._ranks.values()]
-        stops = {128 + number for number in STOP_SIGNALS}
-        if -self.signal in codes and self.signal:  # still starting, so there is nothing to save
-            return self._ended(WorkerState.FAILED, restartable=False)
-        elsewhere = self._others.failure()
-        if elsewhere or any(code and code not in stops for code in codes):
-            return self._fail(elsewhere)
-        if None in codes:
-            self._others.warn_of_silence()
-            hang = self._hang_monitor.look()
-            return self._fail(hang) if hang else RunResult(WorkerState.HEALTHY)
-        if not self._others.finish() and not self.signal:
-            return RunResult(WorkerState.HEALTHY)
-        stopped = max((code - 128 for code in codes if code and code > 0), default=0)
-        self.signal = stopped or (self.signal if any(codes) else 0)
-        return self._ended(WorkerState.SUCCEEDED, restartable=False)
-
-    def _fail(self, seen: Failure | None) -> RunResult:
-        self.failure = failure = self._cause(seen)
-        self._others.tell(failure)
-        self._kill()
-        is_final = failure.status in (2, 3) or failure.code == "machine-lost"
-        restarts = not (is_final or self.signal) and self._gets_another_start(failure)
-        if restarts and not self.signal:  # which may have come while a choice was made
-            self.close_record()
-            self._remaining_restarts = 1
-        return self._ended(WorkerState.FAILED, restartable=restarts and not self.signal)
-
-    def _gets_another_start(self, failure: Failure) -> bool:
-        if failure.code == "out-of-memory" and self._work.backs_off:
-            told = (replace(each, severity="warning", hint=None) for each in failure.diagnostics)
-            terminal.report(told)
-            return self._back_off()
-        if self._restarts == (allowed := self._work.settings.max_restarts):
-            return False
-        self._restarts += 1
-        tell(failure)
-        terminal.report([note("restart", f"restarting the ranks, {self._restarts} of {allowed}")])
-        return True
-
-    def _back_off(self) -> bool:
-        try:
-            leaner = next(self._leaner, None)
-        except Exception as raised:  # the lack of memory stays the cause to tell
-            terminal.report([warning("back-off", f"no leaner choice could be made: {raised}")])
-            return False
-        self._work = leaner or self._work
-        return bool(leaner)
-
-    def _cause(self, seen: Failure | None) -> Failure:
-        _wait(lambda: not self._alive(), _SECONDS_FOR_LAST_WORDS)
-        told = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
-        first = min(filter(None, [*told, seen]), key=attrgetter("is_echo", "time"))
-        elsewhere = partial(self._others.failure, SECONDS_TO_SUSPECT)
-        if first.is_echo and self._point.machines > 1:
-            _wait(elsewhere, SECONDS_TO_SUSPECT + 1)
-        if first.status in (2, 3):  # every machine has it, and with its hint
-            return first
-        return elsewhere() or self._hang_monitor.explain(first, list(self._alive()))
-
-    def _failure_of(self, rank: int, code: int) -> Failure:
-        if self._report(rank).exists():
-            return pickle.loads(self._report(rank).read_bytes())
-        is_starved = self._work.device == "cpu" and kills_for_memory() > self._kills_before
-        return from_exit(code, rank, self._work, is_starved=is_starved)
-
-    def _exit_barrier(self) -> None:
-        """`_monitor_workers` has waited for the other machines, where a signal can end it."""
-
-    def _ended(self, state: WorkerState, *, restartable: bool) -> RunResult:
-        if not restartable:
-            self._remaining_restarts = 0
-        return RunResult(state, return_values=dict.fromkeys(self._ranks))
-
-    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        self._shutdown()
-
-    def _shutdown(self, *_: Any, **__: Any) -> None:
-        self._kill()
-        self._ranks = {}
-
-    def _kill(self) -> None:
-        for process in self._ranks.values():
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid or 0, signal.SIGKILL)  # with whatever it started
-            process.kill()
-            process.join()
-
-    def _alive(self) -> dict[int, BaseProcess]:
-        return {rank: process for rank, process in self._ranks.items() if process.is_alive()}
-
-    def _report(self, rank: int) -> Path:
-        return self._reports / f"{self._attempt}-{rank}"
-
-
-def _wait(condition: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
+_POLL_SECONDS = 0.05
+_SECONDS_TO_REPORT = 1.0  # that the other ranks get, once one has failed
+_STOPPED = {128 + number for number in STOP_SIGNALS}  # the statuses of a rank that saved and ended
+_REFUSED = (2, 3)  # the statuses of bad input and of a failed verification
 
 
 @dataclass(frozen=True)
@@ -227,57 +46,191 @@ class Outcome:
 
 
 def start_ranks(work: Work, point: Rendezvous, leaner: Iterable[Work] = ()) -> Outcome:
-    """`leaner` is what to try, in turn, each time that a rank runs out of memory."""
-    settings = work.settings
-    if not settings.debug:
-        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.CRITICAL)
-    context = multiprocessing.get_context("fork" if _can_fork(work) else "spawn")
+    """Runs `work` to its end. Each time that a rank runs out of memory, it tries a `leaner` one."""
     with tempfile.TemporaryDirectory() as reports:
-        agent = Agent(_worker_spec(work, point), work, iter(leaner), point, context, Path(reports))
-        point.gather("ready", True)
-        # Until now, a machine's pulse may have waited for its tokenizer.
-        point.line.patience = min(max(settings.join_timeout, 10), 120, settings.hang_timeout)
+        agent = Agent(work, point, leaner, Path(reports))
+        # Until now, a machine's heartbeat may have waited for its tokenizer.
+        settings = work.settings
+        point.store.timeout = min(max(settings.join_timeout, 10), 120, settings.hang_timeout)
         with catching_stop_signals(agent.request_stop):
-            result = agent.run()
-    if agent.failure or agent.signal or result.is_failed():
-        agent.close_record()
-    else:
-        agent.record_warnings()
-    if agent.failure:
-        tell(agent.failure)
-        leave_report(agent.failure)
-        return Outcome(agent.failure.status, agent.failure)
-    if agent.signal:
-        return Outcome(128 + agent.signal)
-    return Outcome(int(result.is_failed()))
+            failure = agent.run()
+    agent.update_record(failure)
+    if failure:
+        print_failure(failure)
+        leave_report(failure)
+        return Outcome(failure.status, failure)
+    return Outcome(128 + agent.signal if agent.signal else 0)
 
 
-class _StaticRendezvous(StaticTCPRendezvous):
-    """The roll call has numbered the machines already."""
+class Agent:
+    """Supervises this machine's ranks through all their attempts."""
 
-    def __init__(self, point: Rendezvous) -> None:
-        super().__init__(point.host, point.port, point.machine, point.machines, "launcher", 0)
-        self._line: Any = point.line
+    def __init__(
+        self, work: Work, point: Rendezvous, leaner: Iterable[Work], reports: Path
+    ) -> None:
+        """Waits until the other machines are ready too."""
+        self._work, self._point, self._leaner, self._reports = work, point, iter(leaner), reports
+        self._context: Any = multiprocessing.get_context("fork" if _can_fork(work) else "spawn")
+        self._local_world_sizes = point.gather("ready", work.settings.ranks_per_machine)
+        self._ranks: dict[int, BaseProcess] = {}
+        self._attempt = self._restarts = 0  # a back-off is an attempt, and no restart
+        self._kill_at = math.inf
+        self.signal = 0  # the one that stopped the ranks
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        first_rank = RendezvousStoreInfo(self.master_addr, self.master_port)
-        return RendezvousInfo(self._line, self.rank, self.world_size, first_rank)
+    def run(self) -> Failure | None:
+        """Returns the failure that ended the last attempt, if one did."""
+        while True:
+            try:
+                self._start_ranks()
+                if failure := self._watch_ranks():
+                    self._others.publish(failure)
+            finally:
+                self._kill_ranks()
+            if not (failure and self._should_restart(failure)):
+                return failure
+            self.update_record(failure)
+            self._ranks = {}
+            if self.signal:  # it came while a leaner choice was being made
+                return failure
+            self._attempt += 1
+
+    def request_stop(self, number: int, _: Any) -> None:
+        """Handles a signal. The ranks get the grace period, or none after a second Ctrl-C."""
+        if self.signal:
+            if number == signal.SIGINT:
+                self._kill_at = 0
+            return
+        self.signal, self._kill_at = number, time.monotonic() + self._work.settings.grace_period
+        if not self._ranks:
+            raise SystemExit(128 + number)
+        for process in self._alive().values():
+            with suppress(ProcessLookupError):
+                os.kill(process.pid or 0, number)
+        if number == signal.SIGINT:
+            text = "\nsaving and stopping; Ctrl-C again stops at once, without saving\n"
+            terminal.answer_ctrl_c(text)
+
+    def update_record(self, failure: Failure | None) -> None:
+        """Adds to the run's record what only the launcher knows of this attempt."""
+        if self._point.machine != 0 or not self._work.folder:
+            return
+        if failure or self.signal:
+            close_record(self._work.folder(), self._attempt, failure)
+        else:
+            record_warnings(self._work.folder())
+
+    def _start_ranks(self) -> None:
+        sizes, machine = self._local_world_sizes, self._point.machine
+        self._oom_kills_before = oom_kill_count()
+        self._others = OtherMachines(self._point, self._attempt)
+        # Each attempt gets a new store: the last one's keys would point at dead ranks.
+        port = self._others.broadcast("port", str(get_free_port()))
+        for local_rank in range(sizes[machine]):
+            rank = sum(sizes[:machine]) + local_rank
+            variables = {
+                "MASTER_ADDR": self._point.host,
+                "MASTER_PORT": port,
+                "RANK": rank,
+                "WORLD_SIZE": sum(sizes),
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": sizes[machine],
+                "GROUP_RANK": machine,
+                "GROUP_WORLD_SIZE": len(sizes),
+                "TORCHELASTIC_RESTART_COUNT": self._attempt,
+            }
+            report, warnings = self._report_path(rank), terminal.unrecorded_warnings
+            arguments = (self._work, variables, os.getpid(), report, warnings)
+            process = self._context.Process(target=run_own_rank, args=arguments)
+            process.start()
+            self._ranks[rank] = process
+        pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
+        self._hang_monitor = HangMonitor(self._work, port, pids)
+
+    def _watch_ranks(self) -> Failure | None:
+        """Waits until a rank fails on any machine, or all have ended, or a stop is overdue."""
+        while time.monotonic() <= self._kill_at:
+            codes = [process.exitcode for process in self._ranks.values()]
+            if self.signal and -self.signal in codes:  # still starting, so there is nothing to save
+                return None
+            remote = self._others.failure()
+            if remote or any(code and code not in _STOPPED for code in codes):
+                return self._root_cause(remote)
+            if None in codes:
+                self._others.warn_of_silence()
+                if hang := self._hang_monitor.look():
+                    return self._root_cause(hang)
+            elif self._others.finish() or self.signal:
+                self.signal = max((code - 128 for code in codes if code), default=0)
+                return None
+            time.sleep(_POLL_SECONDS)
+        if self._kill_at:
+            message = f"the ranks did not end within {self._work.settings.grace_period:g} s"
+            terminal.report([error("killed", message, hint="raise --grace_period")])
+        return None
+
+    def _root_cause(self, seen: Failure | None) -> Failure:
+        """Returns the failure that came first, of which the others are consequences."""
+        _wait(lambda: not self._alive(), _SECONDS_TO_REPORT)
+        own = [self._failure_of(rank, p.exitcode) for rank, p in self._ranks.items() if p.exitcode]
+        first = min(filter(None, [*own, seen]), key=attrgetter("is_echo", "time"))
+        remote = partial(self._others.failure, SECONDS_TO_SUSPECT)
+        if first.is_echo and self._point.machines > 1:
+            _wait(remote, SECONDS_TO_SUSPECT + 1)
+        if first.status in _REFUSED:  # every machine has it, and with its hint
+            return first
+        return remote() or self._hang_monitor.explain(first, list(self._alive()))
+
+    def _failure_of(self, rank: int, code: int) -> Failure:
+        if self._report_path(rank).exists():
+            return pickle.loads(self._report_path(rank).read_bytes())
+        is_starved = self._work.device == "cpu" and oom_kill_count() > self._oom_kills_before
+        return from_exit(code, rank, self._work, is_starved=is_starved)
+
+    def _should_restart(self, failure: Failure) -> bool:
+        if self.signal or failure.status in _REFUSED or failure.code == "machine-lost":
+            return False
+        if failure.code == "out-of-memory" and self._work.backs_off:
+            return self._back_off(failure)
+        if self._restarts == (allowed := self._work.settings.max_restarts):
+            return False
+        self._restarts += 1
+        print_failure(failure)
+        terminal.report([note("restart", f"restarting the ranks, {self._restarts} of {allowed}")])
+        return True
+
+    def _back_off(self, failure: Failure) -> bool:
+        """Changes to the next leaner work, and returns whether there was one."""
+        terminal.report(replace(d, severity="warning", hint=None) for d in failure.diagnostics)
+        try:
+            leaner = next(self._leaner, None)
+        except Exception as raised:  # the lack of memory stays the cause to report
+            terminal.report([warning("back-off", f"no leaner choice could be made: {raised}")])
+            return False
+        self._work = leaner or self._work
+        return bool(leaner)
+
+    def _kill_ranks(self) -> None:
+        for process in self._ranks.values():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid or 0, signal.SIGKILL)  # with whatever it started
+            process.kill()
+            process.join()
+
+    def _alive(self) -> dict[int, BaseProcess]:
+        return {rank: process for rank, process in self._ranks.items() if process.is_alive()}
+
+    def _report_path(self, rank: int) -> Path:
+        return self._reports / f"{self._attempt}-{rank}"
 
 
-def _worker_spec(work: Work, point: Rendezvous) -> WorkerSpec:
-    return WorkerSpec(
-        role="rank",
-        local_world_size=work.settings.ranks_per_machine,
-        entrypoint=run_own_rank,
-        rdzv_handler=_StaticRendezvous(point),
-        max_restarts=work.settings.max_restarts,
-        monitor_interval=0.05,
-    )
+def _wait(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _can_fork(work: Work) -> bool:
-    """Forked ranks need not import torch and transformers again. macOS does not fork safely."""
+    """Whether ranks may be forked, which spares them the imports. macOS does not fork safely."""
     if not (work.inherits_imports and sys.platform == "linux"):
         return False
     if work.device == "cpu":
@@ -289,7 +242,7 @@ def _can_fork(work: Work) -> bool:
 
 
 def _exit_unless_cuda_starts() -> None:
-    """It cannot, if any import has touched CUDA in the parent."""
+    """Exits with 1 if CUDA cannot start here, as when an import has touched it in the parent."""
     try:
         torch.cuda.init()
     except RuntimeError:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -125,7 +125,7 @@ def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
     return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
 
 
-def kills_for_memory() -> int:
+def oom_kill_count() -> int:
     """Linux's count, since it started."""
     counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
     return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
@@ -136,14 +136,14 @@ def see_the_log(log: Path | None) -> str:
 
 
 def run_own_rank(
-    work: Work, variables: dict[str, str], launcher: int, report: Path, warnings: list[Diagnostic]
+    work: Work, variables: dict[str, Any], launcher: int, report: Path, warnings: list[Diagnostic]
 ) -> None:
     """The entry of a process that our launcher starts. `warnings` are those that it has shown."""
     terminal.unrecorded_warnings[:] = warnings
     os.setsid()  # Ctrl-C reaches the launcher alone, which passes it on once
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    os.environ.update(variables)
+    os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method(None, force=True)  # ours is not the script's
     follow(launcher, lambda: os.killpg(0, signal.SIGKILL))
     _share_cores(work)
@@ -153,13 +153,12 @@ def run_own_rank(
     except SystemExit:
         raise
     except BaseException as raised:
-        rank = int(variables["RANK"])
-        failure = from_exception(raised, rank, work)
+        failure = from_exception(raised, variables["RANK"], work)
         try:
             report.write_bytes(pickle.dumps(failure))
         except OSError:  # the disk is full
             report.unlink(missing_ok=True)
-            tell(failure)
+            print_failure(failure)
         _exit_now(failure.status)
     sys.exit(status)
 
@@ -174,24 +173,24 @@ def run_as_anothers_rank(work: Work) -> int:
         raise
     except BaseException as raised:
         failure = from_exception(raised, rank, work)
-        tell_once(failure)
+        report_failure_once(failure)
         _exit_now(failure.status)
 
 
-def tell(failure: Failure) -> None:
+def print_failure(failure: Failure) -> None:
     if failure.stack:
         terminal.err.print(failure.stack, end="")
     terminal.report(failure.diagnostics)
 
 
-def tell_once(failure: Failure) -> None:
+def report_failure_once(failure: Failure) -> None:
     """All ranks raise our refusals together. The first speaks, and its launcher ends the rest.
 
     A rank that is still there afterwards was alone with its error, and tells it after all.
     """
     if failure.rank is None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)
-    tell(failure)
+    print_failure(failure)
     leave_report(failure)
 
 

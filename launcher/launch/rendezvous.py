@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -95,10 +95,10 @@ class _Peer:
 
 
 class NodeStore:
-    """Its `set`, `get`, `multi_set` and `multi_get` are what torch elastic asks of a store."""
+    """A key-value store of which every launcher holds a copy, and which notices lost machines."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience  # seconds of silence after which a machine is lost
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout  # seconds of silence after which a machine is lost
         self._said: dict[str, Any] = {}
         self._peers: dict[int, _Peer] = {}
         self._lock = threading.Lock()
@@ -110,11 +110,7 @@ class NodeStore:
                 peer.outbox.put(message)
 
     def set(self, key: str, value: Any) -> None:
-        self._relay(None, key, value.decode() if isinstance(value, bytes) else value)
-
-    def multi_set(self, keys: Iterable[str], values: Iterable[Any]) -> None:
-        for key, value in zip(keys, values, strict=True):
-            self.set(key, value)
+        self._relay(None, key, value)
 
     def peek(self, key: str) -> Any:
         return self._said.get(key)
@@ -129,17 +125,14 @@ class NodeStore:
                 raise RunError.of("machine-lost", cause)
             time.sleep(0.02)
 
-    def multi_get(self, keys: Iterable[str]) -> list[bytes]:
-        return [self.get(key).encode() for key in keys]
-
-    def losses(self, patience: float | None = None) -> dict[int, str]:
+    def losses(self, timeout: float | None = None) -> dict[int, str]:
         """What became of each machine that is lost. Only machine 0 sees them all."""
         found = {}
         for machine, peer in list(self._peers.items()):
             name = f"machine {machine} ({self.peek(f'host/{machine}')})"
             if not peer.listener.is_alive():
                 found[machine] = f"{name} went away: its launcher has ended"
-            elif peer.silence > (patience or self.patience):
+            elif peer.silence > (timeout or self.timeout):
                 found[machine] = f"{name} has not answered for {peer.silence:.0f} s"
         return found
 
@@ -162,42 +155,41 @@ class NodeStore:
 @dataclass(frozen=True)
 class Rendezvous:
     host: str
-    port: int
-    machine: int  # our number
+    machine: int  # our machine rank
     machines: int
-    line: NodeStore
+    store: NodeStore
 
     def gather(self, topic: str, mine: Any) -> list[Any]:
-        self.line.set(f"{topic}/{self.machine}", mine)
-        return [self.line.get(f"{topic}/{machine}") for machine in range(self.machines)]
+        self.store.set(f"{topic}/{self.machine}", mine)
+        return [self.store.get(f"{topic}/{machine}") for machine in range(self.machines)]
 
 
 @contextmanager
 def rendezvous(settings: Settings) -> Iterator[Rendezvous]:
     """An error inside it is told to the machines that wait for us."""
-    line, deadline = NodeStore(settings.hang_timeout), time.monotonic() + settings.join_timeout
+    store, deadline = NodeStore(settings.hang_timeout), time.monotonic() + settings.join_timeout
     host, port = _address(settings)
     listener = _listen(host, port, settings) if _may_be_machine_0(host, settings) else None
     try:
         if listener:
-            machine, port = 0, listener.getsockname()[1]
-            line.set("host/0", socket.gethostname())
-            threading.Thread(target=_admit, args=(listener, line, settings), daemon=True).start()
+            machine = 0
+            store.set("host/0", socket.gethostname())
+            threading.Thread(target=_admit, args=(listener, store, settings), daemon=True).start()
         else:
-            machine = _join(host, port, line, settings, deadline)
-        _call_the_roll(line, settings, deadline)
-        point = Rendezvous(host, port, machine, settings.num_machines, line)
+            machine = _join(host, port, store, settings, deadline)
+        _call_the_roll(store, settings, deadline)
+        point = Rendezvous(host, machine, settings.num_machines, store)
         try:
             if point.machines > 1:
                 addresses = point.gather("address", address_towards(host))
                 choose_interface(addresses[machine], lambda: addresses)
             yield point
         except Exception as failure:
-            if not line.peek("refusal"):
-                line.set("refusal", f"on machine {machine} ({socket.gethostname()}): {failure}")
+            if not store.peek("refusal"):
+                store.set("refusal", f"on machine {machine} ({socket.gethostname()}): {failure}")
             raise
     finally:
-        line.hang_up()
+        store.hang_up()
         if listener:
             with listener, suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # which ends `accept`
@@ -237,23 +229,23 @@ def _listen(host: str, port: int, settings: Settings) -> socket.socket | None:
         raise RunError.of("port-busy", message, origin, hint=hint) from None
 
 
-def _admit(listener: socket.socket, line: NodeStore, settings: Settings) -> None:
+def _admit(listener: socket.socket, store: NodeStore, settings: Settings) -> None:
     """Machine 0's door. A latecomer is turned away, and the job does not notice."""
     while listener.fileno() >= 0:
         with suppress(OSError, ValueError, LookupError, TypeError):  # as from a port scan
             connection = not_for_children(listener.accept()[0])
             connection.settimeout(_SECONDS_TO_GREET)
             send(connection, "fsdp-launcher")
-            guest, absent = receive(connection), _absent(line, settings)
+            guest, absent = receive(connection), _absent(store, settings)
             machine = guest["machine"] if guest["machine"] is not None else min(absent, default=0)
             if refusal := _objection(guest["machines"], machine, absent, settings):
                 send(connection, {"refusal": refusal})
                 if absent:
-                    line.set("refusal", refusal)
+                    store.set("refusal", refusal)
                 continue
             send(connection, {"machine": machine})
-            line.attach(machine, connection)
-            line.set(f"host/{machine}", guest["host"])
+            store.attach(machine, connection)
+            store.set(f"host/{machine}", guest["host"])
 
 
 def _objection(machines: int, machine: int, absent: list[int], settings: Settings) -> str | None:
@@ -264,7 +256,7 @@ def _objection(machines: int, machine: int, absent: list[int], settings: Setting
     return None if machine in absent else f"two machines have machine_rank {machine}"
 
 
-def _join(host: str, port: int, line: NodeStore, settings: Settings, deadline: float) -> int:
+def _join(host: str, port: int, store: NodeStore, settings: Settings, deadline: float) -> int:
     """Returns our number."""
     number = settings.machine_rank if settings.rdzv_backend == "static" else None
     ours = {"machine": number, "machines": settings.num_machines, "host": socket.gethostname()}
@@ -282,24 +274,24 @@ def _join(host: str, port: int, line: NodeStore, settings: Settings, deadline: f
         time.sleep(0.2)
     if "refusal" in answer:
         raise RunError.of("machine-missing", answer["refusal"], hint=_SAME_COMMAND)
-    line.attach(0, connection)
+    store.attach(0, connection)
     return answer["machine"]
 
 
-def _call_the_roll(line: NodeStore, settings: Settings, deadline: float) -> None:
-    while absent := _absent(line, settings):
-        losses = line.losses()
-        if cause := line.peek("refusal") or next(iter(losses.values()), None):
-            line.set("refusal", cause)
+def _call_the_roll(store: NodeStore, settings: Settings, deadline: float) -> None:
+    while absent := _absent(store, settings):
+        losses = store.losses()
+        if cause := store.peek("refusal") or next(iter(losses.values()), None):
+            store.set("refusal", cause)
             raise RunError.of("machine-missing", cause, hint=_SAME_COMMAND)
         if time.monotonic() > deadline:
             who, waited = ", ".join(map(str, absent)), f"{settings.join_timeout:g} s"
-            line.set("refusal", f"machine {who} did not arrive within {waited}")
+            store.set("refusal", f"machine {who} did not arrive within {waited}")
         time.sleep(0.02)
 
 
-def _absent(line: NodeStore, settings: Settings) -> list[int]:
-    return [each for each in range(settings.num_machines) if line.peek(f"host/{each}") is None]
+def _absent(store: NodeStore, settings: Settings) -> list[int]:
+    return [each for each in range(settings.num_machines) if store.peek(f"host/{each}") is None]
 
 
 def _greeted(host: str, port: int) -> socket.socket:
@@ -323,26 +315,26 @@ def _is_local(host: str) -> bool:
     return False
 
 
-class Neighbours:
+class OtherMachines:
     """For one start of the ranks."""
 
     def __init__(self, point: Rendezvous, attempt: int) -> None:
-        self._point, self._line, self._prefix = point, point.line, f"attempt/{attempt}"
+        self._point, self._store, self._prefix = point, point.store, f"attempt/{attempt}"
         self._warned_of: set[int] = set()
 
-    def share(self, name: str, value: str) -> str:
+    def broadcast(self, name: str, value: str) -> str:
         """Machine 0's."""
         if self._point.machine == 0:
-            self._line.set(f"{self._prefix}/{name}", value)
-        return self._line.get(f"{self._prefix}/{name}")
+            self._store.set(f"{self._prefix}/{name}", value)
+        return self._store.get(f"{self._prefix}/{name}")
 
-    def tell(self, failure: Failure) -> None:
-        self._line.set(f"{self._prefix}/failure", failure.to_json())
+    def publish(self, failure: Failure) -> None:
+        self._store.set(f"{self._prefix}/failure", failure.to_json())
 
-    def failure(self, patience: float | None = None) -> Failure | None:
+    def failure(self, timeout: float | None = None) -> Failure | None:
         """That of another machine, or its loss."""
-        losses = self._losses(patience)  # first: a machine tells its failure, and then goes
-        if told := self._line.peek(f"{self._prefix}/failure"):
+        losses = self._losses(timeout)  # first: a machine tells its failure, and then goes
+        if told := self._store.peek(f"{self._prefix}/failure"):
             return replace(Failure.from_json(told), time=1)
         for machine, cause in losses.items():
             hint = "see its own output; once it is back, --resume continues"
@@ -352,20 +344,20 @@ class Neighbours:
     def warn_of_silence(self) -> None:
         silent = self._losses(_SECONDS_TO_WARN)
         for machine in silent.keys() - self._warned_of:
-            hint = f"the job ends after {self._line.patience:g} s of it"
+            hint = f"the job ends after {self._store.timeout:g} s of it"
             terminal.report([warning("machine-silent", silent[machine], hint=hint)])
         self._warned_of = set(silent)
 
     def finish(self) -> bool:
         """Says that our ranks have ended well. Returns whether there is no more to wait for."""
         if not self._is_done(self._point.machine):
-            self._line.set(f"{self._prefix}/done/{self._point.machine}", True)
-        has_no_relay = 0 in self._line.losses() and not self.failure()
+            self._store.set(f"{self._prefix}/done/{self._point.machine}", True)
+        has_no_relay = 0 in self._store.losses() and not self.failure()
         return has_no_relay or all(map(self._is_done, range(self._point.machines)))
 
-    def _losses(self, patience: float | None) -> dict[int, str]:
-        losses = self._line.losses(patience).items()
+    def _losses(self, timeout: float | None) -> dict[int, str]:
+        losses = self._store.losses(timeout).items()
         return {machine: cause for machine, cause in losses if not self._is_done(machine)}
 
     def _is_done(self, machine: int) -> bool:
-        return bool(self._line.peek(f"{self._prefix}/done/{machine}"))
+        return bool(self._store.peek(f"{self._prefix}/done/{machine}"))

@@ -164,12 +164,6 @@ def _hang():
 
 
 def _stop_with_a_slow_save():
-    """Slower than elastic's own patience, which is cut here from 30 s to half a second."""
-    from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
-    from torch.distributed.elastic.multiprocessing.api import PContext
-
-    for function in (SimpleElasticAgent.__init__, PContext.close):
-        function.__defaults__ = tuple(0.5 if each == 30 else each for each in function.__defaults__)
     write = CheckpointManager._write
     CheckpointManager._write = lambda *arguments: (time.sleep(2), write(*arguments))
     Fault(Send(signal.SIGTERM))()
