@@ -262,12 +262,12 @@ sys.exit(main(sys.argv[2:]))
 
 @pytest.mark.ranks
 def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, monkeypatch, capsys):
-    def run(command, env, **_):
+    def popen(command, env, **_):
         starved = "--profile=no_shard" in command
-        done = launcher(*command[3:], env=env, before=_starve if starved else None)
-        return SimpleNamespace(returncode=done.status)
+        done = launcher(*command[5:], env=env, before=_starve if starved else None)
+        return SimpleNamespace(stdout=None, wait=lambda: done.status)
 
-    monkeypatch.setattr(subprocess, "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr(subprocess, "Popen", popen)
     words = [
         pairs,
         "--model",
