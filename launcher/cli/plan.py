@@ -112,7 +112,7 @@ def _requests(args: Arguments) -> tuple[dict[str, Request], Recipe, dict[str, st
             request = replace(request, gpus=count_gpus_without_torch(), is_planned=True)
             ranks = _ranks(resolve(request))
             if len(named) != 1:
-                args.said.setdefault("num_processes", (str(ranks), "--num_processes"))
+                args.given.setdefault("num_processes", (str(ranks), "--num_processes"))
             requests[name] = request
         except LauncherError as refusal:
             refusals[name] = refusal
@@ -255,12 +255,12 @@ def compare_command(words: list[str]) -> int:
     check_paths(recipe)
     for key, value in _DEFAULTS.items():
         if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
-            args.said[key] = (value, f"--{key}")
+            args.given[key] = (value, f"--{key}")
     for profile in args.profiles:  # all are checked before any runs
         args.profile = profile
         request, recipe = read_job(args, "train")
         ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
-        args.said.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
+        args.given.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
 
     folder, trials = Path(recipe.output_dir), {}
     for index, profile in enumerate(args.profiles):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from argparse import SUPPRESS
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -10,18 +11,18 @@ from pathlib import Path
 
 from launcher import terminal
 from launcher.cli import train
-from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.cli.parser import Arguments, KeepUndeclared, Parser, local_path
 from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import LauncherError, did_you_mean, error, warning
+from launcher.launch import sbatch
 from launcher.launch.request import (
     adopt_slurm_task,
     find_accelerate_launch,
     gather_request,
     is_main_process,
 )
-from launcher.launch.sbatch import RESERVED, allocate, batch_script
 from launcher.process import without_garbage_collection
 from launcher.runs.files import as_json
 
@@ -34,26 +35,27 @@ _USUAL = {  # for the help; any other option of sbatch is taken too
     "time": "the limit of one allocation, such as 4:00:00",
     "output": "the file for the job's output",
     **dict.fromkeys(["partition", "account", "qos", "job_name"], "as for sbatch"),
+    "warning_seconds": "seconds before the time limit at which to save and requeue [600]",
+    "setup": "a file of shell lines to run first, such as `module load` and NCCL's variables",
 }
-_SHORT = {
-    "A": "account",
-    "C": "constraint",
-    "G": "gpus",
-    "J": "job_name",
-    "N": "nodes",
-    "a": "array",
-    "c": "cpus_per_task",
-    "d": "dependency",
-    "e": "error",
-    "n": "ntasks",
-    "o": "output",
-    "p": "partition",
-    "q": "qos",
-    "t": "time",
-    "w": "nodelist",
-    "x": "exclude",
+_LETTERS = {
+    "account": "A",
+    "array": "a",
+    "constraint": "C",
+    "cpus_per_task": "c",
+    "dependency": "d",
+    "error": "e",
+    "exclude": "x",
+    "gpus": "G",
+    "job_name": "J",
+    "nodelist": "w",
+    "nodes": "N",
+    "ntasks": "n",
+    "output": "o",
+    "partition": "p",
+    "qos": "q",
+    "time": "t",
 }
-_OUR_OWN = ("warning_seconds", "setup")
 
 
 def run_command(words: list[str]) -> int:
@@ -85,7 +87,8 @@ def parse_run(words: list[str]) -> Arguments:
     options = [RECIPE["resume"], replace(RECIPE["save_minutes"], default=None)]
     parser.add_options("for a script that uses Trainer or launcher.resumable", options)
     parser.add_settings()
-    args = parser.read(words, stop_at_operand=True)
+    parser.add_rest(starts_with=lambda word: word.endswith(".py"))
+    args = parser.read(words)
     if not args.rest and not args.unknown:
         parser.error("no script is given")
     return args
@@ -131,71 +134,57 @@ def doctor_command(words: list[str]) -> int:
 
 
 def slurm_command(words: list[str]) -> int:
-    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
-    for name, help in _USUAL.items():
-        parser.add_argument(f"--{name}", metavar="X", help=help)
-    help = "seconds before the time limit at which to save and requeue [600]"
-    parser.add_argument("--warning_seconds", type=int, default=600, metavar="N", help=help)
-    help = "shell lines to run first, such as `module load` and NCCL's variables"
-    parser.add_argument("--setup", type=Path, metavar="FILE", help=help)
-    options, command = _split(words)
-    ours = [f"--{name}={options.pop(name) or ''}" for name in _OUR_OWN if name in options]
-    args = parser.read([*ours, *["--help"] * ("help" in options)])
-    if not command or command[0] not in _COMMANDS:
-        parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
-    if not 0 < args.warning_seconds < 65536:
-        parser.error("--warning_seconds must be from 1 to 65535")
-
-    name, *rest = command
-    rest = ["--resume", *rest] if name != "doctor" else rest
-    given = {key.replace("_", "-"): value for key, value in options.items()}
-    allocation = allocate(given, _request_of(name, rest), args.warning_seconds)
-    rest = ["--device=cuda", *rest] if allocation.gpus else rest
-    script = batch_script([name, *rest], allocation.directives, args.warning_seconds, args.setup)
+    options, (name, *rest) = _parse_slurm(words)
+    setup, seconds = options.pop("setup", None), options.pop("warning-seconds", None) or "600"
+    if not (seconds.isdecimal() and 0 < int(seconds) < 65536):
+        raise LauncherError.of("usage", "--warning_seconds must be from 1 to 65535")
+    if name != "doctor":
+        rest = ["--resume", *rest]
+    allocation = sbatch.allocate(options, _request_of(name, rest), int(seconds))
+    if allocation.gpus:
+        rest = ["--device=cuda", *rest]
+    script = sbatch.batch_script([name, *rest], allocation.directives, int(seconds), setup)
     terminal.report(allocation.remarks)
     sys.stdout.write(script)
     return 0
 
 
-def _split(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
-    """The options before the command, and the command."""
+def _parse_slurm(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
+    """Returns the options before the command, spelled as sbatch spells them, and the command."""
+    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
+    # A reservation may be named like a command, so it must be known to take a value.
+    for name in dict.fromkeys([*_USUAL, *_LETTERS, "reservation"]):
+        help = _USUAL.get(name, SUPPRESS)
+        letter = [f"-{_LETTERS[name]}"] if name in _LETTERS else []
+        parser.add_argument(f"--{name}", *letter, action=KeepUndeclared, metavar="X", help=help)
+    parser.add_rest(starts_with=lambda word: word in _COMMANDS)
+    if left_over := parser.read_leniently(words, args := Arguments()):
+        message = f"{left_over[0]} is not a flag"
+        raise LauncherError.of("unknown-flag", message, hint="use its long name")
     options: dict[str, str | None] = {}
-    pending = list(words)
-    while pending and pending[0].startswith("-") and (word := pending.pop(0)) != "--":
-        name, value = _option(word)
-        following = pending[0] if pending else "-"
-        needs_one = name in (*_USUAL, *_OUR_OWN, "reservation")
-        is_a_value = not following.startswith("-") and (needs_one or following not in _COMMANDS)
-        if value is None and is_a_value:
-            value = pending.pop(0)
+    for flag, value in args.undeclared:
+        name = _sbatch_name(flag)
         if options.get(name, value) != value:
-            message = f"--{name} is given twice: {options[name]} and {value}"
+            message = f"{flag} is given twice: {options[name]} and {value}"
             raise LauncherError.of("conflict", message, hint="give it once")
-        if value != "" or name == "nodes":  # as from a variable that is not set
-            options[name] = "" if value is None and needs_one else value
-    return options, pending
+        if value != "" or name == "nodes":  # an empty one is from a variable that is not set
+            options[name] = value
+    if not args.rest or args.rest[0] not in _COMMANDS:
+        parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
+    return options, args.rest
 
 
-def _option(word: str) -> tuple[str, str | None]:
-    if word == "-h":
-        return "help", None
-    if not word.startswith("--"):
-        if word[1:2] not in _SHORT:
-            raise LauncherError.of(
-                "unknown-flag", f"{word} is not a flag", hint="use its long name"
-            )
-        return _SHORT[word[1]], word[2:] or None
-    typed, equals, value = word[2:].partition("=")
-    name, known = canonical(typed), (*_USUAL, *_OUR_OWN)
+def _sbatch_name(flag: str) -> str:
+    """Returns sbatch's spelling of it, and refuses one of the launcher's flags or a typo."""
+    name = canonical(flag[2:])
     if name in (*OPTIONS_BY_ANY_NAME, "profile", "config_file", "recipe"):
-        message = f"--{typed} is the launcher's, and not sbatch's"
+        message = f"{flag} is the launcher's, and not sbatch's"
         raise LauncherError.of("misplaced-key", message, hint="put it after the command")
-    is_real = name in known or name.replace("_", "-") in RESERVED
-    if not is_real and get_close_matches(name, known, cutoff=0.88):
-        raise LauncherError.of(
-            "unknown-flag", f"--{typed} is not a flag", hint=did_you_mean(name, known)
-        )
-    return name, value if equals else None
+    is_real = name in _USUAL or name.replace("_", "-") in sbatch.RESERVED
+    if not is_real and get_close_matches(name, _USUAL, cutoff=0.88):
+        hint = did_you_mean(name, _USUAL)
+        raise LauncherError.of("unknown-flag", f"{flag} is not a flag", hint=hint)
+    return name.replace("_", "-")
 
 
 def _request_of(command: str, words: list[str]) -> Request:

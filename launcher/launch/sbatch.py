@@ -180,7 +180,7 @@ def _cores_and_memory(given: Directives, settings: Settings, gpus: int) -> dict[
 
 
 def batch_script(
-    command: Sequence[str], directives: Directives, warning_seconds: int, setup: Path | None
+    command: Sequence[str], directives: Directives, warning_seconds: int, setup: str | None
 ) -> str:
     """`command` is what follows `launcher`. SIGUSR1 reaches it before the time limit."""
     _refuse_secrets([*(f"--{name}={value or ''}" for name, value in directives.items()), *command])
@@ -188,7 +188,7 @@ def batch_script(
     lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
     launch = shlex.join([sys.executable, "-m", "launcher", *command])
     enter = _ENTER.format(folder=shlex.quote(str(Path.cwd())))
-    start = enter + _set_up(setup) if setup else ""
+    start = enter + _set_up(Path(setup)) if setup else ""
     return "\n".join(["#!/bin/bash", *lines, start]) + _BODY.format(enter=enter, launch=launch)
 
 

@@ -12,6 +12,7 @@ import yaml
 from processes import ROOT, python
 
 from launcher.cli import COMMANDS, main
+from launcher.cli.run import parse_run
 from launcher.config.profile import shipped_profiles
 from launcher.config.reference import profile_schema, reference_page
 
@@ -63,6 +64,26 @@ def test_bad_input_gets_all_its_errors_at_once(capsys, profile, tmp_path):
         "--model",
     ]:
         assert expected in err
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("--use-fsdp", "x.py --Use-FSDP --bf16 --new-flag 3 -h --help"),
+        ("--use_fsdp true -m", "my.module -m -- --num_processes=3 ''"),
+        ("--num-processes 2 --", "--odd.py -- a"),
+        ("--bogus 3 --bogus-too", "x.py --bogus-too=1"),
+    ],
+)
+def test_a_scripts_words_stay_as_they_were_typed(ours, theirs):
+    args = parse_run(shlex.split(f"{ours} {theirs}"))
+    assert args.rest == shlex.split(theirs)
+    assert len(args.unknown) == ours.count("--bogus") and len(args.given) <= 1
+
+
+def test_a_required_flag_that_is_misspelled_gets_its_hint(capsys):
+    status, _, err = run(capsys, "convert", "a.yaml", "--outputt", "b")
+    assert status == 2 and "did you mean --output?" in err
 
 
 def test_the_trainer_refuses_what_it_cannot_do(capsys):
