@@ -1,4 +1,4 @@
-"""What a process needs to know of its parent, its cores, and the signals that ask it to stop."""
+"""Follows a parent process, runs a function in a child, and catches the stop signals."""
 
 import ctypes
 import gc
@@ -21,7 +21,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def follow(parent: int, die: Callable[[], None]) -> None:
-    """Die when the parent does. Polling is portable, and works after its SIGKILL."""
+    """Calls `die` when the parent ends. Polling is portable, and works after its SIGKILL."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -34,10 +34,12 @@ def follow(parent: int, die: Callable[[], None]) -> None:
 
 
 def in_a_process_of_its_own(function: Callable[..., T], *arguments: Any) -> T:
-    """For what would leave a mark on this one, such as fake ranks or CUDA's start."""
+    """Calls a function that would leave a mark on this process, as fake ranks or CUDA do."""
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_answer, args=(os.getpid(), sender, function, arguments))
+    process = context.Process(
+        target=_call_and_send, args=(os.getpid(), sender, function, arguments)
+    )
     process.start()
     sender.close()
     try:
@@ -52,7 +54,7 @@ def in_a_process_of_its_own(function: Callable[..., T], *arguments: Any) -> T:
     return answer
 
 
-def _answer(parent: int, sender: Any, function: Callable[..., Any], arguments: Any) -> None:
+def _call_and_send(parent: int, sender: Any, function: Callable[..., Any], arguments: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too
     follow(parent, lambda: os._exit(1))
     try:
@@ -68,7 +70,10 @@ def usable_cores() -> int:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Imports make millions of objects and no garbage. Frozen, forked ranks keep sharing them."""
+    """Pauses the collector for imports, which make millions of objects and no garbage.
+
+    It then freezes them, so that forked ranks keep sharing their pages.
+    """
     gc.disable()
     try:
         yield
@@ -79,7 +84,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def catching_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in _wanted()}
+    previous = {number: signal.signal(number, handler) for number in _catchable_signals()}
     try:
         yield
     finally:
@@ -105,8 +110,10 @@ class Interruptions:
                     signal.signal(number, theirs or signal.SIG_DFL)
 
     def catch_again(self) -> None:
-        """The script may have set a handler since."""
-        for number in _wanted() if threading.current_thread() is threading.main_thread() else ():
+        """Installs our handlers again, since the script may have set its own."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in _catchable_signals():
             if signal.getsignal(number) != self._note:
                 self._theirs[number] = signal.signal(number, self._note)
 
@@ -118,13 +125,13 @@ class Interruptions:
         if number == self.signal == signal.SIGINT:
             os._exit(128 + number)
         self.signal = self.signal or number
-        # One that calls its predecessor calls us again.
+        # It is popped, since a handler that calls its predecessor calls us again.
         if callable(theirs := self._theirs.pop(number, None)):
             with suppress(SystemExit, KeyboardInterrupt):
                 theirs(number, frame)
         self._theirs[number] = theirs
 
 
-def _wanted() -> list[signal.Signals]:
+def _catchable_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]

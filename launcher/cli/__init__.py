@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = import_module(f"launcher.cli.{_MODULES[name]}")
         return getattr(module, f"{name}_command")(arguments)
     except LauncherError as refusal:
-        _tell(refusal)
+        _report(refusal)
         return refusal.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -67,11 +67,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if not (full := full_disk(failure)):
             raise
-        _tell(full)
+        _report(full)
         return full.exit_status
 
 
-def _tell(refusal: LauncherError) -> None:
+def _report(refusal: LauncherError) -> None:
     from launcher.launch.rank import report_failure_once
     from launcher.runs.failure import Failure
 

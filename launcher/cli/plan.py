@@ -12,19 +12,14 @@ from rich.progress import track
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser, local_path
 from launcher.cli.train import check_paths, read_job
+from launcher.config import topology
 from launcher.config.options import as_flags
 from launcher.config.profile import is_auto, profile_text, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import BEYOND_SPLITTING, GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.config.settings import GRADIENT_CHECKPOINTING, Settings
-from launcher.config.topology import (
-    EMULATED_BF16,
-    USE_FP16,
-    Device,
-    choose_device,
-    count_gpus_without_torch,
-)
+from launcher.config.topology import USE_FP16, Device, count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.launch.subprocess import Trial, run_trial
 from launcher.libraries import import_extra
@@ -35,16 +30,16 @@ from launcher.runs.metrics import draw
 from launcher.terminal import counted, size
 
 _BUDGETS = ("gpu_memory", "host_memory")
-
 _PARTS = ("params", "grads", "optim", "gathered", "activ", "loss")
-_UNITS = ((3600, "h", 3600), (120, "min", 60), (1, "s", 1), (0, "ms", 1e-3))  # and from when
+# From how many seconds on a unit is used, its name, and its seconds.
+_UNITS = ((3600, "h", 3600), (120, "min", 60), (1, "s", 1), (0, "ms", 1e-3))
 
 _DEFAULTS = {"max_steps": "5", "output_dir": "runs/compare", "save_at_end": "false"}
 _RESULTS = {"out-of-memory": "out of memory", "rank-killed": "killed, probably out of memory"}
 
 
 def plan_command(words: list[str]) -> int:
-    args = _parse(words)
+    args = _parse_plan(words)
     requests, recipe, refused = _requests(args)
     check_paths(recipe)
     settings = resolve_leniently(next(iter(requests.values())))
@@ -53,7 +48,6 @@ def plan_command(words: list[str]) -> int:
         from launcher.planning.hardware import USABLE_SHARE, Hardware
         from launcher.planning.job import Description
         from launcher.planning.plan import make_plan
-        from launcher.terminal import quiet_libraries
 
     @cache  # asked once the data is read, and before tracing has grown this process
     def hardware() -> Hardware:
@@ -62,20 +56,23 @@ def plan_command(words: list[str]) -> int:
 
     job = Description("train", recipe, device, hardware)
     screen: Any = {"console": terminal.err, "disable": not terminal.err.is_terminal}
-    with quiet_libraries():
+    with terminal.quiet_libraries():
         progress = partial(track, description="tracing", transient=True, **screen)
         plan = make_plan(requests, job.under, progress)
     figures, best = plan.figures, plan.figures["recommended"]
     figures["refused"] |= refused
     figures["command"] = best and _command(args, best, {})
     terminal.report([*recipe.diagnostics, *job.remarks])
-    print(json.dumps(figures, indent=2)) if args.json else show_plan(figures, USABLE_SHARE)
+    if args.json:
+        print(json.dumps(figures, indent=2))
+    else:
+        _print_plan(figures, USABLE_SHARE)
     if args.output:
         _write_profile(args, plan.recommended)
     return 0
 
 
-def _parse(words: list[str]) -> Arguments:
+def _parse_plan(words: list[str]) -> Arguments:
     parser = Parser("plan", "[DATA...] --model MODEL [--gpu_memory 80GB] [train's other flags]")
     parser.add_data(needed=False)
     help = "to compare; by default --profile, or all shipped ones"
@@ -102,7 +99,7 @@ def _parse(words: list[str]) -> Arguments:
 
 
 def _requests(args: Arguments) -> tuple[dict[str, Request], Recipe, dict[str, str]]:
-    """And why each other shipped profile cannot serve. One that was named must."""
+    """Returns each usable profile's request, the recipe, and why the others cannot serve."""
     named = args.profiles or ([args.profile] if args.profile else [])
     requests, refusals = {}, {}
     for name in named or ["full_shard", *shipped_profiles()]:
@@ -116,7 +113,7 @@ def _requests(args: Arguments) -> tuple[dict[str, Request], Recipe, dict[str, st
             requests[name] = request
         except LauncherError as refusal:
             refusals[name] = refusal
-    if refusals and (named or not requests):
+    if refusals and (named or not requests):  # a profile that was named must serve
         raise next(iter(refusals.values()))
     causes = {
         name: next(found.message for found in each.diagnostics if found.severity == "error")
@@ -126,10 +123,10 @@ def _requests(args: Arguments) -> tuple[dict[str, Request], Recipe, dict[str, st
 
 
 def _device(settings: Settings) -> tuple[Device, bool]:
-    """And whether it is this machine's."""
+    """Returns the device to plan for, and whether it is this machine's."""
     if settings.gpu_memory and settings.device != "cpu":
         return "cuda", False
-    return choose_device(settings, count_gpus_without_torch()), True
+    return topology.choose_device(settings, count_gpus_without_torch()), True
 
 
 def _ranks(settings: Settings) -> int:
@@ -141,13 +138,13 @@ def _ranks(settings: Settings) -> int:
 
 def _command(args: Arguments, profile: str, chosen: dict[str, Any]) -> str:
     typed = args.typed() | chosen | ({"recipe": args.recipe} if args.recipe else {})
-    data = typed.pop("data") or ["DATA"] * (not args.recipe)
+    data = typed.pop("data") or ([] if args.recipe else ["DATA"])
     flags = {key: value for key, value in typed.items() if is_auto(profile) or key not in _BUDGETS}
     return shlex.join(["launcher", "train", *data, "--profile", profile, *as_flags(flags)])
 
 
 def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None) -> None:
-    """A profile holds no training option, so it begins with the command that was planned."""
+    """Writes the profile. It holds no training option, so it begins with the planned command."""
     if recommended is None:
         raise LauncherError.of("will-not-fit", f"no profile fits, so {args.output} is not written")
     settings, recipe = recommended
@@ -160,7 +157,7 @@ def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None)
     terminal.err.print(f"wrote {args.output}, for\n  {command}")
 
 
-def show_plan(plan: dict[str, Any], usable_share: float) -> None:
+def _print_plan(plan: dict[str, Any], usable_share: float) -> None:
     rows, say = plan["profiles"], terminal.out.print
     is_large = max(row["peak_bytes"] for row in rows.values()) >= 2**32
     unit, scale = ("GiB", 2**30) if is_large else ("MiB", 2**20)
@@ -185,7 +182,7 @@ def show_plan(plan: dict[str, Any], usable_share: float) -> None:
         if gathered := row["gathered_checkpoint_bytes"]:
             say(f"{name} gathers {size(gathered)} on rank 0's CPU at each checkpoint")
     if any(row["emulates_bf16"] for row in rows.values()):
-        say(f"The figures count that {EMULATED_BF16}; {USE_FP16}.")
+        say(f"The figures count that {topology.EMULATED_BF16}; {USE_FP16}.")
     elif plan["device"] == "cuda" and plan["gpu_has_bf16"] is None:
         say(f"The GPUs are taken to have bf16. A T4 or V100 has not: for those, {USE_FP16}.")
     say(_assumptions(plan, rank, usable_share), end="\n\n")
@@ -199,7 +196,7 @@ def _of_a_rank(row: dict[str, Any], scale: int) -> list[str]:
 
 def _of_the_job(row: dict[str, Any]) -> list[str]:
     steps, (fast, slow) = row["steps"], row["step_seconds"]
-    time = f"{_span(steps * fast, steps * slow)}" if steps else f"{_span(fast, slow)} a step"
+    time = _span(steps * fast, steps * slow) if steps else f"{_span(fast, slow)} a step"
     return [
         size(row["host_peak_bytes"]),
         f"{size(row['disk_bytes'])} ({counted(row['checkpoints'], 'checkpoint')})",
@@ -240,9 +237,8 @@ def _verdict(plan: dict[str, Any]) -> str:
 
 
 def compare_command(words: list[str]) -> int:
-    parser = Parser(
-        "compare", "DATA... --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
-    )
+    usage = "DATA... --model MODEL --profiles A B ... [SETTINGS] [TRAINING OPTIONS]"
+    parser = Parser("compare", usage)
     parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
     parser.add_data()
     parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
@@ -265,8 +261,9 @@ def compare_command(words: list[str]) -> int:
     folder, trials = Path(recipe.output_dir), {}
     for index, profile in enumerate(args.profiles):
         name = Path(profile).stem
-        name += f"-{index + 1}" * (name in trials)
-        trials[name] = _try(args, profile, RunFolder(folder / name))
+        if name in trials:
+            name += f"-{index + 1}"
+        trials[name] = _run_under(args, profile, RunFolder(folder / name))
     done = {name: trial for name, trial in trials.items() if not trial.failure}
     rows = [
         (name, *_cells(trial, next(iter(done.values()), trial))) for name, trial in trials.items()
@@ -278,7 +275,7 @@ def compare_command(words: list[str]) -> int:
     return 0 if done else 1
 
 
-def _try(args: Arguments, profile: str, folder: RunFolder) -> Trial:
+def _run_under(args: Arguments, profile: str, folder: RunFolder) -> Trial:
     terminal.err.print(f"training under {profile}", style="bold")
     options = args.typed() | {"profile": profile} | ({"recipe": args.recipe} if args.recipe else {})
     trial = run_trial(options.pop("data") or [], options, folder)
@@ -294,5 +291,5 @@ def _cells(trial: Trial, first: Trial) -> tuple[str, ...]:
     if failure := trial.failure:
         cause = f"failed: {str(failure).splitlines()[0]}"
         return "", "", "", _RESULTS.get(failure.code, cause)
-    speed, memory = f"{trial.tokens_per_second:,.0f}", terminal.size(trial.peak_memory_bytes)
+    speed, memory = f"{trial.tokens_per_second:,.0f}", size(trial.peak_memory_bytes)
     return speed, memory, f"{trial.loss_difference(first):.1e}", "ok"

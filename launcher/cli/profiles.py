@@ -47,7 +47,7 @@ def check_command(words: list[str]) -> int:
         if not args.json:
             terminal.report(diagnostics, terminal.out)
             found = [counted(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
-            summary = ", ".join(["ok" if passes else "FAILED", *_meaning(settings), *found])
+            summary = ", ".join(["ok" if passes else "FAILED", *_strategy_of(settings), *found])
             terminal.out.print(f"{name}: {summary}", style="green" if passes else "red")
     is_ok = all(file["ok"] for file in files)
     if args.json:
@@ -56,7 +56,7 @@ def check_command(words: list[str]) -> int:
     return 0 if is_ok else 2
 
 
-def _meaning(settings: Settings | None) -> list[str]:
+def _strategy_of(settings: Settings | None) -> list[str]:
     if settings is None:
         return []
     engine = f"FSDP{settings.fsdp_version}" if settings.use_fsdp else "DDP"
@@ -80,17 +80,18 @@ def explain_command(words: list[str]) -> int:
         listed = [found.to_json() for found in diagnostics]
         print(redact(json.dumps({"settings": {}, **values, "diagnostics": listed}, indent=2)))
     elif is_main_process():
-        for part, each in () if has_errors(diagnostics) else shown.items():
-            print_values(each, only_given=part == "recipe")
+        if not has_errors(diagnostics):
+            for part, each in shown.items():
+                print_values(each, only_given=part == "recipe")
         terminal.report(diagnostics)
     return 2 if has_errors(diagnostics) else 0
 
 
 def _explain(args: Arguments, shown: dict[str, Options]) -> list[Diagnostic]:
-    """Fills `shown` as far as it gets."""
-    said, recipe = args.recipe_layer(), None
+    """Returns the diagnostics, and fills `shown` as far as it gets before any refusal."""
+    options, recipe = args.recipe_layer(), None
     remarks: list[Diagnostic] = []
-    if args.recipe or said.entries or said.diagnostics:
+    if args.recipe or options.entries or options.diagnostics:
         request, recipe = read_job(args, "train", needs=())
     else:
         typed, outer = [args.settings_layer()], find_accelerate_launch()
@@ -112,19 +113,20 @@ def _explain(args: Arguments, shown: dict[str, Options]) -> list[Diagnostic]:
 
 
 def _chosen(request: Request, recipe: Recipe) -> tuple[Request, Recipe, list[Diagnostic]]:
-    """As `train` would choose on this machine."""
+    """Returns what `train` would choose on this machine under `--profile auto`."""
     settings = resolve(request)
     from launcher.planning.auto import choose
     from launcher.planning.hardware import Hardware
     from launcher.planning.job import Description
-    from launcher.terminal import quiet_libraries
 
     device = choose_device(settings, request.gpus or 0)
-    with quiet_libraries():
+    with terminal.quiet_libraries():
         job = Description("train", recipe, device, lambda: Hardware.of(settings, device))
         choice = choose(request, job.under(settings))
-    guess = note("auto", "without DATA, every row is taken to have the greatest length")
-    return choice.request, choice.recipe, [choice.summary, *[guess] * (not recipe.data)]
+    remarks = [choice.summary]
+    if not recipe.data:
+        remarks.append(note("auto", "without DATA, every row is taken to have the greatest length"))
+    return choice.request, choice.recipe, remarks
 
 
 def print_values(options: Options, *, only_given: bool = False) -> None:
@@ -156,14 +158,14 @@ def migrate_command(words: list[str]) -> int:
 
     text, diagnostics = migrate(read_document(path, Source.PROFILE))
     if target := path if args.in_place else args.output:
-        _write(target.resolve(), text, may_replace=args.in_place)
+        _write_profile(target.resolve(), text, may_replace=args.in_place)
     else:
         sys.stdout.buffer.write(text.encode())
     terminal.report(diagnostics)
     return 0
 
 
-def _write(path: Path, text: str, *, may_replace: bool) -> None:
+def _write_profile(path: Path, text: str, *, may_replace: bool) -> None:
     try:
         before = path.stat() if path.exists() else None
         if before and not may_replace and path.read_bytes() != text.encode():
@@ -193,12 +195,12 @@ def convert_command(words: list[str]) -> int:
         keys, files = list(map(asdict, done.lines)), list(map(str, done.files))
         print(json.dumps({"keys": keys, "files": files, "diagnostics": found}, indent=2))
     else:
-        _show(done, args.output)
+        _print_conversion(done, args.output)
     return 2 if has_errors(done.diagnostics) else 0
 
 
 def _write_files(files: dict[Path, str]) -> None:
-    """Converting again changes nothing, and a file that was edited since stays."""
+    """Writes those that are new, and refuses to replace one that was edited since."""
     new = {path: text for path, text in files.items() if not _holds(path, text)}
     if taken := next(filter(Path.exists, new), None):
         hint = "remove it, or choose another --output"
@@ -211,7 +213,7 @@ def _holds(path: Path, text: str) -> bool:
     return path.is_file() and path.read_bytes() == text.encode()
 
 
-def _show(done: Conversion, folder: Path) -> None:
+def _print_conversion(done: Conversion, folder: Path) -> None:
     if done.lines:
         rows = [(line.key, line.verdict, " ".join(line.detail.split())) for line in done.lines]
         terminal.print_table(("key", "verdict", "how"), rows)
@@ -227,6 +229,8 @@ def schema_command(words: list[str]) -> int:
     parser.add_argument("--markdown", action="store_true", help="print the reference page instead")
     parser.add_argument("--codes", action="store_true", help="print the diagnostic codes instead")
     args = parser.read(words)
-    pages = [reference_page()] * args.markdown + [codes_page()] * args.codes
+    pages = [reference_page()] if args.markdown else []
+    if args.codes:
+        pages.append(codes_page())
     print("\n".join(pages).rstrip() or json.dumps(profile_schema(), indent=2))
     return 0

@@ -19,8 +19,7 @@ from launcher.runs.listing import Run, differences, find_runs
 from launcher.runs.metrics import draw
 
 _LONGEST_VALUE = 40
-
-_OPTIONS = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
+_FOR_GENERATE = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
 
 
 def list_command(words: list[str]) -> int:
@@ -74,27 +73,23 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _short(text: str) -> str:
-    """Paths differ at their end."""
+    """Keeps the end of a long value, which is where paths differ."""
     return text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"
 
 
 def plot_command(words: list[str]) -> int:
     parser = Parser("plot", "RUN... [--output FILE]")
-    parser.add_argument(
-        "runs",
-        nargs="+",
-        metavar="RUN",
-        help="a run's folder, its name in runs/, or a folder of runs",
-    )
+    help = "a run's folder, its name in runs/, or a folder of runs"
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=help)
     help = "a .png, .svg or .pdf file [runs.png]"
     parser.add_argument(
         "--output", "-o", type=local_path, default="runs.png", metavar="FILE", help=help
     )
     args = parser.read(words)
-    found = {label: run for word in args.runs for label, run in _find(word).items()}
+    found = {label: run for word in args.runs for label, run in _runs_named(word).items()}
     names = [_given_name(run) or word for word, run in found.items()]
     runs = {
-        name if names.count(name) == 1 else word: _rows(run)
+        name if names.count(name) == 1 else word: _metrics_to_plot(run)
         for name, (word, run) in zip(names, found.items(), strict=True)
     }
     if empty := [name for name, rows in runs.items() if not rows]:
@@ -104,7 +99,7 @@ def plot_command(words: list[str]) -> int:
     return 0
 
 
-def _find(word: str) -> dict[str, Run]:
+def _runs_named(word: str) -> dict[str, Run]:
     itself = Run(Path(word))
     if os.path.exists(word):
         inside = [] if itself.metrics else [run for run in find_runs(Path(word)) if run.metrics]
@@ -116,7 +111,7 @@ def _find(word: str) -> dict[str, Run]:
     return {word: named[0] if named else itself}
 
 
-def _rows(run: Run) -> list[dict[str, Any]]:
+def _metrics_to_plot(run: Run) -> list[dict[str, Any]]:
     with suppress(LauncherError):
         if run.metrics and (before := run.typed_record.eval_on_start):
             return [{"step": 0, **before}, *run.metrics]
@@ -135,12 +130,8 @@ def export_command(words: list[str]) -> int:
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
     parser.add_argument("out", type=local_path, metavar="OUT", help="a new folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
-    parser.add_argument(
-        *("--save_dtype", "--dtype"),
-        type=str.lower,
-        choices=["fp32", "bf16", "fp16"],
-        help="by default that of the run, or of the adapter's model",
-    )
+    dtypes, help = ["fp32", "bf16", "fp16"], "by default that of the run, or of the adapter's model"
+    parser.add_argument("--save_dtype", "--dtype", type=str.lower, choices=dtypes, help=help)
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     args = parser.read(words)
     with suppress(OSError):
@@ -149,9 +140,8 @@ def export_command(words: list[str]) -> int:
         raise no_checkpoint_at(args.checkpoint)
 
     from launcher.model.export import export
-    from launcher.terminal import quiet_libraries
 
-    with quiet_libraries():
+    with terminal.quiet_libraries():
         source, remarks = export(
             args.checkpoint,
             args.out,
@@ -172,7 +162,7 @@ def generate_command(words: list[str]) -> int:
     parser.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
     parser.add_argument("--max_new_tokens", type=int, default=256, metavar="N", help="[256]")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each answer")
-    parser.add_options("as for train", map(RECIPE.__getitem__, _OPTIONS))
+    parser.add_options("as for train", [RECIPE[name] for name in _FOR_GENERATE])
     args = parser.read(words)
     if args.max_new_tokens < 1 or not all(args.prompt):
         parser.error("--prompt cannot be empty, nor --max_new_tokens below 1")
@@ -182,18 +172,16 @@ def generate_command(words: list[str]) -> int:
     refuse_a_wrong_path(args.model)
 
     from launcher.model.generate import Generator
-    from launcher.terminal import quiet_libraries
 
-    with quiet_libraries():
+    with terminal.quiet_libraries():
         generator = Generator(args.model, recipe)
         for prompt in args.prompt:
             answer = generator.answer(prompt, args.system, args.max_new_tokens)
             print(json.dumps(asdict(answer)) if args.json else answer.answer, flush=True)
             tokens = terminal.counted(answer.tokens, "token")
             if answer.stopped:
-                terminal.err.print(
-                    f"stopped by itself at {answer.stop_token}, after {tokens}", style="dim"
-                )
+                message = f"stopped by itself at {answer.stop_token}, after {tokens}"
+                terminal.err.print(message, style="dim")
             else:
                 is_ours = answer.tokens == args.max_new_tokens
                 limit = "raise --max_new_tokens" if is_ours else "the model has no more positions"

@@ -62,9 +62,11 @@ def run_command(words: list[str]) -> int:
     args = parse_run(words)
     adopt_slurm_task()
     outer, typed = find_accelerate_launch(), args.settings_layer()
-    for _, _, flag in outer.training_flags if outer else []:
+    if outer:
         hint = "give it to your script; accelerate passes it to DeepSpeed alone"
-        typed.diagnostics.append(error("unsupported", f"{flag} would have no effect", hint=hint))
+        for _, _, flag in outer.training_flags:
+            message = f"{flag} would have no effect"
+            typed.diagnostics.append(error("unsupported", message, hint=hint))
     own = args.recipe_layer()
     typed.diagnostics += own.diagnostics
     request = gather_request(args.profile, [typed], outer)
@@ -74,11 +76,11 @@ def run_command(words: list[str]) -> int:
 
     from launcher.scripts.runner import Script, launch_script
 
+    target, *arguments = args.rest
+    resumes, save_minutes = bool(own.get("resume")), own.get("save_minutes") or 0.0
+    script = Script(target, tuple(arguments), args.module, resumes, save_minutes)
     with terminal.tolerating_closed_output():
-        wishes = bool(own.get("resume")), own.get("save_minutes") or 0.0
-        return launch_script(
-            Script(args.rest[0], tuple(args.rest[1:]), args.module, *wishes), request
-        )
+        return launch_script(script, request)
 
 
 def parse_run(words: list[str]) -> Arguments:
@@ -94,7 +96,7 @@ def parse_run(words: list[str]) -> Arguments:
     return args
 
 
-def parse_doctor(words: list[str]) -> Arguments:
+def _parse_doctor(words: list[str]) -> Arguments:
     parser = Parser("doctor", "[SETTINGS] [--json]")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     help = "where to write, and then delete, a few MB; several machines must share it"
@@ -105,7 +107,7 @@ def parse_doctor(words: list[str]) -> Arguments:
 
 def doctor_command(words: list[str]) -> int:
     try:
-        args = parse_doctor(words)
+        args = _parse_doctor(words)
         adopt_slurm_task()
         request = gather_request(args.profile, [args.settings_layer()], find_accelerate_launch())
         resolve(request)  # torch is imported only after it, so that bad input is refused at once
@@ -114,19 +116,18 @@ def doctor_command(words: list[str]) -> int:
         report = doctor(request, args.output_dir, shows_findings=not args.json)
     except LauncherError as refusal:
         if "--json" in words and is_main_process():
-            print(
-                as_json({"checks": [], "diagnostics": [d.to_json() for d in refusal.diagnostics]})
-            )
+            diagnostics = [each.to_json() for each in refusal.diagnostics]
+            print(as_json({"checks": [], "diagnostics": diagnostics}))
         raise
     settings = report.placement.requested
     if args.json and is_main_process():
-        said = {
+        result = {
             "checks": [{"name": name, **asdict(each)} for name, each in report.findings.items()],
             "diagnostics": [each.to_json() for each in settings.diagnostics],
             "device": report.placement.device,
             "settings": settings.values(),
         }
-        print(as_json(said, indent=2))
+        print(as_json(result, indent=2))
     elif is_main_process():
         counts = Counter(each.status for each in report.findings.values())
         terminal.out.print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")))
@@ -188,9 +189,9 @@ def _sbatch_name(flag: str) -> str:
 
 
 def _request_of(command: str, words: list[str]) -> Request:
-    """Bad input is refused now, not after the wait in the queue."""
+    """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
-        inner = parse_run(words) if command == "run" else parse_doctor(words)
+        inner = parse_run(words) if command == "run" else _parse_doctor(words)
         if command == "run" and inner.rest and not _seems_resumable(inner.rest[0], inner.module):
             message = f"a resume cannot be promised: {inner.rest[0]} names no Trainer"
             hint = "without one, or launcher.resumable, each requeue starts it from its beginning"

@@ -1,3 +1,5 @@
+"""The command serve, which takes training jobs over HTTP."""
+
 import os
 import secrets
 import socket
@@ -33,9 +35,8 @@ def serve_command(words: list[str]) -> int:
     from launcher.server.worker import TOKEN_VARIABLE
 
     root = args.root.resolve()
-    model = (
-        str(Path(args.model).resolve()) if args.model and Path(args.model).exists() else args.model
-    )
+    if (model := args.model) and Path(model).exists():
+        model = str(Path(model).resolve())
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     with _lock(root), _listen(args.host, args.port) as listener:
         admission = Admission(root, model, args.max_processes, count_gpus_without_torch())
@@ -55,10 +56,9 @@ def _lock(root: Path) -> AcquireReturnProxy:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as failure:
         message = f"cannot listen on {host}:{port}: {failure}"
         raise LauncherError.of("port-busy", message, hint="choose another --port") from None

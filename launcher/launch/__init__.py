@@ -1,1 +1,1 @@
-"""Starting ranks, and finding out about ranks that another launcher has started."""
+"""Starts ranks, and finds out about ranks that another launcher has started."""

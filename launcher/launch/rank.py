@@ -1,4 +1,4 @@
-"""The life of a rank's process: the work that it is given, and how its failure is told."""
+"""Runs a rank's work in its process, and turns a bad end into a failure with advice."""
 
 import math
 import multiprocessing
@@ -27,12 +27,13 @@ from launcher.runs.failure import Failure, leave_report
 from launcher.runs.folder import RunFolder
 
 _KERNEL_COUNTS = Path("/proc/vmstat")
-
-_SECONDS_FOR_RANK_0_TO_SPEAK = 20
+_SECONDS_FOR_RANK_0_TO_REPORT = 20
 
 
 @dataclass(frozen=True)
 class Work:
+    """What every rank runs, and what the launcher must know to supervise it."""
+
     main: Callable[[], int]  # returns the exit status
     settings: Settings
     device: Device
@@ -45,100 +46,14 @@ class Work:
         return self.folder().log(rank) if self.folder else None
 
     @property
-    def for_a_lack_of_memory(self) -> str:
+    def out_of_memory_hint(self) -> str:
         return self.advice or leaner_flags(self.settings, self.device)
-
-
-def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = None) -> str:
-    """Without a recipe, they are for a script."""
-    flags = _leaner_settings(settings, device)
-    if recipe is None:
-        others = "a smaller batch with more accumulation, LoRA, or more ranks"
-        return f"try {flags}, or {others}" if flags else f"try {others}"
-    tries = [each for each in (flags, _smaller_passes(recipe, settings.data_ranks)) if each]
-    if not tries:
-        return f"try {BEYOND_SPLITTING}"
-    return f"try {', or '.join(tries)}; --profile auto finds what fits by itself"
-
-
-def _leaner_settings(settings: Settings, device: Device) -> str | None:
-    gathers_less = settings.mesh.replicas > 1 or not settings.fsdp_sharding_strategy.reshards
-    if gathers_less and settings.data_ranks > 1:
-        is_off = not settings.use_fsdp and settings.given("use_fsdp")
-        return "--use_fsdp true " * is_off + f"--{STRATEGY} FULL_SHARD"
-    wrapping = f"--{WRAP_POLICY} TRANSFORMER_BASED_WRAP " * (
-        settings.fsdp_auto_wrap_policy == "NO_WRAP"
-    )
-    if not settings.fsdp_activation_checkpointing:
-        return f"{wrapping}--gradient_checkpointing true"
-    if settings.fsdp_activation_checkpointing_fraction < 1:
-        return f"--{RECOMPUTED_SHARE} 1"
-    return f"--{OFFLOAD} true" if device == "cuda" and not settings.fsdp_offload_params else None
-
-
-def _smaller_passes(recipe: Recipe, data_ranks: int) -> str | None:
-    rows, passes = recipe.batch_size, recipe.gradient_accumulation_steps
-    if rows == 1:
-        return None
-    if recipe.global_batch_size and not is_the_users(recipe, GRAD_ACCUM):
-        return f"--{MICRO_BATCH} {rows // 2}"
-    if recipe.global_batch_size and not is_the_users(recipe, MICRO_BATCH):
-        own_rows = math.ceil(recipe.global_batch_size / data_ranks)
-        return f"--{GRAD_ACCUM} {math.ceil(own_rows / (rows // 2))}"
-    times = next(each for each in range(2, rows + 1) if rows % each == 0)
-    return f"--{MICRO_BATCH} {rows // times} --{GRAD_ACCUM} {times * passes}"
-
-
-def from_exception(raised: BaseException, rank: int, work: Work) -> Failure:
-    failure, log = Failure.of(raised, rank, work.settings.machine_of(rank)), work.log_of(rank)
-    if not failure.stack:
-        return failure
-    if log and log.exists():
-        try:
-            with log.open("a", encoding="utf-8") as file:
-                file.write(failure.stack)
-            failure = replace(failure, stack="")
-        except OSError:  # the disk is full, so the stack goes to the screen
-            log = None
-    hint = work.for_a_lack_of_memory if failure.code == "out-of-memory" else None
-    return replace(
-        failure, diagnostics=(error(failure.code, f"{failure}{see_the_log(log)}", hint=hint),)
-    )
-
-
-def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
-    """For a rank that ended without a word. `is_starved` if the system has killed for memory."""
-    settings, log = work.settings, work.log_of(rank)
-    machine = settings.machine_of(rank)
-    if code > 0:
-        found = error("rank-failed", f"rank {rank} exited with status {code}{see_the_log(log)}")
-        return Failure(code, (found,), rank, machine)
-    name = signal.Signals(-code).name
-    message = f"rank {rank} was killed by {name}{see_the_log(log)}"
-    found = error("rank-crashed", message)
-    if -code == signal.SIGKILL and is_starved:
-        message = f"the system killed rank {rank} for a lack of memory{see_the_log(log)}"
-        found = error("out-of-memory", message, hint=work.for_a_lack_of_memory)
-    elif -code == signal.SIGKILL:
-        hint = f"if the system ran out of memory, {work.for_a_lack_of_memory}"
-        found = error("rank-killed", message, hint=hint)
-    return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
-
-
-def oom_kill_count() -> int:
-    """Linux's count, since it started."""
-    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
-    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
-
-
-def see_the_log(log: Path | None) -> str:
-    return f"\n  log: {log}" if log and log.exists() else ""
 
 
 def run_own_rank(
     work: Work, variables: dict[str, Any], launcher: int, report: Path, warnings: list[Diagnostic]
 ) -> None:
-    """The entry of a process that our launcher starts. `warnings` are those that it has shown."""
+    """Runs in a process that our launcher has started, after it has shown `warnings`."""
     terminal.unrecorded_warnings[:] = warnings
     os.setsid()  # Ctrl-C reaches the launcher alone, which passes it on once
     for number in STOP_SIGNALS:
@@ -164,6 +79,7 @@ def run_own_rank(
 
 
 def run_as_anothers_rank(work: Work) -> int:
+    """Runs in a process that torchrun, accelerate or srun has started."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         follow(os.getppid(), lambda: os._exit(1))
     rank = int(os.environ["RANK"])
@@ -177,6 +93,52 @@ def run_as_anothers_rank(work: Work) -> int:
         _exit_now(failure.status)
 
 
+def from_exception(raised: BaseException, rank: int, work: Work) -> Failure:
+    """Returns the failure of a rank that raised, and moves its traceback to the rank's log."""
+    failure, log = Failure.of(raised, rank, work.settings.machine_of(rank)), work.log_of(rank)
+    if not failure.stack:
+        return failure
+    if log and log.exists():
+        try:
+            with log.open("a", encoding="utf-8") as file:
+                file.write(failure.stack)
+            failure = replace(failure, stack="")
+        except OSError:  # the disk is full, so the stack goes to the screen
+            log = None
+    hint = work.out_of_memory_hint if failure.code == "out-of-memory" else None
+    found = error(failure.code, f"{failure}{see_the_log(log)}", hint=hint)
+    return replace(failure, diagnostics=(found,))
+
+
+def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
+    """Returns the failure of a rank that left no report. `is_starved` is after an OOM kill."""
+    settings, log = work.settings, work.log_of(rank)
+    machine = settings.machine_of(rank)
+    if code > 0:
+        found = error("rank-failed", f"rank {rank} exited with status {code}{see_the_log(log)}")
+        return Failure(code, (found,), rank, machine)
+    name = signal.Signals(-code).name
+    message = f"rank {rank} was killed by {name}{see_the_log(log)}"
+    found = error("rank-crashed", message)
+    if -code == signal.SIGKILL and is_starved:
+        message = f"the system killed rank {rank} for a lack of memory{see_the_log(log)}"
+        found = error("out-of-memory", message, hint=work.out_of_memory_hint)
+    elif -code == signal.SIGKILL:
+        hint = f"if the system ran out of memory, {work.out_of_memory_hint}"
+        found = error("rank-killed", message, hint=hint)
+    return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
+
+
+def oom_kill_count() -> int:
+    """Returns how many processes Linux has killed for a lack of memory since it started."""
+    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
+
+
+def see_the_log(log: Path | None) -> str:
+    return f"\n  log: {log}" if log and log.exists() else ""
+
+
 def print_failure(failure: Failure) -> None:
     if failure.stack:
         terminal.err.print(failure.stack, end="")
@@ -184,14 +146,54 @@ def print_failure(failure: Failure) -> None:
 
 
 def report_failure_once(failure: Failure) -> None:
-    """All ranks raise our refusals together. The first speaks, and its launcher ends the rest.
+    """Reports a refusal, which all ranks raise, from the first. Its launcher then ends the rest.
 
-    A rank that is still there afterwards was alone with its error, and tells it after all.
+    A rank that is still there afterwards was alone with its error, and reports it after all.
     """
     if failure.rank is None and os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)
+        time.sleep(_SECONDS_FOR_RANK_0_TO_REPORT)
     print_failure(failure)
     leave_report(failure)
+
+
+def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = None) -> str:
+    """Returns a hint with flags that need less memory. Without a recipe, it is for a script."""
+    flags = _leaner_settings(settings, device)
+    if recipe is None:
+        others = "a smaller batch with more accumulation, LoRA, or more ranks"
+        return f"try {flags}, or {others}" if flags else f"try {others}"
+    tries = [each for each in (flags, _smaller_micro_batch(recipe, settings.data_ranks)) if each]
+    if not tries:
+        return f"try {BEYOND_SPLITTING}"
+    return f"try {', or '.join(tries)}; --profile auto finds what fits by itself"
+
+
+def _leaner_settings(settings: Settings, device: Device) -> str | None:
+    gathers_less = settings.mesh.replicas > 1 or not settings.fsdp_sharding_strategy.reshards
+    if gathers_less and settings.data_ranks > 1:
+        if not settings.use_fsdp and settings.given("use_fsdp"):
+            return f"--use_fsdp true --{STRATEGY} FULL_SHARD"
+        return f"--{STRATEGY} FULL_SHARD"
+    if not settings.fsdp_activation_checkpointing:
+        if settings.fsdp_auto_wrap_policy == "NO_WRAP":
+            return f"--{WRAP_POLICY} TRANSFORMER_BASED_WRAP --gradient_checkpointing true"
+        return "--gradient_checkpointing true"
+    if settings.fsdp_activation_checkpointing_fraction < 1:
+        return f"--{RECOMPUTED_SHARE} 1"
+    return f"--{OFFLOAD} true" if device == "cuda" and not settings.fsdp_offload_params else None
+
+
+def _smaller_micro_batch(recipe: Recipe, data_ranks: int) -> str | None:
+    rows, accumulation = recipe.batch_size, recipe.gradient_accumulation_steps
+    if rows == 1:
+        return None
+    if recipe.global_batch_size and not is_the_users(recipe, GRAD_ACCUM):
+        return f"--{MICRO_BATCH} {rows // 2}"
+    if recipe.global_batch_size and not is_the_users(recipe, MICRO_BATCH):
+        own_rows = math.ceil(recipe.global_batch_size / data_ranks)
+        return f"--{GRAD_ACCUM} {math.ceil(own_rows / (rows // 2))}"
+    times = next(each for each in range(2, rows + 1) if rows % each == 0)
+    return f"--{MICRO_BATCH} {rows // times} --{GRAD_ACCUM} {times * accumulation}"
 
 
 def _share_cores(work: Work) -> None:
@@ -203,6 +205,6 @@ def _share_cores(work: Work) -> None:
 
 
 def _exit_now(status: int) -> NoReturn:
-    """Threads and process groups would wait for ranks that are gone."""
+    """Exits without cleanup, since threads and process groups would wait for ranks that are gone."""
     terminal.flush_streams()
     os._exit(status)

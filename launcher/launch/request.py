@@ -1,7 +1,7 @@
-"""Collecting this process's layers: profile, flags, shell, `accelerate launch` and SLURM.
+"""Collects this process's layers: profile, flags, shell, `accelerate launch` and SLURM.
 
-Its workers get no path to the profile, and the same environment for a typed default as for an
-omitted key. So we read its command line, with its own parser.
+The workers of `accelerate launch` get no path to the profile, and the same environment for a typed
+default as for an omitted key. So we read its command line, with its own parser.
 """
 
 import os
@@ -24,6 +24,8 @@ _ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli", "accelerate_c
 _ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
 # These concern accelerate's own process, which has applied them.
 _ITS_OWN = {"config_file", "quiet", "module", "no_python", "tee", "log_dir", "role", "rdzv_conf"}
+_ITS_OWN |= {"monitor_interval", "num_cpu_threads_per_process", "use_parallelism_config"}
+_ITS_OWN |= {"training_script", "training_script_args", "multi_gpu"}
 _FOR_THE_TRAINER = {
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "gradient_clipping": "max_grad_norm",
@@ -41,19 +43,83 @@ _TORCHRUN_FACTS = {
 }
 
 
-_ITS_OWN |= {"monitor_interval", "num_cpu_threads_per_process", "use_parallelism_config"}
-_ITS_OWN |= {"training_script", "training_script_args", "multi_gpu"}
-
-
 @dataclass(frozen=True)
 class AccelerateLaunch:
+    """What was given to the `accelerate launch` that started this process."""
+
     profile: Path | None
     flags: Layer
     training_flags: list[tuple[str, Any, str]]  # accelerate passes them to DeepSpeed alone
     variables: dict[str, str]  # of the user's shell
 
 
-def looks_launched_by_accelerate() -> bool:
+def ranks_are_running() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def is_main_process() -> bool:
+    return not ranks_are_running() or os.environ["RANK"] == "0"
+
+
+def gather_request(
+    profile: str | Path | None,
+    typed: Sequence[Layer] = (),
+    outer: AccelerateLaunch | None = None,
+    saved: Layer | None = None,
+    *,
+    may_be_auto: bool = False,
+) -> Request:
+    """Returns all layers. `saved` replaces the shell, and the profile unless that is a file."""
+    if profile == "":
+        hint = "is a shell variable unset?"
+        raise LauncherError.of("no-profile", "--profile is empty", hint=hint)
+    variables = users_variables()
+    if outer:
+        profile, variables, typed = profile or outer.profile, outer.variables, [outer.flags, *typed]
+    elif _looks_launched_by_accelerate():
+        if profile is None:
+            message = "accelerate started this process from Python, so its profile is unknown"
+            raise LauncherError.of("no-profile", message, hint="pass --profile")
+        variables = {}  # they are accelerate's exports, not the user's
+
+    auto = [auto_layer()] if may_be_auto and is_auto(profile) else []
+    has_file = bool(profile) and not auto
+    base = [*auto, read_environment(variables, beside_profile=has_file or bool(saved))]
+    if profile and has_file:
+        try:
+            base.append(read_profile(profile))
+        except LauncherError as refusal:
+            others = [found for layer in typed for found in layer.diagnostics]
+            raise LauncherError(*refusal.diagnostics, *others) from None
+    elif saved:
+        base.append(saved)
+    if outer and outer.profile and Path(profile or "") != outer.profile:
+        message = f"{outer.profile} only starts the ranks: --profile {profile} gives the settings"
+        base[0].diagnostics.append(warning("set-aside", message))
+    return Request(base=base, typed=typed, running=_running_ranks())
+
+
+def _running_ranks() -> Layer:
+    """Returns the settings that torchrun or srun has fixed by starting this process."""
+    environ, facts = os.environ, slurm_facts()
+    if ranks_are_running() and ("LOCAL_WORLD_SIZE" in environ or not facts):
+        facts = {key: (environ[var], var) for key, var in _TORCHRUN_FACTS.items() if var in environ}
+        ranks = int(environ["WORLD_SIZE"])
+        machines = str(ranks // int(environ.get("LOCAL_WORLD_SIZE", ranks)))
+        facts["num_machines"] = (environ.get("GROUP_WORLD_SIZE", machines), "GROUP_WORLD_SIZE")
+    values = ((key, value, where) for key, (value, where) in facts.items())
+    return Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, values)
+
+
+def in_this_process_alone(request: Request) -> Request:
+    """Implies a world size of 1, for a script that nobody started ranks for."""
+    alone = request.running.copy()
+    for key in ("num_processes", "num_machines"):
+        alone.imply(key, 1, Origin(Source.ENVIRONMENT, "a single process"))
+    return replace(request, running=alone)
+
+
+def _looks_launched_by_accelerate() -> bool:
     exported = ("BACKEND", "MODE", "USE_FULLGRAPH", "USE_REGIONAL_COMPILATION")
     return all(f"ACCELERATE_DYNAMO_{name}" in os.environ for name in exported)
 
@@ -109,7 +175,7 @@ def _asks_for_fsdp(profile: str | None, folder: Path, flags: Layer) -> bool:
 
 
 def slurm_facts() -> dict[str, tuple[str, str]]:
-    """Settings that `srun` has fixed, each with the variable that says so."""
+    """Returns the settings that `srun` has fixed, each with the variable that says so."""
     environ = os.environ
     step = environ.get("SLURM_STEP_ID", "")
     if not step.isdigit() or int(step) >= _PSEUDO_STEPS or "SLURM_STEP_NUM_NODES" not in environ:
@@ -122,17 +188,15 @@ def slurm_facts() -> dict[str, tuple[str, str]]:
     }
     machines, tasks = int(facts["num_machines"][0]), int(environ.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks > 1:
-        facts["main_process_ip"] = (
-            first_host(environ["SLURM_STEP_NODELIST"]),
-            "SLURM_STEP_NODELIST",
-        )
+        host = _first_host(environ["SLURM_STEP_NODELIST"])
+        facts["main_process_ip"] = (host, "SLURM_STEP_NODELIST")
     if tasks > machines:  # each task is a rank
         facts["num_processes"] = (str(tasks), "SLURM_STEP_NUM_TASKS")
     return facts
 
 
 def adopt_slurm_task() -> None:
-    """When `srun` starts one task for each rank, give this one torchrun's variables."""
+    """When `srun` starts one task for each rank, gives this one torchrun's variables."""
     facts = slurm_facts()
     if "num_processes" in facts and "RANK" not in os.environ:
         os.environ["RANK"] = os.environ["SLURM_PROCID"]
@@ -143,18 +207,18 @@ def adopt_slurm_task() -> None:
 
 
 def job_port() -> int | None:
-    """The same on every machine of a job, and unlikely to be another job's."""
+    """Returns a port that is the same throughout a SLURM job, and unlikely to be another job's."""
     job = os.environ.get("SLURM_JOB_ID")
     return _FIRST_PORT + int(job) % _PORTS if job else None
 
 
-def first_host(node_list: str) -> str:
-    """`gpu[03-05,09],login1` gives `gpu03`."""
+def _first_host(node_list: str) -> str:
+    """Returns `gpu03` for `gpu[03-05,09],login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def _is_typed_in_a_shell() -> bool:
-    """As under `srun -n 4 --pty bash`, where no other task will run this command."""
+    """Whether no other task will run this command, as under `srun -n 4 --pty bash`."""
     if not ("SLURM_PTY_PORT" in os.environ or os.isatty(0)):
         return False
     try:
@@ -164,76 +228,3 @@ def _is_typed_in_a_shell() -> bool:
         return not (task.pid == os.getpid() or is_nested or "-c" in task.cmdline()[1:3])
     except (KeyError, ValueError, psutil.Error):
         return os.environ.get("SLURM_PROCID", "0") == "0"
-
-
-def ranks_are_running() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-
-
-def is_main_process() -> bool:
-    return not ranks_are_running() or os.environ["RANK"] == "0"
-
-
-def gather_request(
-    profile: str | Path | None,
-    typed: Sequence[Layer] = (),
-    outer: AccelerateLaunch | None = None,
-    saved: Layer | None = None,
-    *,
-    may_be_auto: bool = False,
-) -> Request:
-    """`saved` stands in for the shell, and for the profile unless that is a file."""
-    if profile == "":
-        raise LauncherError.of(
-            "no-profile", "--profile is empty", hint="is a shell variable unset?"
-        )
-    variables = users_variables()
-    if outer:
-        profile, variables, typed = profile or outer.profile, outer.variables, [outer.flags, *typed]
-    elif looks_launched_by_accelerate():
-        if profile is None:
-            message = "accelerate started this process from Python, so its profile is unknown"
-            raise LauncherError.of("no-profile", message, hint="pass --profile")
-        variables = {}  # they are accelerate's exports, not the user's
-
-    auto = [auto_layer()] if may_be_auto and is_auto(profile) else []
-    has_file = bool(profile) and not auto
-    base = [*auto, read_environment(variables, beside_profile=has_file or bool(saved))]
-    if profile and has_file:
-        try:
-            base.append(read_profile(profile))
-        except LauncherError as refusal:
-            others = [found for layer in typed for found in layer.diagnostics]
-            raise LauncherError(*refusal.diagnostics, *others) from None
-    elif saved:
-        base.append(saved)
-    if outer and outer.profile and Path(profile or "") != outer.profile:
-        message = f"{outer.profile} only starts the ranks: --profile {profile} gives the settings"
-        base[0].diagnostics.append(warning("set-aside", message))
-    return Request(base=base, typed=typed, running=running_ranks())
-
-
-def running_ranks() -> Layer:
-    facts = slurm_facts()
-    if ranks_are_running() and ("LOCAL_WORLD_SIZE" in os.environ or not facts):
-        facts = {
-            key: (os.environ[name], name)
-            for key, name in _TORCHRUN_FACTS.items()
-            if name in os.environ
-        }
-        ranks = int(os.environ["WORLD_SIZE"])
-        machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        facts["num_machines"] = (
-            os.environ.get("GROUP_WORLD_SIZE", str(machines)),
-            "GROUP_WORLD_SIZE",
-        )
-    said = ((key, value, where) for key, (value, where) in facts.items())
-    return Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, said)
-
-
-def in_this_process_alone(request: Request) -> Request:
-    """For a script that nobody started ranks for."""
-    alone = request.running.copy()
-    for key in ("num_processes", "num_machines"):
-        alone.imply(key, 1, Origin(Source.ENVIRONMENT, "a single process"))
-    return replace(request, running=alone)

@@ -1,4 +1,4 @@
-"""A SLURM batch script that survives its time limit, and the allocation that it asks for."""
+"""Writes a SLURM batch script that survives its time limit, and checks what it asks for."""
 
 import re
 import shlex
@@ -69,7 +69,7 @@ class Allocation:
 
 
 def allocate(given: Directives, request: Request, warning_seconds: int) -> Allocation:
-    """Refuses now what would fail, or idle, after the wait in the queue."""
+    """Completes the directives. Refuses now what would fail or idle after the queue."""
     for name in given:
         _check_name(name)
     nodes = _count("nodes", given["nodes"]) if "nodes" in given else resolve(request).num_machines
@@ -83,6 +83,19 @@ def allocate(given: Directives, request: Request, warning_seconds: int) -> Alloc
         asked = " and ".join(f"--{name}={value}" for name, value in extra.items())
         found.append(note("resources", f"asking for {asked} on each machine"))
     return Allocation({"job-name": "launcher", "nodes": str(nodes), **given, **extra}, gpus, found)
+
+
+def batch_script(
+    command: Sequence[str], directives: Directives, warning_seconds: int, setup: str | None
+) -> str:
+    """Returns a script that runs `launcher COMMAND`, and sends it SIGUSR1 before the time limit."""
+    _refuse_secrets([*(f"--{name}={value or ''}" for name, value in directives.items()), *command])
+    ours = {"ntasks-per-node": "1", "signal": f"B:USR1@{warning_seconds}", "requeue": None}
+    lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
+    launch = shlex.join([sys.executable, "-m", "launcher", *command])
+    enter = _ENTER.format(folder=shlex.quote(str(Path.cwd())))
+    start = enter + _set_up(Path(setup)) if setup else ""
+    return "\n".join(["#!/bin/bash", *lines, start]) + _BODY.format(enter=enter, launch=launch)
 
 
 def _check_name(name: str) -> None:
@@ -101,7 +114,7 @@ def _count(name: str, text: str | None) -> int:
 
 
 def _gpus_per_node(given: Directives, nodes: int) -> int:
-    """Each of the three may name kinds, as in `h100:8` or `gpu:a100:2,nvme:1`."""
+    """Counts the GPUs. Each of the three options may name kinds, as in `gpu:a100:2,nvme:1`."""
     counts = {}
     for name in given.keys() & {"gpus", "gpus-per-node", "gres"}:
         kinds = [each.split(":") for each in (given[name] or "").split(",")]
@@ -155,7 +168,7 @@ def _check_time(given: Directives, warning_seconds: int) -> Iterator[Diagnostic]
 
 
 def _seconds(name: str, text: str) -> int:
-    """0 is no limit."""
+    """Returns a time limit in seconds, or 0 for no limit."""
     if text.lower() in ("unlimited", "infinite", "-1"):
         return 0
     if not (match := _TIME.fullmatch(text)):
@@ -168,9 +181,9 @@ def _seconds(name: str, text: str) -> int:
 
 
 def _cores_and_memory(given: Directives, settings: Settings, gpus: int) -> dict[str, str]:
-    """SLURM's own default is one core, and that core's memory."""
-    whole, share = "exclusive" in given and not given["exclusive"], gpus
-    share *= 2 if settings.fsdp_offload_params else 1
+    """Returns directives to suit the GPUs, since SLURM's default is one core and its memory."""
+    whole = "exclusive" in given and not given["exclusive"]
+    share = 2 * gpus if settings.fsdp_offload_params else gpus
     extra = {}
     if gpus and not (whole or given.keys() & {"cpus-per-task", "cpus-per-gpu"}):
         extra["cpus-per-task"] = str(_CORES_A_GPU * share)
@@ -179,21 +192,8 @@ def _cores_and_memory(given: Directives, settings: Settings, gpus: int) -> dict[
     return extra
 
 
-def batch_script(
-    command: Sequence[str], directives: Directives, warning_seconds: int, setup: str | None
-) -> str:
-    """`command` is what follows `launcher`. SIGUSR1 reaches it before the time limit."""
-    _refuse_secrets([*(f"--{name}={value or ''}" for name, value in directives.items()), *command])
-    ours = {"ntasks-per-node": "1", "signal": f"B:USR1@{warning_seconds}", "requeue": None}
-    lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
-    launch = shlex.join([sys.executable, "-m", "launcher", *command])
-    enter = _ENTER.format(folder=shlex.quote(str(Path.cwd())))
-    start = enter + _set_up(Path(setup)) if setup else ""
-    return "\n".join(["#!/bin/bash", *lines, start]) + _BODY.format(enter=enter, launch=launch)
-
-
 def _refuse_secrets(words: Sequence[str]) -> None:
-    """SLURM keeps a job's script, and `ps` shows its command to every user of a machine."""
+    """Refuses a secret, since SLURM keeps the script and `ps` shows its command to everyone."""
     for index, hidden in enumerate(redact_words(words)):
         if hidden != words[index]:
             follows_its_flag = words[index - 1].startswith("-") and "=" not in words[index - 1]
@@ -204,7 +204,7 @@ def _refuse_secrets(words: Sequence[str]) -> None:
 
 
 def _directive(name: str, value: str | None) -> str:
-    """sbatch reads these lines itself, and has no sure way to escape a quote."""
+    """Returns an #SBATCH line. sbatch reads it itself, and has no sure way to escape a quote."""
     if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
         raise LauncherError.of("unknown-flag", f"{name!r} is no option of sbatch")
     if value is None:
@@ -217,7 +217,7 @@ def _directive(name: str, value: str | None) -> str:
 
 
 def _set_up(path: Path) -> str:
-    """Copied in, so that a later edit cannot change a job between two of its requeues."""
+    """Returns the file as lines of the script, so that no edit changes a job between requeues."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as failure:
@@ -240,7 +240,7 @@ def _set_up(path: Path) -> str:
 
 
 def _without_secrets(line: str) -> str:
-    """A secret that the shell fills in, as in `--token "$HF_TOKEN"`, is not in the text."""
+    """Redacts a line. A secret that the shell fills in, as in `--token "$HF_TOKEN"`, stays."""
     words = re.findall(r"""[^\s"']+""", line)
     hidden = list(redact_words(words))
     return redact_assignments(line if hidden == words else " ".join(hidden))

@@ -1,4 +1,4 @@
-"""Launching the built-in trainer: prepare the run once a machine, then start or be a rank."""
+"""Launches the built-in trainer: prepares the run once a machine, then starts or is a rank."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, replace
@@ -17,7 +17,6 @@ from launcher.launch.rank import Work, leaner_flags, run_as_anothers_rank
 from launcher.launch.rendezvous import Rendezvous, rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.runs.folder import RunFolder
-from launcher.terminal import quiet_libraries
 from launcher.train.dry_run import size_of_the_run
 from launcher.train.run import run_on_this_rank
 from launcher.train.setup import PreparedRun, prepare_run
@@ -27,9 +26,9 @@ from launcher.train.start import check_folder_is_free
 def train(task: Task, request: Request, recipe: Recipe) -> int:
     placement = place_request(request := with_this_machines_gpus(request))
     if ranks_are_running():  # every rank prepares; the caches' locks let one do the work
-        tries = _tries(task, request, placement, recipe, None)
+        attempts = _attempts(task, request, placement, recipe, None)
         preparing = Work(
-            lambda: run_as_anothers_rank(next(tries)), placement.requested, placement.device
+            lambda: run_as_anothers_rank(next(attempts)), placement.requested, placement.device
         )
         return run_as_anothers_rank(preparing)
 
@@ -37,14 +36,14 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
         if point.machines == 1:  # for a quick answer; the ranks check again under the lock
             check_folder_is_free(recipe)
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
-        tries = _tries(task, request, placement, recipe, point)
-        return start_ranks(next(tries), point, leaner=tries).status
+        attempts = _attempts(task, request, placement, recipe, point)
+        return start_ranks(next(attempts), point, leaner=attempts).status
 
 
-def _tries(
+def _attempts(
     task: Task, request: Request, placement: Placement, recipe: Recipe, point: Rendezvous | None
 ) -> Iterator[Work]:
-    """The work as it was asked for. Under auto, each further one needs less memory."""
+    """Yields the work as it was asked for. Under auto, each further one needs less memory."""
     run = _prepare(task, placement, recipe)
     if not request.is_auto:
         yield _work(run)
@@ -57,7 +56,8 @@ def _tries(
         machines = point.gather("hardware", astuple(hardware))
         hardware = Hardware.least_of([Hardware(*each) for each in machines])
     for arranged, summary in arrangements(request, run, hardware):
-        terminal.report([summary] * is_main_process())
+        if is_main_process():
+            terminal.report([summary])
         advice = f"{pinned_settings_hint(placement.requested, recipe)}try {BEYOND_SPLITTING}"
         yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
 
@@ -65,7 +65,7 @@ def _tries(
 def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
     if is_main_process():
         terminal.report([*placement.requested.diagnostics, *recipe.diagnostics])
-    with quiet_libraries(debug=placement.requested.debug, progress=is_main_process()):
+    with terminal.quiet_libraries(debug=placement.requested.debug, progress=is_main_process()):
         run = prepare_run(task, placement, recipe)
     if is_main_process():
         terminal.report(run.remarks)
