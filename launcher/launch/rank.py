@@ -205,6 +205,6 @@ def _share_cores(work: Work) -> None:
 
 
 def _exit_now(status: int) -> NoReturn:
-    """Exits without cleanup, since threads and process groups would wait for ranks that are gone."""
+    """Exits without cleanup, as threads and process groups would wait for ranks that are gone."""
     terminal.flush_streams()
     os._exit(status)
