@@ -1,7 +1,13 @@
 """The rendezvous of the machines' launchers, and the store through which they stay in touch.
 
-Machine 0 relays what each says. torch's own store cannot serve: its calls block for ever, deaf to
-signals, once a machine drops off the network. Here only threads touch a socket.
+Machine 0 relays what each one sets. Only threads touch a socket, so a signal is always heard.
+
+torch's TCPStore does not serve, even from a daemon thread. As measured with torch 2.13:
+
+- Nothing in it shows that a client was killed. So a launcher that has ended could not be told from
+  a silent network, and would be named after `join_timeout` instead of within seconds.
+- When its server ends, a client's call prints C++ stack frames to stderr before it raises.
+- A call to a frozen server outlasts the store's timeout, so it would need our heartbeats anyway.
 """
 
 import json
