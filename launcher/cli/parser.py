@@ -175,7 +175,8 @@ class Parser(ArgumentParser):
         if flag in self._option_string_actions:
             return flag + equals + value
         if typed not in self._option_string_actions:  # registered, its value is no operand
-            nargs: Any = 0 if not equals and self._starts_the_rest(following) else "?"
+            is_bare = following.startswith("-") or self._starts_the_rest(following)
+            nargs: Any = 0 if is_bare and not equals else "?"
             self.add_argument(typed, action=KeepUndeclared, nargs=nargs, dest="_", help=SUPPRESS)
         return word
 
