@@ -23,6 +23,7 @@ from processes import (
     until,
 )
 from pytest import approx
+from selection import sampled
 from torch.distributed.checkpoint import FileSystemWriter
 from training import plain_training
 
@@ -31,6 +32,7 @@ from launcher.checkpoint.manager import CheckpointManager
 from launcher.config.profile import shipped_profiles
 
 pytestmark = pytest.mark.ranks
+full = pytest.mark.full
 
 PROFILES = ROOT / "accelerate_configs"
 
@@ -57,7 +59,7 @@ def assert_ran(run, strategy, version, share):
     assert (observed["fsdp_sharding_strategy"], observed["fsdp_version"]) == (strategy, version)
 
 
-@pytest.mark.parametrize("name", shipped_profiles())
+@pytest.mark.parametrize("name", sampled(shipped_profiles(), "full_shard"))
 def test_every_shipped_profile_runs_and_the_loss_falls(job, tmp_path, name):
     output = launcher(*job, "--profile", name, "--epochs", 2, "--batch-size", 2).ok().output
     strategy = name.upper() if "shard" in name else "FULL_SHARD"
@@ -99,6 +101,7 @@ def test_accelerate_launch_with_typed_flags_and_a_stale_shell(job, model, pairs,
     assert metrics(tmp_path / "run", "loss") == approx(expected, abs=1e-5)
 
 
+@full
 def test_torchrun_with_a_hybrid(job, tmp_path):
     torchrun(
         4, "-m", "launcher", *job, "--profile", "hybrid_shard", "--fsdp-sharding-strategy", 5
@@ -107,18 +110,20 @@ def test_torchrun_with_a_hybrid(job, tmp_path):
     assert record(tmp_path / "run")["observed"]["mesh"] == [2, 2]
 
 
+@full
 def test_under_another_launcher_a_refusal_is_printed_once(job):
     done = torchrun(2, "-m", "launcher", *job, "--num_processes", 3)
     assert (done.status, done.output.count("error[ranks-disagree]")) == (1, 1)
 
 
+@full
 def test_a_fresh_interpreter_and_a_dry_run(job, tmp_path):
     output = python("-m", "launcher", *job, "--profile", "full_shard", "--dry_run").ok().output
     assert "<eos>]]" in output and "3 steps of 8 rows" in output and "FULL_SHARD" in output
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["finetune", "chat_lora", "pretrain"])
+@pytest.mark.parametrize("name", sampled(["finetune", "chat_lora", "pretrain"], "pretrain"))
 def test_the_example_recipes(model, text, tmp_path, name):
     chats = tmp_path / "chats.jsonl"
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
@@ -141,6 +146,7 @@ def test_the_example_recipes(model, text, tmp_path, name):
     assert ("weights-unused" in output) == (name == "pretrain")
 
 
+@full
 def test_a_real_fsdp1_profile(corpus, job, tmp_path):
     path = corpus / "accelerate/foundation-model-stack__fms-acceleration__accelerate_f70d74.yaml"
     for flags, strategy in [([], "FULL_SHARD"), (["--fsdp_sharding_strategy", 2], "SHARD_GRAD_OP")]:
@@ -182,9 +188,9 @@ def _ignore_the_settings():
 @pytest.mark.parametrize(
     ("before", "number"),
     [
-        (_stop_with_a_slow_save, signal.SIGTERM),
+        pytest.param(_stop_with_a_slow_save, signal.SIGTERM, marks=full),
         (Fault(Send(signal.SIGINT)), signal.SIGINT),
-        (Fault(Send(signal.SIGUSR1, to_launcher=False)), signal.SIGUSR1),
+        pytest.param(Fault(Send(signal.SIGUSR1, to_launcher=False)), signal.SIGUSR1, marks=full),
     ],
     ids=["SIGTERM-and-a-slow-save", "SIGINT", "SIGUSR1-to-one-rank"],
 )
@@ -202,7 +208,12 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path, before, numb
     [
         (_raise, "rank-failed", "rank 1 failed: ValueError: a planted fault"),
         (Send(signal.SIGKILL, to_launcher=False), "rank-killed", "rank 1 was killed by SIGKILL"),
-        (Send(signal.SIGABRT, to_launcher=False), "rank-crashed", "rank 1 was killed by SIGABRT"),
+        pytest.param(
+            Send(signal.SIGABRT, to_launcher=False),
+            "rank-crashed",
+            "rank 1 was killed by SIGABRT",
+            marks=full,
+        ),
         (_run_out_of_memory, "out-of-memory", "try --gradient_checkpointing true"),
         (_hang, "rank-hung", "rank 1 hung"),
     ],
@@ -234,6 +245,7 @@ def _write_slowly():
     FileSystemWriter.write_data = lambda *arguments: (time.sleep(9), write(*arguments))[1]
 
 
+@full
 def test_a_slow_gathered_save_is_no_hang(unbroken, tmp_path):
     flags = ["--hang_timeout", 3, "--fsdp_state_dict_type", "FULL_STATE_DICT"]
     done = launcher(*unbroken[0], *flags, "--output_dir", tmp_path, before=_write_slowly).ok()
@@ -311,6 +323,7 @@ def machines(job, *each_ones_flags, backend="static"):
     ]
 
 
+@full
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_two_machines_match_one_process(job, model, pairs, tmp_path, backend):
     for done in machines(job, [], ["--machine_rank", 1] * (backend == "static"), backend=backend):
@@ -323,11 +336,16 @@ def test_two_machines_match_one_process(job, model, pairs, tmp_path, backend):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (
+        pytest.param(
             [[], ["--machine_rank", 1, "--fsdp_offload_params", "true"]],
             "fsdp_offload_params is false on rank 0",
+            marks=full,
         ),
-        ([[], ["--machine_rank", 1, "--eval_data", "absent.txt"]], "no data at absent.txt"),
+        pytest.param(
+            [[], ["--machine_rank", 1, "--eval_data", "absent.txt"]],
+            "no data at absent.txt",
+            marks=full,
+        ),
         ([[], []], "two machines have machine_rank 0"),
         ([["--join_timeout", 1]], "machine 1 did not arrive"),
         ([["--join_timeout", 1, "--machine_rank", 1]], "machine 0 did not answer"),

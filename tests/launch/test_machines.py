@@ -18,6 +18,7 @@ from processes import ROOT, Command, launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from scripting import Forked
+from selection import sampled
 from training import assert_sharded
 
 from launcher import libraries
@@ -75,7 +76,9 @@ def ending(done):
     return done.output[done.output.index("error[") :]
 
 
-@pytest.mark.parametrize(("host", "backend"), [(ADDRESSES[0], "static"), (NAMES[0], "c10d")])
+@pytest.mark.parametrize(
+    ("host", "backend"), sampled([(ADDRESSES[0], "static"), (NAMES[0], "c10d")], (NAMES[0], "c10d"))
+)
 def test_it_trains_as_one_machine_does(cluster, unbroken, dropout_model, run, host, backend):
     copy = shutil.copytree(dropout_model, run.with_name("copy"))
     for done in cluster.run("--rdzv_backend", backend, host=host, own_files={dropout_model: copy}):
@@ -84,6 +87,7 @@ def test_it_trains_as_one_machine_does(cluster, unbroken, dropout_model, run, ho
     assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
 
 
+@pytest.mark.full
 def test_ranks_that_another_launcher_started_find_the_interface_too(cluster, unbroken, run):
     shared = {"MASTER_ADDR": NAMES[0], "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
     shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
@@ -94,6 +98,7 @@ def test_ranks_that_another_launcher_started_find_the_interface_too(cluster, unb
     assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
 
 
+@pytest.mark.full
 def test_the_doctor_sees_the_interface_and_its_mtu(cluster, run):
     cluster.words = ["doctor", "--use_fsdp", "--device", "cpu", "--json", "--output_dir", run]
     cluster.machines[1].ip("link set wire mtu 1510")
@@ -117,13 +122,16 @@ def _another_torch():
 
 @pytest.mark.parametrize(
     ("what", "words"),
-    [
+    sampled(
+        [
+            ("data", "the data's tokens"),
+            ("weights", "the weights in model.safetensors"),
+            ("tokenizer", "the tokenizer"),
+            ("config", "the config's rms_norm_eps: 0.1, not 1e-06"),
+            ("library", "the version of torch: 2.12.0"),
+        ],
         ("data", "the data's tokens"),
-        ("weights", "the weights in model.safetensors"),
-        ("tokenizer", "the tokenizer"),
-        ("config", "the config's rms_norm_eps: 0.1, not 1e-06"),
-        ("library", "the version of torch: 2.12.0"),
-    ],
+    ),
 )
 def test_another_thing_at_the_same_path_is_refused(cluster, dropout_model, pairs, run, what, words):
     model = shutil.copytree(dropout_model, run.with_name("copy"))
@@ -146,7 +154,7 @@ def test_another_thing_at_the_same_path_is_refused(cluster, dropout_model, pairs
     assert not run.exists()
 
 
-@pytest.mark.parametrize("number", [0, signal.SIGTERM])
+@pytest.mark.parametrize("number", sampled([0, signal.SIGTERM], 0))
 def test_machine_0_drops_off_the_network(cluster, run, number):
     first, second = cluster.start(*ENDLESS, "--join_timeout", 10)
     is_training(run)
@@ -158,6 +166,7 @@ def test_machine_0_drops_off_the_network(cluster, run, number):
     assert "machine 1 (node-b) has not answered" in ending(first.wait(seconds=20))
 
 
+@pytest.mark.full
 def test_a_stop_outlasts_a_short_silence(cluster, run):
     first, second = cluster.start(*ENDLESS)
     is_training(run)
@@ -169,7 +178,7 @@ def test_a_stop_outlasts_a_short_silence(cluster, run):
     assert any(run.glob("checkpoints/step-*"))
 
 
-@pytest.mark.parametrize("with_its_rank", [True, False])
+@pytest.mark.parametrize("with_its_rank", sampled([True, False], False))
 def test_machine_1_is_killed(cluster, run, with_its_rank):
     first, second = cluster.start(*ENDLESS, "--max_restarts", 1)
     is_training(run)
@@ -181,6 +190,7 @@ def test_machine_1_is_killed(cluster, run, with_its_rank):
     assert (record(run)["failure_code"], record(run)["failure_machine"]) == ("machine-lost", 1)
 
 
+@pytest.mark.full
 def test_a_script_is_compared_between_machines_and_names_a_lost_one(cluster, model, run):
     script = [
         ROOT / "tests/support/scripts/plain.py",
@@ -217,6 +227,7 @@ def _raise():
     raise ValueError("a planted fault")
 
 
+@pytest.mark.full
 def test_a_failure_on_machine_1_restarts_both(cluster, unbroken, run):
     for done in cluster.run("--max_restarts", 1, "--save_steps", 1, then=Fault(_raise)):
         assert "rank 1 failed: ValueError: a planted fault" in ending(done.ok())
@@ -224,6 +235,7 @@ def test_a_failure_on_machine_1_restarts_both(cluster, unbroken, run):
     assert metrics(run, "loss") == approx(unbroken[1], abs=1e-6)
 
 
+@pytest.mark.full
 def test_a_frozen_rank_is_named_and_so_is_the_holder_of_the_lock(cluster, unbroken, run):
     first, second = cluster.start(*ENDLESS)
     is_training(run)
@@ -241,6 +253,7 @@ def _hold_the_interpreter():
     sum(range(10**13))
 
 
+@pytest.mark.full
 def test_a_rank_that_is_stuck_in_c_is_shown_with_its_stack(cluster, run):
     _, second = cluster.start(then=Fault(_hold_the_interpreter))
     is_training(run)
