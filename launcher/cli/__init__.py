@@ -1,6 +1,5 @@
 """The `launcher` command. A command's module is imported only when it is asked for."""
 
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -56,27 +55,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = import_module(f"launcher.cli.{_MODULES[name]}")
         return getattr(module, f"{name}_command")(arguments)
     except LauncherError as refusal:
-        _tell(refusal)
+        _report(refusal)
         return refusal.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `launcher schema | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as failure:
         from launcher.runs.failure import full_disk
 
         if not (full := full_disk(failure)):
             raise
-        _tell(full)
+        _report(full)
         return full.exit_status
 
 
-def _tell(refusal: LauncherError) -> None:
-    from launcher.launch.rank import tell_once
+def _report(refusal: LauncherError) -> None:
+    from launcher.launch.rank import report_failure_once
     from launcher.runs.failure import Failure
 
-    tell_once(Failure(refusal.exit_status, refusal.diagnostics))
+    report_failure_once(Failure(refusal.exit_status, refusal.diagnostics))
 
 
 def _overview() -> str:

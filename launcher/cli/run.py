@@ -1,6 +1,7 @@
 """The commands that start ranks for a script or the doctor, and slurm, which does so in a job."""
 
 import sys
+from argparse import SUPPRESS
 from collections import Counter
 from dataclasses import asdict, replace
 from difflib import get_close_matches
@@ -8,21 +9,20 @@ from pathlib import Path
 
 from launcher import terminal
 from launcher.cli import train
-from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.cli.parser import Arguments, KeepUndeclared, Parser, local_path
 from launcher.config.layers import canonical
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import LauncherError, did_you_mean, error
+from launcher.launch import sbatch
 from launcher.launch.request import (
     adopt_slurm_task,
     find_accelerate_launch,
     gather_request,
     is_main_process,
 )
-from launcher.launch.sbatch import RESERVED, allocate, batch_script
 from launcher.process import without_garbage_collection
 from launcher.runs.files import as_json
-from launcher.terminal import outliving_the_screen
 
 _COMMANDS = ("train", "pretrain", "run", "doctor")
 _USUAL = {  # for the help; any other option of sbatch is taken too
@@ -33,35 +33,38 @@ _USUAL = {  # for the help; any other option of sbatch is taken too
     "time": "the limit of one allocation, such as 4:00:00",
     "output": "the file for the job's output",
     **dict.fromkeys(["partition", "account", "qos", "job_name"], "as for sbatch"),
+    "warning_seconds": "seconds before the time limit at which to save and requeue [600]",
+    "setup": "a file of shell lines to run first, such as `module load` and NCCL's variables",
 }
-_SHORT = {
-    "A": "account",
-    "C": "constraint",
-    "G": "gpus",
-    "J": "job_name",
-    "N": "nodes",
-    "a": "array",
-    "c": "cpus_per_task",
-    "d": "dependency",
-    "e": "error",
-    "n": "ntasks",
-    "o": "output",
-    "p": "partition",
-    "q": "qos",
-    "t": "time",
-    "w": "nodelist",
-    "x": "exclude",
+_LETTERS = {
+    "account": "A",
+    "array": "a",
+    "constraint": "C",
+    "cpus_per_task": "c",
+    "dependency": "d",
+    "error": "e",
+    "exclude": "x",
+    "gpus": "G",
+    "job_name": "J",
+    "nodelist": "w",
+    "nodes": "N",
+    "ntasks": "n",
+    "output": "o",
+    "partition": "p",
+    "qos": "q",
+    "time": "t",
 }
-_OUR_OWN = ("warning_seconds", "setup")
 
 
 def run_command(words: list[str]) -> int:
     args = parse_run(words)
     adopt_slurm_task()
     outer, typed = find_accelerate_launch(), args.settings_layer()
-    for _, _, flag in outer.training_flags if outer else []:
+    if outer:
         hint = "give it to your script; accelerate passes it to DeepSpeed alone"
-        typed.diagnostics.append(error("unsupported", f"{flag} would have no effect", hint=hint))
+        for _, _, flag in outer.training_flags:
+            message = f"{flag} would have no effect"
+            typed.diagnostics.append(error("unsupported", message, hint=hint))
     own = args.recipe_layer()
     typed.diagnostics += own.diagnostics
     request = gather_request(args.profile, [typed], outer)
@@ -71,11 +74,11 @@ def run_command(words: list[str]) -> int:
 
     from launcher.scripts.runner import Script, launch_script
 
-    with outliving_the_screen():
-        wishes = bool(own.get("resume")), own.get("save_minutes") or 0.0
-        return launch_script(
-            Script(args.rest[0], tuple(args.rest[1:]), args.module, *wishes), request
-        )
+    target, *arguments = args.rest
+    resumes, save_minutes = bool(own.get("resume")), own.get("save_minutes") or 0.0
+    script = Script(target, tuple(arguments), args.module, resumes, save_minutes)
+    with terminal.tolerating_closed_output():
+        return launch_script(script, request)
 
 
 def parse_run(words: list[str]) -> Arguments:
@@ -84,13 +87,14 @@ def parse_run(words: list[str]) -> Arguments:
     options = [RECIPE["resume"], replace(RECIPE["save_minutes"], default=None)]
     parser.add_options("for a script that uses Trainer or launcher.resumable", options)
     parser.add_settings()
-    args = parser.read(words, stop_at_operand=True)
+    parser.add_rest(starts_with=lambda word: word.endswith(".py"))
+    args = parser.read(words)
     if not args.rest and not args.unknown:
         parser.error("no script is given")
     return args
 
 
-def parse_doctor(words: list[str]) -> Arguments:
+def _parse_doctor(words: list[str]) -> Arguments:
     parser = Parser("doctor", "[SETTINGS] [--json]")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     help = "where to write, and then delete, a few MB; several machines must share it"
@@ -101,7 +105,7 @@ def parse_doctor(words: list[str]) -> Arguments:
 
 def doctor_command(words: list[str]) -> int:
     try:
-        args = parse_doctor(words)
+        args = _parse_doctor(words)
         adopt_slurm_task()
         request = gather_request(args.profile, [args.settings_layer()], find_accelerate_launch())
         resolve(request)  # torch is imported only after it, so that bad input is refused at once
@@ -110,19 +114,18 @@ def doctor_command(words: list[str]) -> int:
         report = doctor(request, args.output_dir, shows_findings=not args.json)
     except LauncherError as refusal:
         if "--json" in words and is_main_process():
-            print(
-                as_json({"checks": [], "diagnostics": [d.to_json() for d in refusal.diagnostics]})
-            )
+            diagnostics = [each.to_json() for each in refusal.diagnostics]
+            print(as_json({"checks": [], "diagnostics": diagnostics}))
         raise
     settings = report.placement.requested
     if args.json and is_main_process():
-        said = {
+        result = {
             "checks": [{"name": name, **asdict(each)} for name, each in report.findings.items()],
             "diagnostics": [each.to_json() for each in settings.diagnostics],
             "device": report.placement.device,
             "settings": settings.values(),
         }
-        print(as_json(said, indent=2))
+        print(as_json(result, indent=2))
     elif is_main_process():
         counts = Counter(each.status for each in report.findings.values())
         terminal.out.print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")))
@@ -130,77 +133,63 @@ def doctor_command(words: list[str]) -> int:
 
 
 def slurm_command(words: list[str]) -> int:
-    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
-    for name, help in _USUAL.items():
-        parser.add_argument(f"--{name}", metavar="X", help=help)
-    help = "seconds before the time limit at which to save and requeue [600]"
-    parser.add_argument("--warning_seconds", type=int, default=600, metavar="N", help=help)
-    help = "shell lines to run first, such as `module load` and NCCL's variables"
-    parser.add_argument("--setup", type=Path, metavar="FILE", help=help)
-    options, command = _split(words)
-    ours = [f"--{name}={options.pop(name) or ''}" for name in _OUR_OWN if name in options]
-    args = parser.read([*ours, *["--help"] * ("help" in options)])
-    if not command or command[0] not in _COMMANDS:
-        parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
-    if not 0 < args.warning_seconds < 65536:
-        parser.error("--warning_seconds must be from 1 to 65535")
-
-    name, *rest = command
-    rest = ["--resume", *rest] if name != "doctor" else rest
-    given = {key.replace("_", "-"): value for key, value in options.items()}
-    allocation = allocate(given, _request_of(name, rest), args.warning_seconds)
-    rest = ["--device=cuda", *rest] if allocation.gpus else rest
-    script = batch_script([name, *rest], allocation.directives, args.warning_seconds, args.setup)
+    options, (name, *rest) = _parse_slurm(words)
+    setup, seconds = options.pop("setup", None), options.pop("warning-seconds", None) or "600"
+    if not (seconds.isdecimal() and 0 < int(seconds) < 65536):
+        raise LauncherError.of("usage", "--warning_seconds must be from 1 to 65535")
+    if name != "doctor":
+        rest = ["--resume", *rest]
+    allocation = sbatch.allocate(options, _request_of(name, rest), int(seconds))
+    if allocation.gpus:
+        rest = ["--device=cuda", *rest]
+    script = sbatch.batch_script([name, *rest], allocation.directives, int(seconds), setup)
     terminal.report(allocation.remarks)
     sys.stdout.write(script)
     return 0
 
 
-def _split(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
-    """The options before the command, and the command."""
+def _parse_slurm(words: list[str]) -> tuple[dict[str, str | None], list[str]]:
+    """Returns the options before the command, spelled as sbatch spells them, and the command."""
+    parser = Parser("slurm", f"[ANY SBATCH OPTIONS] ({' | '.join(_COMMANDS)}) ...")
+    # A reservation may be named like a command, so it must be known to take a value.
+    for name in dict.fromkeys([*_USUAL, *_LETTERS, "reservation"]):
+        help = _USUAL.get(name, SUPPRESS)
+        letter = [f"-{_LETTERS[name]}"] if name in _LETTERS else []
+        parser.add_argument(f"--{name}", *letter, action=KeepUndeclared, metavar="X", help=help)
+    parser.add_rest(starts_with=lambda word: word in _COMMANDS)
+    if left_over := parser.read_leniently(words, args := Arguments()):
+        message = f"{left_over[0]} is not a flag"
+        raise LauncherError.of("unknown-flag", message, hint="use its long name")
     options: dict[str, str | None] = {}
-    pending = list(words)
-    while pending and pending[0].startswith("-") and (word := pending.pop(0)) != "--":
-        name, value = _option(word)
-        following = pending[0] if pending else "-"
-        needs_one = name in (*_USUAL, *_OUR_OWN, "reservation")
-        is_a_value = not following.startswith("-") and (needs_one or following not in _COMMANDS)
-        if value is None and is_a_value:
-            value = pending.pop(0)
+    for flag, value in args.undeclared:
+        name = _sbatch_name(flag)
         if options.get(name, value) != value:
-            message = f"--{name} is given twice: {options[name]} and {value}"
+            message = f"{flag} is given twice: {options[name]} and {value}"
             raise LauncherError.of("conflict", message, hint="give it once")
-        if value != "" or name == "nodes":  # as from a variable that is not set
-            options[name] = "" if value is None and needs_one else value
-    return options, pending
+        if value != "" or name == "nodes":  # an empty one is from a variable that is not set
+            options[name] = value
+    if not args.rest or args.rest[0] not in _COMMANDS:
+        parser.error(f"the command must be one of {', '.join(_COMMANDS)}")
+    return options, args.rest
 
 
-def _option(word: str) -> tuple[str, str | None]:
-    if word == "-h":
-        return "help", None
-    if not word.startswith("--"):
-        if word[1:2] not in _SHORT:
-            raise LauncherError.of(
-                "unknown-flag", f"{word} is not a flag", hint="use its long name"
-            )
-        return _SHORT[word[1]], word[2:] or None
-    typed, equals, value = word[2:].partition("=")
-    name, known = canonical(typed), (*_USUAL, *_OUR_OWN)
+def _sbatch_name(flag: str) -> str:
+    """Returns sbatch's spelling of it, and refuses one of the launcher's flags or a typo."""
+    name = canonical(flag[2:])
     if name in (*OPTIONS_BY_ANY_NAME, "profile", "config_file", "recipe"):
-        message = f"--{typed} is the launcher's, and not sbatch's"
+        message = f"{flag} is the launcher's, and not sbatch's"
         raise LauncherError.of("misplaced-key", message, hint="put it after the command")
-    is_real = name in known or name.replace("_", "-") in RESERVED
-    if not is_real and get_close_matches(name, known, cutoff=0.88):
-        raise LauncherError.of(
-            "unknown-flag", f"--{typed} is not a flag", hint=did_you_mean(name, known)
-        )
-    return name, value if equals else None
+    is_real = name in _USUAL or name.replace("_", "-") in sbatch.RESERVED
+    if not is_real and get_close_matches(name, _USUAL, cutoff=0.88):
+        hint = did_you_mean(name, _USUAL)
+        raise LauncherError.of("unknown-flag", f"{flag} is not a flag", hint=hint)
+    return name.replace("_", "-")
 
 
 def _request_of(command: str, words: list[str]) -> Request:
-    """Bad input is refused now, not after the wait in the queue."""
+    """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
-        inner = parse_run(words) if command == "run" else parse_doctor(words)
+        inner = parse_run(words) if command == "run" else _parse_doctor(words)
         return gather_request(inner.profile, [inner.settings_layer()])
     task: Task = "train" if command == "train" else "pretrain"
     request, recipe = train.read_job(train.parse(words, task), task)

@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser
+from launcher.config import recipe_rules
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
 from launcher.config.recipe import (
@@ -18,13 +19,7 @@ from launcher.config.recipe import (
     SourceSpec,
     Task,
 )
-from launcher.config.recipe_rules import (
-    check_complete,
-    check_no_urls,
-    check_trainable,
-    read_recipe,
-    resolve_recipe,
-)
+from launcher.config.recipe_rules import read_recipe, resolve_recipe
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.diagnostics import Diagnostic, LauncherError, Source, did_you_mean_path, has_errors
 from launcher.launch.request import (
@@ -35,35 +30,74 @@ from launcher.launch.request import (
 )
 from launcher.model.hub import refuse_a_wrong_path
 from launcher.process import without_garbage_collection
+from launcher.runs import saved
 from launcher.runs.files import check_can_be_made
-from launcher.runs.saved import (
-    earlier_record,
-    saved_for_auto,
-    saved_recipe,
-    saved_settings,
-    was_auto,
-)
-from launcher.terminal import outliving_the_screen
+
+
+def train_command(words: list[str], task: Task = "train") -> int:
+    try:
+        args = parse(words, task)
+        adopt_slurm_task()
+        request, recipe = read_job(args, task)
+        if resolve(request).num_machines == 1:  # else the others must hear of it, once they meet
+            check_paths(recipe)
+            check_can_be_made(Path(recipe.output_dir))
+        # torch is imported only now, so that bad input is refused at once.
+        with without_garbage_collection():
+            from launcher.launch.training import train
+        if args.dry_run:
+            return _dry_run(args, task, request, recipe)
+        with terminal.tolerating_closed_output():
+            return train(task, request, recipe)
+    except LauncherError as refusal:
+        if "--json" not in words:
+            raise
+        _print_json({}, refusal.diagnostics)
+        return refusal.exit_status
+
+
+def pretrain_command(words: list[str]) -> int:
+    return train_command(words, task="pretrain")
+
+
+def parse(words: list[str], task: Task) -> Arguments:
+    parser = Parser(task, "DATA... --model MODEL [SETTINGS] [TRAINING OPTIONS]")
+    parser.add_data()
+    help = "audit the data, show the steps and the settings, fill the cache, and start no rank"
+    parser.add_argument("--dry_run", action="store_true", help=help)
+    help = "rows that a dry run shows; by default 3 of each source"
+    parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)
+    parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
+    parser.add_recipe()
+    parser.add_settings()
+    args = parser.read(words)
+    if (args.json or args.dry_run_rows is not None) and not args.dry_run:
+        parser.error("--json and --dry_run_rows need --dry_run")
+    if (args.dry_run_rows or 0) < 0:
+        parser.error("--dry_run_rows cannot be negative")
+    return args
 
 
 def read_job(
     args: Arguments, task: Task, needs: Collection[str] = ("model", "data")
 ) -> tuple[Request, Recipe]:
-    """Refuses with all the errors that can be found without torch."""
+    """Returns the job, or refuses it with all the errors that can be found without torch."""
     outer = find_accelerate_launch()
     layers = [
         *([read_recipe(Path(args.recipe))] if args.recipe else []),
         Layer.of(Source.COMMAND_LINE, RECIPE_BY_ANY_NAME, outer.training_flags if outer else []),
         args.recipe_layer(),
     ]
-    recipe, profile, saved = resolve_recipe(task, layers), args.profile, None
-    if urls := list(check_no_urls(recipe)):  # before an earlier run is looked for there
+    recipe, profile, stored = resolve_recipe(task, layers), args.profile, None
+    if urls := list(
+        recipe_rules.check_no_urls(recipe)
+    ):  # before an earlier run is looked for there
         raise LauncherError(*urls)
-    if (record := earlier_record(recipe)).exists:
-        saved = saved_for_auto(record) if is_auto(profile) else saved_settings(record)
-        if profile is None and was_auto(record):
+    if (record := saved.earlier_record(recipe)).exists:
+        stored = saved.saved_for_auto(record) if is_auto(profile) else saved.saved_settings(record)
+        if profile is None and saved.was_auto(record):
             profile = AUTO
-        earlier = saved_recipe(record, holds_the_batch=is_auto(profile))
+        earlier = saved.saved_recipe(record, holds_the_batch=is_auto(profile))
         recipe = resolve_recipe(task, [earlier, *layers])
     elif recipe.resume and recipe.model is None:
         message = (
@@ -72,20 +106,20 @@ def read_job(
         raise LauncherError.of("no-run", message, hint="check --output_dir")
     if args.unknown:  # an unknown flag may have taken the operand for its value
         needs = set(needs) - {"data"}
-    found = [*recipe.diagnostics, *check_complete(recipe, needs)]
+    found = [*recipe.diagnostics, *recipe_rules.check_complete(recipe, needs)]
     try:
-        request = gather_request(profile, [args.settings_layer()], outer, saved, may_be_auto=True)
+        request = gather_request(profile, [args.settings_layer()], outer, stored, may_be_auto=True)
     except LauncherError as refusal:
         raise LauncherError(*refusal.diagnostics, *found) from None
     settings = resolve_leniently(request)
-    diagnostics = [*settings.diagnostics, *found, *check_trainable(settings, recipe)]
+    diagnostics = [*settings.diagnostics, *found, *recipe_rules.check_trainable(settings, recipe)]
     if has_errors(diagnostics):
         raise LauncherError(*diagnostics)
     return request, recipe
 
 
 def check_paths(recipe: Recipe) -> None:
-    """Only those that lead nowhere, which takes no torch to see."""
+    """Refuses an input path that leads nowhere, which takes no torch to see."""
     sources = [*recipe.sources(), *recipe.eval_sources()]
     of_the_hub = {each.path for each in sources if each.config or each.revision}
     for key, name in recipe.inputs():
@@ -102,28 +136,6 @@ def check_paths(recipe: Recipe) -> None:
             message = f"{key}: there is no file at {name}"
             hint = did_you_mean_path(name)
             raise LauncherError.of("no-path", message, recipe.origin(key), hint=hint)
-
-
-def train_command(words: list[str], task: Task = "train") -> int:
-    try:
-        args = parse(words, task)
-        adopt_slurm_task()
-        request, recipe = read_job(args, task)
-        if resolve(request).num_machines == 1:  # else the others must hear of it, once they meet
-            check_paths(recipe)
-            check_can_be_made(Path(recipe.output_dir))
-        # torch is imported only now, so that bad input is refused at once.
-        with without_garbage_collection():
-            from launcher.launch.training import train
-        if args.dry_run:
-            return _dry_run(args, task, request, recipe)
-        with outliving_the_screen():
-            return train(task, request, recipe)
-    except LauncherError as refusal:
-        if "--json" not in words:
-            raise
-        _print_json({}, refusal.diagnostics)
-        return refusal.exit_status
 
 
 def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> int:
@@ -145,25 +157,3 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
 def _print_json(audit: dict[str, Any], diagnostics: Iterable[Diagnostic]) -> None:
     if is_main_process():
         print(json.dumps({"diagnostics": [found.to_json() for found in diagnostics], **audit}))
-
-
-def parse(words: list[str], task: Task) -> Arguments:
-    parser = Parser(task, "DATA... --model MODEL [SETTINGS] [TRAINING OPTIONS]")
-    parser.add_data()
-    help = "audit the data, show the steps and the settings, fill the cache, and start no rank"
-    parser.add_argument("--dry_run", action="store_true", help=help)
-    help = "rows that a dry run shows; by default 3 of each source"
-    parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)
-    parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
-    parser.add_recipe()
-    parser.add_settings()
-    args = parser.read(words)
-    if (args.json or args.dry_run_rows is not None) and not args.dry_run:
-        parser.error("--json and --dry_run_rows need --dry_run")
-    if (args.dry_run_rows or 0) < 0:
-        parser.error("--dry_run_rows cannot be negative")
-    return args
-
-
-def pretrain_command(words: list[str]) -> int:
-    return train_command(words, task="pretrain")
