@@ -19,6 +19,7 @@ from launcher.config.profile import FOREIGN_KEYS
 from launcher.config.settings import KEYS_BY_ANY_NAME, SECTION_PREFIXES
 from launcher.parallel.plugin import TORCH_STRATEGIES
 
+PYTHONS_OWN = {"_current_frames", "_exit", "_replace"}  # documented, despite the underscore
 KNOWN = {*KEYS_BY_ANY_NAME, *FOREIGN_KEYS, *SECTION_PREFIXES}
 
 
@@ -104,7 +105,7 @@ def _private_names(tree):
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
             used |= {*node.module.split("."), *(alias.name for alias in node.names)}
-    return {name for name in used - own - {"_exit", "_replace"} if re.match("_[^_]", name)}
+    return {name for name in used - own - PYTHONS_OWN if re.match("_[^_]", name)}
 
 
 def test_the_architecture_page_maps_every_package_and_every_private_name():
@@ -112,10 +113,10 @@ def test_the_architecture_page_maps_every_package_and_every_private_name():
     assert [
         p.name for p in package.glob("[a-z]*") if p.suffix != ".typed" and f"`{p.name}" not in page
     ] == []
-    table = page.partition("## What we touch upstream")[2].partition("\n## ")[0]
+    table = page.partition("## What we touch upstream")[2].partition("\nA test fails")[0]
     listed = set(re.findall(r"`((?!tests)\w+/[\w/]+\.py)`", table))
     modules = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
     touching = {
         name for name, path in modules.items() if _private_names(ast.parse(path.read_text()))
     }
-    assert touching <= listed <= modules.keys()
+    assert touching <= listed <= modules.keys() and len(listed) <= 20
