@@ -35,13 +35,19 @@ class RunFolder:
     path: Path
 
     def __post_init__(self) -> None:
-        self.record_path = self.path / "run.json"
-        self.metrics_path = self.path / "metrics.jsonl"
         self.samples_path = self.path / "samples.jsonl"
         self.model = self.path / "model"
         self.trackers = self.path / _TRACKERS
         self.checkpoints = self.path / "checkpoints"
         self.storage = CheckpointStorage(self.checkpoints, Checkpoint)
+
+    @property
+    def record_path(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / "metrics.jsonl"
 
     @property
     def has_samples(self) -> bool:
