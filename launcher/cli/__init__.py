@@ -32,10 +32,9 @@ COMMANDS = {
 _MODULES = {
     **dict.fromkeys(["check", "explain", "migrate", "convert", "schema"], "profiles"),
     **dict.fromkeys(["train", "pretrain"], "train"),
-    **dict.fromkeys(["run", "doctor", "slurm"], "run"),
+    **dict.fromkeys(["run", "doctor", "slurm", "serve"], "run"),
     **dict.fromkeys(["list", "plot", "export", "generate"], "results"),
     **dict.fromkeys(["plan", "compare"], "plan"),
-    "serve": "serve",
 }
 
 

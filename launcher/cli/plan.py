@@ -11,6 +11,7 @@ from rich.progress import track
 
 from launcher import terminal
 from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.cli.results import draw
 from launcher.cli.train import check_paths, read_job
 from launcher.config import topology
 from launcher.config.options import as_flags
@@ -26,7 +27,6 @@ from launcher.libraries import import_extra
 from launcher.process import without_garbage_collection
 from launcher.runs.files import write_new
 from launcher.runs.folder import RunFolder
-from launcher.runs.metrics import draw
 from launcher.terminal import counted, size
 
 _BUDGETS = ("gpu_memory", "host_memory")

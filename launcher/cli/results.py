@@ -1,9 +1,12 @@
 """The commands that use what a run has left: list, plot, export and generate."""
 
 import json
+import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,19 @@ from launcher.cli.parser import Parser, local_path
 from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError, has_errors, spelled, warning
+from launcher.libraries import import_extra
 from launcher.model.hub import refuse_a_wrong_path
 from launcher.runs.checkpoints import no_checkpoint_at
 from launcher.runs.files import finish_replacing
 from launcher.runs.listing import Run, differences, find_runs
-from launcher.runs.metrics import draw
 
 _LONGEST_VALUE = 40
 _FOR_GENERATE = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
+_PANELS = {
+    "loss": ("loss", 1),
+    "tokens_per_second": ("tokens/s", 1),
+    "peak_memory_bytes": ("peak memory of a rank (GiB)", 2**30),
+}
 
 
 def list_command(words: list[str]) -> int:
@@ -122,6 +130,40 @@ def _given_name(run: Run) -> str | None:
     with suppress(LauncherError):  # metrics are all that a plot needs
         return run.given_name
     return None
+
+
+def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
+    """Plots the loss, speed and memory of the runs, by name, into an image file."""
+    figure = import_extra("matplotlib.figure", extra="plot").Figure((13, 4), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS))
+    for axes, (key, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
+        styles = cycle(["-", "--", ":", "-."])  # lines often coincide
+        for rows, dashes in zip(runs.values(), styles, strict=False):
+            points = _points(rows, key)
+            values = [value / unit for value in points.values()]
+            axes.plot(list(points), values, dashes, marker="." if len(points) < 30 else "")
+        axes.set(title=title, xlabel="step")
+        if key != "loss":
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+    lines = list(panels[0].lines)
+    for line, rows in zip(lines, runs.values(), strict=True):
+        points = _points(rows, "eval_loss")
+        panels[0].scatter(list(points), list(points.values()), color=line.get_color(), marker="x")
+    panels[0].autoscale()
+    for label in panels[0].legend(lines, list(runs)).get_texts():
+        label.set_parse_math(False)
+    try:
+        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as failure:
+        raise LauncherError.of("unwritable", f"cannot write {path}: {failure}") from None
+
+
+def _points(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """Returns a metric by step. A value that is no number, as after a NaN, leaves a gap."""
+    values = {row["step"]: row[key] for row in rows if key in row}
+    return {step: v if isinstance(v, int | float) else math.nan for step, v in values.items()}
 
 
 def export_command(words: list[str]) -> int:

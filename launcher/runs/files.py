@@ -1,14 +1,22 @@
-"""Writes that a reader sees whole or not at all, and reads that respect format versions."""
+"""Writes that a reader sees whole or not at all, and reads that respect format versions.
+
+A metrics.jsonl may have any length, so parts of it can be read. Its steps rise line by line.
+"""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from launcher.diagnostics import LauncherError
+
+Row = dict[str, Any]
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -159,3 +167,60 @@ def check_can_be_made(folder: Path) -> None:
 def cannot_write_to(folder: Path, failure: OSError) -> LauncherError:
     message = f"cannot write to {folder}: {failure.strerror}"
     return LauncherError.of("bad-folder", message, hint="choose another --output_dir")
+
+
+def row_of(line: bytes) -> Row | None:
+    """Returns a line's row, or None if a crash has left the line cut short or blank."""
+    with suppress(ValueError, RecursionError):
+        row = json.loads(line, parse_constant=lambda _: None)
+        return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+    return None
+
+
+def rows_in(lines: Iterable[bytes]) -> Iterator[Row]:
+    return filter(None, map(row_of, lines))
+
+
+def _open(path: Path) -> IO[bytes]:
+    """Opens a file to read. One that is not there yet is empty."""
+    return path.open("rb") if path.is_file() else BytesIO()
+
+
+def read_lines(path: Path) -> list[Row]:
+    """Returns the rows of all complete lines, which each have a step."""
+    with _open(path) as file:
+        return list(rows_in(file))
+
+
+def last_lines(path: Path, size: int) -> list[bytes]:
+    """Returns the lines that start within the file's last `size` bytes."""
+    with _open(path) as file:
+        if file.seek(max(file.seek(0, 2) - size, 0)):
+            file.readline()
+        return file.readlines()
+
+
+def page(path: Path, offset: int, rows: int) -> tuple[list[Row], int]:
+    """Returns so many `rows` after the first `offset` steps, and the next offset. It bisects."""
+    with _open(path) as file:
+
+        def rows_from(byte: int) -> Iterator[Row]:
+            if file.seek(max(byte - 1, 0)) or byte:
+                file.readline()
+            return rows_in(file)
+
+        def step_at(byte: int) -> float:
+            return next(rows_from(byte), {"step": float("inf")})["step"]
+
+        first, size = step_at(0), file.seek(0, 2)
+        start = bisect_left(range(size), first + offset, key=step_at)
+        found = list(islice(rows_from(start), rows))
+    return found, int(found[-1]["step"] - first + 1) if found else offset
+
+
+def evaluations(path: Path) -> dict[int, float]:
+    """Returns the evaluation loss of each step that has one."""
+    with _open(path) as file:
+        rows = rows_in(line for line in file if b'"eval_loss"' in line)
+        losses = {row["step"]: row.get("eval_loss") for row in rows}
+    return {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}

@@ -17,7 +17,6 @@ from launcher import terminal
 from launcher.diagnostics import LauncherError
 from launcher.runs import files
 from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
-from launcher.runs.metrics import last_lines, read_lines, rows_in
 from launcher.runs.record import FORMAT_VERSION, RunRecord, upgrade
 
 _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
@@ -76,14 +75,14 @@ class RunFolder:
         files.write_json(self.record_path, record)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.metrics_path)
+        return files.read_lines(self.metrics_path)
 
     def latest_metrics(self) -> dict[str, Any]:
         """Returns the last complete line of metrics.jsonl, without reading the others."""
-        return next(rows_in(reversed(self.latest_lines())), {})
+        return next(files.rows_in(reversed(self.latest_lines())), {})
 
     def latest_lines(self) -> list[bytes]:
-        return last_lines(self.metrics_path, _LONGEST_TWO_LINES)
+        return files.last_lines(self.metrics_path, _LONGEST_TWO_LINES)
 
     def keep_history(self, step: int, of: "RunFolder") -> None:
         """Replaces this folder's metrics and samples by those of the run `of` up to `step`."""
@@ -91,7 +90,9 @@ class RunFolder:
         if self.has_samples:
             histories[self.samples_path] = of.samples_path
         for ours, theirs in histories.items():
-            _write_lines(ours, (row for row in read_lines(theirs) if step and row["step"] <= step))
+            _write_lines(
+                ours, (row for row in files.read_lines(theirs) if step and row["step"] <= step)
+            )
 
     def replace_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:
         """Puts these metrics into that step's line, in the place of any earlier evaluation."""
@@ -103,7 +104,7 @@ class RunFolder:
         _write_lines(self.metrics_path, rows)
 
     def drop_samples(self, step: int) -> None:
-        kept = (row for row in read_lines(self.samples_path) if row["step"] != step)
+        kept = (row for row in files.read_lines(self.samples_path) if row["step"] != step)
         _write_lines(self.samples_path, kept)
 
     def set_aside_after(self, step: int) -> Path:

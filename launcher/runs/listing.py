@@ -10,8 +10,8 @@ from typing import Any
 from launcher.config.recipe import RECIPE
 from launcher.config.settings import SETTINGS
 from launcher.diagnostics import LauncherError, Source, spelled
+from launcher.runs.files import evaluations
 from launcher.runs.folder import RunFolder
-from launcher.runs.metrics import evaluations
 from launcher.runs.record import RunRecord
 
 _FOLDERS_DEEP = 4

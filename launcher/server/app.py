@@ -22,11 +22,10 @@ from launcher.config.profile import shipped_profiles
 from launcher.config.recipe import Task
 from launcher.diagnostics import Diagnostic, LauncherError, error
 from launcher.libraries import __version__
-from launcher.runs.metrics import page
+from launcher.runs.files import page
 from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, WrongState
-from launcher.server.worker import Worker
+from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, Worker, WrongState
 
 MAX_BODY_BYTES = 64 * 1024
 TOO_LARGE = error("too-large", f"a request may hold {MAX_BODY_BYTES // 1024} KiB")

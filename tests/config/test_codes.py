@@ -5,14 +5,13 @@ import re
 
 from processes import ROOT
 
-from launcher.config.codes import CODES
-from launcher.config.reference import codes_page
+from launcher.config.reference import CODES, codes_page
 
 MAKER = re.compile(r"error|warning|note|severity|.*\.(of|refuse|warn|note)")
 
 
 def test_the_list_has_the_codes_of_the_source_and_no_other():
-    files = (each for each in (ROOT / "launcher").rglob("*.py") if each.name != "codes.py")
+    files = (each for each in (ROOT / "launcher").rglob("*.py") if each.name != "reference.py")
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     calls = [
         node

@@ -9,7 +9,7 @@ import pytest
 
 import launcher
 from launcher.distributed.watchdog import Stall, blame
-from launcher.launch import hang_monitor, rank
+from launcher.launch import agent, rank
 from launcher.launch.rank import Work
 from launcher.runs.folder import RunFolder
 
@@ -49,7 +49,7 @@ def hang(folder):
 def start_in(folder):
     """A start of the ranks, and how it judges an exit status of rank 0."""
     work = Work(lambda: 0, launcher.resolve(num_processes=1), "cpu", folder)
-    watching = hang_monitor.HangMonitor(work, "1", {0: os.getpid()})
+    watching = agent.HangMonitor(work, "1", {0: os.getpid()})
 
     def judge(status):
         return watching.explain(rank.from_exit(status, 0, work, is_starved=False), [])
@@ -80,7 +80,7 @@ def test_a_hang_is_seen_in_a_log_that_was_started_afresh(tmp_path):
 
 def test_a_scripts_earlier_hang_is_known_once_it_names_its_folder(tmp_path, monkeypatch):
     clock, folders = [0.0], [RunFolder(tmp_path / "unknown")]
-    monkeypatch.setattr(hang_monitor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     hang(own := RunFolder(tmp_path / "run"))
     watching, judge = start_in(lambda: folders[-1])
     folders.append(own)

@@ -19,7 +19,7 @@ from training import assert_sharded, attempt, train
 
 import launcher as api
 from launcher.cli import main
-from launcher.runs.metrics import page
+from launcher.runs.files import page
 
 
 def listed(folder, capsys):

@@ -17,7 +17,7 @@ from training import attempt, cut_back, load, mean_loss, train
 from transformers import AutoTokenizer
 
 from launcher.cli import main
-from launcher.runs.metrics import read_lines
+from launcher.runs.files import read_lines
 
 NEW = "<a>,<b>,<c>,<d>"  # the tiny model has room for two
 
