@@ -37,9 +37,8 @@ def in_a_process_of_its_own(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a function that would leave a mark on this process, as fake ranks or CUDA do."""
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(
-        target=_call_and_send, args=(os.getpid(), sender, function, arguments)
-    )
+    call = (os.getpid(), sender, function, arguments)
+    process = context.Process(target=_call_and_send, args=call)
     process.start()
     sender.close()
     try:

@@ -42,9 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if name in ("-h", "--help", "--version"):
-            terminal.out.print(
-                f"fsdp-launcher {__version__}" if name == "--version" else _overview()
-            )
+            text = f"fsdp-launcher {__version__}" if name == "--version" else _overview()
+            terminal.out.print(text)
             return 0
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or "`launcher --help` lists the commands"

@@ -83,9 +83,8 @@ class Parser(ArgumentParser):
 
     def __init__(self, command: str, usage: str) -> None:
         description = COMMANDS[command][0].upper() + COMMANDS[command][1:] + "."
-        super().__init__(
-            f"launcher {command}", f"launcher {command} {usage}", description, allow_abbrev=False
-        )
+        prog = f"launcher {command}"
+        super().__init__(prog, f"{prog} {usage}", description, allow_abbrev=False)
         self._declared: dict[str, Action] = {}  # by the option's name
         self._switches: set[str] = set()
         self._lists: set[str] = set()
@@ -278,11 +277,9 @@ def _check_are_one_pattern(words: Sequence[str], data: Sequence[str]) -> None:
     is_like_training_data = any(split_named_in(path.name) == "train" for path in paths[1:])
     if others and not is_like_training_data and (is_their_own or _share_a_name(paths, others)):
         return
-    raise LauncherError.of(
-        "usage",
-        f"{words[1]} follows --eval_data {words[0]}, and may be to train on or to evaluate on",
-        hint="put DATA before the flags, and repeat --eval_data for each set or quote the pattern",
-    )
+    message = f"{words[1]} follows --eval_data {words[0]}, and may be to train on or to evaluate on"
+    hint = "put DATA before the flags, and repeat --eval_data for each set or quote the pattern"
+    raise LauncherError.of("usage", message, hint=hint)
 
 
 def _share_a_name(paths: list[Path], others: list[Path]) -> bool:

@@ -163,18 +163,11 @@ def _print_plan(plan: dict[str, Any], usable_share: float) -> None:
     unit, scale = ("GiB", 2**30) if is_large else ("MiB", 2**20)
     rank = "GPU" if plan["device"] == "cuda" else "CPU rank"
     say(f"{plan['parameters']:,} parameters. {unit} on each {rank}; parts peak at different times:")
-    terminal.print_table(
-        ("profile", *_PARTS, "peak", "sent", "fits"),
-        [
-            (name, *_of_a_rank(row, scale), "yes" if row["fits"] else "no")
-            for name, row in rows.items()
-        ],
-    )
+    cells = [(name, *_of_a_rank(row, scale)) for name, row in rows.items()]
+    terminal.print_table(("profile", *_PARTS, "peak", "sent", "fits"), cells)
     say("\nThe whole job:")
-    terminal.print_table(
-        ("profile", "host memory", "disk", "largest batch", "steps", "tokens", "time"),
-        [(name, *_of_the_job(row)) for name, row in rows.items()],
-    )
+    headers = ("profile", "host memory", "disk", "largest batch", "steps", "tokens", "time")
+    terminal.print_table(headers, [(name, *_of_the_job(row)) for name, row in rows.items()])
     say("")
     for name, cause in plan["refused"].items():
         say(f"{name} is left out: {cause}")
@@ -191,7 +184,8 @@ def _print_plan(plan: dict[str, Any], usable_share: float) -> None:
 
 def _of_a_rank(row: dict[str, Any], scale: int) -> list[str]:
     counts = (*row["memory_bytes"].values(), row["peak_bytes"], row["sent_bytes"])
-    return [f"{count / scale:.{2 if 0 < count < scale else 1}f}" for count in counts]
+    sizes = [f"{count / scale:.{2 if 0 < count < scale else 1}f}" for count in counts]
+    return [*sizes, "yes" if row["fits"] else "no"]
 
 
 def _of_the_job(row: dict[str, Any]) -> list[str]:
@@ -265,9 +259,7 @@ def compare_command(words: list[str]) -> int:
             name += f"-{index + 1}"
         trials[name] = _run_under(args, profile, RunFolder(folder / name))
     done = {name: trial for name, trial in trials.items() if not trial.failure}
-    rows = [
-        (name, *_cells(trial, next(iter(done.values()), trial))) for name, trial in trials.items()
-    ]
+    rows = [(name, *_cells(trial, done)) for name, trial in trials.items()]
     terminal.print_table(("profile", "tokens/s", "peak memory", "loss differs by", "result"), rows)
     if done:
         draw({name: trial.metrics for name, trial in done.items()}, folder / "compare.png")
@@ -287,9 +279,9 @@ def _run_under(args: Arguments, profile: str, folder: RunFolder) -> Trial:
     return trial
 
 
-def _cells(trial: Trial, first: Trial) -> tuple[str, ...]:
+def _cells(trial: Trial, done: dict[str, Trial]) -> tuple[str, ...]:
     if failure := trial.failure:
         cause = f"failed: {str(failure).splitlines()[0]}"
         return "", "", "", _RESULTS.get(failure.code, cause)
     speed, memory = f"{trial.tokens_per_second:,.0f}", size(trial.peak_memory_bytes)
-    return speed, memory, f"{trial.loss_difference(first):.1e}", "ok"
+    return speed, memory, f"{trial.loss_difference(next(iter(done.values()))):.1e}", "ok"

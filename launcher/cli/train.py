@@ -11,15 +11,8 @@ from launcher.cli.parser import Arguments, Parser
 from launcher.config import recipe_rules
 from launcher.config.layers import Layer
 from launcher.config.profile import AUTO, is_auto
-from launcher.config.recipe import (
-    RECIPE,
-    RECIPE_BY_ANY_NAME,
-    SOURCE_LISTS,
-    Recipe,
-    SourceSpec,
-    Task,
-)
-from launcher.config.recipe_rules import read_recipe, resolve_recipe
+from launcher.config.recipe import RECIPE_BY_ANY_NAME, SOURCE_LISTS, Recipe, SourceSpec, Task
+from launcher.config.recipe_rules import check_no_urls, read_recipe, resolve_recipe
 from launcher.config.resolve import Request, resolve, resolve_leniently
 from launcher.diagnostics import Diagnostic, LauncherError, Source, did_you_mean_path, has_errors
 from launcher.launch.request import (
@@ -89,9 +82,7 @@ def read_job(
         args.recipe_layer(),
     ]
     recipe, profile, stored = resolve_recipe(task, layers), args.profile, None
-    if urls := list(
-        recipe_rules.check_no_urls(recipe)
-    ):  # before an earlier run is looked for there
+    if urls := list(check_no_urls(recipe)):  # before an earlier run is looked for there
         raise LauncherError(*urls)
     if (record := saved.earlier_record(recipe)).exists:
         stored = saved.saved_for_auto(record) if is_auto(profile) else saved.saved_settings(record)
@@ -100,9 +91,8 @@ def read_job(
         earlier = saved.saved_recipe(record, holds_the_batch=is_auto(profile))
         recipe = resolve_recipe(task, [earlier, *layers])
     elif recipe.resume and recipe.model is None:
-        message = (
-            f"there is no run to resume in {recipe.output_dir}, and no model to start one from"
-        )
+        folder = recipe.output_dir
+        message = f"there is no run to resume in {folder}, and no model to start one from"
         raise LauncherError.of("no-run", message, hint="check --output_dir")
     if args.unknown:  # an unknown flag may have taken the operand for its value
         needs = set(needs) - {"data"}
@@ -130,7 +120,7 @@ def check_paths(recipe: Recipe) -> None:
 
             if not is_on_the_hub(name):
                 list_files(SourceSpec(path=name), outputs=())
-        elif RECIPE[key].means == "input or Hub name":
+        elif recipe.declarations[key].means == "input or Hub name":
             refuse_a_wrong_path(name, key)
         else:
             message = f"{key}: there is no file at {name}"

@@ -9,16 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config import profile
 from launcher.config import settings as keys
 from launcher.config.document import YamlDocument, load_as_accelerate_does, read_document
 from launcher.config.layers import Layer
-from launcher.config.profile import (
-    FOR_YOUR_SCRIPT,
-    FOREIGN_KEYS,
-    find_profile,
-    full_name,
-    profile_layer,
-)
 from launcher.config.resolve import Request, resolve_leniently
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME, SETTINGS, Mesh, Settings, Strategy
 from launcher.config.spellings import is_trainer_config, read_fsdp_config
@@ -36,7 +30,7 @@ from launcher.diagnostics import (
 
 _ONLY_HERE = "plain accelerate has no spelling for it; `launcher train` and `launcher run` apply it"
 _TOP_LEVEL = {name for name, key in KEYS.items() if key.section == keys.TOP}
-_TOP_LEVEL |= {*keys.SECTION_PREFIXES, *FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
+_TOP_LEVEL |= {*keys.SECTION_PREFIXES, *profile.FOREIGN_KEYS, "dynamo_backend"} - {"ipex_config"}
 _TAKES_NULL = {keys.WRAP_POLICY, keys.WRAP_CLASSES, keys.WRAP_THRESHOLD, keys.STRATEGY}
 _TAKES_NULL |= {"fsdp_backward_prefetch", "fsdp_state_dict_type", "fsdp_ignored_modules"}
 # The keys that accelerate reads on both versions, under exactly these names.
@@ -61,7 +55,7 @@ class Difference:
 def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
     """Returns the file's settings, or None if it is refused, and all its diagnostics."""
     try:
-        document = read_document(find_profile(name), Source.PROFILE)
+        document = read_document(profile.find_profile(name), Source.PROFILE)
     except LauncherError as refusal:
         return None, list(refusal.diagnostics)
     return check_document(document)
@@ -69,7 +63,7 @@ def check_file(name: str | Path) -> tuple[Settings | None, list[Diagnostic]]:
 
 def check_document(document: YamlDocument) -> tuple[Settings | None, list[Diagnostic]]:
     for_trainer = is_trainer_config(document)
-    layer = _trainer_layer(document) if for_trainer else profile_layer(document)
+    layer = _trainer_layer(document) if for_trainer else profile.profile_layer(document)
     settings = resolve_leniently(Request(base=[layer]))
     diagnostics = list(settings.diagnostics)
     if has_errors(diagnostics):
@@ -82,7 +76,9 @@ def check_document(document: YamlDocument) -> tuple[Settings | None, list[Diagno
 
 def _trainer_layer(document: YamlDocument) -> Layer:
     what = "an fsdp_config for transformers' Trainer, and is checked as one"
-    recognised = note("trainer-config", f"{document.top.name} is {what}", hint=FOR_YOUR_SCRIPT)
+    recognised = note(
+        "trainer-config", f"{document.top.name} is {what}", hint=profile.FOR_YOUR_SCRIPT
+    )
     layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
     read_fsdp_config(layer, document.items, document.top)
     return layer
@@ -124,7 +120,9 @@ def _place(document: YamlDocument, settings: Settings, key: str) -> Origin:
         return settings.origin(key)
     section = document.items.get(keys.FSDP)
     inner = section.value if section and isinstance(section.value, dict) else {}
-    items = {full_name(keys.FSDP, name): item for name, item in inner.items()} | document.items
+    items = {
+        profile.full_name(keys.FSDP, name): item for name, item in inner.items()
+    } | document.items
     return items[key].origin if key in items else document.top
 
 

@@ -156,13 +156,11 @@ class _Reader:
             item = Item(value, origin, key, value_node)
             first = items.get(key.value)
             if first and first.value is not None:  # a null is not a value, so it has no duplicate
-                message = (
-                    f"duplicate key {key.value}, on lines {first.origin.line} and {origin.line}"
-                )
+                lines = f"{first.origin.line} and {origin.line}"
+                message = f"duplicate key {key.value}, on lines {lines}"
                 hint = "remove one; accelerate would keep the last without a word"
-                self.diagnostics.append(
-                    error("duplicate-key", message, origin, first.origin, hint=hint)
-                )
+                found = error("duplicate-key", message, origin, first.origin, hint=hint)
+                self.diagnostics.append(found)
             items[key.value] = item
         return merged | items
 

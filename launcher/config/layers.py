@@ -68,14 +68,9 @@ class Layer:
         self.entries.setdefault(key, Entry(value, origin))
 
     def conflict(self, subject: str, first: Entry, second: Entry) -> None:
-        self.refuse(
-            "conflict",
-            f"{subject} is given twice and the two disagree: {spelled(first.value)} "
-            f"({first.origin.where}) and {spelled(second.value)} ({second.origin.where})",
-            second.origin,
-            first.origin,
-            hint="remove one of the two",
-        )
+        one, other = (f"{spelled(each.value)} ({each.origin.where})" for each in (first, second))
+        message = f"{subject} is given twice and the two disagree: {one} and {other}"
+        self.refuse("conflict", message, second.origin, first.origin, hint="remove one of the two")
 
     def refuse(self, code: str, message: str, *places: Origin, hint: str | None = None) -> None:
         self.diagnostics.append(error(code, message, *places, hint=hint))

@@ -16,15 +16,7 @@ from launcher.config.layers import canonical
 from launcher.config.profile import FOREIGN_KEYS, full_name, profile_layer
 from launcher.config.resolve import Request, resolve
 from launcher.config.settings import KEYS_BY_ANY_NAME, SETTINGS, Settings, Strategy
-from launcher.diagnostics import (
-    Diagnostic,
-    LauncherError,
-    Source,
-    has_errors,
-    note,
-    spelled,
-    warning,
-)
+from launcher.diagnostics import Diagnostic, LauncherError, Source, note, spelled, warning
 
 _values_of = lru_cache(maxsize=1)(yaml.safe_load)
 
@@ -32,6 +24,8 @@ _FSDP1_ONLY = {
     "fsdp_use_orig_params": "FSDP2 always keeps the original parameters",
     "fsdp_limit_all_gathers": "FSDP2 always bounds the gathered units",
 }
+_MESH_SIZES = (keys.REPLICATE_SIZE, keys.SHARD_SIZE)
+_NEED_FSDP = (keys.OFFLOAD, keys.RECOMPUTES, "fsdp_reduce_dtype")
 _SHORTHANDS = ("fsdp", "fsdp_mixed_precision", "fp16")
 
 
@@ -45,9 +39,7 @@ def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
     count_is_open = layer.get("num_processes") in (None, "auto")
     values = {key: getattr(settings, key) for key in layer.entries if key in SETTINGS}
     if count_is_open:  # the resolved sizes are those of a made-up count
-        values |= {
-            key: layer.get(key) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE) if key in values
-        }
+        values |= {key: layer.get(key) for key in _MESH_SIZES if key in values}
     values["num_processes"] = layer.get("num_processes") or "auto"
     if "gpu_ids" in values:
         values["gpu_ids"] = spelled(settings.gpu_ids) or "all"
@@ -66,8 +58,7 @@ def migrate(document: YamlDocument) -> tuple[str, list[Diagnostic]]:
 
     text = editor.result()
     _, remaining = check_document(parse_document(text, document.top.name, Source.PROFILE))
-    if has_errors(remaining):
-        causes = "; ".join(found.message for found in remaining if found.severity == "error")
+    if causes := "; ".join(found.message for found in remaining if found.severity == "error"):
         message = f"the migrated file would be refused: {causes}"
         raise LauncherError.of("cannot-migrate", message, document.top, hint="mend that first")
     differs = [
@@ -228,12 +219,9 @@ def _strategy(settings: Settings, *, count_is_open: bool) -> dict[str, Any]:
     strategy, mesh = settings.fsdp_sharding_strategy, settings.mesh
     if strategy is Strategy.NO_SHARD:
         values: dict[str, Any] = {keys.STRATEGY: strategy, keys.RESHARD: None}
-        if not _needs_fsdp(settings):  # DDP is plain accelerate's NO_SHARD without FSDP1
-            values |= {
-                "distributed_type": "MULTI_GPU",
-                keys.REPLICATE_SIZE: None,
-                keys.SHARD_SIZE: None,
-            }
+        # DDP is plain accelerate's NO_SHARD without FSDP1.
+        if not any(getattr(settings, key) for key in _NEED_FSDP):
+            values |= {"distributed_type": "MULTI_GPU", **dict.fromkeys(_MESH_SIZES)}
         return values
     values = {
         keys.STRATEGY: strategy if strategy.is_hybrid else None,
@@ -244,14 +232,6 @@ def _strategy(settings: Settings, *, count_is_open: bool) -> dict[str, Any]:
         values |= {keys.STRATEGY: None, keys.GROUP_SIZE: None, keys.REPLICATE_SIZE: mesh.replicas}
         values[keys.SHARD_SIZE] = settings.parallelism_config_dp_shard_size
     return values
-
-
-def _needs_fsdp(settings: Settings) -> bool:
-    return bool(
-        settings.fsdp_offload_params
-        or settings.fsdp_activation_checkpointing
-        or settings.fsdp_reduce_dtype
-    )
 
 
 def _report_changes(settings: Settings, values: dict[str, Any], text: str) -> Iterator[Diagnostic]:

@@ -176,10 +176,8 @@ class Options:
         return self.history[key][-1].origin
 
     def where(self, key: str) -> str:
-        entry = self.history[key][-1]
-        return (
-            f"{entry.written_as}, {entry.origin.where}" if entry.written_as else entry.origin.where
-        )
+        word, where = self.history[key][-1].written_as, self.origin(key).where
+        return f"{word}, {where}" if word else where
 
     def given(self, key: str) -> bool:
         return self.origin(key).source is not Source.DEFAULT
@@ -209,13 +207,8 @@ class Options:
 @cache
 def declared(options: Any) -> dict[str, Option]:
     """Returns the options of a dataclass, by name."""
-    return {
-        declaration.name: Option(
-            declaration.name, declaration.type, declaration.default, **declaration.metadata
-        )
-        for declaration in fields(options)
-        if declaration.metadata
-    }
+    own = (each for each in fields(options) if each.metadata)
+    return {each.name: Option(each.name, each.type, each.default, **each.metadata) for each in own}
 
 
 def by_any_name(options: Mapping[str, Option]) -> dict[str, Option]:

@@ -114,8 +114,8 @@ def profile_layer(document: YamlDocument) -> Layer:
                 _read_key(layer, section, inner_name, inner_item)
         elif item.value:
             layer.refuse("bad-value", f"{name} takes indented `key: value` lines", item.origin)
-    if not any(canonical(name) == "distributed_type" and item.value
-               for name, item in document.items.items()):  # fmt: skip
+    with_values = [canonical(name) for name, item in document.items.items() if item.value]
+    if "distributed_type" not in with_values:
         hint = "add `distributed_type: FSDP`"
         layer.refuse("missing-key", "distributed_type is missing", document.top, hint=hint)
     return layer
@@ -138,8 +138,7 @@ def _read_key(layer: Layer, section: str, name: str, item: Item) -> None:
         layer.read(key, item.plain(), item.origin)
         if key != option.name:
             message = f"{name} is read as {option.name}"
-            hint = f"rename it to {option.name}"
-            layer.warn("legacy-key", message, item.origin, hint=hint)
+            layer.warn("legacy-key", message, item.origin, hint=f"rename it to {option.name}")
     elif elsewhere := option or KEYS_BY_ANY_NAME.get(canonical(name)):
         _refuse_misplaced(layer, name, elsewhere, item.origin)
     elif not _only_holds_an_anchor(item):
@@ -172,9 +171,8 @@ def _read_foreign_key(layer: Layer, key: str, item: Item) -> None:
         return
     subject = key if isinstance(value, dict) else f"{key}: {spelled(value)}"
     if key in _UNSUPPORTED:
-        layer.refuse(
-            "unsupported", f"{subject} is not supported", item.origin, hint=_UNSUPPORTED[key]
-        )
+        message = f"{subject} is not supported"
+        layer.refuse("unsupported", message, item.origin, hint=_UNSUPPORTED[key])
     else:
         message = f"{subject} has no effect: only another back end reads it"
         layer.warn("no-effect", message, item.origin, hint="remove it")
@@ -275,11 +273,7 @@ def _sharding(settings: Settings) -> dict[str, Any]:
         return {}
     strategy = settings.fsdp_sharding_strategy
     if settings.is_fsdp1:
-        group = (
-            {keys.GROUP_SIZE: settings.fsdp_shard_group_size}
-            if settings.given(keys.GROUP_SIZE)
-            else {}
-        )
-        return {keys.RESHARD: strategy} | group
+        group = {keys.GROUP_SIZE: settings.fsdp_shard_group_size}
+        return {keys.RESHARD: strategy} | (group if settings.given(keys.GROUP_SIZE) else {})
     sizes = {key: getattr(settings, key) for key in (keys.REPLICATE_SIZE, keys.SHARD_SIZE)}
     return {keys.RESHARD: strategy.reshards} | (sizes if _has_a_mesh(settings) else {})

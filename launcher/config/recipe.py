@@ -65,9 +65,8 @@ def parse_eval_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
     listed = raw if isinstance(raw, list | tuple) else [raw]
     if "" in listed:
         raise BadValue("it is empty", "is a shell variable unset?")
-    entries = source_entries(
-        parse_sources([parse_arguments(e) if str(e).startswith('{"') else e for e in listed])
-    )
+    decoded = [parse_arguments(each) if str(each).startswith('{"') else each for each in listed]
+    entries = source_entries(parse_sources(decoded))
     if any("weight" in each for each in entries):
         raise BadValue("a source has a weight", "every row is evaluated once; take the weight out")
     return parse_sources([each for i, each in enumerate(entries) if each not in entries[:i]])

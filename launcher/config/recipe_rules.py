@@ -262,8 +262,7 @@ def _check_floor(merge: Merge) -> None:
         merge.refuse("conflict", message, "min_lr", "learning_rate")
     for key in _FLOORS:
         if merge[key] and merge["lr_scheduler_type"].startswith("constant"):
-            message = f"{key} has no effect under a constant schedule"
-            merge.warn("no-effect", message, key)
+            merge.warn("no-effect", f"{key} has no effect under a constant schedule", key)
 
 
 def _check_dependents(merge: Merge) -> None:
@@ -284,11 +283,9 @@ def _check_dependents(merge: Merge) -> None:
 def _check_idle(merge: Merge) -> None:
     """Names the options that change nothing beside the others, and do no harm."""
     if merge["project"] and not merge["report_to"]:
-        message = "project has no effect without report_to"
-        merge.warn("no-effect", message, "project")
+        merge.warn("no-effect", "project has no effect without report_to", "project")
     if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
-        message = "epochs has no effect beside max_steps"
-        merge.warn("no-effect", message, "epochs")
+        merge.warn("no-effect", "epochs has no effect beside max_steps", "epochs")
     elif merge["max_steps"] and merge.given("epochs"):
         where = merge.origin("max_steps").where
         message = f"epochs: {merge['epochs']:g} gives way to max_steps ({where})"

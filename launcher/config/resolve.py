@@ -118,13 +118,10 @@ def _hold_to_running_ranks(merge: Merge, running: Layer) -> None:
         if merge[key] == "auto" or (key == "main_process_port" and merge[key] == 0):
             merge.force(key, fact.value, fact.origin)
         elif merge[key] != fact.value:
-            merge.refuse(
-                "ranks-disagree",
-                f"{merge.origin(key).where} asks for {key}: {spelled(merge[key])}, but the "
-                f"running ranks have {fact.value} ({fact.origin.where})",
-                key,
-                hint="leave the flag out, or change how the ranks are started",
-            )
+            asked = f"{merge.origin(key).where} asks for {key}: {spelled(merge[key])}"
+            message = f"{asked}, but the running ranks have {fact.value} ({fact.origin.where})"
+            hint = "leave the flag out, or change how the ranks are started"
+            merge.refuse("ranks-disagree", message, key, hint=hint)
 
 
 def _warn_of_launcher_keys(merge: Merge) -> None:

@@ -182,9 +182,8 @@ def _fold_fsdp_switch(layer: Layer) -> None:
         sharded = strategy and strategy.value is not Strategy.NO_SHARD
         # A profile often keeps an idle fsdp_config; `resolve.py` warns of that.
         if strategy and sharded and not switch.value and layer.source is not Source.PROFILE:
-            message = (
-                f"use_fsdp: false means NO_SHARD, and contradicts {STRATEGY}: {strategy.value}"
-            )
+            asked = f"{STRATEGY}: {strategy.value}"
+            message = f"use_fsdp: false means NO_SHARD, and contradicts {asked}"
             hint = "remove one of the two"
             layer.refuse("conflict", message, switch.origin, strategy.origin, hint=hint)
 

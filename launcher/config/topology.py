@@ -119,13 +119,10 @@ def _ranks_per_machine(merge: Merge, gpus: int | None) -> int:
 def _counts_divide(merge: Merge) -> bool:
     processes, machines = merge["num_processes"], merge["num_machines"]
     if processes % machines:
-        merge.refuse(
-            "uneven-machines",
-            f"num_processes: {processes} does not divide over num_machines: {machines}",
-            *reversed(_COUNTS),
-            hint="num_processes counts the ranks of all machines together, "
-            f"such as {machines * max(processes // machines, 1)}",
-        )
+        message = f"num_processes: {processes} does not divide over num_machines: {machines}"
+        example = machines * max(processes // machines, 1)
+        hint = f"num_processes counts the ranks of all machines together, such as {example}"
+        merge.refuse("uneven-machines", message, *reversed(_COUNTS), hint=hint)
     elif processes % _model_parallel_ranks(merge):
         _refuse_mesh(merge)
     else:
@@ -186,8 +183,7 @@ def _settle(merge: Merge, mesh: Mesh) -> None:
         elif merge[key] == size:
             continue
         elif not merge["use_fsdp"] and merge.level(key) == merge.level("use_fsdp"):
-            message = f"{key} has no effect without FSDP"
-            merge.warn("no-effect", message, key, hint="remove it")
+            merge.warn("no-effect", f"{key} has no effect without FSDP", key, hint="remove it")
             merge.force(key, size, merge.origin("use_fsdp"))
         elif _for_old_strategy(merge, key) or not merge["use_fsdp"]:
             causes[key] = STRATEGY

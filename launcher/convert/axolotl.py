@@ -190,9 +190,8 @@ def _format(report: ConversionReport, kind: Key, keys: Section) -> None:
     elif kind.word == "chat_template":
         report.already(kind, "chats are written by the template")
     elif kind.word == "completion":
-        report.differs(
-            "documents are joined into full blocks here, with an end token between", kind
-        )
+        message = "documents are joined into full blocks here, with an end token between"
+        report.differs(message, kind)
         if column := keys.take("field"):
             report.note(column, "carried over", "text_column")
         report.carry(kind, text_column=column.value if column else "text")
@@ -221,9 +220,8 @@ def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> No
             common.convert_spacing(report, found, ours, found.number)
     evals, saves = map(report.recipe.get, ("eval_steps", "save_steps"))
     if evals and saves and saves % evals == 0:
-        report.assume(
-            "axolotl's default when saves fall on evaluations", load_best_model_at_end=True
-        )
+        remark = "axolotl's default when saves fall on evaluations"
+        report.assume(remark, load_best_model_at_end=True)
     for key in keys.take_all("eval_strategy save_strategy"):
         if key.word == "epoch":
             common.convert_spacing(report, key, key.name.replace("strategy", "steps"), per_epoch=1)
@@ -258,6 +256,5 @@ def _extras(report: ConversionReport, keys: Section) -> None:
         report.note(mode, "carried over", "no wandb; offline, use WANDB_MODE and report_to")
     elif mode:
         report.judge(mode)
-    trackers = [name for name, is_on in wanted.items() if is_on]
-    if trackers:
+    if trackers := [name for name, is_on in wanted.items() if is_on]:
         report.assume("the trackers that the file names", report_to=trackers)

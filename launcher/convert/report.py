@@ -172,9 +172,8 @@ class Section:
         if isinstance(value, dict):
             return [Section(self._report, value, f"{key.name}.")]
         if isinstance(value, list) and all(isinstance(each, dict) for each in value):
-            return [
-                Section(self._report, item, f"{key.name}[{i}].") for i, item in enumerate(value)
-            ]
+            items = enumerate(value)
+            return [Section(self._report, item, f"{key.name}[{i}].") for i, item in items]
         self._report.refuse(key, "it takes indented `key: value` lines")
         return []
 

@@ -132,8 +132,7 @@ def _share(report: ConversionReport, key: Key, source: dict[str, Any]) -> None:
     elif percent in range(1, 100) and "[" not in (split := source.get("split", "train")):
         source["split"] = f"{split}[:{percent:.0f}%]"
         report.note(key, "carried over", f"split: {source['split']}")
-        report.differs(
-            f"the first {percent:.0f}% of {split} stand for a random {percent:.0f}%", key
-        )
+        message = f"the first {percent:.0f}% of {split} stand for a random {percent:.0f}%"
+        report.differs(message, key)
     else:
         report.refuse(key, "only whole percents below 100 make a slice; use a source's max_rows")

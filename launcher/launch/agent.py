@@ -46,7 +46,6 @@ _POLL_SECONDS = 0.05
 _SECONDS_TO_REPORT = 1.0  # that the other ranks get, once one has failed
 _STOPPED = {128 + number for number in STOP_SIGNALS}  # the statuses of a rank that saved and ended
 _REFUSED = (2, 3)  # the statuses of bad input and of a failed verification
-
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report
 _FRAMES_SHOWN = 8
@@ -338,9 +337,8 @@ class HangMonitor:
         if found.stack or rank not in self._pids or not (log := self._work.log_of(rank)):
             return found
         pid = self._pids[rank]
-        return Blame(
-            found.ranks, f"{found.reason} (process {pid})", watchdog.ask_for_stack(pid, log)
-        )
+        stack = watchdog.ask_for_stack(pid, log)
+        return Blame(found.ranks, f"{found.reason} (process {pid})", stack)
 
     def _all_are_stopped(self) -> bool:
         with suppress(psutil.Error):

@@ -300,11 +300,11 @@ def _join(host: str, port: int, store: NodeStore, settings: Settings, deadline: 
             answer = _receive(connection)
             break
         if time.monotonic() > deadline:
-            raise RunError.of(
-                "machine-missing",
-                f"machine 0 did not answer at {host}:{port} within {settings.join_timeout:g} s",
-                hint="check that it runs with machine_rank 0, the address, and any firewall",
+            message = (
+                f"machine 0 did not answer at {host}:{port} within {settings.join_timeout:g} s"
             )
+            hint = "check that it runs with machine_rank 0, the address, and any firewall"
+            raise RunError.of("machine-missing", message, hint=hint)
         time.sleep(0.2)
     if "refusal" in answer:
         raise RunError.of("machine-missing", answer["refusal"], hint=_SAME_COMMAND)

@@ -157,9 +157,8 @@ def _check_ranks(settings: Settings, gpus: int) -> Iterator[Diagnostic]:
 def _check_time(given: Directives, warning_seconds: int) -> Iterator[Diagnostic]:
     for name in sorted(given.keys() & {"time", "time-min"}):
         limit = _seconds(name, given[name] or "")
-        message = (
-            f"--{name} {given[name]} is {limit:,} s, and the job stops {warning_seconds} s early"
-        )
+        asked = f"--{name} {given[name]}"
+        message = f"{asked} is {limit:,} s, and the job stops {warning_seconds} s early"
         hint = "SLURM reads 5:00 as minutes; give more time, or lower --warning_seconds"
         if 0 < limit <= warning_seconds:
             yield error("no-time", f"{message}, so it would never train", hint=hint)

@@ -63,9 +63,7 @@ def start_launcher(
 
 
 def fit_in_a_child(data: Any, profile: str | Path | None, options: Mapping[str, Any]) -> Run:
-    given = {
-        canonical(key): _to_python(value) for key, value in options.items() if value is not None
-    }
+    given = {canonical(key): _to_python(raw) for key, raw in options.items() if raw is not None}
     files = {"profile": profile, "recipe": given.pop("recipe", None)}
     training = _training_layer(given | {"data": data})
     layers = [read_recipe(Path(files["recipe"]))] if files["recipe"] else []

@@ -27,9 +27,8 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
     placement = place_request(request := with_this_machines_gpus(request))
     if ranks_are_running():  # every rank prepares; the caches' locks let one do the work
         attempts = _attempts(task, request, placement, recipe, None)
-        preparing = Work(
-            lambda: run_as_anothers_rank(next(attempts)), placement.requested, placement.device
-        )
+        settings, device = placement.requested, placement.device
+        preparing = Work(lambda: run_as_anothers_rank(next(attempts)), settings, device)
         return run_as_anothers_rank(preparing)
 
     with rendezvous(placement.requested) as point:

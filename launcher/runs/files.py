@@ -72,11 +72,9 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
     if not isinstance(version, int):
         raise ValueError(f"{path.name} has no format_version")
     if version > known_version:
-        raise LauncherError.of(
-            "newer-format",
-            f"{path} has format version {version}, and this release knows {known_version}",
-            hint="upgrade fsdp-launcher",
-        )
+        message = f"{path} has format version {version}, and this release knows {known_version}"
+        hint = "upgrade fsdp-launcher"
+        raise LauncherError.of("newer-format", message, hint=hint)
     return content
 
 

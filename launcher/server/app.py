@@ -25,7 +25,7 @@ from launcher.libraries import __version__
 from launcher.runs.files import page
 from launcher.server import models
 from launcher.server.admission import Admission
-from launcher.server.jobs import JobStore, NoSuchJob, QueueFull, Worker, WrongState
+from launcher.server.jobs import JobStore, Worker
 
 MAX_BODY_BYTES = 64 * 1024
 TOO_LARGE = error("too-large", f"a request may hold {MAX_BODY_BYTES // 1024} KiB")
@@ -37,7 +37,7 @@ PAGE_ROWS, PAGE_BYTES = 10_000, 2**20
 Offset = Annotated[int, Query(ge=0, le=2**53, description="The last answer's next_offset.")]
 Body: Any = models.JobRequest
 
-_STATUS_OF = {NoSuchJob: 404, WrongState: 409, QueueFull: 429}
+_STATUS_OF = {"no-job": 404, "wrong-state": 409, "queue-full": 429}
 _REFUSALS = {
     400: "The body cannot be read.",
     401: "The bearer token is missing or wrong.",
@@ -85,9 +85,8 @@ class AuthMiddleware:
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._token):
             hint = "send the header `Authorization: Bearer TOKEN`"
             found = error("unauthorized", "the bearer token is missing or wrong", hint=hint)
-            return await _refusal(401, [found], {"WWW-Authenticate": "Bearer"})(
-                scope, receive, send
-            )
+            response = _refusal(401, [found], {"WWW-Authenticate": "Bearer"})
+            return await response(scope, receive, send)
 
         # starlette's limit catches a body of unknown length. This case it would answer in prose.
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -112,14 +111,12 @@ def _sent_fields(body: BaseModel) -> dict[str, Any]:
 
 
 def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {
-        status: {"model": models.Refusal, "description": _REFUSALS[status]} for status in statuses
-    }
+    return {each: {"model": models.Refusal, "description": _REFUSALS[each]} for each in statuses}
 
 
 def _refuse(_: Request, raised: Exception) -> Response:
     if isinstance(raised, LauncherError):
-        return _refusal(_STATUS_OF.get(type(raised), 422), raised.diagnostics)
+        return _refusal(_STATUS_OF.get(raised.diagnostics[0].code, 422), raised.diagnostics)
     if isinstance(raised.__cause__, RecursionError):  # too deep even for the parser
         return _refusal(422, [TOO_DEEP])
     if isinstance(raised, HTTPException):

@@ -29,22 +29,9 @@ from launcher.server.admission import Admission
 from launcher.server.models import JobView, Progress, Status
 
 FORMAT_VERSION = 1
-
-_LINES_READ = 8
-
 TOKEN_VARIABLE = "LAUNCHER_TOKEN"
 
-
-class NoSuchJob(LauncherError):
-    pass
-
-
-class WrongState(LauncherError):
-    pass
-
-
-class QueueFull(LauncherError):
-    pass
+_LINES_READ = 8
 
 
 @dataclass(frozen=True)
@@ -101,7 +88,7 @@ class JobStore:
         with self.changed:
             self._forget_the_deleted(*{job_id} & self._jobs.keys())
             if job_id not in self._jobs:
-                raise NoSuchJob.of("no-job", f"there is no job {job_id}")
+                raise LauncherError.of("no-job", f"there is no job {job_id}")
             return self._jobs[job_id]
 
     def add(self, task: Task, request: dict[str, Any], settings: dict[str, Any]) -> Job:
@@ -117,17 +104,16 @@ class JobStore:
             if job.status == "running":
                 return self.update(job_id, cancelling=True)
             if job.status not in ("queued", "cancelled"):
-                raise WrongState.of("wrong-state", f"job {job_id} has already {job.status}")
+                raise LauncherError.of("wrong-state", f"job {job_id} has already {job.status}")
             return self.update(job_id, status="cancelled")
 
     def resume(self, job_id: str) -> Job:
         with self.changed:
             if (status := self.get(job_id).status) not in ("cancelled", "failed"):
                 message = f"job {job_id} is {status}; only a cancelled or failed one resumes"
-                raise WrongState.of("wrong-state", message)
-            return self.update(
-                job_id, status="queued", failure=None, failure_code=None, turn=self._next_turn()
-            )
+                raise LauncherError.of("wrong-state", message)
+            turn = self._next_turn()
+            return self.update(job_id, status="queued", failure=None, failure_code=None, turn=turn)
 
     def update(self, job_id: str, **changes: Any) -> Job:
         with self.changed:
@@ -174,7 +160,7 @@ class JobStore:
     def _next_turn(self) -> int:
         if sum(job.status == "queued" for job in self.all()) >= self._max_queued:
             message = f"the queue is full: {self._max_queued} jobs are waiting"
-            raise QueueFull.of("queue-full", message, hint="try again later")
+            raise LauncherError.of("queue-full", message, hint="try again later")
         return max((job.turn for job in self._jobs.values()), default=0) + 1
 
     def _write(self, job: Job) -> Job:
