@@ -284,4 +284,5 @@ def _cells(trial: Trial, done: dict[str, Trial]) -> tuple[str, ...]:
         cause = f"failed: {str(failure).splitlines()[0]}"
         return "", "", "", _RESULTS.get(failure.code, cause)
     speed, memory = f"{trial.tokens_per_second:,.0f}", size(trial.peak_memory_bytes)
-    return speed, memory, f"{trial.loss_difference(next(iter(done.values()))):.1e}", "ok"
+    first = next(iter(done.values()))
+    return speed, memory, f"{trial.loss_difference(first):.1e}", "ok"

@@ -76,9 +76,8 @@ def check_document(document: YamlDocument) -> tuple[Settings | None, list[Diagno
 
 def _trainer_layer(document: YamlDocument) -> Layer:
     what = "an fsdp_config for transformers' Trainer, and is checked as one"
-    recognised = note(
-        "trainer-config", f"{document.top.name} is {what}", hint=profile.FOR_YOUR_SCRIPT
-    )
+    message = f"{document.top.name} is {what}"
+    recognised = note("trainer-config", message, hint=profile.FOR_YOUR_SCRIPT)
     layer = Layer(Source.SCRIPT, KEYS_BY_ANY_NAME, diagnostics=[recognised, *document.diagnostics])
     read_fsdp_config(layer, document.items, document.top)
     return layer
@@ -120,9 +119,8 @@ def _place(document: YamlDocument, settings: Settings, key: str) -> Origin:
         return settings.origin(key)
     section = document.items.get(keys.FSDP)
     inner = section.value if section and isinstance(section.value, dict) else {}
-    items = {
-        profile.full_name(keys.FSDP, name): item for name, item in inner.items()
-    } | document.items
+    items = {profile.full_name(keys.FSDP, name): item for name, item in inner.items()}
+    items |= document.items
     return items[key].origin if key in items else document.top
 
 

@@ -4,27 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from launcher.config import settings as keys
 from launcher.config.layers import Layer, Merge
 from launcher.config.options import Entry, Options
 from launcher.config.profile import read_profile, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import GRAD_ACCUM, MICRO_BATCH
-from launcher.config.settings import (
-    GRADIENT_CHECKPOINTING,
-    KEYS_BY_ANY_NAME,
-    MODEL_PARALLEL_SIZES,
-    OFFLOAD,
-    RECOMPUTED_SHARE,
-    RECOMPUTES,
-    RESHARD,
-    SETTINGS,
-    STRATEGY,
-    WRAP_CLASSES,
-    WRAP_POLICY,
-    WRAP_THRESHOLD,
-    Settings,
-    Strategy,
-)
+from launcher.config.settings import KEYS_BY_ANY_NAME, SETTINGS, Settings, Strategy
 from launcher.config.spellings import AUTO_WRAP, fold_all
 from launcher.config.topology import arrange_ranks
 from launcher.diagnostics import LauncherError, Origin, Source, has_errors, spelled
@@ -91,11 +77,11 @@ def auto_layer() -> Layer:
 
 def with_choices(request: Request, chosen: Mapping[str, Entry]) -> Request:
     layer = request.base[0].copy()
-    if STRATEGY in chosen:
-        layer.entries.pop(RESHARD, None)
+    if keys.STRATEGY in chosen:
+        layer.entries.pop(keys.RESHARD, None)
     layer.entries |= chosen
-    if RECOMPUTES in chosen:  # also where the user has turned FSDP off
-        layer.entries[GRADIENT_CHECKPOINTING] = chosen[RECOMPUTES]
+    if keys.RECOMPUTES in chosen:  # also where the user has turned FSDP off
+        layer.entries[keys.GRADIENT_CHECKPOINTING] = chosen[keys.RECOMPUTES]
     return replace(request, base=[layer, *request.base[1:]])
 
 
@@ -106,7 +92,8 @@ def is_the_users(options: Options, key: str) -> bool:
 def pinned_settings_hint(settings: Settings, recipe: Recipe) -> str:
     """Returns the start of a hint for when nothing fits, or "" if the user has pinned nothing."""
     engine = "fsdp_version" if settings.use_fsdp else "use_fsdp"
-    searched = (engine, STRATEGY, RECOMPUTES, RECOMPUTED_SHARE, OFFLOAD, *MODEL_PARALLEL_SIZES)
+    memory = (keys.STRATEGY, keys.RECOMPUTES, keys.RECOMPUTED_SHARE, keys.OFFLOAD)
+    searched = (engine, *memory, *keys.MODEL_PARALLEL_SIZES)
     pinned = [key for key in searched if is_the_users(settings, key)]
     if recipe.batch_size > 1:
         pinned += [key for key in (MICRO_BATCH, GRAD_ACCUM) if is_the_users(recipe, key)]
@@ -126,10 +113,10 @@ def _hold_to_running_ranks(merge: Merge, running: Layer) -> None:
 
 def _warn_of_launcher_keys(merge: Merge) -> None:
     """Warns of keys for the process that starts the ranks, where that was not ours."""
-    keys = [key for key in ("grace_period", "join_timeout") if merge.given(key)]
+    given = [key for key in ("grace_period", "join_timeout") if merge.given(key)]
     if merge["rdzv_backend"] != "static" and merge.origin("rdzv_backend").source is Source.PROFILE:
-        keys.append("rdzv_backend")
-    for key in keys:
+        given.append("rdzv_backend")
+    for key in given:
         message = f"{key} has no effect: another launcher has started the ranks"
         hint = "give that launcher its own flag, or start the job with `launcher`"
         merge.warn("no-effect", message, key, hint=hint)
@@ -146,24 +133,25 @@ def _warn_of_idle_budgets(merge: Merge) -> None:
 def _complete_defaults(merge: Merge) -> None:
     """Sets the defaults that depend on other values."""
     if any(layer.source is Source.PROFILE for layer in merge.layers):
-        merge.defaults |= {"fsdp_version": 1, WRAP_POLICY: "NO_WRAP"}
+        merge.defaults |= {"fsdp_version": 1, keys.WRAP_POLICY: "NO_WRAP"}
     if merge["fsdp_version"] == 1:
         merge.defaults |= {
             "fsdp_state_dict_type": "FULL_STATE_DICT",
             "fsdp_backward_prefetch": "NO_PREFETCH",
             "fsdp_backward_prefetch_depth": 0,
         }
-    if merge[WRAP_POLICY] == "NO_WRAP" and merge.level(AUTO_WRAP) > merge.level(WRAP_POLICY):
-        origin = merge.layers[merge.level(AUTO_WRAP)].entries[AUTO_WRAP].origin
-        merge.force(WRAP_POLICY, "TRANSFORMER_BASED_WRAP", origin)
+    level = merge.level(AUTO_WRAP)
+    if merge[keys.WRAP_POLICY] == "NO_WRAP" and level > merge.level(keys.WRAP_POLICY):
+        origin = merge.layers[level].entries[AUTO_WRAP].origin
+        merge.force(keys.WRAP_POLICY, "TRANSFORMER_BASED_WRAP", origin)
     if not merge["use_fsdp"]:
-        merge.force(STRATEGY, Strategy.NO_SHARD, merge.origin("use_fsdp"))
+        merge.force(keys.STRATEGY, Strategy.NO_SHARD, merge.origin("use_fsdp"))
 
 
 def _apply_rules(merge: Merge) -> None:
     _check_machines(merge)
     _check_compilation(merge)
-    for key in MODEL_PARALLEL_SIZES:
+    for key in keys.MODEL_PARALLEL_SIZES:
         if merge[key] > 1 and not (merge["use_fsdp"] and merge["fsdp_version"] == 2):
             merge.refuse("needs-fsdp2", f"{key} needs FSDP2", key, hint="set fsdp_version: 2")
     if not merge["use_fsdp"]:
@@ -175,12 +163,13 @@ def _apply_rules(merge: Merge) -> None:
     else:
         _check_fsdp2(merge)
     _check_wrapping(merge)
-    if not merge[RECOMPUTES]:
-        _forbid_checkpointing_options(merge, cause=RECOMPUTES, hint=f"set {RECOMPUTES}: true")
+    if not merge[keys.RECOMPUTES]:
+        hint = f"set {keys.RECOMPUTES}: true"
+        _forbid_checkpointing_options(merge, cause=keys.RECOMPUTES, hint=hint)
 
 
 def _forbid_checkpointing_options(merge: Merge, *, cause: str, hint: str) -> None:
-    for key in (_CHECKPOINT_OFFLOAD, RECOMPUTED_SHARE):
+    for key in (_CHECKPOINT_OFFLOAD, keys.RECOMPUTED_SHARE):
         if merge[key] != merge.defaults[key]:
             _cannot(merge, key, merge.defaults[key], cause=cause, hint=hint)
 
@@ -231,26 +220,26 @@ def _check_fsdp2(merge: Merge) -> None:
 
 
 def _check_wrapping(merge: Merge) -> None:
-    policy = merge[WRAP_POLICY]
-    if policy == "SIZE_BASED_WRAP" and merge[WRAP_THRESHOLD] == 0:
-        message = f"SIZE_BASED_WRAP with {WRAP_THRESHOLD}: 0 has no size to go by"
+    policy = merge[keys.WRAP_POLICY]
+    if policy == "SIZE_BASED_WRAP" and merge[keys.WRAP_THRESHOLD] == 0:
+        message = f"SIZE_BASED_WRAP with {keys.WRAP_THRESHOLD}: 0 has no size to go by"
         hint = "set a threshold of about one block's parameters"
-        merge.refuse("nothing-wrapped", message, WRAP_THRESHOLD, WRAP_POLICY, hint=hint)
+        merge.refuse("nothing-wrapped", message, keys.WRAP_THRESHOLD, keys.WRAP_POLICY, hint=hint)
     if policy == "NO_WRAP":
-        hint = f"it works on wrapped units; set {WRAP_POLICY}: TRANSFORMER_BASED_WRAP"
-        if merge[RECOMPUTES]:
-            _cannot(merge, RECOMPUTES, False, cause=WRAP_POLICY, hint=hint)
+        hint = f"it works on wrapped units; set {keys.WRAP_POLICY}: TRANSFORMER_BASED_WRAP"
+        if merge[keys.RECOMPUTES]:
+            _cannot(merge, keys.RECOMPUTES, False, cause=keys.WRAP_POLICY, hint=hint)
         for key in ("fsdp_forward_prefetch_depth", "fsdp_backward_prefetch_depth"):
             if merge[key] > 1:
-                _no_effect(merge, key, cause=WRAP_POLICY)
-    for key, owner in {WRAP_CLASSES: "TRANSFORMER", WRAP_THRESHOLD: "SIZE"}.items():
+                _no_effect(merge, key, cause=keys.WRAP_POLICY)
+    for key, owner in {keys.WRAP_CLASSES: "TRANSFORMER", keys.WRAP_THRESHOLD: "SIZE"}.items():
         if merge.given(key) and merge[key] and not policy.startswith(owner):
-            _no_effect(merge, key, cause=WRAP_POLICY)
+            _no_effect(merge, key, cause=keys.WRAP_POLICY)
 
 
 def _only_with_fsdp(merge: Merge) -> list[str]:
-    is_anyway = merge.level(GRADIENT_CHECKPOINTING) >= max(merge.level(RECOMPUTES), 0)
-    return [key for key in _ONLY_WITH_FSDP if not (key == RECOMPUTES and is_anyway)]
+    is_anyway = merge.level(keys.GRADIENT_CHECKPOINTING) >= max(merge.level(keys.RECOMPUTES), 0)
+    return [key for key in _ONLY_WITH_FSDP if not (key == keys.RECOMPUTES and is_anyway)]
 
 
 def _check_idle_fsdp_keys(merge: Merge) -> None:
@@ -259,7 +248,7 @@ def _check_idle_fsdp_keys(merge: Merge) -> None:
     same_layer = [key for key in idle if merge.level(key) == merge.level("use_fsdp")]
     if switch.source is not Source.PROFILE:
         for key in same_layer:
-            if key != STRATEGY and merge[key] != merge.defaults[key]:
+            if key != keys.STRATEGY and merge[key] != merge.defaults[key]:
                 _cannot(merge, key, None, cause="use_fsdp", hint="turn FSDP on, or leave it out")
         if earlier := [key for key in idle if key not in same_layer]:
             message = f"FSDP is off ({switch.where}), which sets aside {', '.join(earlier)}"
@@ -274,7 +263,8 @@ def _reset_idle_fsdp_keys(merge: Merge) -> None:
     """Resets the FSDP keys, so that no reader need ask whether FSDP is on to trust one."""
     merge.defaults[_RAM_EFFICIENT] = False
     for key in _only_with_fsdp(merge):
-        if key not in (STRATEGY, "fsdp_version"):  # NO_SHARD is settled, and no version means off
+        # NO_SHARD is settled, and no version means off.
+        if key not in (keys.STRATEGY, "fsdp_version"):
             merge.force(key, merge.defaults[key], merge.origin("use_fsdp"))
 
 

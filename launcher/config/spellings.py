@@ -7,26 +7,11 @@ leaves here with one answer for each fact that it speaks of, under every key tha
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from launcher.config import settings as keys
 from launcher.config.document import Item, YamlDocument
 from launcher.config.layers import Layer, canonical
 from launcher.config.options import Entry
-from launcher.config.settings import (
-    FSDP,
-    GRADIENT_CHECKPOINTING,
-    GROUP_SIZE,
-    KEYS_BY_ANY_NAME,
-    MODEL_PARALLEL_SIZES,
-    RECOMPUTED_SHARE,
-    RECOMPUTES,
-    REPLICATE_SIZE,
-    RESHARD,
-    SHARD_SIZE,
-    STRATEGY,
-    WRAP_CLASSES,
-    WRAP_POLICY,
-    WRAP_THRESHOLD,
-    Strategy,
-)
+from launcher.config.settings import KEYS_BY_ANY_NAME, Strategy
 from launcher.diagnostics import Origin, Source, did_you_mean, spelled
 
 # Not a key: it turns wrapping on without choosing a policy, so that a profile's policy stands.
@@ -48,7 +33,7 @@ def read_fsdp_string(layer: Layer, fsdp: Any, origin: Origin) -> None:
     parts = fsdp if isinstance(fsdp, list | tuple) else [] if fsdp is None else [fsdp]
     for word in " ".join(spelled(getattr(part, "value", part)) for part in parts).lower().split():
         if word in _STRATEGY_WORDS:
-            layer.assign(STRATEGY, _STRATEGY_WORDS[word], origin)
+            layer.assign(keys.STRATEGY, _STRATEGY_WORDS[word], origin)
         elif word in ("true", "false"):
             layer.assign("use_fsdp", word == "true", origin)
         elif word == "offload":
@@ -71,12 +56,12 @@ def read_fsdp_config(layer: Layer, config: Mapping[str, Any], origin: Origin) ->
             continue
         if key == "fsdp":
             read_fsdp_string(layer, value, place)
-        elif key == FSDP and isinstance(value, Mapping):
+        elif key == keys.FSDP and isinstance(value, Mapping):
             read_fsdp_config(layer, value, place)
         elif not key.startswith("fsdp_xla"):
             layer.read(key, value, place)
         elif value and spelled(value).lower() != "false":
-            hint = f"remove it; {WRAP_POLICY} and the other FSDP keys apply on CUDA and CPUs"
+            hint = f"remove it; {keys.WRAP_POLICY} and the other FSDP keys apply on CUDA and CPUs"
             layer.refuse("unsupported", f"{name} asks for XLA's FSDP", place, hint=hint)
 
 
@@ -89,7 +74,7 @@ def fold_all(layers: Iterable[Layer]) -> Iterator[Layer]:
     strategy, precision = Strategy.FULL_SHARD, "no"
     for layer in layers:
         yield (folded := _fold(layer, strategy, precision))
-        strategy = folded.get(STRATEGY) or strategy
+        strategy = folded.get(keys.STRATEGY) or strategy
         precision = folded.get("mixed_precision") or precision
 
 
@@ -103,11 +88,11 @@ def _fold(layer: Layer, strategy_below: Strategy, precision_below: str) -> Layer
     _fold_prefetch(layer, "fsdp_forward_prefetch", on=True, off=False)
     _fold_prefetch(layer, "fsdp_backward_prefetch", on="BACKWARD_PRE", off="NO_PREFETCH")
     _fold_wrap_policy(layer)
-    if share := layer.entries.get(RECOMPUTED_SHARE):
-        layer.imply(RECOMPUTES, True, share.origin)
+    if share := layer.entries.get(keys.RECOMPUTED_SHARE):
+        layer.imply(keys.RECOMPUTES, True, share.origin)
     # Only now, so that it turns no FSDP on. Its entry stays, to tell the rules that it needs none.
-    if anyway := layer.entries.get(GRADIENT_CHECKPOINTING):
-        layer.assign(RECOMPUTES, anyway.value, anyway.origin)
+    if anyway := layer.entries.get(keys.GRADIENT_CHECKPOINTING):
+        layer.assign(keys.RECOMPUTES, anyway.value, anyway.origin)
     if compiles := layer.entries.pop("torch_compile", None):
         if compiles.value:
             layer.imply("dynamo_backend", "inductor", compiles.origin)
@@ -118,53 +103,54 @@ def _fold(layer: Layer, strategy_below: Strategy, precision_below: str) -> Layer
 
 def _fold_mesh(layer: Layer) -> None:
     entries = layer.entries
-    sizes = [layer.get(key) or 1 for key in (REPLICATE_SIZE, SHARD_SIZE, *MODEL_PARALLEL_SIZES)]
-    if layer.source in (Source.PROFILE, Source.ENVIRONMENT) and set(sizes) == {1}:
+    axes = (keys.REPLICATE_SIZE, keys.SHARD_SIZE, *keys.MODEL_PARALLEL_SIZES)
+    sizes = {layer.get(key) or 1 for key in axes}
+    if layer.source in (Source.PROFILE, Source.ENVIRONMENT) and sizes == {1}:
         # accelerate writes a mesh of ones to mean no mesh.
-        entries.pop(REPLICATE_SIZE, None)
-        entries.pop(SHARD_SIZE, None)
-    group, shards = entries.get(GROUP_SIZE), entries.get(SHARD_SIZE)
+        entries.pop(keys.REPLICATE_SIZE, None)
+        entries.pop(keys.SHARD_SIZE, None)
+    group, shards = entries.get(keys.GROUP_SIZE), entries.get(keys.SHARD_SIZE)
     if group and shards and group.value != shards.value:
-        layer.conflict(f"the shard size ({GROUP_SIZE}, {SHARD_SIZE})", group, shards)
+        layer.conflict(f"the shard size ({keys.GROUP_SIZE}, {keys.SHARD_SIZE})", group, shards)
 
 
 def _fold_strategy(layer: Layer, below: Strategy) -> None:
     """Names the layer's strategy. Mesh sizes leave resharding open, so there `below` decides."""
     entries = layer.entries
-    reshard = entries.pop(RESHARD, None)
+    reshard = entries.pop(keys.RESHARD, None)
     if reshard and isinstance(reshard.value, Strategy):
-        if (named := entries.setdefault(STRATEGY, reshard)).value != reshard.value:
-            layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
+        if (named := entries.setdefault(keys.STRATEGY, reshard)).value != reshard.value:
+            layer.conflict(f"the strategy ({keys.STRATEGY}, {keys.RESHARD})", named, reshard)
         reshard = None
 
-    if STRATEGY in entries:
+    if keys.STRATEGY in entries:
         _check_named_strategy(layer, reshard)
-    elif (layer.get(REPLICATE_SIZE) or 1) > 1:
-        shards = layer.get(SHARD_SIZE) or layer.get(GROUP_SIZE)
+    elif (layer.get(keys.REPLICATE_SIZE) or 1) > 1:
+        shards = layer.get(keys.SHARD_SIZE) or layer.get(keys.GROUP_SIZE)
         if shards == 1 or (shards is None and layer.source is Source.PROFILE):
             strategy = Strategy.NO_SHARD
         elif reshard.value if reshard else below.reshards or below is Strategy.NO_SHARD:
             strategy = Strategy.HYBRID_SHARD
         else:
             strategy = Strategy.HYBRID_SHARD_ZERO2
-        layer.assign(STRATEGY, strategy, entries[REPLICATE_SIZE].origin)
+        layer.assign(keys.STRATEGY, strategy, entries[keys.REPLICATE_SIZE].origin)
     elif reshard:
         strategy = Strategy.FULL_SHARD if reshard.value else Strategy.SHARD_GRAD_OP
-        layer.assign(STRATEGY, strategy, reshard.origin)
-    elif below is Strategy.NO_SHARD and (layer.get(SHARD_SIZE) or 1) > 1:
-        layer.assign(STRATEGY, Strategy.FULL_SHARD, entries[SHARD_SIZE].origin)
+        layer.assign(keys.STRATEGY, strategy, reshard.origin)
+    elif below is Strategy.NO_SHARD and (layer.get(keys.SHARD_SIZE) or 1) > 1:
+        layer.assign(keys.STRATEGY, Strategy.FULL_SHARD, entries[keys.SHARD_SIZE].origin)
 
 
 def _check_named_strategy(layer: Layer, reshard: Entry | None) -> None:
-    named = layer.entries[STRATEGY]
+    named = layer.entries[keys.STRATEGY]
     if named.value is Strategy.NO_SHARD:
-        size_that_must_be_one = SHARD_SIZE
+        must_be_one = keys.SHARD_SIZE
     else:
-        size_that_must_be_one = "" if named.value.is_hybrid else REPLICATE_SIZE
+        must_be_one = "" if named.value.is_hybrid else keys.REPLICATE_SIZE
         if reshard and reshard.value != named.value.reshards:
-            layer.conflict(f"the strategy ({STRATEGY}, {RESHARD})", named, reshard)
-    if (size := layer.entries.get(size_that_must_be_one)) and size.value > 1:
-        message = f"{STRATEGY}: {named.value} contradicts {size_that_must_be_one}: {size.value}"
+            layer.conflict(f"the strategy ({keys.STRATEGY}, {keys.RESHARD})", named, reshard)
+    if (size := layer.entries.get(must_be_one)) and size.value > 1:
+        message = f"{keys.STRATEGY}: {named.value} contradicts {must_be_one}: {size.value}"
         hint = "a mesh with replicas and shards is HYBRID_SHARD or HYBRID_SHARD_ZERO2"
         layer.refuse("conflict", message, size.origin, named.origin, hint=hint)
 
@@ -174,15 +160,16 @@ def _fold_fsdp_switch(layer: Layer) -> None:
     if kind := entries.get("distributed_type"):
         layer.assign("use_fsdp", kind.value == "FSDP", kind.origin)
     for key, entry in list(entries.items()):
-        if key.startswith("fsdp_") or key == AUTO_WRAP or (key == SHARD_SIZE and entry.value > 1):
+        shards = key == keys.SHARD_SIZE and entry.value > 1
+        if key.startswith("fsdp_") or key == AUTO_WRAP or shards:
             layer.imply("use_fsdp", True, entry.origin)
     if switch := entries.get("use_fsdp"):
         layer.imply("distributed_type", "FSDP" if switch.value else "MULTI_GPU", switch.origin)
-        strategy = entries.get(STRATEGY)
+        strategy = entries.get(keys.STRATEGY)
         sharded = strategy and strategy.value is not Strategy.NO_SHARD
         # A profile often keeps an idle fsdp_config; `resolve.py` warns of that.
         if strategy and sharded and not switch.value and layer.source is not Source.PROFILE:
-            asked = f"{STRATEGY}: {strategy.value}"
+            asked = f"{keys.STRATEGY}: {strategy.value}"
             message = f"use_fsdp: false means NO_SHARD, and contradicts {asked}"
             hint = "remove one of the two"
             layer.refuse("conflict", message, switch.origin, strategy.origin, hint=hint)
@@ -227,13 +214,13 @@ def _fold_prefetch(layer: Layer, key: str, *, on: object, off: object) -> None:
 
 def _fold_wrap_policy(layer: Layer) -> None:
     """Sets the policy that classes or a threshold imply. accelerate would wrap nothing."""
-    asked = {WRAP_CLASSES: "TRANSFORMER_BASED_WRAP", WRAP_THRESHOLD: "SIZE_BASED_WRAP"}
-    keys = [key for key in asked if layer.get(key)]
-    if WRAP_POLICY in layer.entries or not keys:
+    asked = {keys.WRAP_CLASSES: "TRANSFORMER_BASED_WRAP", keys.WRAP_THRESHOLD: "SIZE_BASED_WRAP"}
+    given = [key for key in asked if layer.get(key)]
+    if keys.WRAP_POLICY in layer.entries or not given:
         return
-    origins = [layer.entries[key].origin for key in keys]
-    if len(keys) == 1:
-        layer.assign(WRAP_POLICY, asked[keys[0]], origins[0])
+    origins = [layer.entries[key].origin for key in given]
+    if len(given) == 1:
+        layer.assign(keys.WRAP_POLICY, asked[given[0]], origins[0])
     else:
-        message = f"{WRAP_CLASSES} and {WRAP_THRESHOLD} belong to different wrap policies"
-        layer.refuse("conflict", message, *origins, hint=f"choose one with {WRAP_POLICY}")
+        message = f"{keys.WRAP_CLASSES} and {keys.WRAP_THRESHOLD} belong to different wrap policies"
+        layer.refuse("conflict", message, *origins, hint=f"choose one with {keys.WRAP_POLICY}")

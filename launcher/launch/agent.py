@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -29,19 +30,13 @@ from launcher import terminal
 from launcher.diagnostics import error, note, warning
 from launcher.distributed import watchdog
 from launcher.distributed.watchdog import Blame, Stall
-from launcher.launch.rank import (
-    Work,
-    from_exit,
-    oom_kill_count,
-    print_failure,
-    run_own_rank,
-    see_the_log,
-)
+from launcher.launch.rank import Work, from_exit, print_failure, run_own_rank, see_the_log
 from launcher.launch.rendezvous import SECONDS_TO_SUSPECT, OtherMachines, Rendezvous
 from launcher.process import STOP_SIGNALS, catching_stop_signals
 from launcher.runs.failure import Failure, leave_report
 from launcher.session import close_record, record_warnings
 
+_KERNEL_COUNTS = Path("/proc/vmstat")
 _POLL_SECONDS = 0.05
 _SECONDS_TO_REPORT = 1.0  # that the other ranks get, once one has failed
 _STOPPED = {128 + number for number in STOP_SIGNALS}  # the statuses of a rank that saved and ended
@@ -133,7 +128,7 @@ class Agent:
 
     def _start_ranks(self) -> None:
         sizes, machine = self._local_world_sizes, self._point.machine
-        self._oom_kills_before = oom_kill_count()
+        self._oom_kills_before = _oom_kill_count()
         self._others = OtherMachines(self._point, self._attempt)
         # Each attempt gets a new store: the last one's keys would point at dead ranks.
         port = self._others.broadcast("port", str(get_free_port()))
@@ -195,7 +190,7 @@ class Agent:
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._report_path(rank).exists():
             return pickle.loads(self._report_path(rank).read_bytes())
-        is_starved = self._work.device == "cpu" and oom_kill_count() > self._oom_kills_before
+        is_starved = self._work.device == "cpu" and _oom_kill_count() > self._oom_kills_before
         return from_exit(code, rank, self._work, is_starved=is_starved)
 
     def _should_restart(self, failure: Failure) -> bool:
@@ -239,6 +234,12 @@ def _wait(condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+
+
+def _oom_kill_count() -> int:
+    """Returns how many processes Linux has killed for a lack of memory since it started."""
+    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
 
 
 def _can_fork(work: Work) -> bool:

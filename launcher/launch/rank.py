@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import re
 import signal
 import sys
 import time
@@ -26,7 +25,6 @@ from launcher.process import STOP_SIGNALS, follow, usable_cores
 from launcher.runs.failure import Failure, leave_report
 from launcher.runs.folder import RunFolder
 
-_KERNEL_COUNTS = Path("/proc/vmstat")
 _SECONDS_FOR_RANK_0_TO_REPORT = 20
 
 
@@ -127,12 +125,6 @@ def from_exit(code: int, rank: int, work: Work, *, is_starved: bool) -> Failure:
         hint = f"if the system ran out of memory, {work.out_of_memory_hint}"
         found = error("rank-killed", message, hint=hint)
     return Failure(1, (found,), rank, machine, time=0)  # before the errors that it gives the others
-
-
-def oom_kill_count() -> int:
-    """Returns how many processes Linux has killed for a lack of memory since it started."""
-    counts = _KERNEL_COUNTS.read_text() if _KERNEL_COUNTS.exists() else ""
-    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
 
 
 def see_the_log(log: Path | None) -> str:
