@@ -111,12 +111,10 @@ def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
     is_other = len(given) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in given) != rows
     if is_other or any(found[key] != getattr(recipe, key) for key in given):
         theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in given)
-        raise LauncherError.of(
-            "conflict",
-            f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')} cannot work with {theirs}",
-            *map(recipe.origin, (GLOBAL_BATCH, *given)),
-            hint=f"leave out {given[-1]}, which then follows",
-        )
+        ours = f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')}"
+        places = map(recipe.origin, (GLOBAL_BATCH, *given))
+        hint = f"leave out {given[-1]}, which then follows"
+        raise LauncherError.of("conflict", f"{ours} cannot work with {theirs}", *places, hint=hint)
     for key, value in found.items():
         if value != getattr(recipe, key):
             recipe = recipe.amended(key, value, _FOLLOWS)
@@ -132,15 +130,12 @@ def is_from_before(recipe: Recipe, key: str) -> bool:
 def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
     """Returns an error for each of `needs` that is missing, and was not refused already."""
     hints = {"model": "pass --model", "data": "pass it as the first argument"}
-    return [
-        error("missing-key", f"no {key} is given", hint=hint)
-        for key, hint in hints.items()
-        if key in needs
-        and not (
-            getattr(recipe, key)
-            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
-        )
-    ]
+    messages, found = [each.message.lower() for each in recipe.diagnostics], []
+    for key, hint in hints.items():
+        is_refused = any(message.startswith(f"{key} cannot") for message in messages)
+        if key in needs and not (getattr(recipe, key) or is_refused):
+            found.append(error("missing-key", f"no {key} is given", hint=hint))
+    return found
 
 
 def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
