@@ -32,10 +32,9 @@ COMMANDS = {
 _MODULES = {
     **dict.fromkeys(["check", "explain", "migrate", "convert", "schema"], "profiles"),
     **dict.fromkeys(["train", "pretrain"], "train"),
-    **dict.fromkeys(["run", "doctor", "slurm"], "run"),
+    **dict.fromkeys(["run", "doctor", "slurm", "serve"], "run"),
     **dict.fromkeys(["list", "plot", "export", "generate"], "results"),
     **dict.fromkeys(["plan", "compare"], "plan"),
-    "serve": "serve",
 }
 
 
@@ -43,9 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if name in ("-h", "--help", "--version"):
-            terminal.out.print(
-                f"fsdp-launcher {__version__}" if name == "--version" else _overview()
-            )
+            text = f"fsdp-launcher {__version__}" if name == "--version" else _overview()
+            terminal.out.print(text)
             return 0
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or "`launcher --help` lists the commands"

@@ -111,12 +111,10 @@ def split_batch(recipe: Recipe, data_ranks: int) -> Recipe:
     is_other = len(given) == 2 and data_ranks * math.prod(getattr(recipe, k) for k in given) != rows
     if is_other or any(found[key] != getattr(recipe, key) for key in given):
         theirs = " and ".join(f"{key}: {getattr(recipe, key)}" for key in given)
-        raise LauncherError.of(
-            "conflict",
-            f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')} cannot work with {theirs}",
-            *map(recipe.origin, (GLOBAL_BATCH, *given)),
-            hint=f"leave out {given[-1]}, which then follows",
-        )
+        ours = f"{GLOBAL_BATCH}: {rows} on {counted(data_ranks, 'rank')}"
+        places = map(recipe.origin, (GLOBAL_BATCH, *given))
+        hint = f"leave out {given[-1]}, which then follows"
+        raise LauncherError.of("conflict", f"{ours} cannot work with {theirs}", *places, hint=hint)
     for key, value in found.items():
         if value != getattr(recipe, key):
             recipe = recipe.amended(key, value, _FOLLOWS)
@@ -132,15 +130,12 @@ def is_from_before(recipe: Recipe, key: str) -> bool:
 def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
     """Returns an error for each of `needs` that is missing, and was not refused already."""
     hints = {"model": "pass --model", "data": "pass it as the first argument"}
-    return [
-        error("missing-key", f"no {key} is given", hint=hint)
-        for key, hint in hints.items()
-        if key in needs
-        and not (
-            getattr(recipe, key)
-            or any(each.message.lower().startswith(f"{key} cannot") for each in recipe.diagnostics)
-        )
-    ]
+    messages, found = [each.message.lower() for each in recipe.diagnostics], []
+    for key, hint in hints.items():
+        is_refused = any(message.startswith(f"{key} cannot") for message in messages)
+        if key in needs and not (getattr(recipe, key) or is_refused):
+            found.append(error("missing-key", f"no {key} is given", hint=hint))
+    return found
 
 
 def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
@@ -262,8 +257,7 @@ def _check_floor(merge: Merge) -> None:
         merge.refuse("conflict", message, "min_lr", "learning_rate")
     for key in _FLOORS:
         if merge[key] and merge["lr_scheduler_type"].startswith("constant"):
-            message = f"{key} has no effect under a constant schedule"
-            merge.warn("no-effect", message, key)
+            merge.warn("no-effect", f"{key} has no effect under a constant schedule", key)
 
 
 def _check_dependents(merge: Merge) -> None:
@@ -284,11 +278,9 @@ def _check_dependents(merge: Merge) -> None:
 def _check_idle(merge: Merge) -> None:
     """Names the options that change nothing beside the others, and do no harm."""
     if merge["project"] and not merge["report_to"]:
-        message = "project has no effect without report_to"
-        merge.warn("no-effect", message, "project")
+        merge.warn("no-effect", "project has no effect without report_to", "project")
     if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
-        message = "epochs has no effect beside max_steps"
-        merge.warn("no-effect", message, "epochs")
+        merge.warn("no-effect", "epochs has no effect beside max_steps", "epochs")
     elif merge["max_steps"] and merge.given("epochs"):
         where = merge.origin("max_steps").where
         message = f"epochs: {merge['epochs']:g} gives way to max_steps ({where})"
