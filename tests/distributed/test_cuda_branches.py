@@ -17,7 +17,8 @@ from torch.torch_version import TorchVersion
 from launcher.data.loader import collate
 from launcher.distributed import device, utils
 from launcher.doctor import machine
-from launcher.model import attention, fast_path
+from launcher.model import attention
+from launcher.model import build as stages
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.runs.failure import Failure
 from launcher.train.metrics import peak_flops
@@ -29,7 +30,7 @@ GROUPED = dict(attention._GROUPED)
 def on_meta(monkeypatch):
     """Makes a model in bf16 with the real kernel, and returns it with a training pass."""
     varlen.install(varlen_attn, monkeypatch.setattr)
-    monkeypatch.setattr(fast_path, "try_the_kernel", lambda *_: 0.0)  # it needs values
+    monkeypatch.setattr(stages, "try_the_kernel", lambda *_: 0.0)  # it needs values
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # it refuses meta
 
     def make(family="llama", **changes):

@@ -15,7 +15,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import RunError
-from launcher.model.fast_path import TUNED_FAMILIES
+from launcher.model.build import TUNED_FAMILIES
 from launcher.model.loss import ChunkedLoss
 
 

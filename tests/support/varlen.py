@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import torch
 
-from launcher.model import attention, fast_path
+from launcher.model import attention
+from launcher.model import build as stages
 
 
 def torch_2_11(
@@ -70,4 +71,4 @@ def never_causal(*arguments, window_size, **options):
 
 def install(kernel, put=setattr):
     put(attention, "varlen_attn", kernel)
-    put(fast_path, "kernel_serves", lambda *_: True)
+    put(stages, "kernel_serves", lambda *_: True)
