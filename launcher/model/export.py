@@ -22,11 +22,16 @@ from launcher.model.generate import empty_base, load_base, with_its_adapter
 from launcher.model.hub import HubUnreachable
 from launcher.model.load import StoredWeights, lazy_weights_of, meta_weights
 from launcher.model.safetensors_io import TensorFiles
-from launcher.model.source import find_model, find_model_at, weight_files
+from launcher.model.source import (
+    find_model,
+    find_model_at,
+    is_the_bases,
+    own_tokenizer,
+    weight_files,
+)
 from launcher.model.spec import LazyWeights, ModelSpec
 from launcher.model.state_dict_adapter import Layout, TextPart
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel
-from launcher.model.tokenizer import is_the_bases, own_tokenizer
 from launcher.parallel.units import class_names
 from launcher.parallel.weights import materialize
 from launcher.runs import checkpoints

@@ -22,11 +22,10 @@ from launcher.model.hub import wrap_load_errors
 from launcher.model.load import StoredWeights, whole_weights
 from launcher.model.lora import PEFT_PREFIX
 from launcher.model.safetensors_io import TensorFiles
-from launcher.model.source import find_model, weight_files
+from launcher.model.source import find_model, own_tokenizer, weight_files
 from launcher.model.spec import ModelSpec
 from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import StoredModel
-from launcher.model.tokenizer import own_tokenizer
 from launcher.parallel.weights import read_whole
 
 
@@ -41,9 +40,7 @@ class Answer:
 
 class Generator:
     def __init__(self, name: str, options: Recipe) -> None:
-        stored = find_model(
-            name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
-        )
+        stored = find_model(name, options.model_revision, options.trust_remote_code)
         self._tokenizer, self._limit = own_tokenizer(stored), stored.max_positions or math.inf
         self._stop_ids = stored.stop_ids or (self._tokenizer.eos_token_id,)
         check_template_arguments(options, self._tokenizer, f"the chat template of {name}")

@@ -1,20 +1,22 @@
-"""Finding the model that `--model` names: in a folder, a run, an adapter, or on the Hub."""
+"""Finding the model that `--model` names, and its tokenizer: in a folder, a run, or on the Hub."""
 
 import json
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig
+from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
+from launcher.config.recipe import Recipe
 from launcher.diagnostics import LauncherError
-from launcher.model import hub
-from launcher.model.assets import ASSET_FILES, CONFIG, GENERATION_CONFIG, PROVENANCE, Provenance
+from launcher.model import assets, hub
+from launcher.model.assets import CONFIG, GENERATION_CONFIG, PROVENANCE, Provenance
 from launcher.model.hub import HubUnreachable, refuse_a_wrong_path, wrap_load_errors
 from launcher.model.qlora import DequantizedFiles
 from launcher.model.safetensors_io import TensorFiles, refuse_quantized
@@ -32,7 +34,7 @@ _CHECK_THE_NAME = "check its name, and that you may read it"
 
 
 def find_model(
-    name: str, *, revision: str | None = None, trust_remote_code: bool = False
+    name: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> StoredModel:
     """Returns the named model, a run's result, or an adapter's base model with `.adapter` set."""
     return find_model_at(_result_of(name), revision, trust_remote_code)
@@ -170,7 +172,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
             raise LauncherError.of("cannot-work", message)
         return Path(name) if os.path.isdir(name) else None
     hint = f"there is no such folder here; {_CHECK_THE_NAME}"
-    return hub.download_files(name, revision, [*ASSET_FILES, PROVENANCE], hint)
+    return hub.download_files(name, revision, [*assets.ASSET_FILES, PROVENANCE], hint)
 
 
 def _commit_of(name: str, folder: Path | None) -> str | None:
@@ -247,3 +249,87 @@ def _has_file(stored: StoredModel, file: str) -> bool:
 
 def _fetch(stored: StoredModel, file: str) -> Path:
     return Path(cached_file(stored.name, file, revision=stored.commit))
+
+
+@dataclass(frozen=True)
+class RunTokenizer:
+    tokenizer: Any
+    is_the_sources: bool  # and unchanged
+    has_new_tokens: bool  # which the model has never learned to read or write
+
+
+def load_tokenizer(recipe: Recipe, stored: StoredModel) -> RunTokenizer:
+    if recipe.tokenizer:
+        tokenizer = _tokenizer_at(recipe.tokenizer, None, recipe.trust_remote_code)
+    else:
+        tokenizer = own_tokenizer(stored)
+    learns_chats = bool(recipe.chat_template and not tokenizer.chat_template)
+    new = [each for each in recipe.add_tokens if each not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in new])
+    if recipe.eos_token:
+        if recipe.eos_token not in tokenizer.get_vocab():
+            message = f"eos_token: {recipe.eos_token} is no token of the tokenizer"
+            raise LauncherError.of("bad-value", message, hint="add it with --add_tokens")
+        tokenizer.add_special_tokens({"eos_token": recipe.eos_token})
+    if tokenizer.eos_token_id is None:
+        message = "the tokenizer has no end token"
+        raise LauncherError.of("no-model", message, hint="pass --eos_token")
+    if recipe.chat_template:
+        with wrap_load_errors(f"the chat template {recipe.chat_template}"):
+            tokenizer.chat_template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
+    has_its_own = stored.adapter and not is_the_bases(tokenizer, stored)
+    changes = (recipe.tokenizer, has_its_own, new, recipe.eos_token, recipe.chat_template)
+    has_a_new_end = bool(recipe.eos_token) and tokenizer.eos_token_id not in stored.stop_ids
+    return RunTokenizer(tokenizer, not any(changes), bool(new) or has_a_new_end or learns_chats)
+
+
+def own_tokenizer(stored: StoredModel) -> Any:
+    """Returns the adapter's tokenizer if it has one, and else the model's."""
+    has_its_own = stored.adapter and (stored.adapter.folder / "tokenizer_config.json").exists()
+    owner = stored.adapter if stored.adapter and has_its_own else stored
+    # The model's type may choose the tokenizer's class, and an adapter's folder does not say it.
+    return _tokenizer_at(owner.name, owner.commit, stored.trust_remote_code, config=stored.config)
+
+
+def is_the_bases(tokenizer: Any, stored: StoredModel) -> bool:
+    """Whether an adapter's tokenizer is still that of the model beneath it."""
+    try:
+        theirs = _tokenizer_at(stored.name, stored.commit, stored.trust_remote_code)
+    except HubUnreachable:
+        raise
+    except LauncherError:
+        return False
+    return (
+        tokenizer.get_vocab() == theirs.get_vocab()
+        and tokenizer.special_tokens_map == theirs.special_tokens_map
+        and tokenizer.chat_template == theirs.chat_template
+    )
+
+
+def _tokenizer_at(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
+    if commit is None and not os.path.exists(name):
+        commit = hub.download_files(name, None, assets.TOKENIZER_FILES, "check --tokenizer").name
+    read = partial(_read_tokenizer, name, commit, trust_remote_code, **options)
+    try:
+        tokenizer = read()
+    except HubUnreachable:  # its files are here by now, and transformers asked for more
+        tokenizer = read(local_files_only=True)
+    if commit and not tokenizer.chat_template:  # refuses if the file may only be uncached
+        hub.has_file(name, commit, "chat_template.jinja")
+    return tokenizer
+
+
+def _read_tokenizer(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
+    with wrap_load_errors(f"the tokenizer of {name}", hint="pass --tokenizer"):
+        if Path(name).is_file():
+            raise ValueError("a config file comes with none")
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=trust_remote_code, **options
+        )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            if commit:  # refuses if the file may only be uncached
+                hub.has_file(name, commit, "tokenizer.json")
+            raise ValueError("there are no tokenizer files")
+        if not tokenizer.is_fast:
+            raise ValueError("it must be a fast tokenizer")
+    return tokenizer

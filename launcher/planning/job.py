@@ -193,5 +193,4 @@ class Description:
     @cached_property
     def _stored(self) -> StoredModel:
         recipe = self._recipe
-        revision, trust = recipe.model_revision, recipe.trust_remote_code
-        return find_model(recipe.model, revision=revision, trust_remote_code=trust)
+        return find_model(recipe.model, recipe.model_revision, recipe.trust_remote_code)

@@ -22,15 +22,14 @@ from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import Placement, has_bf16
 from launcher.distributed.utils import all_gather_object
+from launcher.model import source
 from launcher.model.assets import ModelAssets
 from launcher.model.build import build_model
 from launcher.model.load import StoredWeights, Weights, meta_weights, random_weights, stored_weights
 from launcher.model.lora import check_frozen_copies
-from launcher.model.source import find_model, has_weights, weight_files, with_what_it_left_whole
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import StoredModel, address_of
-from launcher.model.tokenizer import load_tokenizer
 from launcher.parallel.plugin import build_plugin
 from launcher.parallel.units import choose_units
 from launcher.parallel.verify import check_machines_agree, fingerprint
@@ -113,19 +112,17 @@ def prepare_run(
     recipe = split_batch(recipe, placement.settings.data_ranks)
     cache = cache_folder(recipe.cache_dir)
     selection = select_sources(recipe, outputs=[cache])
-    stored = find_model(
-        recipe.model, revision=_revision(recipe), trust_remote_code=recipe.trust_remote_code
-    )
+    stored = source.find_model(recipe.model, _revision(recipe), recipe.trust_remote_code)
     if task == "pretrain" and stored.adapter:
         raise LauncherError.of(
             "cannot-work", f"{recipe.model} is an adapter", hint="use `launcher train`"
         )
-    loaded = load_tokenizer(recipe, stored)
+    loaded = source.load_tokenizer(recipe, stored)
     tokenizer = loaded.tokenizer
     if recipe.tokenizer or recipe.add_tokens:
         stored = stored.with_vocabulary(len(tokenizer))
     if stored.is_4bit and task == "train" and for_training:
-        stored = with_what_it_left_whole(stored)
+        stored = source.with_what_it_left_whole(stored)
     spec = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
     spec = replace(spec, has_new_tokens=loaded.has_new_tokens)
     if not recipe.max_length and began_with_rows_cut(recipe):
@@ -183,7 +180,7 @@ def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats
 def _initial_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
         return random_weights, None
-    files = weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
+    files = source.weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
     check_frozen_copies(layout := Layout.of(spec.stored, files))
     return partial(stored_weights, layout), layout
 
@@ -201,7 +198,7 @@ def _loading_remarks(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
 
 
 def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:
-    if task == "pretrain" and has_weights(stored):
+    if task == "pretrain" and source.has_weights(stored):
         message = f"pretrain starts from random weights: those of {stored.name} are not used"
         yield warning("weights-unused", message, hint="`launcher train` continues from them")
     if before := stored.vocabulary_in_files:
