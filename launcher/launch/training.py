@@ -18,9 +18,9 @@ from launcher.launch.rendezvous import Rendezvous, rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
 from launcher.runs.folder import RunFolder
 from launcher.train.dry_run import size_of_the_run
+from launcher.train.resume import check_folder_is_free
 from launcher.train.run import run_on_this_rank
 from launcher.train.setup import PreparedRun, prepare_run
-from launcher.train.start import check_folder_is_free
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:

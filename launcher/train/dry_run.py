@@ -14,9 +14,8 @@ from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place, with_this_machines_gpus
 from launcher.terminal import counted, quiet_libraries
-from launcher.train.resume import loader_state_at
+from launcher.train.resume import check_folder_is_free, find_resume, loader_state_at
 from launcher.train.setup import PreparedRun, prepare_run
-from launcher.train.start import check_folder_is_free, find_resume
 
 _CHARACTERS_OF_A_SPAN = 300
 

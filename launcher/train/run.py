@@ -28,10 +28,9 @@ from launcher.terminal import counted, redirect_output
 from launcher.train.evaluation import Evaluation
 from launcher.train.metrics import Reporter, flops_of, profiling, total_peak_flops
 from launcher.train.optimizer import check_state_fits, learning_rate
-from launcher.train.resume import loader_state_at
+from launcher.train.resume import RunStart, claim_folder, loader_state_at
 from launcher.train.saving import Checkpointer, check_disk_holds, save_result
 from launcher.train.setup import PreparedRun, check_compiler, check_nodes_match
-from launcher.train.start import RunStart, claim_folder
 from launcher.train.trainer import StepResult, Trainer
 
 _LEAST_LOSS_SCALE = 2**-8  # 24 halvings below the first; there, most gradients round to zero
