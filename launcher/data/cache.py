@@ -5,37 +5,42 @@ import json
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import sys
+import weakref
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Self
 
-import datasets
 import numpy as np
 from filelock import FileLock
 
 from launcher import terminal
 from launcher.config.options import declared
 from launcher.config.recipe import TokenOptions
-from launcher.data.corpus import INDEX, TOKENS, Corpus
 from launcher.data.findings import Findings, Kind
-from launcher.data.rows import IGNORED_LABEL, Row, Shape, column_sets, with_shapes
+from launcher.data.rows import IGNORED_LABEL, Row, Shape, TokenRow, column_sets, with_shapes
 from launcher.data.sources import DataSource
-from launcher.data.tokenize import Encoded, Encoder, TokenizeConfig
+from launcher.data.tokenize import TOKENS_VERSION, Encoded, Encoder, TokenizeConfig
 from launcher.diagnostics import LauncherError, RunError
 from launcher.process import follow, usable_cores
 from launcher.runs.files import appearing_whole
 
-# Raised whenever the same rows would give other tokens. Checkpoints note it.
-TOKENS_VERSION = 4
+_SPARE_DESCRIPTORS = 1024  # for sockets, checkpoints and logs
+
+_TOKENS = "tokens.bin"  # int32: each row's ids, then its labels
+_INDEX = "index.npy"  # each row's length, number of labels and checksum
+_PER_ROW = ("parts", "starts", "lengths", "labels", "checksums")
+
 _FINDINGS = "findings.json"
 _BATCH_BYTES = 2**19
 
@@ -45,8 +50,93 @@ _Results = list[tuple[Row, Encoded]]  # the rows without their columns
 _encoder: Encoder  # in a worker
 
 
-def cache_folder(cache_dir: str | None) -> Path:
-    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "fsdp-launcher")
+class TokenFile:
+    """An open token file. Forked ranks and threads share it, as no read moves its position."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        _allow_descriptors(self._descriptor + _SPARE_DESCRIPTORS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._path,)  # a descriptor means nothing to another process
+
+    def __len__(self) -> int:
+        return os.fstat(self._descriptor).st_size // 4
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        try:
+            stored = os.pread(self._descriptor, 4 * count, 4 * start)
+            if len(stored) < 4 * count:
+                raise OSError("it is cut short")
+        except OSError as failure:
+            message = f"cannot read the token cache {self._path} any more: {failure}"
+            hint = "delete its folder; --resume then makes the tokens again"
+            raise RunError.of("bad-cache", message, hint=hint) from None
+        return np.frombuffer(stored, dtype=np.int32).copy()
+
+
+def _allow_descriptors(count: int) -> None:
+    """Raises the limit on open files, since each source holds one and the usual is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The cached tokens of one source or several. Only the rows' sizes are held in memory."""
+
+    files: tuple[TokenFile, ...]
+    parts: np.ndarray  # each row's file
+    starts: np.ndarray
+    lengths: np.ndarray
+    labels: np.ndarray
+    checksums: np.ndarray
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        index = np.load(folder / _INDEX)
+        lengths, labels = (index[:, column].astype(np.int32) for column in (0, 1))
+        starts = 2 * (np.cumsum(lengths, dtype=np.int64) - lengths)
+        tokens = TokenFile(folder / _TOKENS)
+        if len(tokens) < 2 * lengths.sum(dtype=np.int64):
+            raise ValueError(f"{_TOKENS} is cut short")
+        parts, checksums = np.zeros(len(index), np.uint16), index[:, 2].copy()
+        return cls((tokens,), parts, starts, lengths, labels, checksums)
+
+    @classmethod
+    def join(cls, corpora: Sequence[Self]) -> Self:
+        """Returns the rows of all these corpora, which must have one file each."""
+        numbered = [replace(each, parts=each.parts + part) for part, each in enumerate(corpora)]
+        arrays = (np.concatenate([getattr(each, name) for each in numbered]) for name in _PER_ROW)
+        return cls(tuple(each.files[0] for each in corpora), *arrays)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def read(self, rows: Iterable[int]) -> list[TokenRow]:
+        found = []
+        for row in rows:
+            file, start, length = self.files[self.parts[row]], self.starts[row], self.lengths[row]
+            both = file.read(int(start), 2 * int(length))
+            found.append((both[:length], both[length:]))
+        return found
+
+    @property
+    def digest(self) -> str:
+        """A hash of the tokens, which is the same wherever and however the data was saved."""
+        return hashlib.sha256(self.checksums.tobytes()).hexdigest()
+
+    def select(self, rows: np.ndarray) -> Self:
+        return replace(self, **{name: getattr(self, name)[rows] for name in _PER_ROW})
+
+    def split(self, held: int) -> tuple[Self, Self]:
+        """Returns the kept and the held-out rows, whatever the seed, so that runs compare."""
+        order = np.random.default_rng(0).permutation(len(self))
+        return self.select(np.sort(order[held:])), self.select(np.sort(order[:held]))
 
 
 def cache_key(source: DataSource, config: TokenizeConfig) -> str:
@@ -87,7 +177,7 @@ def _write(source: DataSource, config: TokenizeConfig, folder: Path) -> None:
     again = _rows(source, options, Findings())  # so that nothing is counted twice
     rows = with_shapes(_rows(source, options, findings), again, options)
     with (
-        (folder / TOKENS).open("wb") as file,
+        (folder / _TOKENS).open("wb") as file,
         terminal.progress(f"tokenizing {source.name}", source.extent) as show,
         closing(_encode_all(rows, config)) as batches,
     ):
@@ -104,7 +194,7 @@ def _write(source: DataSource, config: TokenizeConfig, folder: Path) -> None:
     if source.max_rows and len(index) > source.max_rows:  # a text can give many blocks
         index = index[: source.max_rows]
         findings.found[Kind.CAPPED, ""] = [source.max_rows, source.name, 1]
-    np.save(folder / INDEX, index)
+    np.save(folder / _INDEX, index)
     findings.write(folder / _FINDINGS)
 
 

@@ -9,12 +9,12 @@ from itertools import accumulate, chain, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
+import datasets
 import numpy as np
 
 from launcher.config.recipe import DataOptions
-from launcher.data.cache import load_corpus
+from launcher.data.cache import Corpus, load_corpus
 from launcher.data.chat.template import is_reserved, reads
-from launcher.data.corpus import Corpus
 from launcher.data.files import Listing
 from launcher.data.findings import Findings, Kind
 from launcher.data.rows import TokenRow
@@ -173,6 +173,10 @@ class RunData:
                 for ids, labels in self.train.read(_sampled_rows(sampler.mixture.sizes, rows))
             ],
         }
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "fsdp-launcher")
 
 
 def load_data(

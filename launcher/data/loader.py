@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 import numpy as np
 import torch
 
-from launcher.data.corpus import Corpus
 from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.data.sampler import Position
 
-if TYPE_CHECKING:  # it imports the readers, which a model's loss has no use for
+if TYPE_CHECKING:  # they import the readers, which a model's loss has no use for
+    from launcher.data.cache import Corpus
     from launcher.data.dataset import RunData
 
 _ROWS_A_SHAPE = 64
@@ -138,7 +138,9 @@ class DataLoader:
         heaviest = self.data.sampler.heaviest_steps(self._position, last_step)
         return largest_of([next_step]), largest_of(heaviest)
 
-    def _collate(self, corpus: Corpus, items: list[np.ndarray], pack_tokens: int = 0) -> StepBatch:
+    def _collate(
+        self, corpus: "Corpus", items: list[np.ndarray], pack_tokens: int = 0
+    ) -> StepBatch:
         rows, ranks, size = np.concatenate(items), self.dp_size, self.micro_batch_size
         if not pack_tokens:
             shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.config.packed)

@@ -21,6 +21,8 @@ from launcher.data.findings import Kind, Seen
 from launcher.data.loss_mask import number_of, read_tokens, take_switches, truth_of
 from launcher.data.rows import IGNORED_LABEL, Example, PlainText, Row, Sample, Shape, Span, Tokens
 
+# Raised whenever the same rows would give other tokens. Checkpoints note it.
+TOKENS_VERSION = 4
 # Tokenizing takes over 100 bytes a character, so a long text goes through in windows.
 _WINDOW_CHARACTERS = 2**17
 _OVERLAP_CHARACTERS = 2**11

@@ -18,7 +18,7 @@ from launcher.checkpoint.manager import START_OVER, ResumePoint, identity_errors
 from launcher.config import recipe_rules as rules
 from launcher.config.options import declared
 from launcher.config.recipe import DataOptions, Recipe
-from launcher.data.cache import TOKENS_VERSION
+from launcher.data.tokenize import TOKENS_VERSION
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, spelled, warning
 from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel

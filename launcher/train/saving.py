@@ -15,8 +15,8 @@ from launcher import terminal
 from launcher.checkpoint.manager import CheckpointManager, shared_damage
 from launcher.checkpoint.stateful import OptimizerState, gathered
 from launcher.config.recipe import Recipe
-from launcher.data.cache import TOKENS_VERSION
 from launcher.data.loader import DataLoader
+from launcher.data.tokenize import TOKENS_VERSION
 from launcher.diagnostics import Diagnostic, RunError, warning
 from launcher.distributed.device import DTYPES
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0, serve_rank0

@@ -15,8 +15,7 @@ from accelerate.tracking import get_available_trackers
 from launcher.checkpoint.manager import Identity
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import global_batch, split_batch
-from launcher.data.cache import cache_folder
-from launcher.data.dataset import RunData, load_data
+from launcher.data.dataset import RunData, cache_folder, load_data
 from launcher.data.sources import select_sources
 from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
