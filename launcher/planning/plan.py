@@ -11,9 +11,8 @@ from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_on
 from launcher.planning.auto import choose
-from launcher.planning.job import PlannedJob
+from launcher.planning.job import UTILISATION, PlannedJob, traffic_of
 from launcher.planning.memory_model import Estimate, Load, Sketch, rows_of
-from launcher.planning.time_model import UTILISATION, traffic_of
 from launcher.planning.tracing import fake_ranks
 from launcher.train.saving import DiskNeed, most_new_at_once
 
