@@ -209,8 +209,6 @@ def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
         shutil.rmtree(checkpoint.partial, ignore_errors=True)  # give the space back
         causes = getattr(failure, "failures", {0: (failure, None)})
         cause = next(iter(causes.values()))[0]
-        raise RunError.of(
-            "save-failed",
-            f"cannot write {checkpoint.path}: {cause}",
-            hint="earlier checkpoints are whole; make room, then --resume",
-        ) from None
+        message = f"cannot write {checkpoint.path}: {cause}"
+        hint = "earlier checkpoints are whole; make room, then --resume"
+        raise RunError.of("save-failed", message, hint=hint) from None

@@ -12,12 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    get_model_state_dict,
-    get_optimizer_state_dict,
-    set_model_state_dict,
-    set_optimizer_state_dict,
-)
+from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import _optim_utils, _state_dict_utils
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -56,12 +51,12 @@ class ModelState:
 
     def state_dict(self) -> dict[str, Any]:
         with copying_to_the_host(is_saved=self.names.__contains__):
-            state = get_model_state_dict(self.model)
+            state = dcp_state.get_model_state_dict(self.model)
         return {name: value for name, value in state.items() if name in self.names}
 
     def restore(self, fill: Fill) -> None:
         with copying_to_the_host(is_saved=None):
-            weights = get_model_state_dict(self.model)
+            weights = dcp_state.get_model_state_dict(self.model)
         saved = fill({name: value for name, value in weights.items() if name in self.names})
         if absent := sorted(set(self.names) - saved.keys()):
             raise LauncherError.of("other-job", f"the checkpoint has no {absent[0]}")
@@ -69,7 +64,7 @@ class ModelState:
         weights |= {alias: weights[name] for alias, name in self.aliases.items()}
         # bitsandbytes lists its scales beneath their weight, and will not take them back.
         weights = {name: each for name, each in weights.items() if not _is_a_scale(name, weights)}
-        set_model_state_dict(self.model, weights)
+        dcp_state.set_model_state_dict(self.model, weights)
 
 
 @dataclass(frozen=True)
@@ -81,18 +76,18 @@ class OptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         with copying_to_the_host(is_saved=lambda _: True):
-            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+            whole: Any = dcp_state.get_optimizer_state_dict(self.model, self.optimizer)
         return whole["state"]
 
     def restore(self, fill: Fill) -> None:
         with copying_to_the_host(is_saved=None):
-            whole: Any = get_optimizer_state_dict(self.model, self.optimizer)
+            whole: Any = dcp_state.get_optimizer_state_dict(self.model, self.optimizer)
         saved = fill(whole["state"])
         for name in whole["state"].keys() - saved.keys():  # it has never had a gradient
             for value in filter(torch.is_tensor, whole["state"][name].values()):
                 value.zero_()  # torch took an empty step to make the state, and counted it
         whole["state"] |= saved
-        set_optimizer_state_dict(self.model, self.optimizer, whole)
+        dcp_state.set_optimizer_state_dict(self.model, self.optimizer, whole)
 
 
 def _is_a_scale(name: str, names: Collection[str]) -> bool:

@@ -30,9 +30,8 @@ _SPLIT_WORDS = {
 # With no training split beside it, these leave no doubt. `dev/` and `test_api.md` may be a corpus.
 _A_WHOLE_SPLIT = re.compile(r"(test|val|valid|validation|eval)([-_]?\d+(-of-\d+)?)?", re.IGNORECASE)
 _LIKE_A_SPLIT = re.compile(r"train|test|val", re.IGNORECASE)
-_FORMATS = (
-    f"{', '.join(f'.{each}' for each in READERS)}, the text ones also as {', '.join(COMPRESSIONS)}"
-)
+_SUFFIXES = ", ".join(f".{each}" for each in READERS)
+_FORMATS = f"{_SUFFIXES}, the text ones also as {', '.join(COMPRESSIONS)}"
 
 
 @dataclass(frozen=True)

@@ -184,10 +184,9 @@ def _shape(row: Row, options: TokenOptions) -> Shape:
         return usual
     if columns.keys() >= set(_PREFERENCES):
         raise preference_refusal(row, "chosen and rejected make this preference data")
-    raise row.refusal(
-        f"there is no column to train on; the columns are {', '.join(row.columns)}",
-        "pass --text_column, or --prompt_column and --completion_column; a table needs a header",
-    )
+    problem = f"there is no column to train on; the columns are {', '.join(row.columns)}"
+    hint = "pass --text_column, or --prompt_column and --completion_column; a table needs a header"
+    raise row.refusal(problem, hint)
 
 
 def _named_shape(options: TokenOptions) -> Shape | None:

@@ -102,10 +102,9 @@ class Encoder:
         if length <= limit or is_a_document or not any(sample.trained):
             return Encoded(ids, labels, seen)
         if not self._cuts:
-            raise row.refusal(
-                f"this row has {length:,} tokens, and the model has {limit:,} positions",
-                f"shorten or split such rows, or pass --max_length {limit} to cut them",
-            )
+            problem = f"this row has {length:,} tokens, and the model has {limit:,} positions"
+            hint = f"shorten or split such rows, or pass --max_length {limit} to cut them"
+            raise row.refusal(problem, hint)
         seen.add((Kind.CUT, ""))
         return Encoded(ids[:limit], labels[:limit], seen, length - limit)
 

@@ -51,9 +51,8 @@ def versions(context: CheckContext) -> CheckResult:
         for name in (name for name in first if theirs.get(name) != first[name]):
             detail = f"{name} is {first[name]} on machine 0 and {theirs.get(name)} on {number}"
             return failed(detail, "install the same on every machine", machines=machines)
-    declared = (
-        line for each in distributions(name="fsdp-launcher") for line in each.requires or ()
-    )
+    installed = distributions(name="fsdp-launcher")
+    declared = (line for each in installed for line in each.requires or ())
     for needed in map(Requirement, declared):
         if needed.name in first and not needed.specifier.contains(first[needed.name], True):
             detail = f"{needed.name} {first[needed.name]} is not supported"

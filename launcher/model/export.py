@@ -15,20 +15,13 @@ from torch import nn
 
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import DTYPES
-from launcher.model import save
+from launcher.model import save, source
 from launcher.model.assets import ModelAssets, Provenance, add_absent_assets, edit_config
 from launcher.model.build import build_model
 from launcher.model.generate import empty_base, load_base, with_its_adapter
 from launcher.model.hub import HubUnreachable
 from launcher.model.load import StoredWeights, lazy_weights_of, meta_weights
 from launcher.model.safetensors_io import TensorFiles
-from launcher.model.source import (
-    find_model,
-    find_model_at,
-    is_the_bases,
-    own_tokenizer,
-    weight_files,
-)
 from launcher.model.spec import LazyWeights, ModelSpec
 from launcher.model.state_dict_adapter import Layout, TextPart
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel
@@ -112,7 +105,7 @@ def _from_checkpoint(
         adapter = {saved: weights[live].float() for saved, live in names.items()}
         save.write_adapter(folder, adapter, dtype)
         return []
-    stored = find_model(str(folder), trust_remote_code=trust_remote_code)
+    stored = source.find_model(str(folder), trust_remote_code=trust_remote_code)
     layout, remarks = _layout_of_the_source(stored, manifest["identity"], folder)
     if layout is None:
         save.write_afresh(folder, weights, stored, dtype or stored.stored_dtype)
@@ -132,9 +125,9 @@ def _layout_of_the_source(
         return None, []
     name, revision = identity["model"], identity.get("model revision")
     try:
-        source = find_model_at(name, revision, stored.trust_remote_code)
+        original = source.find_model_at(name, revision, stored.trust_remote_code)
         vocabulary = stored.config.get_text_config().vocab_size
-        layout = Layout.of(source.with_vocabulary(vocabulary), weight_files(source))
+        layout = Layout.of(original.with_vocabulary(vocabulary), source.weight_files(original))
     except LauncherError as failure:
         found = failure.diagnostics[0]
         if isinstance(failure, HubUnreachable) and not is_offline_mode():
@@ -144,15 +137,16 @@ def _layout_of_the_source(
             raise LauncherError(replace(found, hint=hint)) from None
         message = "only what was trained is written, and it is not checked against its source"
         return None, [warning("no-source", f"{message}: {failure}")]
-    add_absent_assets(source.folder, folder)
+    add_absent_assets(original.folder, folder)
     return layout, []
 
 
-def _refuse_a_part_of_a_model(folder: Path, source: str, trust_remote_code: bool) -> None:
+def _refuse_a_part_of_a_model(folder: Path, name: str, trust_remote_code: bool) -> None:
     """Refuses an export that lacks what was not trained, such as a vision tower."""
     written = TensorFiles.open(folder.glob("*.safetensors"))
-    if missing := Layout.of(find_model_at(str(folder), None, trust_remote_code), written).missing:
-        message = f"{source} cannot be read, and only it has what was not trained: {missing[0]}"
+    stored = source.find_model_at(str(folder), None, trust_remote_code)
+    if missing := Layout.of(stored, written).missing:
+        message = f"{name} cannot be read, and only it has what was not trained: {missing[0]}"
         raise LauncherError.of("no-source", message, hint="put it back, or download it again")
 
 
@@ -174,14 +168,14 @@ def _weights_of(checkpoint: Checkpoint) -> save.OnDemand:
 def _merge_adapter(
     adapter: Path, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool
 ) -> list[Diagnostic]:
-    stored = find_model(str(adapter), trust_remote_code=trust_remote_code)
-    layout = Layout.of(stored, weight_files(stored))
+    stored = source.find_model(str(adapter), trust_remote_code=trust_remote_code)
+    layout = Layout.of(stored, source.weight_files(stored))
     save.require_room(folder, layout.size(dtype))
     dtypes = (stored.stored_dtype, layout.usual_dtype, dtype or stored.stored_dtype)
     merger = _Merger(stored, layout, reduce(torch.promote_types, dtypes))
 
-    tokenizer = own_tokenizer(stored)
-    assets = ModelAssets(stored, tokenizer, is_the_bases(tokenizer, stored), stored.stop_ids)
+    tokenizer = source.own_tokenizer(stored)
+    assets = ModelAssets(stored, tokenizer, source.is_the_bases(tokenizer, stored), stored.stop_ids)
     assets.write(folder, with_config=True)
     replace(Provenance.read(adapter), base_weights=None, trained_to=None).write(folder)
     changed, remarks = set(merger.changed), []
@@ -243,14 +237,14 @@ class _Merger:
 def _reserved_base(layout: Layout, dtype: torch.dtype) -> tuple[Any, LazyWeights]:
     """Returns the base model in untouched memory, which is free. peft cannot load onto meta."""
     stored = layout.stored
-    source = StoredWeights(layout, base := empty_base(stored, dtype))
+    weights = StoredWeights(layout, base := empty_base(stored, dtype))
     start = stored.adapter and stored.adapter.config.get("init_lora_weights", True)
-    if source.obstacle() or start not in (True, False, "gaussian"):  # the others change the base
+    if weights.obstacle() or start not in (True, False, "gaussian"):  # the others change the base
         return load_base(stored, dtype), {}
-    source.load_buffers()
+    weights.load_buffers()
     for parameter in base.parameters():
         materialize(parameter, torch.empty_like(parameter, device="cpu"))
-    return base, lazy_weights_of(base, source.read)
+    return base, lazy_weights_of(base, weights.read)
 
 
 def _unload(parent: nn.Module) -> None:

@@ -86,9 +86,8 @@ class Layout:
             _check_shape(stored, key, files.entries[key].shape, state[names[key]].shape)
         strict = tuple(model._keep_in_fp32_modules_strict or ())
         layout = cls(stored, files, names, converted, converters, aliases, (), strict)
-        given = {
-            aliases.get(name, name) for name in (*names.values(), *layout._converted_names(model))
-        }
+        loaded = (*names.values(), *layout._converted_names(model))
+        given = {aliases.get(name, name) for name in loaded}
         missing = [name for name in _learned_names(model) if name not in given]
         if lacking := list(filter(TextPart.of(stored, model).holds, missing)):
             raise packed_error(stored.name, files, unused) or lacks_weights(stored, lacking)

@@ -66,9 +66,8 @@ class Candidates:
     def _meshes(self) -> Iterator[Values]:
         start = self._start
         tensors = self._sizes(keys.TENSOR_SIZE, start.ranks_per_machine)
-        for tensor, context in product(
-            tensors, self._sizes(keys.CONTEXT_SIZE, start.num_processes)
-        ):
+        contexts = self._sizes(keys.CONTEXT_SIZE, start.num_processes)
+        for tensor, context in product(tensors, contexts):
             ranks, rest = divmod(start.num_processes, tensor * context)
             if rest or (context > 1 and tensor not in (tensors[0], tensors[-1])):
                 continue

@@ -89,14 +89,9 @@ def _zeros(parameter: Any, dtype: torch.dtype, block: int = 1) -> torch.Tensor:
     """Returns a zero for each block of the parameter's rows, sharded as the parameter is."""
     local = parameter.to_local()
     own, whole = ((*each.shape[:-1], each.shape[-1] // block) for each in (local, parameter))
-    stride = torch.empty(whole, device="meta").stride()
-    made = DTensor.from_local(
-        local.new_zeros(own, dtype=dtype),
-        parameter.device_mesh,
-        parameter.placements,
-        shape=torch.Size(whole),
-        stride=stride,
-    )
+    shape, stride = torch.Size(whole), torch.empty(whole, device="meta").stride()
+    zeros, mesh = local.new_zeros(own, dtype=dtype), parameter.device_mesh
+    made = DTensor.from_local(zeros, mesh, parameter.placements, shape=shape, stride=stride)
     return made.to(local.device)  # it may be offloaded
 
 

@@ -113,9 +113,8 @@ def prepare_run(
     selection = select_sources(recipe, outputs=[cache])
     stored = source.find_model(recipe.model, _revision(recipe), recipe.trust_remote_code)
     if task == "pretrain" and stored.adapter:
-        raise LauncherError.of(
-            "cannot-work", f"{recipe.model} is an adapter", hint="use `launcher train`"
-        )
+        message = f"{recipe.model} is an adapter"
+        raise LauncherError.of("cannot-work", message, hint="use `launcher train`")
     loaded = source.load_tokenizer(recipe, stored)
     tokenizer = loaded.tokenizer
     if recipe.tokenizer or recipe.add_tokens:
@@ -130,13 +129,9 @@ def prepare_run(
     stats, model_remarks = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
+    limit = spec.row_limit
     tokenizing = TokenizeConfig(
-        recipe,
-        tokenizer,
-        spec.block_length,
-        stats.vocabulary,
-        stored.stop_ids,
-        row_limit=spec.row_limit,
+        recipe, tokenizer, spec.block_length, stats.vocabulary, stored.stop_ids, row_limit=limit
     )
     data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
     spec = replace(spec, longest_row=data.longest_row)
@@ -247,22 +242,19 @@ def check_compiler(spec: ModelSpec) -> None:
     settings, recipe, device = spec.settings, spec.recipe, spec.device
     if settings.dynamo_backend == "inductor":
         kernel = torch.compile(lambda numbers: 2 * numbers + 1, backend="inductor")
-        _require_compiles(
-            lambda: kernel(torch.ones(8, device=device)),
-            "dynamo_backend: inductor",
-            f"install {_TOOLS[device]}, or pass --dynamo_backend no",
-        )
+        setting = "dynamo_backend: inductor"
+        hint = f"install {_TOOLS[device]}, or pass --dynamo_backend no"
+        _require_compiles(lambda: kernel(torch.ones(8, device=device)), setting, hint)
     in_8_bits, in_bf16 = recipe.optim == "adamw_8bit", recipe.param_dtype == "bf16"
     if (in_8_bits or in_bf16) and device == "cuda" and not settings.fsdp_offload_params:
         if in_bf16 and not all(all_gather_object(has_bf16())):
             message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
             hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
             raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
-        _require_compiles(
-            lambda: try_an_update(in_8_bits, torch.bfloat16 if in_bf16 else torch.float32),
-            "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16",
-            f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32",
-        )
+        dtype = torch.bfloat16 if in_bf16 else torch.float32
+        setting = "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16"
+        hint = f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32"
+        _require_compiles(partial(try_an_update, in_8_bits, dtype), setting, hint)
 
 
 def _require_compiles(trial: Callable[[], object], setting: str, hint: str) -> None:

@@ -58,9 +58,8 @@ def looks_like_turns(value: Any) -> bool:
         turns = json.loads(value)
     except (ValueError, RecursionError):  # as Python prints it, which is then refused as no JSON
         return bool(re.match(r"\s*\[\{'(role|content|from)':", value))
-    return bool(turns) and all(
-        isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns
-    )
+    have_roles = all(isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns)
+    return bool(turns) and have_roles
 
 
 def read_turns(row: Row, turns: Any) -> list[Turn]:
