@@ -16,16 +16,15 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from launcher.config.layers import Layer
 from launcher.config.recipe import RECIPE_BY_ANY_NAME
 from launcher.config.recipe_rules import resolve_recipe
-from launcher.config.settings import MODEL_PARALLEL_SIZES, WRAP_CLASSES, WRAP_THRESHOLD, Settings
-from launcher.diagnostics import Diagnostic, Source, note
+from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
+from launcher.diagnostics import Source
 from launcher.distributed.device import DTYPES, Placement
 from launcher.train.setup import PreparedRun, prepare_run
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
-HEAD_SIZE = 32
 _WORDS = ["<eos>", *(f"w{number}" for number in range(1, 512))]
 _SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
-_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD_SIZE}
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _TRAINING = {
     "max_length": 48,
     "batch_size": 2,
@@ -36,9 +35,6 @@ _TRAINING = {
     "eval_fraction": 0.1,
     "save_at_end": False,
 }
-# The user's values of these describe their model, and not ours.
-_STAND_INS = {WRAP_CLASSES: (), WRAP_THRESHOLD: 30_000, "fsdp_ignored_modules": None}
-_HANG_TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
@@ -65,19 +61,6 @@ def failed(detail: str, fix: str, **measured: Any) -> CheckResult:
 
 def skipped(reason: str, **measured: Any) -> CheckResult:
     return CheckResult("skipped", reason, None, measured)
-
-
-def for_the_tiny_job(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
-    """Returns the settings that suit the doctor's model, with a note for each one left out."""
-    changes: dict[str, Any] = _STAND_INS | {"max_restarts": 0}
-    remarks = [
-        note("not-examined", f"{key} is left out: the doctor trains its own model, once")
-        for key, value in changes.items()
-        if asked.given(key) and getattr(asked, key) not in (value, (), None)
-    ]
-    if not asked.given("hang_timeout"):
-        changes["hang_timeout"] = _HANG_TIMEOUT
-    return replace(asked, **changes), remarks
 
 
 def prepare_tiny_run(folder: Path, placement: Placement) -> PreparedRun:
@@ -144,6 +127,10 @@ class CheckContext:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.settings.compute_dtype]
+
+    @property
+    def head_size(self) -> int:
+        return _HEADS["head_dim"]
 
     @property
     def tolerance(self) -> float:

@@ -8,23 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from launcher import terminal
 from launcher.config.resolve import Request
-from launcher.diagnostics import LauncherError
+from launcher.config.settings import WRAP_CLASSES, WRAP_THRESHOLD, Settings
+from launcher.diagnostics import Diagnostic, LauncherError, note
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import broadcast_object, destroy_distributed, init_distributed
 from launcher.doctor import machine, training
-from launcher.doctor.context import (
-    CheckContext,
-    CheckResult,
-    failed,
-    for_the_tiny_job,
-    prepare_tiny_run,
-    skipped,
-)
+from launcher.doctor.context import CheckContext, CheckResult, failed, prepare_tiny_run, skipped
 from launcher.launch.agent import Outcome, start_ranks
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.rendezvous import rendezvous
@@ -33,6 +28,10 @@ from launcher.parallel.verify import check_ranks_agree
 from launcher.runs.failure import Failure
 from launcher.runs.files import cannot_write_to
 from launcher.terminal import quiet_libraries
+
+# The user's values of these describe their model, and not ours.
+_STAND_INS = {WRAP_CLASSES: (), WRAP_THRESHOLD: 30_000, "fsdp_ignored_modules": None}
+_HANG_TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Report:
 
 def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -> Report:
     asked = place_request(with_this_machines_gpus(request))
-    settings, remarks = for_the_tiny_job(asked.requested)
+    settings, remarks = _for_the_tiny_job(asked.requested)
     placement, shows = replace(asked, requested=settings), shows_findings and is_main_process()
     if is_main_process():
         terminal.report([*settings.diagnostics, *remarks])
@@ -122,10 +121,24 @@ def doctor(request: Request, output_dir: Path | None, *, shows_findings: bool) -
         notes = folder / "findings"
         found = pickle.loads(notes.read_bytes()) if notes.exists() else {}
     rest = unfinished(found, outcome.failure)
-    for name in rest if shows else ():
-        terminal.out.print(rest[name].render(name))
+    if shows:
+        for name, result in rest.items():
+            terminal.out.print(result.render(name))
     has_failed = any(each.status == "failed" for each in found.values())
     return Report(asked, found | rest, outcome.status or int(has_failed))
+
+
+def _for_the_tiny_job(asked: Settings) -> tuple[Settings, list[Diagnostic]]:
+    """Returns the settings that suit the doctor's model, with a note for each one left out."""
+    changes: dict[str, Any] = _STAND_INS | {"max_restarts": 0}
+    remarks = [
+        note("not-examined", f"{key} is left out: the doctor trains its own model, once")
+        for key, value in changes.items()
+        if asked.given(key) and getattr(asked, key) not in (value, (), None)
+    ]
+    if not asked.given("hang_timeout"):
+        changes["hang_timeout"] = _HANG_TIMEOUT
+    return replace(asked, **changes), remarks
 
 
 def _run_ranks(placement: Placement, folder: Path, shows: bool) -> Outcome:

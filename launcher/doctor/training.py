@@ -18,15 +18,7 @@ from launcher.config.recipe_rules import check_trainable
 from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import LauncherError
 from launcher.distributed import utils
-from launcher.doctor.context import (
-    HEAD_SIZE,
-    CheckContext,
-    CheckResult,
-    divisible,
-    failed,
-    passed,
-    skipped,
-)
+from launcher.doctor.context import CheckContext, CheckResult, divisible, failed, passed, skipped
 from launcher.doctor.machine import slowest_flops
 from launcher.model.attention import kernel_serves, try_sdpa, try_the_kernel
 from launcher.model.build import build_model
@@ -79,7 +71,8 @@ def attention(context: CheckContext) -> CheckResult:
 
 
 def packed_kernel(context: CheckContext) -> CheckResult:
-    if not all(utils.all_gather_object(kernel_serves(context.device, context.dtype, HEAD_SIZE))):
+    serves = kernel_serves(context.device, context.dtype, context.head_size)
+    if not all(utils.all_gather_object(serves)):
         return skipped("varlen_attn needs 16 bits on a recent GPU, so rows are attended one by one")
     return _on_every_device(context, "varlen_attn", try_the_kernel)
 
@@ -98,7 +91,7 @@ def _on_every_device(
     context: CheckContext, name: str, trial: Callable[[str, torch.dtype, int], float]
 ) -> CheckResult:
     try:
-        mine: float | LauncherError = trial(context.device, context.dtype, HEAD_SIZE)
+        mine: float | LauncherError = trial(context.device, context.dtype, context.head_size)
     except LauncherError as wrong:
         mine = wrong
     errors = []

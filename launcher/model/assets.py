@@ -114,4 +114,5 @@ def _asset_names(folder: Path) -> list[str]:
 
 
 def _write_json(path: Path, content: Any) -> None:
+    """Writes a config. It may hold infinity, which `write_json` would turn into null."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -214,7 +214,8 @@ def _with_the_adapters_options(
     unusual = [key for key, plain in _PLAIN.items() if (config.get(key) or plain) != plain]
     if config.get("init_lora_weights") not in _STARTS_THAT_SPARE_THE_BASE:
         unusual.append("init_lora_weights")
-    for key in unusual:
+    if unusual:
+        key = unusual[0]
         message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA trains on"
         raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
     fixed = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}

@@ -56,8 +56,9 @@ class Candidates:
                     for size, offload in product(self._batch_sizes(settings), offloads):
                         yield Candidate(values, settings, job.load(settings, size)).amended(offload)
 
+    @cached_property
     def recomputations(self) -> list[Values]:
-        """Returns the choices of activation checkpointing, from no block to all."""
+        """The choices of activation checkpointing, from no block to all."""
         blocks = len(self._job.planner.stats(self._job.spec.settings).blocks)
         shares = {math.ceil(blocks * n / _SHARES): n / _SHARES for n in range(1, _SHARES + 1)}
         some = [{RECOMPUTES: True, keys.RECOMPUTED_SHARE: share} for share in shares.values()]
@@ -162,7 +163,7 @@ class Chooser:
 
     def leanest(self, *, traced: bool = True) -> Costed:
         """Returns the leanest that the host can hold, or else the one that it misses by least."""
-        most = self._recomputations[-1]
+        most = self._candidates.recomputations[-1]
         every = [self.sketched(each.amended(most)) for each in self._arrangements]
         held = list(filter(self._suits_the_host, every))
         best = min(held or every, key=lambda each: each.peak if held else each.on_the_host)
@@ -196,7 +197,7 @@ class Chooser:
         room = limit - self._shortfall(arrangement)
         if sketch.peak(sketch.blocks) > room:
             return None
-        for candidate in map(arrangement.amended, self._recomputations):
+        for candidate in map(arrangement.amended, self._candidates.recomputations):
             fits = sketch.peak(candidate.settings.recomputed(sketch.blocks)) <= room
             if fits and candidate not in self._too_large:
                 return candidate if self._suits_the_host(self.sketched(candidate)) else None
@@ -227,10 +228,6 @@ class Chooser:
     def _by_speed(self) -> list[tuple[float, Candidate]]:
         timed = [(self.job.seconds(each.settings, each.load), each) for each in self._arrangements]
         return sorted(timed, key=lambda each: each[0])
-
-    @cached_property
-    def _recomputations(self) -> list[Values]:
-        return self._candidates.recomputations()
 
 
 def _kind(candidate: Candidate) -> Any:
