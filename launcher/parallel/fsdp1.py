@@ -160,7 +160,7 @@ def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
     for module in FullyShardedDataParallel.fsdp_modules(model):
         if module._handle:
             for tied in module._handle.flat_param._shared_params or ():
-                tied.grad_dtype = None  # type: ignore[attr-defined]
+                tied.grad_dtype = None
 
 
 def free_gathered_weights(model: nn.Module) -> None:

@@ -15,22 +15,20 @@ from accelerate.tracking import get_available_trackers
 from launcher.checkpoint.manager import Identity
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import global_batch, split_batch
-from launcher.data.cache import cache_folder
-from launcher.data.dataset import RunData, load_data
+from launcher.data.dataset import RunData, cache_folder, load_data
 from launcher.data.sources import select_sources
 from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import Placement, has_bf16
 from launcher.distributed.utils import all_gather_object
+from launcher.model import source
 from launcher.model.assets import ModelAssets
 from launcher.model.build import build_model
 from launcher.model.load import StoredWeights, Weights, meta_weights, random_weights, stored_weights
 from launcher.model.lora import check_frozen_copies
-from launcher.model.source import find_model, has_weights, weight_files, with_what_it_left_whole
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.state_dict_adapter import Layout
 from launcher.model.stored import StoredModel, address_of
-from launcher.model.tokenizer import load_tokenizer
 from launcher.parallel.plugin import build_plugin
 from launcher.parallel.units import choose_units
 from launcher.parallel.verify import check_machines_agree, fingerprint
@@ -113,19 +111,16 @@ def prepare_run(
     recipe = split_batch(recipe, placement.settings.data_ranks)
     cache = cache_folder(recipe.cache_dir)
     selection = select_sources(recipe, outputs=[cache])
-    stored = find_model(
-        recipe.model, revision=_revision(recipe), trust_remote_code=recipe.trust_remote_code
-    )
+    stored = source.find_model(recipe.model, _revision(recipe), recipe.trust_remote_code)
     if task == "pretrain" and stored.adapter:
-        raise LauncherError.of(
-            "cannot-work", f"{recipe.model} is an adapter", hint="use `launcher train`"
-        )
-    loaded = load_tokenizer(recipe, stored)
+        message = f"{recipe.model} is an adapter"
+        raise LauncherError.of("cannot-work", message, hint="use `launcher train`")
+    loaded = source.load_tokenizer(recipe, stored)
     tokenizer = loaded.tokenizer
     if recipe.tokenizer or recipe.add_tokens:
         stored = stored.with_vocabulary(len(tokenizer))
     if stored.is_4bit and task == "train" and for_training:
-        stored = with_what_it_left_whole(stored)
+        stored = source.with_what_it_left_whole(stored)
     spec = ModelSpec.for_training(stored, recipe, placement.settings, placement.device)
     spec = replace(spec, has_new_tokens=loaded.has_new_tokens)
     if not recipe.max_length and began_with_rows_cut(recipe):
@@ -134,13 +129,9 @@ def prepare_run(
     stats, model_remarks = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
+    limit = spec.row_limit
     tokenizing = TokenizeConfig(
-        recipe,
-        tokenizer,
-        spec.block_length,
-        stats.vocabulary,
-        stored.stop_ids,
-        row_limit=spec.row_limit,
+        recipe, tokenizer, spec.block_length, stats.vocabulary, stored.stop_ids, row_limit=limit
     )
     data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
     spec = replace(spec, longest_row=data.longest_row)
@@ -183,7 +174,7 @@ def _validate_on_meta(spec: ModelSpec, placement: Placement) -> tuple[ModelStats
 def _initial_weights(task: Task, spec: ModelSpec) -> tuple[Weights, Layout | None]:
     if task == "pretrain":
         return random_weights, None
-    files = weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
+    files = source.weight_files(spec.stored, safetensors_only=spec.recipe.safetensors_only)
     check_frozen_copies(layout := Layout.of(spec.stored, files))
     return partial(stored_weights, layout), layout
 
@@ -201,7 +192,7 @@ def _loading_remarks(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
 
 
 def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:
-    if task == "pretrain" and has_weights(stored):
+    if task == "pretrain" and source.has_weights(stored):
         message = f"pretrain starts from random weights: those of {stored.name} are not used"
         yield warning("weights-unused", message, hint="`launcher train` continues from them")
     if before := stored.vocabulary_in_files:
@@ -251,22 +242,19 @@ def check_compiler(spec: ModelSpec) -> None:
     settings, recipe, device = spec.settings, spec.recipe, spec.device
     if settings.dynamo_backend == "inductor":
         kernel = torch.compile(lambda numbers: 2 * numbers + 1, backend="inductor")
-        _require_compiles(
-            lambda: kernel(torch.ones(8, device=device)),
-            "dynamo_backend: inductor",
-            f"install {_TOOLS[device]}, or pass --dynamo_backend no",
-        )
+        setting = "dynamo_backend: inductor"
+        hint = f"install {_TOOLS[device]}, or pass --dynamo_backend no"
+        _require_compiles(lambda: kernel(torch.ones(8, device=device)), setting, hint)
     in_8_bits, in_bf16 = recipe.optim == "adamw_8bit", recipe.param_dtype == "bf16"
     if (in_8_bits or in_bf16) and device == "cuda" and not settings.fsdp_offload_params:
         if in_bf16 and not all(all_gather_object(has_bf16())):
             message = "param_dtype: bf16 needs a GPU with bf16 instructions, to compile its update"
             hint = "pass --param_dtype fp32; --optim adamw_8bit saves memory on any GPU"
             raise LauncherError.of("cannot-work", message, recipe.origin("param_dtype"), hint=hint)
-        _require_compiles(
-            lambda: try_an_update(in_8_bits, torch.bfloat16 if in_bf16 else torch.float32),
-            "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16",
-            f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32",
-        )
+        dtype = torch.bfloat16 if in_bf16 else torch.float32
+        setting = "optim: adamw_8bit" if in_8_bits else "param_dtype: bf16"
+        hint = f"install {_TOOLS[device]}, or train with --optim adamw --param_dtype fp32"
+        _require_compiles(partial(try_an_update, in_8_bits, dtype), setting, hint)
 
 
 def _require_compiles(trial: Callable[[], object], setting: str, hint: str) -> None:
