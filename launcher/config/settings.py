@@ -1,4 +1,7 @@
-"""Every setting of the ranks and their sharding, declared once, and the names of common keys."""
+"""Every setting of the ranks and their sharding, declared once, and the names of common keys.
+
+The options of training and data, such as the learning rate, are in `recipe.py`.
+"""
 
 import math
 import re

@@ -13,7 +13,7 @@ loader     `DataLoader` spreads a step's rows over the ranks, and collates the m
 
 The loss mask is made in `tokenize.py`: `Encoder` gives the label -100 to each token outside a
 row's trained spans. `chat/masks.py` finds the spans of a chat, and `rows.py` those of a prompt with
-its completion. `loss_mask.py` reads a row's own say in it: `labels`, masks and `weight`.
+its completion. `mask_fields.py` reads a row's own say in it: `labels`, masks and `weight`.
 
 Only this package may import `cache` and `sampler`.
 """

@@ -32,9 +32,11 @@ Shares = list[list[list[int]]]  # the rows of each micro-batch of each rank
 class CollateConfig:
     packed: bool  # whether the model takes a batch's rows as one sequence
     max_length: int
-    few_shapes: bool = False  # whether to pad to a few shapes, as each needs its own CUDA graph
+    for_cuda_graphs: bool = (
+        False  # whether to pad to a few shapes, as each needs its own CUDA graph
+    )
     slices: int = 1  # context parallelism cuts the packed sequence into this many
-    own_slice: int = 0
+    cp_rank: int = 0
 
 
 class RowLengths:
@@ -206,28 +208,30 @@ def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
     inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
     if config.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
         length = ids.size // config.slices
-        start, is_own = config.own_slice * length, positions // length == config.own_slice
+        start, is_own = config.cp_rank * length, positions // length == config.cp_rank
         inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
         positions, targets = positions[is_own] - start, targets[is_own]
     return MicroBatch(inputs, torch.tensor(positions), torch.tensor(targets).long(), is_full)
 
 
 def _collate_packed(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
-    for multiple in (config.max_length if config.few_shapes else 1, config.slices):
+    for multiple in (config.max_length if config.for_cuda_graphs else 1, config.slices):
         if rest := -sum(len(ids) for ids, _ in rows) % multiple:
             rows = [*rows, _idle_row(rest)]
-    if config.few_shapes:
+    if config.for_cuda_graphs:
         rows = rows + [_idle_row(0)] * (-len(rows) % _ROWS_A_SHAPE)
     lengths = [len(ids) for ids, _ in rows]
     ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
     positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])
-    longest = config.max_length if config.few_shapes else max(lengths)
+    longest = config.max_length if config.for_cuda_graphs else max(lengths)
     return ids, labels, {"position_ids": positions, "row_lengths": RowLengths(lengths, longest)}
 
 
 def _collate_padded(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
     lengths = np.array([len(ids) for ids, _ in rows])
-    real = np.arange(config.max_length if config.few_shapes else lengths.max()) < lengths[:, None]
+    real = (
+        np.arange(config.max_length if config.for_cuda_graphs else lengths.max()) < lengths[:, None]
+    )
     ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
     ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
     return ids, labels, {} if real.all() else {"attention_mask": torch.tensor(real).long()}

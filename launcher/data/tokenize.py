@@ -18,7 +18,7 @@ from launcher.data.chat.masks import ChatMasker
 from launcher.data.chat.template import reads
 from launcher.data.chat.turns import Chat, Turn, looks_like_turns, read_text, read_tools, read_turns
 from launcher.data.findings import Kind, Seen
-from launcher.data.loss_mask import number_of, read_tokens, take_switches, truth_of
+from launcher.data.mask_fields import number_of, read_tokens, take_switches, truth_of
 from launcher.data.rows import IGNORED_LABEL, Example, PlainText, Row, Sample, Shape, Span, Tokens
 
 # Raised whenever the same rows would give other tokens. Checkpoints note it.

@@ -15,7 +15,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 checkpoint_wrapper, offload_wrapper = wrappers.checkpoint_wrapper, wrappers.offload_wrapper
 
 
-def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_back: bool) -> None:
+def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, writes_back: bool) -> None:
     """Sums in fp32 the shards that FSDP2 keeps for the replicas' all-reduce, in 16 bits."""
     for module in model.modules():
         group: Any = isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group
@@ -25,7 +25,7 @@ def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, gives_bac
             if shard.is_cuda:  # or memory could be reused while the other stream still reads it
                 shard.record_stream(torch.cuda.current_stream())
                 sums[group].record_stream(group.comm_ctx.reduce_scatter_stream)
-    while gives_back and sums:
+    while writes_back and sums:
         group, group._partial_reduce_output = sums.popitem()
 
 

@@ -37,8 +37,9 @@ def parallelize(
     dims: ParallelDims,
     options: ModelOptions,
 ) -> nn.Module:
-    """Splits, compiles, checkpoints and shards `model`, and returns it or FSDP1's wrapper of it.
+    """Applies tensor and context parallelism, torch.compile, activation checkpointing and FSDP.
 
+    It returns the model, or FSDP1's wrapper of it.
     Each value comes from the plugin, or from the settings if the plugin has no field for it.
     Without a plugin nothing is sharded, and accelerate then wraps the model in DDP.
     """

@@ -1,7 +1,8 @@
-"""Where a run starts in its folder: afresh, from the newest checkpoint, or on a new branch.
+"""Resuming: whether a run starts afresh, from the newest checkpoint, or on a new branch.
 
 `claim_folder` finds the start, `resume_errors` says whether the run may go on from a checkpoint,
-and `loader_state_at` where in its data it then stands.
+and `loader_state_at` where in its data it then stands. `Checkpointer.restore` in `saving.py` then
+loads the weights and the optimizer.
 """
 
 import json

@@ -36,7 +36,7 @@ from launcher.train.trainer import StepResult, Trainer
 _LEAST_LOSS_SCALE = 2**-8  # 24 halvings below the first; there, most gradients round to zero
 
 
-class Requests(NamedTuple):
+class StopAndSaveFlags(NamedTuple):
     """What one rank may notice alone, and all must act on after the same step."""
 
     stop_signal: int = 0
@@ -80,7 +80,7 @@ class TrainingLoop:
     def run_to_the_end(self) -> int:
         """Trains and saves the model, and returns the exit status."""
         self._report_setup()
-        if self.run.is_on_trial and self.loader.step < self.last_step:
+        if self.run.probes_memory and self.loader.step < self.last_step:
             self.trainer.probe_memory(self.loader, self.last_step)
         with self.reporter, self.checkpointer.manager:
             signal = self._train()
@@ -111,17 +111,17 @@ class TrainingLoop:
         watchdog.beat()
 
         with profiling(run) as profiler_step:
-            for metrics, requests in train_steps(run, self.trainer, self.loader, self._requests):
-                signal = self._after_step(metrics, requests)
+            for metrics, flags in train_steps(run, self.trainer, self.loader, self._flags):
+                signal = self._after_step(metrics, flags)
                 watchdog.beat(metrics["step_seconds"])
                 profiler_step()
                 if signal or self.loader.step == self.last_step:
                     return signal
         return 0
 
-    def _after_step(self, metrics: dict[str, Any], requests: Requests) -> int:
+    def _after_step(self, metrics: dict[str, Any], flags: StopAndSaveFlags) -> int:
         """Evaluates, reports and saves, as each is due. Returns the signal to stop for, or 0."""
-        step, signal, checkpointer = self.loader.step, requests.stop_signal, self.checkpointer
+        step, signal, checkpointer = self.loader.step, flags.stop_signal, self.checkpointer
         if self.evaluation.is_due(step, self.last_step):
             if not signal:  # a stop must not wait, and the resumed run makes up for it
                 metrics = metrics | self.evaluation.after(step)
@@ -136,21 +136,21 @@ class TrainingLoop:
             self.last_step = step
             self.reporter.stopped_early(step)
 
-        if requests.save_has_failed:
+        if flags.save_has_failed:
             checkpointer.manager.wait()  # which raises the cause on every rank
-        if signal or requests.is_time_to_save or checkpointer.is_due(step, self.last_step):
+        if signal or flags.is_time_to_save or checkpointer.is_due(step, self.last_step):
             checkpointer.save()
         return signal
 
     def _is_out_of_patience(self) -> bool:
         return self.checkpointer.best.has_run_out_of(self.run.recipe.early_stopping_patience)
 
-    def _requests(self) -> Requests:
+    def _flags(self) -> StopAndSaveFlags:
         session, has_failed = self.session, self.checkpointer.manager.has_failed
-        return Requests(session.interruptions.signal, session.is_time_to_save, has_failed)
+        return StopAndSaveFlags(session.interruptions.signal, session.is_time_to_save, has_failed)
 
     def _evaluate_the_start(self) -> None:
-        """Evaluates before step 1, or a resumed step that lacks an evaluation on today's data."""
+        """Evaluates before step 1, or a resumed step that has none on the current eval sets."""
         step, best = self.loader.step, self.checkpointer.best
         if not self.evaluation.is_due(step, self.last_step) or best.evaluated == step:
             return
@@ -179,15 +179,15 @@ def train_steps(
     run: PreparedRun,
     trainer: Trainer,
     loader: DataLoader,
-    own_requests: Callable[[], Requests] = Requests,
-) -> Iterator[tuple[dict[str, Any], Requests]]:
+    own_flags: Callable[[], StopAndSaveFlags] = StopAndSaveFlags,
+) -> Iterator[tuple[dict[str, Any], StopAndSaveFlags]]:
     """Takes the steps, and yields each one's metrics with what any rank has asked for by then."""
     recipe, dims = run.recipe, trainer.dims
     last_step = run.last_step(loader.state_dict())
     peak_flops = total_peak_flops(run.spec, dims.device)
 
     def poll() -> tuple[float, ...]:
-        return peak_memory(dims.device), *own_requests()
+        return peak_memory(dims.device), *own_flags()
 
     began = time.perf_counter()
     for batch in loader.steps_until(last_step):
@@ -213,7 +213,7 @@ def train_steps(
         }
         if peak_flops:
             metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops
-        yield metrics, Requests(int(signal), bool(is_time_to_save), bool(save_has_failed))
+        yield metrics, StopAndSaveFlags(int(signal), bool(is_time_to_save), bool(save_has_failed))
         began = time.perf_counter()
 
 

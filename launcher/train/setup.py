@@ -55,7 +55,7 @@ class PreparedRun:
     assets: ModelAssets
     data: RunData
     remarks: tuple[Diagnostic, ...]
-    is_on_trial: bool = False  # whether auto has leaner settings to try, should these not fit
+    probes_memory: bool = False  # whether auto has leaner settings to try, should these not fit
 
     @property
     def recipe(self) -> Recipe:
@@ -73,7 +73,7 @@ class PreparedRun:
         """Returns a run of the same steps on the same model, split in another way."""
         spec = self.spec.under(placement.settings, recipe)
         _validate_on_meta(spec, placement)
-        return replace(self, placement=placement, spec=spec, is_on_trial=True)
+        return replace(self, placement=placement, spec=spec, probes_memory=True)
 
     def last_step(self, state: Mapping[str, Any]) -> int:
         """Returns the run's last step, given its data loader's state. An empty one is the start."""

@@ -48,7 +48,7 @@ class Trainer:
     def __init__(self, build: ModelBuild, accelerator: ShardingAccelerator) -> None:
         self.accelerator, self.dims = accelerator, accelerator.dims
         self.build, self.recipe = build, build.spec.recipe
-        self.collate_config = replace(build.collate_config, own_slice=self.dims.cp_rank)
+        self.collate_config = replace(build.collate_config, cp_rank=self.dims.cp_rank)
         # Sharding replaces the parameters, so they are counted and their ties are noted first.
         self.stats = ModelStats.of(build, self.dims.tp_size)  # of one tensor-parallel rank
         aliases = tied_names(build.model)
@@ -95,7 +95,7 @@ class Trainer:
         """Accumulates the gradients of the micro-batches, and returns this rank's summed loss."""
         weight = self.dims.dp_cp_size / label_count  # FSDP's reduction takes the ranks' mean
         accumulation = GradientAccumulation(self.model, self.accelerator, len(micro_batches))
-        if self.collate_config.few_shapes and len(micro_batches) > 1:
+        if self.collate_config.for_cuda_graphs and len(micro_batches) > 1:
             self._allocate_gradients()
         losses = []
         for index, batch in enumerate(micro_batches):
@@ -182,7 +182,7 @@ class Trainer:
 
     def _forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the objective and the cross-entropy, each summed over the labels."""
-        if self.collate_config.few_shapes:
+        if self.collate_config.for_cuda_graphs:
             # With a CUDA graph for each block, torch cannot tell where a forward pass begins.
             torch.compiler.cudagraph_mark_step_begin()
         return self.build.loss(self.model, batch.to(self.dims.device))
@@ -228,14 +228,14 @@ class GradientAccumulation:
                 self._model.set_requires_all_reduce(is_last)
             yield
             if self._count > 2 and not is_last:
-                add_up_unreduced_shards(self._model, self._shards, gives_back=is_next_last)
+                add_up_unreduced_shards(self._model, self._shards, writes_back=is_next_last)
         elif is_last or not self._needs_no_sync():
             yield
         else:
             with self._accelerator.no_sync(self._model):
                 yield
             if self._count > 2 and self._settings.mixed_precision != "no":
-                self._accumulate_in_fp32(gives_back=is_next_last)
+                self._accumulate_in_fp32(writes_back=is_next_last)
 
     def _needs_no_sync(self) -> bool:
         """Whether the gradients stay unreduced, and so unsharded, until the last micro-batch."""
@@ -246,8 +246,8 @@ class GradientAccumulation:
             or settings.dynamo_backend != "no"  # torch.compile fails on sharded gradients
         )
 
-    def _accumulate_in_fp32(self, *, gives_back: bool) -> None:
-        """Moves FSDP1's unreduced gradients into fp32 sums, or with `gives_back` the sums to them.
+    def _accumulate_in_fp32(self, *, writes_back: bool) -> None:
+        """Moves FSDP1's unreduced gradients into fp32 sums, or with `writes_back` the sums to them.
 
         It works in place, since the parameters hold views of the gradients.
         """
@@ -258,9 +258,9 @@ class GradientAccumulation:
         ]
         for total, gradient in zip(self._sums, gradients, strict=True):
             total.add_(gradient.to(device))
-            if gives_back:
+            if writes_back:
                 gradient.copy_(total)
             else:
                 gradient.zero_()
-        if gives_back:
+        if writes_back:
             self._sums = []

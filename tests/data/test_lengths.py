@@ -103,7 +103,7 @@ def test_cuda_graphs_shapes_hold_the_longest_row_of_any_set(long_model, tmp_path
     run = prepared(tmp_path / "a.jsonl", options)
     length = run.rearranged(run.placement, run.recipe).spec.max_length
     batch = collate(
-        run.data.evaluation[""].read(range(3)), CollateConfig(False, length, few_shapes=True)
+        run.data.evaluation[""].read(range(3)), CollateConfig(False, length, for_cuda_graphs=True)
     )
     assert batch.inputs["attention_mask"].sum(1).tolist() == LENGTHS[:3] and length == 1500
 

@@ -3,7 +3,7 @@
 import pytest
 from audits import jsonl, marked, remarks, turns
 
-from launcher.data.loss_mask import LOSS_MASKS
+from launcher.data.mask_fields import LOSS_MASKS
 from launcher.diagnostics import LauncherError
 
 IDS = {"input_ids": [1, 2, 1, 0]}

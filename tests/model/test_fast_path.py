@@ -101,7 +101,7 @@ def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
     varlen.install(varlen.varlen_on_cpu, monkeypatch.setattr)
     model, rng = tiny.model(), np.random.default_rng(0)
     build = build_of(model, tuned=tuned)
-    collate_config, shapes = replace(build.collate_config, few_shapes=True), set()
+    collate_config, shapes = replace(build.collate_config, for_cuda_graphs=True), set()
     for lengths in rng.integers(2, 32, (12, 3)):
         rows = rows_of(*lengths)
         batch = collate(rows, collate_config)

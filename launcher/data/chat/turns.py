@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from launcher.data.loss_mask import take_switches, truth_of
+from launcher.data.mask_fields import take_switches, truth_of
 from launcher.data.rows import Row, as_written, fields_of, from_json, texts_in
 
 _ROLES = {
