@@ -29,7 +29,7 @@ _context.set_forkserver_preload(["preloaded"])
 
 def _start(target, *arguments):
     # Python 3.11 does not give its sys.path to the fork server.
-    path = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
         process = _context.Process(target=target, args=arguments)
         process.start()
