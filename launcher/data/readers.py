@@ -188,9 +188,10 @@ def _key_of_the_rows(value: _JsonValue, path: Path, trainable: ColumnSets) -> st
     }
     keys = [key for key, row in firsts.items() if matched_columns(row, trainable)]
     if matched_columns(value.parsed, trainable):
-        # A chat's turns may have a column's name too, such as `text`.
+        # A chat's turns, and the parts of its system prompt, may have a column's name too: `text`.
         for key in keys:
-            if not any(key.lower() in columns for columns in trainable):
+            is_a_part = firsts[key].get("type") == "text"
+            if not (is_a_part or any(key.lower() in columns for columns in trainable)):
                 problem = f"this object may be one row, or hold its rows under {key}"
                 raise refusal_at(path, value.line, problem, "save the rows alone, as a list")
         return None

@@ -151,7 +151,7 @@ def test_the_list_survives_flags_requests_and_another_directory(tmp_path, monkey
     (folder := RunFolder(tmp_path / "run")).path.mkdir()
     folder.update_record(recipe=recipe.to_json(), working_directory=str(tmp_path))
     monkeypatch.chdir(folder.path)
-    assert record_from_here(folder)["recipe"]["eval_data"]["value"] == absolute
+    assert record_from_here(folder).recipe["eval_data"]["value"] == absolute
 
 
 def test_each_set_has_its_own_loss(groups, model, pairs, tmp_path):

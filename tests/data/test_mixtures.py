@@ -168,7 +168,10 @@ def test_configs_splits_and_revisions_from_a_hub(model, tmp_path):
             "NO_PROXY": "127.0.0.1",
         }
         python(
-            "-c", program, env=variables | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}, cwd=ROOT / "tests"
+            "-c",
+            program,
+            env=variables | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"},
+            cwd=ROOT / "tests/support",
         ).ok()
     (status, refusal), (_, audit) = json.loads((tmp_path / "said").read_text())
     assert (
