@@ -140,7 +140,7 @@ class Settings(Options):
     fsdp_transformer_layer_cls_to_wrap: ClassNames = _in(
         FSDP,
         (),
-        "The classes that become units. By default, the blocks that the model declares.",
+        "The classes that become units. By default, the model's declared or repeated blocks.",
         aliases=("fsdp_transformer_cls_names_to_wrap",),
         variable="FSDP_TRANSFORMER_CLS_TO_WRAP",
         means="words",

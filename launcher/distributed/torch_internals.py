@@ -3,6 +3,7 @@
 import json
 from datetime import timedelta
 from functools import cache
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.utils import _pytree
 
 checkpoint_wrapper, offload_wrapper = wrappers.checkpoint_wrapper, wrappers.offload_wrapper
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, writes_back: bool) -> None:
@@ -44,6 +47,11 @@ def set_timeout(timeout: timedelta) -> None:
     if dist.is_initialized() and dist.get_backend() != "fake":
         change = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # public from 2.14
         change(timeout)
+
+
+def is_an_empty_step() -> bool:
+    """Whether torch is stepping an optimizer only to make its state, for a checkpoint."""
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in walk_stack(None))
 
 
 def allocator_settings() -> str:

@@ -66,7 +66,7 @@ class Live:
 
     @cached_property
     def inner_units(self) -> list[str]:
-        edges = edge_modules(self.model)
+        edges = edge_modules(self.model) - set(wrapping.blocks_found(self.model) or ())
         return [name for name in self.observed.units if name not in edges]
 
     @cached_property
@@ -87,6 +87,8 @@ class Live:
     def blocks(self) -> set[str]:
         """The modules that TRANSFORMER_BASED_WRAP is to make units."""
         named = self.requested.fsdp_transformer_layer_cls_to_wrap
+        if not named and (found := wrapping.blocks_found(self.model)) is not None:
+            return set(found)
         wanted = set(named or wrapping.declared_blocks(self.model))
         return {name for name, each in self.modules.items() if name and class_names(each) & wanted}
 
@@ -189,7 +191,8 @@ def _unwrapped_blocks(live: Live) -> Pair:
     absent = live.blocks - set(live.observed.units) - set(live.observed.ignored_modules)
     # A block whose parameters all lie in inner units holds none itself.
     missed = [b for b in absent if not any(u.startswith(f"{b}.") for u in live.policy_units)]
-    return 0, len(missed) + (not live.blocks)
+    has_none = not live.blocks and wrapping.blocks_found(live.model) is None
+    return 0, len(missed) + has_none
 
 
 @claim("the number of units of other classes", WRAP_POLICY, WRAP_CLASSES)

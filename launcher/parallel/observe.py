@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.settings import Mesh
 from launcher.distributed.device import DTYPES
-from launcher.parallel.units import class_names, packed_away, plain_name
+from launcher.parallel.units import embeddings_of, norms_of, packed_away, plain_name
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -332,10 +332,8 @@ def edge_modules(model: nn.Module) -> set[str]:
 
     The last of them run last and are needed first in the backward pass, so they never reshard.
     """
-    getters = (getattr(model, f"get_{side}_embeddings", None) for side in ("input", "output"))
-    edges = {model, *(getter() for getter in getters if getter)}
-    base = getattr(model, getattr(model, "base_model_prefix", ""), model)
-    edges |= {child for child in base.children() if "Norm" in "".join(class_names(child))}
+    edges = {model, *embeddings_of(model)}
+    edges |= set(norms_of(model))
     return {plain_name(name) for name, module in model.named_modules() if module in edges}
 
 

@@ -1,6 +1,7 @@
 """Parallelizing a model. The built-in trainer's model and a script's both go through here."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,23 +13,35 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from launcher.config.settings import Settings
+from launcher.diagnostics import LauncherError
 from launcher.distributed.torch_internals import checkpoint_wrapper, offload_wrapper
-from launcher.parallel import weights
+from launcher.parallel import fsdp2, weights
+from launcher.parallel.batch_norm import sync_batch_norms
 from launcher.parallel.context_parallel import apply_cp
 from launcher.parallel.dims import ParallelDims
 from launcher.parallel.fsdp1 import apply_fsdp1
 from launcher.parallel.tensor_parallel import TensorParallelPlan, apply_tp
-from launcher.parallel.units import blocks_of, choose_units, class_names, repeated_blocks
+from launcher.parallel.units import (
+    blocks_of,
+    choose_units,
+    class_names,
+    embeddings_of,
+    has_forward,
+    norms_of,
+    parameter_uses,
+    repeated_blocks,
+)
 
 
 @dataclass
 class ModelOptions:
-    """What the built-in trainer knows of its model. A script's model has the defaults."""
+    """What the built-in trainer knows of its model."""
 
     tp_plan: TensorParallelPlan = field(default_factory=dict)
     cp_config: Any = None  # the config of a model whose attention is to span context ranks
     read_rows: weights.ReadRows | None = None  # for the parameters that are on the meta device
     fp32_master_weights: bool = True  # under mixed precision
+    is_a_scripts: bool = False
 
 
 def parallelize(
@@ -50,6 +63,8 @@ def parallelize(
         apply_cp(options.cp_config, dims.world_mesh["cp"])
     if settings.mixed_precision != "no" and options.fp32_master_weights:
         weights.keep_fp32_master_weights(model)
+    if plugin:
+        sync_batch_norms(model)
     if settings.dynamo_backend != "no":
         apply_compile(model, settings)
     if plugin is None:
@@ -71,8 +86,13 @@ def parallelize(
     )
     if rank0_has_the_weights or settings.fsdp_sync_module_states:
         weights.broadcast_from_rank0(list(model.buffers()))
+    # A script may use a model in any way, but the compiler cannot trace the hooks that allow it.
+    is_free = options.is_a_scripts and settings.dynamo_backend == "no"
     if plugin.fsdp_version == 1:
-        return apply_fsdp1(model, plugin, dims, units, ignored, options.read_rows)
+        model = apply_fsdp1(model, plugin, dims, units, ignored, options.read_rows)
+        if is_free:
+            fsdp2.allow_changes_to_outputs(model)
+        return model
 
     read_shard: weights.ReadShard | None = None
     if options.read_rows:
@@ -84,6 +104,11 @@ def parallelize(
     apply_fsdp2(model, plugin, dims, units, ignored)
     if read_shard:
         weights.fill_shards(model, read_shard, keep_on_cpu=settings.fsdp_offload_params)
+    if is_free and dims.tp_size == 1:  # tensor parallelism has DTensors of its own
+        fsdp2.allow_assigning_data()
+        fsdp2.allow_calls_of_parts(model)
+        fsdp2.allow_changes_to_outputs(model)
+        fsdp2.GatherOnUse(model, plugin.mixed_precision_policy.param_dtype)
     return model
 
 
@@ -135,17 +160,26 @@ def apply_fsdp2(
     if integers := {each for each in _4bit_parameters(model) if not each.is_floating_point()}:
         hint = "set bnb_4bit_quant_storage to a floating dtype to shard them"
         warnings.warn(f"{len(integers)} 4-bit weights stay whole; {hint}", stacklevel=2)
+    scalars = {each for each in model.parameters() if each.ndim == 0} - whole
+    for parameter in model.parameters():
+        if parameter in scalars:
+            fsdp2.replicate(parameter, dims.device)
+        elif not parameter.numel():  # FSDP2 cannot reduce it, and it has nothing to learn
+            parameter.requires_grad_(False)
+        elif not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+    embedding, last_layers = _ends_of(model, units)
+    _require_one_dtype(model, [*units, *filter(None, [embedding]), *last_layers])
     shard = partial(
         fully_shard,
         mesh=dims.fsdp_mesh,
         mp_policy=plugin.mixed_precision_policy,
         offload_policy=plugin.cpu_offload,
-        ignored_params=whole | integers,
+        ignored_params=whole | integers | scalars,
     )
     for unit in reversed(units):  # so that a unit inside another comes before it
         if not isinstance(unit, FSDPModule):
             shard(unit, reshard_after_forward=plugin.reshard_after_forward)
-    embedding, last_layers = _ends_of(model)
     if embedding and not isinstance(embedding, FSDPModule):
         shard(embedding, reshard_after_forward=plugin.reshard_after_forward)
     # These run last, and the backward pass needs them first, so they stay gathered in between.
@@ -153,30 +187,45 @@ def apply_fsdp2(
         shard(last_layers, reshard_after_forward=False)
     shard(model)
     _set_prefetch(model, units, dims.settings)
+    fsdp2.keep_class_names(model)
+    fsdp2.reduce_unused_parameters(model)
 
 
-def reshard(model: nn.Module) -> None:
-    """Frees the gathered weights that FSDP2 keeps for a backward pass that will not come."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+def _ends_of(model: nn.Module, units: Sequence[nn.Module]) -> tuple[Any, list[nn.Module]]:
+    """Returns the embedding if it can be a unit alone, and the layers that form the last unit.
 
+    What lies in another unit, or shares a weight with some further module, stays where it is.
+    """
+    uses, taken = parameter_uses(model), {each for unit in units for each in unit.parameters()}
 
-def _ends_of(model: Any) -> tuple[nn.Module | None, list[nn.Module]]:
-    """Returns the embedding if it can be a unit alone, and the layers that form the last unit."""
-    embedding = getattr(model, "get_input_embeddings", lambda: None)()
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    prefix = getattr(model, "base_model_prefix", "")
-    base = getattr(model, prefix, None) if prefix else model
-    layers = base.children() if isinstance(base, nn.Module) else ()
-    final_norm = [layer for layer in layers if "Norm" in type(layer).__name__][-1:]
+    def can_be_a_unit(*layers: Any) -> bool:
+        own = sum(map(parameter_uses, layers), Counter())
+        is_free = all(has_forward(each) and taken.isdisjoint(each.parameters()) for each in layers)
+        return is_free and model not in layers and all(uses[key] == own[key] for key in own)
+
+    embedding, head = embeddings_of(model)
+    final_norm = list(filter(can_be_a_unit, norms_of(model)[-1:]))
+    alone = embedding if embedding and embedding is not head and can_be_a_unit(embedding) else None
     if head is None:
-        return embedding, final_norm
-    if embedding is None or set(embedding.parameters()).isdisjoint(head.parameters()):
-        return embedding, [*final_norm, head]
-    if getattr(embedding, "weight", None) is getattr(head, "weight", ...):
+        return alone, []
+    if can_be_a_unit(head):
+        return alone, [*final_norm, head]
+    is_tied = getattr(embedding, "weight", None) is getattr(head, "weight", ...)
+    if is_tied and embedding and can_be_a_unit(embedding, head):
         return None, [*final_norm, embedding, head]
-    return None, final_norm  # an adapter's copies lie over a tied pair, so both stay in the root
+    return alone, final_norm  # as when an adapter's copies lie over a tied pair
+
+
+def _require_one_dtype(model: nn.Module, units: Sequence[nn.Module]) -> None:
+    """Refuses a unit whose trained parameters FSDP2 could not reduce together."""
+    seen: set[nn.Parameter] = set()
+    for unit in [*reversed(units), model]:
+        own = [each for each in unit.parameters() if each.requires_grad and each not in seen]
+        seen.update(own)
+        if len(dtypes := sorted({str(each.dtype) for each in own})) > 1:
+            message = f"a {type(unit).__name__} trains weights in {' and '.join(dtypes)}"
+            hint = "FSDP2 needs one dtype; pass --mixed_precision, or load the model in float32"
+            raise LauncherError.of("cannot-work", message, hint=hint)
 
 
 def _set_prefetch(model: nn.Module, units: Sequence[Any], settings: Settings) -> None:

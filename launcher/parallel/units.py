@@ -1,12 +1,14 @@
-"""Choosing the modules that become FSDP units."""
+"""Choosing the modules that become FSDP units, in any model."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 from launcher.config.settings import WRAP_CLASSES, WRAP_POLICY, WRAP_THRESHOLD, Settings
@@ -15,6 +17,9 @@ from launcher.diagnostics import LauncherError
 Policy = Callable[..., bool]  # as torch calls it: (module, recurse, nonwrapped_numel)
 
 _WRAPPER_NAMES = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)(\.|$)")
+# Each rank's rows choose among these, and all ranks must run a unit together.
+_ALTERNATIVES = re.compile("expert", re.IGNORECASE)
+_FOUND = "blocks_found"
 
 
 def plain_name(name: str) -> str:
@@ -38,6 +43,84 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, nn.ModuleList | nn.Sequential) and any(map(_has_children, model)):
         return [block for block in model if _has_children(block)]
     return [block for child in model.children() for block in repeated_blocks(child)]
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """Returns the blocks that become units if the user names no class, and notes them for later.
+
+    They are those that the model declares, as far as they can be units, and else its repeated ones.
+    """
+    uses, classes = parameter_uses(model), declared_blocks(model)
+    inner = list(model.modules())[1:]
+    declared = [m for m in inner if class_names(m) & classes and can_stand_alone(m, uses)]
+    within = {module for block in declared for module in block.modules()}
+    repeated = list(_repeated(model, uses, leaves=False))
+    if any(not within.isdisjoint(block.modules()) for block in repeated):
+        repeated = []
+    elif not (declared or repeated):
+        repeated = list(_repeated(model, uses, leaves=True))
+    found = dict.fromkeys(declared, False) | dict.fromkeys(repeated, True)
+    names = {module: name for name, module in model.named_modules()}
+    vars(model)[_FOUND] = {names[block]: is_structural for block, is_structural in found.items()}
+    return [module for module in inner if module in found]
+
+
+def blocks_found(model: nn.Module) -> dict[str, bool] | None:
+    """Maps each block that `find_blocks` has found to whether it was by the model's structure."""
+    return vars(model.module if isinstance(model, FullyShardedDataParallel) else model).get(_FOUND)
+
+
+def _repeated(module: nn.Module, uses: Counter[int], *, leaves: bool) -> Iterator[nn.Module]:
+    """Yields the outermost members of containers that can be units, with submodules or without."""
+    is_container = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    classes = Counter(type(child) for child in module.children())
+    for name, child in module.named_children():
+        if _ALTERNATIVES.search(name) or not list(child.parameters()):
+            continue
+        is_repeated = classes[type(child)] > 1
+        if leaves:
+            is_block = is_container and is_repeated
+        else:  # a dict may hold anything, such as an embedding, the blocks and a norm
+            is_a_list = is_container and (is_repeated or not isinstance(module, nn.ModuleDict))
+            is_block = is_a_list and _has_children(child) and not _is_a_stack(child)
+        if is_block and can_stand_alone(child, uses):
+            yield child
+        else:
+            yield from _repeated(child, uses, leaves=leaves)
+
+
+def _is_a_stack(module: nn.Module) -> bool:
+    """Whether most of its weights lie in three or more like blocks, which make smaller units."""
+    size = sum(each.numel() for each in module.parameters())
+    for name, inner in module.named_modules():
+        blocks = list(inner) if isinstance(inner, nn.ModuleList | nn.Sequential) else []
+        are_alike = len(set(map(type, blocks))) == 1 and all(map(_has_children, blocks))
+        is_most = 2 * sum(each.numel() for each in inner.parameters()) > size
+        if len(blocks) > 2 and are_alike and is_most and not _ALTERNATIVES.search(name):
+            return True
+    return False
+
+
+def is_unit(module: nn.Module) -> bool:
+    return isinstance(module, FSDPModule | FullyShardedDataParallel)
+
+
+def embeddings_of(model: Any) -> tuple[nn.Module | None, nn.Module | None]:
+    """Returns the input and the output embedding, if the model names them as transformers' do."""
+    found: list[Any] = [None, None]
+    for index, side in enumerate(("input", "output")):
+        with suppress(AttributeError, NotImplementedError):
+            found[index] = getattr(model, f"get_{side}_embeddings")()
+    embedding, head = (each if isinstance(each, nn.Module) else None for each in found)
+    return embedding, head
+
+
+def norms_of(model: nn.Module) -> list[nn.Module]:
+    """Returns the norms that lie beside the blocks, of which the last is the final norm."""
+    prefix = getattr(model, "base_model_prefix", "")
+    base = getattr(model, prefix, model) if prefix else model
+    layers = base.children() if isinstance(base, nn.Module) else ()
+    return [layer for layer in layers if "Norm" in "".join(class_names(layer))]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -99,11 +182,13 @@ def _select_units(model: nn.Module, plugin: Any, settings: Settings) -> list[nn.
 
 
 def _units_by_class(model: nn.Module, names: Any, settings: Settings) -> list[nn.Module]:
-    wanted = set(names or declared_blocks(model))
-    inner = list(model.modules())[1:]
-    if not wanted:
-        message = "TRANSFORMER_BASED_WRAP wraps nothing: this model declares no block classes"
-        raise _nothing_wrapped(model, message, settings, WRAP_POLICY)
+    if not names:
+        blocks = find_blocks(model)
+        if settings.fsdp_activation_checkpointing and not blocks:
+            message = "activation checkpointing finds no blocks in this model"
+            raise _nothing_wrapped(model, message, settings, "fsdp_activation_checkpointing")
+        return blocks
+    wanted, inner = set(names), list(model.modules())[1:]
     if absent := wanted - {name for module in inner for name in class_names(module)}:
         message = f"{WRAP_CLASSES}: {', '.join(sorted(absent))} matches no module"
         raise _nothing_wrapped(model, message, settings, WRAP_CLASSES)
@@ -145,17 +230,27 @@ def packed_away(model: nn.Module) -> int:
     return sum(vars(module).get("packed_away", 0) for module in model.modules())
 
 
-def trained_names(model: nn.Module) -> dict[str, str]:
-    """Maps every name of a trained parameter to its first name. A tied one has several."""
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Maps every name of a parameter to its first name. A tied one has several."""
     first = {each: plain_name(name) for name, each in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
-    return {plain_name(name): first[each] for name, each in named if each.requires_grad}
+    return {plain_name(name): first[each] for name, each in named}
+
+
+def trained_names(model: nn.Module) -> dict[str, str]:
+    """Returns the part of `first_names` that is of trained parameters."""
+    trained = {plain_name(name) for name, each in model.named_parameters() if each.requires_grad}
+    return {name: first for name, first in first_names(model).items() if first in trained}
 
 
 def can_stand_alone(module: nn.Module, uses: Counter[int]) -> bool:
     """Whether the module can be a unit: it has a forward pass, and shares no weight with others."""
-    has_forward = type(module).forward is not nn.Module.forward
-    return has_forward and all(uses[key] == count for key, count in parameter_uses(module).items())
+    own = parameter_uses(module)
+    return has_forward(module) and all(uses[key] == own[key] for key in own)
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def _nothing_wrapped(model: nn.Module, message: str, settings: Settings, key: str) -> LauncherError:

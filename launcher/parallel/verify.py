@@ -4,6 +4,7 @@ import hashlib
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,8 +29,10 @@ from launcher.diagnostics import (
 from launcher.distributed.device import Placement
 from launcher.distributed.utils import all_gather_object
 from launcher.libraries import versions_that_compute
+from launcher.parallel.batch_norm import batch_norms
 from launcher.parallel.claims import CLAIMS, NOT_YET, Claim, Live
 from launcher.parallel.observe import Observation, observe
+from launcher.parallel.units import blocks_found, plain_name
 from launcher.terminal import counted
 
 _HINTS = {
@@ -53,6 +56,7 @@ class Verdict:
     differences: tuple[Diagnostic, ...]
     pending: tuple[str, ...]  # settings that show only in a forward pass
     seconds: float  # without the wait for ranks that are still loading
+    remarks: tuple[str, ...] = ()  # on what this model needs, for the banner
 
 
 def verify(model: nn.Module, settings: Settings, claims: Iterable[Claim] = CLAIMS) -> Verdict:
@@ -74,7 +78,7 @@ def verify(model: nn.Module, settings: Settings, claims: Iterable[Claim] = CLAIM
     }
     differences = enforce(settings, *anyones.values())
     pending = tuple(claim.keys[0] for claim, (_, seen) in pairs.items() if seen is NOT_YET)
-    return Verdict(observed, differences, pending, seconds)
+    return Verdict(observed, differences, pending, seconds, tuple(_remarks(model, settings)))
 
 
 def enforce(settings: Settings, *differences: Diagnostic) -> tuple[Diagnostic, ...]:
@@ -103,6 +107,7 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
     lines = [
         f"mesh {observed.mesh}{_more_axes(observed)}, {counted(len(observed.units), 'unit')}, "
         f"{observed.parameter_share:.0%} of {observed.parameters:,} parameters on this rank",
+        *verdict.remarks,
         *_origins(settings),
         *(f"adapted: {each.reason}" for each in placement.adapted),
     ]
@@ -119,6 +124,20 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
         _state(verdict),
         *(f"\n  {line}" for line in lines),
     )
+
+
+def _remarks(model: nn.Module, settings: Settings) -> Iterator[str]:
+    found = blocks_found(model)
+    modules = {plain_name(name): module for name, module in model.named_modules()}
+    structural = (name for name, is_structural in (found or {}).items() if is_structural)
+    classes = Counter(type(modules[name]).__name__ for name in structural)
+    if classes:
+        listed = ", ".join(f"{count} x {name}" for name, count in classes.items())
+        yield f"units found from the model's structure: {listed}"
+    if found == {}:
+        yield "the model has no repeated blocks, so its layers are gathered together"
+    if (norms := batch_norms(model)) and settings.use_fsdp and settings.data_ranks > 1:
+        yield f"the statistics of {counted(len(norms), 'batch norm')} come from all ranks' rows"
 
 
 def _more_axes(observed: Observation) -> str:

@@ -28,6 +28,7 @@ def materialize(parameter: torch.Tensor, value: torch.Tensor) -> None:
     """Gives an empty parameter its value, and keeps its identity, which ties rely on."""
     if isinstance(parameter, nn.Parameter):
         value = nn.Parameter(value, requires_grad=parameter.requires_grad)
+    vars(value).update(vars(parameter))  # they are swapped too
     torch.utils.swap_tensors(parameter, value)
 
 
@@ -44,10 +45,10 @@ def broadcast_from_rank0(tensors: list[torch.Tensor]) -> None:
 
 
 def read_whole(model: nn.Module, read: ReadRows, only: Sequence[nn.Module]) -> None:
-    """Fills the empty parameters of the modules in `only`, which will not be sharded."""
+    """Fills the empty parameters that will not be sharded: scalars, and those of `only`."""
     wanted = {id(parameter) for module in only for parameter in module.parameters()}
     for name, parameter in model.named_parameters():
-        if parameter.is_meta and id(parameter) in wanted:
+        if parameter.is_meta and (id(parameter) in wanted or parameter.ndim == 0):
             value = read(plain_name(name), slice(None) if parameter.ndim else ...)
             materialize(parameter, value.to("cpu", parameter.dtype, copy=True))
 
@@ -55,9 +56,10 @@ def read_whole(model: nn.Module, read: ReadRows, only: Sequence[nn.Module]) -> N
 def take_from_rank0(model: nn.Module, *, but: Sequence[nn.Module]) -> ReadShard:
     """Empties the parameters, and returns what hands each rank its shard of rank 0's values.
 
-    The modules in `but` will not be sharded, so they get their values at once.
+    Scalars and the modules in `but` will not be sharded, so they get their values at once.
     """
     kept = dict.fromkeys(parameter for module in but for parameter in module.parameters())
+    kept |= dict.fromkeys(each for each in model.parameters() if each.ndim == 0)
     broadcast_from_rank0(list(kept))
     values, empties = {}, {}
     for name, parameter in model.named_parameters():

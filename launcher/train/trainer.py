@@ -24,7 +24,7 @@ from launcher.model.spec import ModelBuild, ModelStats
 from launcher.model.state_dict_adapter import tied_names
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.fsdp1 import unreduced_flat_gradients
-from launcher.parallel.parallelize import reshard
+from launcher.parallel.fsdp2 import reshard
 from launcher.train.optimizer import optimizer_kind, state_bytes
 
 
