@@ -56,6 +56,10 @@ CODES = {
         "ranks-differ": "Two ranks were given different values",
         "stock-differs": "Plain accelerate would run this profile otherwise",
         "not-what-runs": "The live model differs from the settings",
+        "wrong-update": "The optimizer would not update the model as it would in one process",
+        "not-reached": "The first step's loss does not depend on some trained parameters",
+        "out-of-step": "The ranks do not run the same units or make the same calls",
+        "saves-a-shard": "A script would write one rank's shards as if they were whole",
         "not-verified": "A setting shows only in a training pass, which has not been seen",
     },
     "Choosing, converting and migrating": {

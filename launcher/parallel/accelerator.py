@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -24,14 +25,18 @@ from launcher import terminal
 from launcher.config.settings import WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
 from launcher.distributed.device import Placement, avoid_rounding
+from launcher.distributed.lockstep import lockstep
 from launcher.distributed.utils import init_distributed
 from launcher.parallel.claims import CLAIMS, Claim
 from launcher.parallel.dims import ParallelDims
+from launcher.parallel.first_step import Originals, StepCheck
 from launcher.parallel.observe import watch_first_pass
 from launcher.parallel.parallelize import ModelOptions, parallelize
 from launcher.parallel.plugin import build_dynamo_plugin, build_plugin, export_variables
 from launcher.parallel.units import plain_name, trained_names
 from launcher.parallel.verify import Verdict, banner, verify
+
+_A_SCRIPTS = ModelOptions(is_a_scripts=True)
 
 
 class ShardingAccelerator(Accelerator):
@@ -49,6 +54,7 @@ class ShardingAccelerator(Accelerator):
         self.second_verdicts: list[Verdict] = []
         self.trained: dict[str, str] = {}  # the last model's trained names, and each one's first
         self.saved_names: list[str] = []  # those of its state dict
+        self._checks: list[StepCheck] = []
         settings = self.settings
         init_distributed(settings, placement.device)
         export_variables(placement)
@@ -99,6 +105,10 @@ class ShardingAccelerator(Accelerator):
             # overflow flag to the offloaded gradients, and not wait for them to arrive.
             self.scaler.scale(torch.ones(()))
 
+    @property
+    def prepared_models(self) -> list[nn.Module]:
+        return self._models
+
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         has_a_model = any(isinstance(each, nn.Module) and _is_new(each) for each in args)
         is_flat = self.settings.is_fsdp1 and not self.settings.fsdp_use_orig_params
@@ -107,14 +117,29 @@ class ShardingAccelerator(Accelerator):
             hint = "prepare the model before you make the optimizer, or set it to true"
             origin = self.settings.origin("fsdp_use_orig_params")
             raise LauncherError.of("cannot-work", message, origin, hint=hint)
-        return super().prepare(*args, device_placement=device_placement)
+        optimizers = [each for each in args if isinstance(each, torch.optim.Optimizer)]
+        for check, optimizer in product(self._checks, optimizers):
+            check.follow(optimizer)  # before a loss scaler looks for its gradients
+        is_alone = optimizers and not any(isinstance(each, nn.Module) for each in args)
+        if is_alone and self.is_fsdp2 and self._models:
+            # accelerate refuses an optimizer that comes without a model.
+            _, *prepared = super().prepare(self._models[-1], *args)
+            return tuple(prepared) if len(prepared) > 1 else prepared[0]
+        prepared = super().prepare(*args, device_placement=device_placement)
+        if has_a_model:
+            self._checks[-1].made_before_sharding.update(optimizers)
+        return prepared
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._checks = []  # each model's hooks keep its own
+        return super().free_memory(*objects)
 
     def _prepare_fsdp2(self, *args: Any) -> list[Any]:
         """Replaces the step of `prepare` in which accelerate would shard a model for FSDP2."""
         for model in (each for each in args if isinstance(each, nn.Module)):  # one at most
-            with _following_the_parameters(model, _parameter_groups(args)):
-                if _is_new(model):
-                    self.parallelize(model, ModelOptions())
+            if _is_new(model):
+                with _following_the_parameters(model, _parameter_groups(args)):
+                    self.parallelize(model, _A_SCRIPTS)
             if model not in self._models:
                 self._models.append(model)
         others = (each for each in args if not isinstance(each, nn.Module))
@@ -126,12 +151,12 @@ class ShardingAccelerator(Accelerator):
     ) -> nn.Module:
         if evaluation_mode or self.is_fsdp2 or not _is_new(model):
             return super().prepare_model(model, device_placement, evaluation_mode)
-        return self.parallelize(model, ModelOptions(), device_placement=device_placement)
+        return self.parallelize(model, _A_SCRIPTS, device_placement=device_placement)
 
     def prepare_second_model(self, model: nn.Module) -> nn.Module:
         """Prepares a reference, reward or teacher model, which is frozen and is never saved."""
         if _is_new(model):
-            model = self.parallelize(model.requires_grad_(False), ModelOptions(), is_second=True)
+            model = self.parallelize(model.requires_grad_(False), _A_SCRIPTS, is_second=True)
             self._models.remove(model)
         return model.eval()
 
@@ -145,6 +170,7 @@ class ShardingAccelerator(Accelerator):
         is_second: bool = False,
     ) -> nn.Module:
         """Parallelizes and verifies a model. Each of `claims` replaces the usual of its aspect."""
+        originals = Originals.of(model)
         with warnings.catch_warnings():
             # They concern how we must call torch, which no user can change.
             warnings.filterwarnings("ignore", "Slicing a flattened dim|The `NO_SHARD` sharding")
@@ -160,6 +186,9 @@ class ShardingAccelerator(Accelerator):
             else:
                 model = self._add_autocast_and_ddp(model, device_placement)
         self._verify(model, claims, is_second=is_second)
+        lockstep().timeout = self.settings.hang_timeout
+        self._checks.append(StepCheck(model, self.settings, originals, options.is_a_scripts))
+        self._checks[-1].start()
         return model
 
     def _add_autocast_and_ddp(self, model: nn.Module, device_placement: bool | None) -> nn.Module:

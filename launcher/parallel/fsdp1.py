@@ -1,15 +1,19 @@
 """FSDP1: wrapping a model on a mesh, and the mends that FSDP1 needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 
+from launcher.diagnostics import LauncherError
 from launcher.parallel.dims import ParallelDims
 from launcher.parallel.units import can_stand_alone, parameter_uses, plain_name
 from launcher.parallel.weights import ReadRows, broadcast_from_rank0, materialize
@@ -24,6 +28,11 @@ def apply_fsdp1(
     read: ReadRows | None,
 ) -> nn.Module:
     """Wraps the model on a mesh. accelerate gives FSDP1 none, and leaves a wrapped model alone."""
+    whole = {parameter for module in ignored for parameter in module.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0 and parameter not in whole:
+            message = f"FSDP1 cannot hold {plain_name(name)}, a parameter without dimensions"
+            raise LauncherError.of("cannot-work", message, hint="pass --fsdp_version 2")
     device = dims.device
     on_cpu = device.type == "cpu"
     if plugin.sync_module_states:  # torch syncs only on GPUs, and only what it manages
@@ -51,7 +60,8 @@ def apply_fsdp1(
         sync_module_states=plugin.sync_module_states and not on_cpu,
         sharding_strategy=plugin.sharding_strategy,
         cpu_offload=plugin.cpu_offload,
-        mixed_precision=plugin.mixed_precision_policy,
+        # torch would make each batch norm a unit in fp32. Ours computes in fp32 by itself.
+        mixed_precision=replace(plugin.mixed_precision_policy, _module_classes_to_ignore=()),
         backward_prefetch=plugin.backward_prefetch,
         forward_prefetch=plugin.forward_prefetch,
         limit_all_gathers=plugin.limit_all_gathers,
@@ -64,6 +74,7 @@ def apply_fsdp1(
     restore_frozen_parameters_after_backward(wrapped)
     keep_units_trainable_across_a_reference_pass(wrapped)
     let_tied_weights_take_any_gradient(wrapped)
+    run_summoned_units_as_plain_modules(wrapped)
     return wrapped
 
 
@@ -163,10 +174,96 @@ def let_tied_weights_take_any_gradient(model: nn.Module) -> None:
                 tied.grad_dtype = None
 
 
+def run_summoned_units_as_plain_modules(model: nn.Module) -> None:
+    """Keeps FSDP1 out of a forward pass under `summon_full_params`, as Seq2SeqTrainer generates.
+
+    It would free the summoned weights, and then write that memory back into the shards.
+    """
+
+    def forward(unit: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return (unit.module if is_summoned(unit) else own)(*args, **kwargs)
+
+    for unit in FullyShardedDataParallel.fsdp_modules(model)[1:]:
+        unit.forward = partial(forward, unit, unit.forward)  # type: ignore[method-assign]
+
+
+def is_summoned(unit: Any) -> bool:
+    return unit.training_state.name == "SUMMON_FULL_PARAMS"
+
+
+@torch.no_grad()
+def clip_grad_norm(
+    model: Any, parameters: list[Any], max_norm: float, norm_type: float = 2.0, *_: Any, **__: Any
+) -> torch.Tensor:
+    """Clips some of the model's gradients by their norm over all shards. FSDP1 clips only all."""
+    gradients = [each.grad for each in parameters if each.grad is not None and each.grad.numel()]
+    norm = nn.utils.get_total_norm(gradients, norm_type).to(model.compute_device, torch.float32)
+    if model.sharding_strategy.name != "NO_SHARD":
+        norms = [torch.empty_like(norm) for _ in range(model.world_size)]
+        dist.all_gather(norms, norm, model.process_group)
+        norm = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+    nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
+def start_optimizer_state(optimizer: torch.optim.Optimizer, parameter: nn.Parameter) -> None:
+    """Gives a parameter that has had no gradient the state of step 0.
+
+    FSDP1 cannot save a unit in which only some trained parameters have optimizer state.
+    """
+    if optimizer.state.get(parameter) or not parameter.numel():
+        return
+    for key, value in next(filter(None, optimizer.state.values()), {}).items():
+        if torch.is_tensor(value) and value.ndim:
+            value = torch.zeros_like(parameter, dtype=value.dtype)
+        elif key == "step":
+            value = value * 0
+        optimizer.state[parameter][key] = deepcopy(value)
+
+
+class Reach:
+    """Notes which parameters this rank's loss depends on. FSDP1 gives all others zeros."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.used_as_shards: set[str] = set()  # by an operation outside their unit's forward pass
+        self._reached: set[str] = set()
+        self._hooks: list[Any] = []
+        for name, each in model.named_parameters():
+            if each.requires_grad and "_flat_param" not in name:
+                note = partial(_add, self.used_as_shards, plain_name(name))
+                self._hooks.append(each.register_hook(note))
+        for name, unit in model.named_modules():
+            if isinstance(unit, FullyShardedDataParallel) and unit._handle:
+                watch = partial(self._watch_views, name, unit._handle.flat_param)
+                self._hooks.append(unit.module.register_forward_pre_hook(watch))
+
+    def take_unreached(self, names: Iterable[str]) -> set[str]:
+        """Returns those of the names that have not been reached since they were last asked for."""
+        unreached = set(names) - self._reached
+        self._reached.difference_update(names)
+        return unreached
+
+    def stop(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @torch.compiler.disable
+    def _watch_views(self, prefix: str, flat: Any, *_: Any) -> None:
+        for name, (attribute, module, _) in zip(flat._fqns, flat._param_infos, strict=True):
+            view = getattr(module, attribute)
+            if view.grad_fn:
+                whole_name = plain_name(f"{prefix}.{name}").lstrip(".")
+                view.register_hook(partial(_add, self._reached, whole_name))
+
+
+def _add(names: set[str], name: str, _: Any) -> None:
+    names.add(name)
+
+
 def free_gathered_weights(model: nn.Module) -> None:
     """Frees the gathered weights that FSDP1 keeps for a backward pass that will not come."""
     for unit in FullyShardedDataParallel.fsdp_modules(model):
-        if unit._handle and unit._handle.uses_sharded_strategy:
+        if unit._handle and unit._handle.uses_sharded_strategy and not unit._handle.needs_unshard():
             unit._handle.reshard(free_unsharded_flat_param=True)
 
 

@@ -50,6 +50,7 @@ def test_the_places_that_we_patch_are_still_used():
 @pytest.mark.parametrize(
     ("place", "uses"),
     [
+        ("torch.distributed.checkpoint.state_dict:_init_optim_state", ["optim.step("]),
         ("accelerate:Accelerator.prepare", ["self._prepare_fsdp2(*args)", "self._models"]),
         ("transformers:Trainer._inner_training_loop", ["self._run_epoch("]),
         ("transformers:Trainer._maybe_log_save_evaluate", ["self._save_checkpoint(", ".on_save("]),
