@@ -83,8 +83,8 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     from accelerate import Accelerator
 
     from launcher.distributed.device import place_request, with_this_machines_gpus
-    from launcher.parallel.accelerator import ShardingAccelerator
     from launcher.parallel.verify import check_machines_agree, check_ranks_agree
+    from launcher.scripts.accelerator import ScriptAccelerator
 
     theirs = inspect.signature(Accelerator).parameters.keys() - KEYS_BY_ANY_NAME.keys()
     theirs -= {"fsdp_plugin", "dynamo_plugin", "parallelism_config"}  # the settings make these
@@ -97,7 +97,7 @@ def accelerator(profile: str | Path | None = None, **overrides: Any) -> Accelera
     placement = place_request(with_this_machines_gpus(in_this_process_alone(request)))
     if is_main_process():
         terminal.report(placement.requested.diagnostics)
-    sharding = ShardingAccelerator(placement, **arguments)
+    sharding = ScriptAccelerator(placement, **arguments)
     check_ranks_agree(placement.requested)
     check_machines_agree(placement.requested, {}, {})
     return sharding

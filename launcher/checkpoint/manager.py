@@ -174,7 +174,8 @@ class CheckpointManager:
             if utils.is_rank0():
                 with self.watchdog.io_in_progress():
                     add_files(others)
-                files += [tensors / ".metadata", *filter(Path.is_file, others.rglob("*"))]
+                beside = (each for each in checkpoint.staging.rglob("*") if each.parent != tensors)
+                files += [tensors / ".metadata", *filter(Path.is_file, beside)]
             self.commit(checkpoint, files, facts)
             if utils.is_rank0():
                 best = None if best_step is None else self.storage.at(best_step).path

@@ -83,7 +83,10 @@ def run_command(words: list[str]) -> int:
 
     target, *arguments = args.rest
     resumes, save_minutes = bool(own.get("resume")), own.get("save_minutes") or 0.0
-    script = Script(target, tuple(arguments), args.module, resumes, save_minutes)
+    # A batch script adds one --resume of its own.
+    count = words[: -len(args.rest)].count("--resume")
+    is_typed = resumes and not (sbatch.IMPLIED_RESUME in os.environ and count == 1)
+    script = Script(target, tuple(arguments), args.module, resumes, save_minutes, is_typed)
     with terminal.tolerating_closed_output():
         return launch_script(script, request)
 

@@ -46,9 +46,11 @@ _USE_A_VARIABLE = (
     "variable, such as WANDB_API_KEY"
 )
 _ENTER = "cd {folder} || exit 1\n"
+IMPLIED_RESUME = "LAUNCHER_IMPLIES_RESUME"  # tells our --resume from one that the user has typed
 _BODY = """
 {enter}# srun does not inherit it from SLURM 22.05 on.
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+export LAUNCHER_IMPLIES_RESUME=1
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 srun --export=ALL --kill-on-bad-exit=0 {launch} &
 step=$!

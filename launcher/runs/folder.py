@@ -20,6 +20,7 @@ from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.record import FORMAT_VERSION, RunRecord, upgrade
 
 _LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
+HIDDEN_RUN = Path(".launcher", "run")  # where a loop that calls `save_state` has its run folder
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
 _MOST_WARNINGS = 200
 _TRACKERS = "trackers/fsdp-launcher"

@@ -11,7 +11,7 @@ from launcher.config.recipe import RECIPE
 from launcher.config.settings import SETTINGS
 from launcher.diagnostics import LauncherError, Source, spelled
 from launcher.runs.files import evaluations
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import HIDDEN_RUN, RunFolder
 from launcher.runs.record import RunRecord
 
 _FOLDERS_DEEP = 4
@@ -50,6 +50,8 @@ class Run:
     def name(self) -> str:
         """The run's given name, or else that of its folder, or of its job on a server."""
         folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
+        if folder.match(str(HIDDEN_RUN)):
+            return folder.parents[1].name
         is_a_job = folder.name == "run" and (folder.parent / "job.json").is_file()
         return self.given_name or (folder.parent if is_a_job else folder).name
 
@@ -160,6 +162,8 @@ def find_runs(folder: Path) -> list[Run]:
 def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
     if os.path.isfile(RunFolder(folder).record_path):
         yield Run(folder)
+    elif os.path.isfile(RunFolder(folder / HIDDEN_RUN).record_path):
+        yield Run(folder / HIDDEN_RUN)
     if depth and os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK):
         inner = (each for each in sorted(folder.iterdir()) if not each.name.startswith("."))
         for each in inner:

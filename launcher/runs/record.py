@@ -62,6 +62,7 @@ class RunRecord:
     second_models: list[Json] = field(default_factory=list)
     batch: Json | None = None
     superseded_checkpoints: list[str] = field(default_factory=list)
+    saved_states: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:

@@ -20,6 +20,7 @@ from launcher.distributed.utils import init_distributed
 from launcher.parallel.accelerator import ShardingAccelerator, accelerate_has_started
 from launcher.parallel.plugin import build_plugin, is_building_a_plugin
 from launcher.parallel.verify import check_machines_agree, check_ranks_agree
+from launcher.scripts.accelerator import ScriptAccelerator
 from launcher.scripts.runner import ScriptContext
 
 _NAMED_POLICIES = {
@@ -156,7 +157,7 @@ def install(context: ScriptContext, accelerate: Any) -> None:
         init_distributed(placement.settings, placement.device)
         original(**kwargs | {"cpu": placement.device == "cpu"})
 
-    class ScriptAccelerator(ShardingAccelerator):
+    class HookedAccelerator(ScriptAccelerator):
         trainer: Any = None  # the Trainer that has made this accelerator, if one has
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -190,8 +191,8 @@ def install(context: ScriptContext, accelerate: Any) -> None:
 
     wrap_function_wrapper(FullyShardedDataParallelPlugin, "__init__", make_plugin)
     wrap_function_wrapper(PartialState, "__init__", make_state)
-    ScriptAccelerator.__signature__ = _ACCELERATOR_SIGNATURE
-    accelerate.Accelerator = accelerate.accelerator.Accelerator = ScriptAccelerator
+    HookedAccelerator.__signature__ = _ACCELERATOR_SIGNATURE
+    accelerate.Accelerator = accelerate.accelerator.Accelerator = HookedAccelerator
 
 
 def _fields_of(plugin: Any) -> dict[str, Any]:

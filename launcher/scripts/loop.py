@@ -24,6 +24,7 @@ from launcher.scripts import job as jobs
 from launcher.scripts import runner
 from launcher.scripts.folder import EarlierRun, script_session
 from launcher.scripts.job import JobDescription, plain
+from launcher.scripts.model_description import write_description
 from launcher.scripts.supervision import Supervision, whole_state
 
 _REST = "rest.pt"
@@ -163,7 +164,7 @@ class Resumable:
         self._run.write_row()
         facts = {"position": {"step": step}, "job": self._job, "hyperparameters": self._asked}
         facts |= {"identity": self._identity, "has_updated": self._run.health.has_updated}
-        self.manager.save(step, facts, partial(_write_the_rest, frozen.getvalue()))
+        self.manager.save(step, facts, partial(self._write_the_rest, frozen.getvalue()))
         self.saved_step, self._is_due, self.has_saved_its_end = step, False, True
         self._session.record_save(step)
 
@@ -208,6 +209,10 @@ class Resumable:
                     hint = "keep the earlier value, and change the schedule after restore()"
                     raise LauncherError.of("other-job", f"{message}, not {now[key]}", hint=hint)
                 group[key] = tuple(now[key]) if isinstance(now[key], list) else now[key]
+
+    def _write_the_rest(self, content: bytes, folder: Path) -> None:
+        write_description(self._accelerator.unwrap_model(self._model), folder)
+        (folder / _REST).write_bytes(content)
 
     def _restore_the_rest(self, path: Path) -> int:
         """Restores all but weights and moments, and returns the number of ranks that saved it."""
@@ -254,11 +259,6 @@ def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     if "initial_lr" in group:
         values["lr"] = group["initial_lr"]
     return plain(values)
-
-
-def _write_the_rest(content: bytes, folder: Path) -> None:
-    folder.mkdir()
-    (folder / _REST).write_bytes(content)
 
 
 def _random_state() -> tuple[Any, ...]:

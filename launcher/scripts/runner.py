@@ -4,6 +4,7 @@ import runpy
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,10 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook
 
 from launcher import terminal
+from launcher.checkpoint.manager import latest_valid
 from launcher.config.layers import Layer
 from launcher.config.profile import export
 from launcher.config.resolve import Request, resolve
-from launcher.diagnostics import Diagnostic, RunError, error, warning
+from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, note, warning
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.agent import start_ranks
@@ -31,6 +33,13 @@ from launcher.process import Interruptions
 from launcher.runs.files import write_atomically
 from launcher.runs.folder import RunFolder
 from launcher.scripts.folder import ScriptFolder, script_session
+from launcher.scripts.state_folder import (
+    PLACEHOLDER,
+    find_home,
+    has_placeholder,
+    saved_in,
+    with_checkpoint,
+)
 from launcher.session import RunSession
 
 # Installed only once the script imports these, so that variables it sets first still count.
@@ -43,10 +52,21 @@ _HOOKS = {
 }
 
 
+@dataclass(frozen=True)
+class Script:
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool
+    resumes: bool = False
+    save_minutes: float = 0.0
+    resume_is_typed: bool = False  # and not only implied by `launcher slurm`
+
+
 @dataclass
 class ScriptContext:
     """What a rank knows of the script that it runs: its settings, accelerators and runs."""
 
+    script: Script
     request: Request
     is_first_rank: bool
     resumes: bool = False
@@ -62,6 +82,11 @@ class ScriptContext:
     # One for all its training: a signal that comes too late for one stretch stops the next.
     interruptions: Interruptions = field(default_factory=Interruptions)
     runs: dict[Path, tuple[RunSession, int]] = field(default_factory=dict)
+    # These are of a loop that uses accelerate's `save_state`.
+    checkpoint: Path | None = None  # what `{checkpoint}` stands for
+    has_loaded_a_state: bool = False
+    stops_after_a_save: bool = False
+    state_sessions: dict[Path, RunSession] = field(default_factory=dict)
 
     def run_in(self, output_dir: Path) -> tuple[RunSession, int]:
         """Returns the session of that folder, and how often the script has trained in it before."""
@@ -94,46 +119,85 @@ class ScriptContext:
 current: ScriptContext | None = None
 
 
-@dataclass(frozen=True)
-class Script:
-    target: str
-    arguments: tuple[str, ...]
-    is_module: bool
-    resumes: bool = False
-    save_minutes: float = 0.0
-
-
 def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank: bool) -> int:
     resumes = script.resumes or resolve(request).max_restarts > 0
     global current
-    current = context = ScriptContext(request, is_first_rank, resumes, script.save_minutes, pointer)
+    current = context = ScriptContext(
+        script, request, is_first_rank, resumes, script.save_minutes, pointer
+    )
     export({})
     for library, hook in _HOOKS.items():
         register_post_import_hook(partial(_install, context, *hook), library)
-    sys.argv = [script.target, *script.arguments]
+    if resumes and has_placeholder(script.arguments):
+        context.checkpoint = _newest_state(context)
+    sys.argv = [script.target, *with_checkpoint(script.arguments, context.checkpoint)]
     sys.path[0] = str(Path.cwd() if script.is_module else Path(script.target).resolve().parent)
     with context.ending:
-        if resumes:
-            first_update = partial(_end_for_good_at_a_stop, script, context)
-            context.ending.enter_context(register_optimizer_step_pre_hook(first_update))
+        before_update = partial(_before_an_update, context)
+        context.ending.enter_context(register_optimizer_step_pre_hook(before_update))
         _run(script)
+        if context.accelerators:
+            context.accelerators[-1].finish()
         _require_a_verified_model(script, context)
-    if (script.resumes or script.save_minutes) and not context.runs:
-        message = "--resume and --save_minutes act only through Trainer or launcher.resumable"
-        context.report((warning("no-effect", message),))
+    if unmet := _unmet_wish(context):  # it has made no update, so nothing is lost
+        context.report((warning("no-effect", unmet.message),))
     return 0
 
 
-def _end_for_good_at_a_stop(script: Script, context: ScriptContext, *_: Any) -> None:
-    """Makes a script that cannot resume fail at SLURM's warning, so that it is not requeued."""
+def _newest_state(context: ScriptContext) -> Path | None:
+    """Returns the newest sound folder of `save_state`.
 
-    def fail(*_: Any) -> None:
-        message = f"{script.target} was stopped, and would start from its beginning"
-        hint = "train with Trainer or inside launcher.resumable, or give the job more time"
+    Each rank checks it alone, since the script may want to make the process group itself.
+    """
+    home = find_home(context.script.target, context.script.arguments)
+    choice = latest_valid(saved_in(home) if home else [], lambda _: ())
+    context.report(choice.remarks)
+    if choice.checkpoint:
+        context.report((note("resume", f"{PLACEHOLDER} is {choice.checkpoint.path}"),))
+    return choice.checkpoint.path if choice.checkpoint else None
+
+
+def _before_an_update(context: ScriptContext, *_: Any) -> None:
+    """Refuses a typed flag that nothing has taken up by now, and prepares for SLURM's warning."""
+    if context.runs:
+        return
+    if any(each.verdicts for each in context.accelerators) and (unmet := _unmet_wish(context)):
+        raise LauncherError(unmet)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        signal.signal(signal.SIGUSR1, partial(_at_a_warning, context))
+
+
+def _unmet_wish(context: ScriptContext) -> Diagnostic | None:
+    script = context.script
+    if context.runs:
+        return None
+    if script.save_minutes:
+        message = f"--save_minutes cannot make {script.target} save: only it names its checkpoints"
+        hint = "leave the flag out, or train with Trainer or inside launcher.resumable"
+    elif context.has_loaded_a_state:
+        return None
+    elif context.checkpoint:
+        message = f"{script.target} was given {context.checkpoint}, and has not loaded it"
+        hint = f"put {PLACEHOLDER} after the flag that it passes to accelerator.load_state"
+    elif script.resume_is_typed and not has_placeholder(script.arguments):
+        message = f"--resume cannot make {script.target} resume: it has loaded no checkpoint"
+        hint = (
+            f"give its own resume flag {PLACEHOLDER}, or train inside launcher.resumable; "
+            "a script that finds its checkpoint by itself needs no --resume"
+        )
+    else:
+        return None
+    return error("no-resume", message, hint=hint)
+
+
+def _at_a_warning(context: ScriptContext, number: int, _: Any) -> None:
+    """Fails a job that has shown no way to resume, so that it is not requeued."""
+    if context.resumes and not (context.runs or context.stops_after_a_save):
+        message = f"{context.script.target} was stopped, and would start from its beginning"
+        hint = "save with Trainer, save_state or launcher.resumable, or give the job more time"
         raise RunError.of("no-resume", message, hint=hint)
-
-    if not context.runs and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
-        signal.signal(signal.SIGUSR1, fail)
+    context.interruptions.signal = context.interruptions.signal or number  # it may yet save
 
 
 def _run(script: Script) -> None:

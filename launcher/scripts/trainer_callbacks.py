@@ -17,9 +17,11 @@ from transformers.trainer_utils import has_length
 from launcher.checkpoint.manager import CheckpointManager, WatchedWriter, naming_the_cause
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import all_gather_numbers, io_group, is_rank0, run_on_rank0
+from launcher.runs.checkpoints import DESCRIPTION
 from launcher.scripts import trainer_resume as resume
 from launcher.scripts import trainer_state
 from launcher.scripts.job import require_the_same_job
+from launcher.scripts.model_description import write_description
 from launcher.scripts.runner import ScriptContext
 from launcher.scripts.supervision import Health, Supervision
 from launcher.scripts.trainer_checkpoints import TrainerCheckpoint, trainer_storage
@@ -282,9 +284,18 @@ class CheckpointCallback(TrainerCallback):
             original(*args, **kwargs)
             if syncs_its_reference(trainer) and not weights_only:
                 trainer_state.save_reference(trainer, self._current().path)
+            if is_rank0():
+                self._describe_the_model(self._current().path)
             dist.barrier(io_group())  # a callback on rank 0 may copy or upload it next
         if not trainer.control.should_save:  # a script's own call, with no `on_save` to come
             self._seal()
+
+    def _describe_the_model(self, checkpoint: Path) -> None:
+        """Adds what `launcher export` needs, of which Trainer saves nothing beside shards."""
+        trainer, folder = self.trainer, checkpoint / DESCRIPTION
+        write_description(trainer.accelerator.unwrap_model(trainer.model), folder)
+        if trainer.processing_class is not None and not any(checkpoint.glob("*.safetensors")):
+            trainer.processing_class.save_pretrained(folder)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._seal()

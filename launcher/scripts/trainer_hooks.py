@@ -19,10 +19,11 @@ from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.spellings import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, note
 from launcher.parallel.accelerator import keeping_accelerates_state
-from launcher.parallel.parallelize import reshard
+from launcher.parallel.fsdp2 import reshard
 from launcher.parallel.plugin import export_variables
 from launcher.scripts import trainer_state
 from launcher.scripts.accelerate_hooks import read_parallelism, script_layer
+from launcher.scripts.accelerator import help_with_saves
 from launcher.scripts.runner import ScriptContext
 
 _FIELDS = (
@@ -201,9 +202,11 @@ def hook_trainer(context: ScriptContext, module: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         if plugin is None or given.get("_internal_call"):  # which saves a checkpoint
             original(*args, **kwargs)
-            return
-        with patch.object(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT):
-            original(*args, **kwargs)
+        else:
+            with patch.object(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT):
+                original(*args, **kwargs)
+        if plugin:  # a subclass may ignore the gathered weights, and ask the model on rank 0
+            help_with_saves("waits for rank 0 to save", patient=True)
 
     def introduce(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)

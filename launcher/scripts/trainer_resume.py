@@ -254,9 +254,6 @@ def refuse_what_cannot_resume(trainer: Any, *, resumes_there_again: bool) -> Non
         message = f"this script trains in {folder} again, and --resume cannot tell the two apart"
         hint = "give each train() its own output_dir; --resume then keeps what is trained so far"
         raise LauncherError.of("no-resume", message, hint=hint)
-    if trainer.args.optim == "adafactor" and trainer.is_fsdp_enabled:
-        message = "optim: FSDP can neither compute nor save adafactor's factored state"
-        raise LauncherError.of("cannot-work", message, hint="use adamw_torch")
 
 
 def place_in_a_stream(checkpoint: TrainerCheckpoint, args: Any) -> tuple[int, int]:

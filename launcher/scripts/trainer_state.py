@@ -17,13 +17,14 @@ from unittest.mock import patch
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
+from torch.distributed.fsdp import FSDPModule
 
 from launcher.checkpoint import stateful
 from launcher.checkpoint.stateful import ModelState, OptimizerState, split_like, unwrapped
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0
 from launcher.parallel.fsdp1 import free_gathered_weights
-from launcher.parallel.parallelize import reshard
+from launcher.parallel.fsdp2 import reshard
 from launcher.parallel.units import plain_name
 from launcher.scripts.supervision import whole_state
 
@@ -138,11 +139,15 @@ def _is_transformers(folder: Path) -> bool:
 
 def _stored(folder: Path) -> _Stored:
     if (folder / _SHARDS).exists():
-        paths = dcp.FileSystemReader(folder / _SHARDS).read_metadata().planner_data.values()
-        return _Stored({path[1] for path in paths}, partial(_fill_from_shards, folder / _SHARDS))
+        return _sharded(folder / _SHARDS)
     if (folder / _WHOLE).exists():
         return _whole(torch.load(folder / _WHOLE, "cpu", weights_only=True, mmap=True))
     return _plain(folder)
+
+
+def _sharded(folder: Path) -> _Stored:
+    paths = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
+    return _Stored({path[1] for path in paths}, partial(_fill_from_shards, folder))
 
 
 def _fill_from_shards(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
@@ -154,8 +159,8 @@ def _whole(state: dict[str, Any]) -> _Stored:
     return _Stored(state.keys(), partial(_fill, state.__getitem__))
 
 
-def _plain(folder: Path) -> _Stored:
-    opened = (safe_open(path, "pt") for path in folder.glob("*model*.safetensors"))
+def _plain(folder: Path, pattern: str = "*model*.safetensors") -> _Stored:
+    opened = (safe_open(path, "pt") for path in folder.glob(pattern))
     files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
     return _Stored(files.keys(), partial(_fill, lambda key: files[key].get_tensor(key)))
 
@@ -166,7 +171,7 @@ def _fill(read: Callable[[str], Any], entries: dict[str, Any]) -> dict[str, Any]
 
 def _converted(model: Any, folder: Path) -> dict[str, torch.Tensor]:
     """Loads weights that transformers has saved under other names, which only it can undo."""
-    loader: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    loader: Any = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
     with patch.dict("os.environ", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         return loader.from_pretrained(folder, dtype=torch.float32).state_dict()
 
@@ -252,6 +257,46 @@ def _is_torchs(optimizer: Any) -> bool:
     """Whether the optimizer is one of torch's. Another's state may have shapes of its own."""
     classes = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
     return any(each.__module__.startswith("torch.optim") for each in classes)
+
+
+def load_accelerates_weights(folder: Path, index: int, state: ModelState) -> bool:
+    """Loads a model from a folder of accelerate's own `save_state`, if that holds the model."""
+    ending = f"_{index}" if index else ""
+    if (shards := folder / f"pytorch_model_fsdp_{index}").exists():
+        stored = _sharded(shards)
+    elif files := [
+        *folder.glob(f"pytorch_model_fsdp{ending}.bin"),
+        *folder.glob(f"pytorch_model{ending}.bin"),
+    ]:
+        stored = _whole(torch.load(files[0], "cpu", weights_only=True, mmap=True))
+    else:
+        stored = _plain(folder, f"model{ending}.safetensors")
+    # safetensors keeps any one name of a tied weight.
+    keys = {state.aliases.get(plain_name(key), plain_name(key)): key for key in stored.keys}
+
+    def fill(entries: dict[str, Any]) -> dict[str, Any]:
+        filled = stored.fill({keys[name]: entries[name] for name in entries if name in keys})
+        return {name: filled[keys[name]] for name in entries if name in keys}
+
+    if keys:
+        state.restore(fill)
+    return bool(keys)
+
+
+def accelerates_optimizer(
+    folder: Path, index: int, model: Any, optimizer: Any
+) -> tuple[stateful.Fill, list[Any]]:
+    """Returns how to fill an optimizer from such a folder, and its groups once that is done."""
+    if (shards := folder / f"optimizer_{index}").exists():
+        groups: list[Any] = [{} for _ in optimizer.param_groups]
+        return partial(_fill_optimizer_from_shards, shards, groups), groups
+    file = folder / (f"optimizer_{index}.bin" if index else _WHOLE_OPTIMIZER)
+    saved = torch.load(file, "cpu", weights_only=True, mmap=True)
+    names = _names_in_order(model, optimizer)  # without FSDP, the state goes by number
+    state = {
+        names[key] if isinstance(key, int) else key: each for key, each in saved["state"].items()
+    }
+    return partial(_fill_from_whole, state), saved["param_groups"]
 
 
 def syncs_its_reference(trainer: Any) -> bool:
