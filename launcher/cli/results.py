@@ -181,7 +181,7 @@ def export_command(words: list[str]) -> int:
     if not os.path.exists(args.checkpoint):
         raise no_checkpoint_at(args.checkpoint)
 
-    from launcher.model.export import export
+    from launcher.scripts.export import export
 
     with terminal.quiet_libraries():
         source, remarks = export(

@@ -37,29 +37,33 @@ def export(
     path: Path, out: Path, *, merge: bool, dtype_name: str | None, trust_remote_code: bool
 ) -> tuple[Path, list[Diagnostic]]:
     """Writes the model to `out`, and returns the checkpoint or adapter it took, and remarks."""
-    check_replaceable(out)
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise LauncherError.of("folder-taken", f"{out} is not empty", hint="name a new folder")
+    require_a_free_folder(out)
     dtype = DTYPES.get(dtype_name or "")
-    if out.parent.name == "checkpoints" and RunFolder(out.parent.parent).owns(out.parent.name):
-        message = f"{out.parent} belongs to a run, which could mistake the export for its own"
-        raise LauncherError.of("folder-taken", message, hint="name a folder outside it")
     path = _find_input(path, merge)
-    if merge and not (_is_adapter(path) or _is_adapter(path / DESCRIPTION)):
+    if merge and not (holds_an_adapter(path) or holds_an_adapter(path / DESCRIPTION)):
         raise LauncherError.of("no-adapter", f"--merge needs a LoRA adapter, and {path} has none")
     with save.model_folder(out) as folder:
-        if _is_adapter(path):
-            return path, _merge_adapter(path, folder, dtype, trust_remote_code)
+        if holds_an_adapter(path):
+            return path, merge_adapter(path, folder, dtype, trust_remote_code)
         if not merge:
             return path, _from_checkpoint(Checkpoint(path), folder, dtype, trust_remote_code)
         _from_checkpoint(Checkpoint(path), folder / "adapter", torch.float32, trust_remote_code)
-        remarks = _merge_adapter(folder / "adapter", folder, dtype, trust_remote_code)
+        remarks = merge_adapter(folder / "adapter", folder, dtype, trust_remote_code)
         shutil.rmtree(folder / "adapter")
         return path, remarks
 
 
+def require_a_free_folder(out: Path) -> None:
+    check_replaceable(out)
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise LauncherError.of("folder-taken", f"{out} is not empty", hint="name a new folder")
+    if out.parent.name == "checkpoints" and RunFolder(out.parent.parent).owns(out.parent.name):
+        message = f"{out.parent} belongs to a run, which could mistake the export for its own"
+        raise LauncherError.of("folder-taken", message, hint="name a folder outside it")
+
+
 def _find_input(path: Path, merge: bool) -> Path:
-    if _is_adapter(path):
+    if holds_an_adapter(path):
         if merge:
             return path
         message = f"{path} is an adapter already"
@@ -67,7 +71,7 @@ def _find_input(path: Path, merge: bool) -> Path:
     run = RunFolder(path)
     record = run.record()
     is_finished = record.status == "succeeded"
-    if merge and is_finished and _is_adapter(run.model):
+    if merge and is_finished and holds_an_adapter(run.model):
         return run.model
     if saved := run.storage.list():
         wanted = is_finished and (record.best_step or record.last_step)
@@ -88,7 +92,7 @@ def _find_input(path: Path, merge: bool) -> Path:
     return path
 
 
-def _is_adapter(folder: Path) -> bool:
+def holds_an_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists()
 
 
@@ -99,7 +103,7 @@ def _from_checkpoint(
     manifest = checkpoint.manifest()
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     weights = _weights_of(checkpoint)
-    if _is_adapter(folder):
+    if holds_an_adapter(folder):
         # Where the manifest names none, an adapter holds LoRA's two matrices alone.
         names = manifest["saved_as"] or {name.replace(".default", ""): name for name in weights}
         adapter = {saved: weights[live].float() for saved, live in names.items()}
@@ -165,7 +169,7 @@ def _weights_of(checkpoint: Checkpoint) -> save.OnDemand:
     return save.OnDemand(names, read)
 
 
-def _merge_adapter(
+def merge_adapter(
     adapter: Path, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool
 ) -> list[Diagnostic]:
     stored = source.find_model(str(adapter), trust_remote_code=trust_remote_code)
