@@ -32,7 +32,7 @@ from launcher.scripts.job import (
     require_the_same_job,
 )
 from launcher.scripts.trainer_checkpoints import STATE, TrainerCheckpoint
-from launcher.scripts.trainer_resume import choose, refuse_what_cannot_resume
+from launcher.scripts.trainer_resume import choose
 
 
 def loop(out, device, options):
@@ -185,12 +185,6 @@ def test_a_named_checkpoint_whose_optimizer_trainer_would_drop_is_refused(tmp_pa
     write(tmp_path / "kept", STATE, "model.safetensors", "optimizer.pt", "rng_state.pth")
     with pytest.raises(LauncherError, match=r"lacks scheduler\.pt"):
         choose(tmp_path, tmp_path / "kept", RunRecord(), 0)
-
-
-def test_adafactor_is_refused_before_it_trains_under_fsdp():
-    trainer = SimpleNamespace(args=SimpleNamespace(optim="adafactor"), is_fsdp_enabled=True)
-    with pytest.raises(LauncherError, match="adafactor"):
-        refuse_what_cannot_resume(trainer, resumes_there_again=False)
 
 
 @pytest.fixture

@@ -130,8 +130,8 @@ REFUSED = {
     "xla": (FULL, "arguments(fsdp=True, fsdp_config={'xla': True})", "xla"),
     "no-blocks": (
         "--profile recompute",
-        "prepare(Accelerator(), plain_model())",
-        "declares no block classes",
+        "prepare(Accelerator(), plain_model()[0])",
+        "finds no blocks",
     ),
     "python-only": (
         FULL,

@@ -571,10 +571,11 @@ class _StopTheLoop:
     def __call__(self):
         step, calls = torch.optim.AdamW.step, []
 
-        def planted(*arguments):
-            calls.append(None)
+        def planted(optimizer, *arguments):
+            if not hasattr(optimizer, "is_a_trial"):  # the first step's check tries a copy
+                calls.append(None)
             if len(calls) == 11 and os.environ["RANK"] == "0":
                 stop_now()
-            return step(*arguments)
+            return step(optimizer, *arguments)
 
         torch.optim.AdamW.step = planted
