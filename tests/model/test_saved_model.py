@@ -38,6 +38,7 @@ def test_a_run_that_went_on_and_stopped_is_no_model(
     run, out = tmp_path / "run", tmp_path / "out"
     train(groups(1), pairs, run, model=model, max_steps=1, save_at_end=True, lora_rank=lora_rank)
     words = ["train", "--resume", "--output_dir", run, "--max_steps", 9]
+    words += ["--device", "cpu"]  # with LoRA, GPU ranks are spawned, and so lack the planted fault
     stopped = launcher(*words, before=Fault(Send(signal.SIGTERM), step=2, rank=0))
     assert stopped.status == 143 and record(run)["status"] == "stopped", stopped.output
 

@@ -107,7 +107,8 @@ def _events_of_two_steps(data, options):
     """In order: each micro-batch that is sent to the GPU, and each wait of the host."""
     run, trainer = trainer_of(data, options)
     steps = train_steps(run, trainer, trainer.data_loader(run.data))
-    next(steps)
+    for _ in range(3):  # in which the ranks also compare the order of their units
+        next(steps)
     events, to, synchronize = [], MicroBatch.to, torch.cuda.Event.synchronize
 
     def sending(batch, device):
@@ -124,6 +125,7 @@ def _events_of_two_steps(data, options):
         patch.object(MicroBatch, "to", sending),
         patch.object(torch.cuda.Event, "synchronize", waiting),
         warnings.catch_warnings(record=True) as caught,
+        torch.compiler.set_stance("force_eager"),  # nothing compiles under a dispatch mode
         HostCollectives() as on_the_host,
     ):
         warnings.simplefilter("always")
@@ -141,7 +143,9 @@ def test_the_host_waits_once_a_step_with_the_next_batch_on_its_way(groups, model
     if groups(2).device == "cpu":
         pytest.skip("CPU ranks have no device to wait for")
     options = {"model": model, "device": "cuda", "mixed_precision": "bf16", **WAYS[way]}
-    options |= {"batch_size": 2, "max_steps": 3}
+    options |= {"batch_size": 2, "max_steps": 5}
+    if way == "fsdp1":  # that setting asks for the host to wait at each unit
+        options["fsdp_limit_all_gathers"] = False
     for share, *seen in groups(2).run(_events_of_two_steps, pairs, options):
         assert share == approx(1 if way == "unsharded" else 0.5, abs=0.02)
-        assert seen == [["sent", "wait", "wait"], [], 0]  # step 3's batch precedes step 2's wait
+        assert seen == [["sent", "wait", "wait"], [], 0]  # step 5's batch precedes step 4's wait
