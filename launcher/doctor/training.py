@@ -233,7 +233,8 @@ def memory(context: CheckContext) -> CheckResult:
     excess = peak / planned - 1
     detail = f"planned {size(planned)}, and {counter} counts {size(peak)} ({excess:+.1%})"
     measured = {"planned_bytes": planned, "peak_bytes": peak}
-    may_need_less = settings.dynamo_backend != "no"  # `plan` does not compile
+    # `plan` does not compile, and its trace keeps the gradients that offload moves away early.
+    may_need_less = settings.dynamo_backend != "no" or settings.fsdp_offload_params
     if peak > most or (peak < least and not may_need_less):
         return failed(detail, "measure with `launcher compare`, and please report this", **measured)
     return passed(detail, **measured)
