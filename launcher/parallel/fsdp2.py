@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from launcher.diagnostics import VerificationError
 from launcher.parallel.units import is_unit
 
 _MADE_UP = "has_a_made_up_gradient"
@@ -214,10 +215,12 @@ class GatherOnUse(TorchFunctionMode):
 
     def _gathered(self, parameter: DTensor) -> torch.Tensor:
         """All-gathers it in a way that autograd follows back, with a reduce-scatter."""
-        mesh, shape, stride = parameter.device_mesh, parameter.shape, parameter.stride()
-        local = parameter.to_local().to(mesh.device_type)  # it may be offloaded
-        shard = DTensor.from_local(local, mesh, parameter.placements, shape=shape, stride=stride)
-        whole = shard.redistribute(mesh, [Replicate()] * mesh.ndim)
+        mesh = parameter.device_mesh
+        if parameter.device.type != mesh.device_type:
+            message = "the model reads an offloaded weight outside the forward pass of its unit"
+            hint = "pass --fsdp_offload_params false, or --fsdp_auto_wrap_policy NO_WRAP"
+            raise VerificationError.of("cannot-work", message, hint=hint)
+        whole = parameter.redistribute(mesh, [Replicate()] * mesh.ndim)
         plain = whole.to_local(grad_placements=[Partial()] * mesh.ndim)
         if plain.requires_grad:
             plain.register_hook(partial(_before_reduction, parameter))

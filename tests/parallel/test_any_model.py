@@ -62,12 +62,14 @@ def test_experts_that_only_some_ranks_reach_train_and_the_idle_one_is_named(
     assert "blocks.0.experts.2.up.weight" in warning and "experts.1" not in warning
 
 
-@pytest.mark.parametrize("settings", [{}, {"fsdp_offload_params": True}])
-def test_a_weight_may_be_read_outside_its_unit(groups, settings):
-    (remarks, _), _ = groups(2).run(
-        train_toy, toys.ReadsABlock, "full_shard", groups(2).device, settings
-    )
-    assert "3 x Block" in str(remarks)
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_weight_may_be_read_outside_its_unit_unless_it_has_left_the_gpu(groups, offload):
+    ranks, settings = groups(2), {"fsdp_offload_params": offload}
+    is_refused = offload and ranks.device == "cuda"
+    with (
+        pytest.raises(AssertionError, match="an offloaded weight") if is_refused else nullcontext()
+    ):
+        ranks.run(train_toy, toys.ReadsABlock, "full_shard", ranks.device, settings)
 
 
 def test_a_scalar_parameter_trains_on_fsdp2_and_is_refused_by_name_on_fsdp1(groups):
