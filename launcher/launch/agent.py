@@ -246,8 +246,8 @@ def _can_fork(work: Work) -> bool:
     """Whether ranks may be forked, which spares them the imports. macOS does not fork safely."""
     if not (work.inherits_imports and sys.platform == "linux"):
         return False
-    if work.device == "cpu":
-        return True
+    if work.device == "cpu":  # torch still asks CUDA for its random state, if that has started
+        return not torch.cuda.is_initialized()
     probe = multiprocessing.get_context("fork").Process(target=_exit_unless_cuda_starts)
     probe.start()
     probe.join()

@@ -140,3 +140,11 @@ def test_the_compiler_is_not_blamed_for_the_gpu(model, pairs, tmp_path, before, 
     words = [pairs, "--model", model, "--fsdp_version=2", "--mixed_precision=bf16"]
     done = launcher("train", *words, "--param_dtype=bf16", "--output_dir", tmp_path, before=before)
     assert done.status and f"error[{code}]" in done.output, done.output
+
+
+def test_cpu_ranks_train_an_adapter_beside_a_gpu(model, pairs, tmp_path):
+    """Importing peft starts CUDA in the launcher, which a forked rank could then not touch."""
+    need(1)
+    words = ["train", pairs, "--model", model, "--lora_rank", 2, "--max_steps", 1]
+    launcher(*words, "--device", "cpu", "--num_processes", 1, "--output_dir", tmp_path).ok()
+    assert record(tmp_path)["device"] == "cpu"

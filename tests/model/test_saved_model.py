@@ -39,7 +39,8 @@ def test_a_run_that_went_on_and_stopped_is_no_model(
     train(groups(1), pairs, run, model=model, max_steps=1, save_at_end=True, lora_rank=lora_rank)
     words = ["train", "--resume", "--output_dir", run, "--max_steps", 9]
     words += ["--device", "cpu"]  # with LoRA, GPU ranks are spawned, and so lack the planted fault
-    stopped = launcher(*words, before=Fault(Send(signal.SIGTERM), step=2, rank=0))
+    fault = Fault(Send(signal.SIGTERM), step=2, rank=0)
+    stopped = launcher(*words, before=fault, env={"CUDA_VISIBLE_DEVICES": ""})
     assert stopped.status == 143 and record(run)["status"] == "stopped", stopped.output
 
     refusal = attempt(groups(1), pairs, tmp_path / "next", model=run)
