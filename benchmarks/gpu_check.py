@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 465
-_MODULES = {"pyyaml": "yaml"}
+_MODULES = {"pyyaml": "yaml", "huggingface-hub": "huggingface_hub"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Step:
 def steps(device: str, gpus: int, precision: str, size: str | None) -> list[Step]:
     on_gpu = device == "cuda"
     doctor = ["launcher", "doctor", f"--device={device}", f"--mixed_precision={precision}"]
-    pytest = ["pytest", "-v", "--tb=short", "-m", "gpu" if on_gpu else "not gpu"]
+    pytest = ["pytest", "--full", "-v", "--tb=short", "-m", "gpu" if on_gpu else "not gpu"]
     bench = ["benchmarks.against_trainer", "--rounds=1", "--random_weights"]
     if size or not on_gpu:
         bench.append(f"--size={size or 'tiny'}")
@@ -44,13 +44,15 @@ def steps(device: str, gpus: int, precision: str, size: str | None) -> list[Step
         "-k",
         "save or override or fp",
     ]
-    return [
+    chosen = [
         Step("doctor, FSDP2", 1, [*doctor, "--profile=full_shard"]),
         Step("doctor, FSDP1", 1, [*doctor, "--profile=fsdp1"]),
         Step("benchmark", 5, [*bench, "--only", "blocks", "pairs"]),
         Step("tests on one rank", 3, [*pytest, "tests/parallel/test_one_rank.py"], testing),
-        *[Step("tests on sharded ranks", 2, [*pytest, *sharded], testing)] * (gpus > 1),
     ]
+    if gpus > 1:
+        chosen.append(Step("tests on sharded ranks", 2, [*pytest, *sharded], testing))
+    return chosen
 
 
 def missing(packages: list[str] | tuple[str, ...]) -> list[str]:

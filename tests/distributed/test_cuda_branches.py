@@ -9,6 +9,7 @@ import torch
 import varlen
 from accelerate import Accelerator
 from building import build_of, rows_of
+from processes import ROOT, python
 from resolving import settings_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.varlen import varlen_attn
@@ -187,3 +188,10 @@ def test_pinned_blocks_keep_their_size_where_that_is_safe(monkeypatch, version, 
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", options.append)
     device.avoid_rounding(settings_of("--fsdp_offload_params true"))
     assert options[-1] == then
+
+
+def test_gpu_check_finds_every_package_that_the_launcher_needs():
+    done = python(
+        "-c", "from benchmarks.gpu_check import *; print(missing(required_packages()))", cwd=ROOT
+    )
+    assert done.ok().output.strip() == "[]"
