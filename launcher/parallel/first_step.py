@@ -30,6 +30,7 @@ from launcher.distributed.lockstep import lockstep, scripts_line
 from launcher.distributed.torch_internals import is_an_empty_step
 from launcher.distributed.utils import is_rank0
 from launcher.parallel import fsdp1, fsdp2
+from launcher.parallel.parallelize import free_gathered_weights
 from launcher.parallel.units import is_unit, plain_name
 from launcher.parallel.verify import enforce
 from launcher.terminal import counted
@@ -101,7 +102,7 @@ class StepCheck:
         @torch.compiler.disable
         def after_a_pass(*_: Any) -> None:
             if not (torch.is_grad_enabled() or self._awaits_a_step or is_generating):
-                self._free_gathered_weights()
+                free_gathered_weights(self.model)
 
         def generate(own: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal is_generating
@@ -114,10 +115,6 @@ class StepCheck:
         self.model.register_forward_hook(after_a_pass)
         if self.settings.is_fsdp2 and callable(own := getattr(self.model, "generate", None)):
             vars(self.model)["generate"] = wraps(own)(partial(generate, own))
-
-    def _free_gathered_weights(self) -> None:
-        fsdp2.reshard(self.model)
-        fsdp1.free_gathered_weights(self.model)
 
     def follow(self, optimizer: Optimizer) -> dict[str, nn.Parameter]:
         """Points the optimizer at the live parameters, and returns those that it holds by name.
@@ -159,7 +156,7 @@ class StepCheck:
         if not (held := self._held[optimizer]):
             return
         # An evaluation since the backward pass has left gathered copies, which would go stale.
-        self._free_gathered_weights()
+        free_gathered_weights(self.model)
         self._awaits_a_step = False
         if not self._has_trained:
             return

@@ -260,7 +260,7 @@ def _add(names: set[str], name: str, _: Any) -> None:
     names.add(name)
 
 
-def free_gathered_weights(model: nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """Frees the gathered weights that FSDP1 keeps for a backward pass that will not come."""
     for unit in FullyShardedDataParallel.fsdp_modules(model):
         if unit._handle and unit._handle.uses_sharded_strategy and not unit._handle.needs_unshard():

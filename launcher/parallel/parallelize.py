@@ -15,11 +15,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from launcher.config.settings import Settings
 from launcher.diagnostics import LauncherError
 from launcher.distributed.torch_internals import checkpoint_wrapper, offload_wrapper
-from launcher.parallel import fsdp2, weights
+from launcher.parallel import fsdp1, fsdp2, weights
 from launcher.parallel.batch_norm import sync_batch_norms
 from launcher.parallel.context_parallel import apply_cp
 from launcher.parallel.dims import ParallelDims
-from launcher.parallel.fsdp1 import apply_fsdp1
 from launcher.parallel.tensor_parallel import TensorParallelPlan, apply_tp
 from launcher.parallel.units import (
     blocks_of,
@@ -89,7 +88,7 @@ def parallelize(
     # A script may use a model in any way, but the compiler cannot trace the hooks that allow it.
     is_free = options.is_a_scripts and settings.dynamo_backend == "no"
     if plugin.fsdp_version == 1:
-        model = apply_fsdp1(model, plugin, dims, units, ignored, options.read_rows)
+        model = fsdp1.apply_fsdp1(model, plugin, dims, units, ignored, options.read_rows)
         if is_free:
             fsdp2.allow_changes_to_outputs(model)
         return model
@@ -189,6 +188,12 @@ def apply_fsdp2(
     _set_prefetch(model, units, dims.settings)
     fsdp2.keep_class_names(model)
     fsdp2.reduce_unused_parameters(model)
+
+
+def free_gathered_weights(model: nn.Module) -> None:
+    """Frees what FSDP1 or FSDP2 keeps gathered for a backward pass that will not come."""
+    fsdp2.reshard(model)
+    fsdp1.reshard(model)
 
 
 def _ends_of(model: nn.Module, units: Sequence[nn.Module]) -> tuple[Any, list[nn.Module]]:

@@ -237,6 +237,12 @@ def first_names(model: nn.Module) -> dict[str, str]:
     return {plain_name(name): first[each] for name, each in named}
 
 
+def state_dict_names(model: nn.Module) -> dict[str, str]:
+    """Maps every name in the state dict to its first name, which for a buffer is its own."""
+    first = first_names(model)
+    return {name: first.get(name, name) for name in map(plain_name, model.state_dict())}
+
+
 def trained_names(model: nn.Module) -> dict[str, str]:
     """Returns the part of `first_names` that is of trained parameters."""
     trained = {plain_name(name) for name, each in model.named_parameters() if each.requires_grad}

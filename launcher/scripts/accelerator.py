@@ -29,7 +29,7 @@ from launcher.distributed.lockstep import CALL_ON_EVERY_RANK, lockstep, scripts_
 from launcher.distributed.torch_internals import tree_leaves, tree_map_only
 from launcher.parallel import fsdp1, fsdp2
 from launcher.parallel.accelerator import ShardingAccelerator
-from launcher.parallel.units import first_names, plain_name
+from launcher.parallel.units import plain_name, state_dict_names
 from launcher.scripts.save_state import SavedStates, state_names
 
 _WAITING = "waiting"  # the one meeting of the ranks that want weights and of those that can help
@@ -60,8 +60,7 @@ class ScriptAccelerator(ShardingAccelerator):
         return loader
 
     def parallelize(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        first = first_names(model)
-        names = {name: first.get(name, name) for name in map(plain_name, model.state_dict())}
+        names = state_dict_names(model)
         model = super().parallelize(model, *args, **kwargs)
         if self.settings.use_fsdp:
             _hook_torch()

@@ -35,7 +35,7 @@ from launcher.distributed.utils import all_gather_object, broadcast_object, is_r
 from launcher.distributed.watchdog import Watchdog
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.fsdp2 import reshard
-from launcher.parallel.units import first_names, plain_name
+from launcher.parallel.units import state_dict_names
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, TENSORS, CheckpointStorage
 from launcher.scripts import job as jobs
 from launcher.scripts import runner, trainer_state
@@ -196,8 +196,7 @@ class SavedStates:
         states = {}
         for index, model in enumerate(self._accelerator.prepared_models):
             if (names := state_names.get(model)) is None:  # it is not sharded
-                first = first_names(model)
-                names = {key: first.get(key, key) for key in map(plain_name, model.state_dict())}
+                names = state_dict_names(model)
             aliases = {name: first for name, first in names.items() if name != first}
             states[_numbered("model", index)] = ModelState(model, set(names.values()), aliases)
         return states

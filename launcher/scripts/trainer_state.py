@@ -23,8 +23,8 @@ from launcher.checkpoint import stateful
 from launcher.checkpoint.stateful import ModelState, OptimizerState, split_like, unwrapped
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import broadcast_object, io_group, is_rank0
-from launcher.parallel.fsdp1 import free_gathered_weights
 from launcher.parallel.fsdp2 import reshard
+from launcher.parallel.parallelize import free_gathered_weights
 from launcher.parallel.units import plain_name
 from launcher.scripts.supervision import whole_state
 
@@ -309,7 +309,6 @@ def drop_gathered_reference(trainer: Any) -> None:
 
     TRL moves only the shards. FSDP2 would then crash, and FSDP1 go on with the stale copies.
     """
-    reshard(trainer.ref_model)
     free_gathered_weights(trainer.ref_model)
 
 
