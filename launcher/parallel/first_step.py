@@ -8,7 +8,7 @@ import copy
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -74,7 +74,7 @@ class StepCheck:
     _has_trained: bool = False
     _awaits_a_step: bool = False  # whether a training pass has run since the last one
     _changed_in_forward: set[nn.Parameter] = field(default_factory=set)
-    _held: WeakKeyDictionary[Optimizer, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
+    held: WeakKeyDictionary[Optimizer, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
     _checked: WeakSet[Optimizer] = field(default_factory=WeakSet)
     _reach: fsdp1.Reach | None = None
     _left_out: list[nn.Parameter] = field(default_factory=list)  # of FSDP1's latest step
@@ -88,8 +88,7 @@ class StepCheck:
                 module.register_forward_pre_hook(note, prepend=True)
         if self.is_a_scripts and self.settings.use_fsdp:
             self._free_weights_after_evaluations()
-            if self.settings.dynamo_backend == "no":
-                self._changed_in_forward = fsdp2.watch_for_writes(self.model)
+            self._changed_in_forward = fsdp2.watch_for_writes(self.model)
         _checks[id(self)] = self
         if not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(_before_any_step))
@@ -152,8 +151,8 @@ class StepCheck:
 
     def before_step(self, optimizer: Optimizer, has_a_closure: bool) -> None:
         if optimizer not in self._checked:
-            self._held[optimizer] = self.follow(optimizer)
-        if not (held := self._held[optimizer]):
+            self.held[optimizer] = self.follow(optimizer)
+        if not (held := self.held[optimizer]):
             return
         # An evaluation since the backward pass has left gathered copies, which would go stale.
         free_gathered_weights(self.model)
@@ -254,6 +253,20 @@ class StepCheck:
             if differing and (is_nameless or not spares):
                 return True
         return False
+
+
+def holds_flat_optimizer_state(tensors: Iterable[Any]) -> bool:
+    """Whether any is this rank's shard of an optimizer's state under FSDP1, which looks whole."""
+    flat = (each for each in _checks.values() if each.settings.is_fsdp1)
+    states = (
+        optimizer.state.get(parameter, {})
+        for check in flat
+        if check.settings.mesh.shards > 1
+        for optimizer, held in check.held.items()
+        for parameter in held.values()
+    )
+    shards = {id(each) for state in states for each in state.values() if getattr(each, "ndim", 0)}
+    return not shards.isdisjoint(map(id, tensors))
 
 
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -29,6 +29,7 @@ from launcher.distributed.lockstep import CALL_ON_EVERY_RANK, lockstep, scripts_
 from launcher.distributed.torch_internals import tree_leaves, tree_map_only
 from launcher.parallel import fsdp1, fsdp2
 from launcher.parallel.accelerator import ShardingAccelerator
+from launcher.parallel.first_step import holds_flat_optimizer_state
 from launcher.parallel.units import plain_name, state_dict_names
 from launcher.scripts.save_state import SavedStates, state_names
 
@@ -277,6 +278,9 @@ def _torch_save(original: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 def _save_whole(content: Any, destination: Any, call: str, write: Callable[[Any], None]) -> None:
     """Calls `write` with the content, in which whole weights have replaced any shards."""
+    if holds_flat_optimizer_state(tree_leaves(content)):
+        _ask(Request(None, str(destination), takes_shards=True), call, lambda _: write(content))
+        return
     if not (shards := _shards_in(content)):
         write(content)
         return

@@ -219,8 +219,10 @@ def normalizes_in_its_forward_pass(case):
     take_steps(case.model, optimizer, case.rows)
 
 
-def test_a_change_in_the_forward_pass_that_would_be_lost_is_named(run):
-    assert "forward pass changes head.weight," in run(normalizes_in_its_forward_pass, "full_shard")
+@pytest.mark.parametrize("backend", ["no", "eager"])
+def test_a_change_in_the_forward_pass_that_would_be_lost_is_named(run, backend):
+    found = run(normalizes_in_its_forward_pass, "full_shard", dynamo_backend=backend)
+    assert "forward pass changes head.weight," in found
 
 
 LAYER_DROP = """

@@ -97,8 +97,8 @@ def test_a_model_may_save_its_parts_one_by_one(groups, tmp_path, profile):
     groups(2).run(save_by_parts, tmp_path, profile, groups(2).device)
 
 
-def save_the_optimizer(path, device):
-    case = Case(toys.Plain, "full_shard", device)
+def save_the_optimizer(path, profile, device):
+    case = Case(toys.Plain, profile, device)
     optimizer = case.prepare(adamw(case.model))
     take_steps(case.model, optimizer, case.rows)
     torch.save(optimizer.state_dict(), path.with_suffix(f".{case.accelerator.process_index}"))
@@ -106,8 +106,9 @@ def save_the_optimizer(path, device):
         torch.save(optimizer.state_dict(), path)
 
 
-def test_shards_may_go_to_a_file_for_each_rank_and_not_to_one(groups, tmp_path):
-    groups(2).run(save_the_optimizer, tmp_path / "state", groups(2).device)
+@pytest.mark.parametrize("profile", VERSIONS)
+def test_shards_may_go_to_a_file_for_each_rank_and_not_to_one(groups, tmp_path, profile):
+    groups(2).run(save_the_optimizer, tmp_path / "state", profile, groups(2).device)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["state.0", "state.1"]
 
 
