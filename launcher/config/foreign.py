@@ -54,6 +54,7 @@ _RENAMED = {
     "wandb_name": "run_name",
     "wandb_project": "project",
     "tensor_parallel_size": "parallelism_config_tp_size",
+    "expert_parallel_size": "fsdp_expert_parallel_size",
     "context_parallel_size": "parallelism_config_cp_size",
     "sequence_parallel_degree": "parallelism_config_cp_size",
     "dp_shard_size": "parallelism_config_dp_shard_size",
@@ -182,9 +183,8 @@ FOREIGN: dict[str, Foreign] = {
            peft_use_rslora peft_use_dora lora_target_parameters loraplus_lr_ratio optim_args
            optim_target_modules unfrozen_parameters cosine_constant_lr_ratio do_predict
            dataset_kwargs lora_fan_in_fan_out adafactor""", _YOUR_SCRIPT),
-    **_all("unsupported", """model_init_kwargs model_config overrides_of_model_config
-           router_aux_loss_coef""",
-           "the model's config is taken as it is; edit it in a copy of the model's folder"),
+    **_all("similar", """model_init_kwargs model_config overrides_of_model_config
+           router_aux_loss_coef output_router_logits rope_scaling""", "--config_overrides"),
     **_all("unsupported", "load_in_8bit", "frozen weights have 16 bits, or 4 with --load_in_4bit"),
     **_all("unsupported", "dataset_streaming streaming pretraining_dataset",
            "corpora are not streamed; save the part that you want, and give that as DATA"),

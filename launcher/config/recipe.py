@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -89,22 +91,25 @@ def _source(raw: Any) -> dict[str, Any]:
         raise BadValue(f"a source's {key}: {reason_of(invalid)}") from None
 
 
-def parse_arguments(raw: Any) -> dict[str, Any] | None:
+def parse_overrides(raw: Any) -> dict[str, Any] | None:
+    return parse_arguments(raw, example='{"attention_dropout": 0.1}')
+
+
+def parse_arguments(raw: Any, example: str = '{"enable_thinking": false}') -> dict[str, Any] | None:
     try:
         arguments = json.loads(raw) if isinstance(raw, str) else raw
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, Mapping):
-        raise BadValue("it takes a JSON object", """such as '{"enable_thinking": false}'""")
+        raise BadValue("it takes a JSON object", f"such as '{example}'")
     return dict(arguments) or None
 
 
 def typed_scalar(text: str) -> Any:
     """Returns a recipe's scalar with its type, since a template tells false from "false"."""
-    try:
+    with suppress(ValueError):
         return json.loads(text.lower()) if text.lower() in ("true", "false") else int(text)
-    except ValueError:
-        return text
+    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) else text
 
 
 def source_entries(data: str | Sequence[dict[str, Any]] | None) -> Sequence[dict[str, Any]]:
@@ -235,6 +240,11 @@ class Recipe(DataOptions):
         "A branch, tag or commit on the Hub. A resume keeps the first start's commit.",
         means="words",
     )
+    config_overrides: dict[str, Any] | None = option(
+        None,
+        """Changes to the model's config, as JSON, such as {"output_router_logits": true}.""",
+        parser=parse_overrides,
+    )
     tokenizer: str | None = option(
         None,
         "A name or a folder. By default the model's.",
@@ -256,7 +266,7 @@ class Recipe(DataOptions):
     safetensors_only: bool = option(False, "Refuse weights stored as pickles.", remote=False)
     attn_implementation: (
         Literal["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] | None
-    ) = option(None, "transformers' attention. Only sdpa, the usual default, packs rows.")
+    ) = option(None, "transformers' attention. Rows are packed only by default, or with sdpa.")
     tuned: bool = option(True, "Pack rows and chunk the loss where the model allows it.")
 
     cache_dir: str | None = option(

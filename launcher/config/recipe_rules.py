@@ -50,7 +50,8 @@ def read_recipe(path: Path) -> Layer:
             hint = f"put it in the profile, or pass --{name}"
             layer.refuse("misplaced-key", message, item.origin, hint=hint)
         else:
-            scalar = typed_scalar if canonical(name) == "chat_template_kwargs" else str
+            is_json = canonical(name) in ("chat_template_kwargs", "config_overrides")
+            scalar = typed_scalar if is_json else str
             layer.read(name, item.plain(scalar), item.origin)
     return layer
 

@@ -60,6 +60,14 @@ def _model(report: ConversionReport, keys: Section) -> None:
         report.already(base, "the adapter names it")
     elif base:
         report.judge(base)
+    overrides: dict[str, Any] = {}
+    for key in keys.take_all("model_config overrides_of_model_config"):
+        if not isinstance(changes := key.item.plain(typed_scalar), dict):
+            report.refuse(key, "it must hold keys of the model's config")
+        elif overrides:
+            report.refuse(key, "model_config is another name for it; keep one of the two")
+        else:
+            report.carry(key, config_overrides=(overrides := changes))
 
 
 def _adapter(report: ConversionReport, keys: Section) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.model.hub import wrap_load_errors
+from launcher.model.overrides import write_overrides
 from launcher.model.stored import ADAPTER_CONFIG, StoredModel, as_ids
 from launcher.runs.files import write_json
 
@@ -40,6 +41,9 @@ class ModelAssets:
             stored.config.save_pretrained(folder)
         if with_config and stored.vocabulary_in_files:
             edit_config(folder, vocab_size=stored.config.get_text_config().vocab_size)
+        if with_config and stored.overrides:
+            saved = json.loads((folder / CONFIG).read_bytes())
+            _write_json(folder / CONFIG, write_overrides(saved, stored))
         if with_config and stored.is_4bit:
             config = json.loads((folder / CONFIG).read_bytes())
             config.pop("quantization_config", None)
@@ -64,6 +68,7 @@ class Provenance:
     prompt_form: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     base_weights: str | None = None  # a local folder has no commit to hold
+    config_overrides: dict[str, Any] | None = None  # of an adapter, which has no config.json
     trained_to: dict[str, Any] | None = None  # the run's progress, in its own `model/` alone
 
     @classmethod

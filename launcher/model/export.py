@@ -21,6 +21,7 @@ from launcher.model.build import build_model
 from launcher.model.generate import empty_base, load_base, with_its_adapter
 from launcher.model.hub import HubUnreachable
 from launcher.model.load import StoredWeights, lazy_weights_of, meta_weights
+from launcher.model.overrides import with_overrides
 from launcher.model.safetensors_io import TensorFiles
 from launcher.model.spec import LazyWeights, ModelSpec
 from launcher.model.state_dict_adapter import Layout, TextPart
@@ -110,7 +111,7 @@ def _from_checkpoint(
         save.write_adapter(folder, adapter, dtype)
         return []
     stored = source.find_model(str(folder), trust_remote_code=trust_remote_code)
-    layout, remarks = _layout_of_the_source(stored, manifest["identity"], folder)
+    layout, remarks = _layout_of_the_source(stored, manifest, folder)
     if layout is None:
         save.write_afresh(folder, weights, stored, dtype or stored.stored_dtype)
         _refuse_a_part_of_a_model(folder, manifest["identity"]["model"], trust_remote_code)
@@ -122,16 +123,18 @@ def _from_checkpoint(
 
 
 def _layout_of_the_source(
-    stored: StoredModel, identity: dict[str, Any], folder: Path
+    stored: StoredModel, manifest: dict[str, Any], folder: Path
 ) -> tuple[Layout | None, list[Diagnostic]]:
     """Returns the source's layout if it can be read, and copies the assets that `folder` lacks."""
+    identity, overrides = manifest["identity"], manifest.get("config_overrides")
     if identity["task"] == "pretrain":
         return None, []
     name, revision = identity["model"], identity.get("model revision")
     try:
         original = source.find_model_at(name, revision, stored.trust_remote_code)
         vocabulary = stored.config.get_text_config().vocab_size
-        layout = Layout.of(original.with_vocabulary(vocabulary), source.weight_files(original))
+        trained = with_overrides(original, overrides).with_vocabulary(vocabulary)
+        layout = Layout.of(trained, source.weight_files(original))
     except LauncherError as failure:
         found = failure.diagnostics[0]
         if isinstance(failure, HubUnreachable) and not is_offline_mode():
@@ -181,7 +184,8 @@ def merge_adapter(
     tokenizer = source.own_tokenizer(stored)
     assets = ModelAssets(stored, tokenizer, source.is_the_bases(tokenizer, stored), stored.stop_ids)
     assets.write(folder, with_config=True)
-    replace(Provenance.read(adapter), base_weights=None, trained_to=None).write(folder)
+    trained = Provenance.read(adapter)
+    Provenance(trained.prompt_form, trained.chat_template_kwargs).write(folder)
     changed, remarks = set(merger.changed), []
     for alias, name in layout.aliases.items():
         if not changed & {alias, name}:

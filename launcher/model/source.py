@@ -18,6 +18,7 @@ from launcher.diagnostics import LauncherError
 from launcher.model import assets, hub
 from launcher.model.assets import CONFIG, GENERATION_CONFIG, PROVENANCE, Provenance
 from launcher.model.hub import HubUnreachable, refuse_a_wrong_path, wrap_load_errors
+from launcher.model.overrides import with_overrides
 from launcher.model.qlora import DequantizedFiles
 from launcher.model.safetensors_io import TensorFiles, refuse_quantized
 from launcher.model.state_dict_adapter import Layout
@@ -40,6 +41,11 @@ def find_model(
     return find_model_at(_result_of(name), revision, trust_remote_code)
 
 
+def find_model_to_train(recipe: Recipe, revision: str | None) -> StoredModel:
+    stored = find_model(recipe.model, revision, recipe.trust_remote_code)
+    return with_overrides(stored, recipe.config_overrides, recipe.origin("config_overrides"))
+
+
 def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> StoredModel:
     """Returns the model in this very folder or repository, whatever has become of its run."""
     folder = _folder_of(name, revision)
@@ -57,6 +63,7 @@ def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> S
     entries = files.entries
     refuse_quantized(name, files, {key for key in entries if key.endswith(".weight")}, unused=())
     rows = (entry.shape[0] for key, entry in entries.items() if _is_an_embedding(key, entry.shape))
+    base = with_overrides(base, Provenance.read(folder).config_overrides)
     return replace(
         base.with_vocabulary(max(rows, default=0)),
         adapter=adapter,

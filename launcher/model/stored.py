@@ -1,9 +1,13 @@
 """A model as it lies in a folder or on the Hub, and empty, random or loaded copies of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -40,6 +44,7 @@ class StoredModel:
     vocabulary_in_files: int | None = None  # if the config's has grown past it
     is_4bit: bool = False  # in its files; the config no longer says so
     left_whole: frozenset[str] = frozenset()  # the layers of such files that are not 4-bit
+    overrides: dict[str, Any] = field(default_factory=dict)  # in `config`, and not in its files
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -82,7 +87,7 @@ class StoredModel:
     def empty_model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """Returns the model on the meta device. Buffers are real: no file stores rotary ones."""
         what = f"{self.name} as a causal model"
-        with wrap_load_errors(what), init_empty_weights(include_buffers=False):
+        with wrap_load_errors(what), _without_weights():
             model = self.random_model(dtype, **options)
         model.tie_weights()
         return model
@@ -92,7 +97,7 @@ class StoredModel:
         with no_init_weights():
             if not self.wrapper_class:
                 return self.empty_model(dtype)
-            with wrap_load_errors(self.name), init_empty_weights(include_buffers=False):
+            with wrap_load_errors(self.name), _without_weights():
                 model = self.wrapper_class._from_config(deepcopy(self.config), dtype=dtype)
         model.tie_weights()
         return model
@@ -102,6 +107,10 @@ class StoredModel:
     ) -> tuple[Any, set[str]]:
         """Returns the model as transformers loads it, and the names of the tensors it made up."""
         loader = (in_own_class and self.wrapper_class) or AutoModelForCausalLM
+        if self.overrides:
+            options["config"] = config = deepcopy(self.config)
+            text = config.get_text_config()
+            text.vocab_size = self.vocabulary_in_files or text.vocab_size
         model, report = loader.from_pretrained(
             self.name,
             revision=self.commit,
@@ -113,6 +122,30 @@ class StoredModel:
         if self.vocabulary_in_files:
             _grow_embeddings(model, self.config.get_text_config().vocab_size)
         return model, set(report["missing_keys"])
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Makes parameters on the meta device. accelerate moves each there only once it is allocated.
+
+    That is too late for a layer's stacked experts, which may be larger than the host's memory.
+    """
+
+    def make(own: Any, *size: Any, **options: Any) -> torch.Tensor:
+        outline = own(*size, **options | {"device": "meta"})
+        return outline if outline.ndim == 3 and outline.numel() > 2**24 else own(*size, **options)
+
+    factories: Any = {name: partial(make, getattr(torch, name)) for name in ("empty", "zeros")}
+    with init_empty_weights(include_buffers=False), patch.multiple(torch, **factories):
+        yield
+
+
+def attention_of(model: Any) -> str:
+    return model.config._attn_implementation
+
+
+def set_attention(model: Any, name: str) -> None:
+    model.config._attn_implementation = name
 
 
 def as_ids(ids: int | list[int] | None) -> tuple[int, ...]:

@@ -62,6 +62,7 @@ class Checkpointer:
             "saved_as": saved.names if saved.adapter_config else None,
             "trained_with": trained_with(run),
             "model_config": model_config(run),
+            "config_overrides": run.spec.stored.overrides or None,
         }
 
     def restore(
@@ -147,9 +148,10 @@ def _write_assets(run: PreparedRun, saved_state: SavedState, folder: Path) -> No
     """Writes all of a model's or an adapter's folder but the weights."""
     run.assets.write(folder, with_config=saved_state.adapter_config is None)
     provenance = Provenance(run.data.prompt_form, run.recipe.chat_template_kwargs, run.base_weights)
-    provenance.write(folder)
     if saved_state.adapter_config:
         saved_state.adapter_config.save_pretrained(folder)
+        provenance = replace(provenance, config_overrides=run.spec.stored.overrides or None)
+    provenance.write(folder)
 
 
 def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:

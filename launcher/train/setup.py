@@ -28,7 +28,7 @@ from launcher.model.load import StoredWeights, Weights, meta_weights, random_wei
 from launcher.model.lora import check_frozen_copies
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.state_dict_adapter import Layout
-from launcher.model.stored import StoredModel, address_of
+from launcher.model.stored import address_of
 from launcher.parallel.plugin import build_plugin
 from launcher.parallel.units import choose_units
 from launcher.parallel.verify import check_machines_agree, fingerprint
@@ -111,7 +111,7 @@ def prepare_run(
     recipe = split_batch(recipe, placement.settings.data_ranks)
     cache = cache_folder(recipe.cache_dir)
     selection = select_sources(recipe, outputs=[cache])
-    stored = source.find_model(recipe.model, _revision(recipe), recipe.trust_remote_code)
+    stored = source.find_model_to_train(recipe, _revision(recipe))
     if task == "pretrain" and stored.adapter:
         message = f"{recipe.model} is an adapter"
         raise LauncherError.of("cannot-work", message, hint="use `launcher train`")
@@ -148,7 +148,7 @@ def prepare_run(
         taught = [tokenizer.eos_token, *taught]
     stop_ids = tuple(dict.fromkeys([*inherited, *tokenizer.convert_tokens_to_ids(taught)]))
     assets = ModelAssets(stored, tokenizer, loaded.is_the_sources, stop_ids)
-    remarks = (*_remarks(task, stored, data), *model_remarks)
+    remarks = (*_remarks(task, spec, data), *model_remarks)
     if layout:
         remarks += tuple(_loading_remarks(layout, spec))
     return PreparedRun(task, placement, spec, weights, layout, stats, assets, data, remarks)
@@ -191,13 +191,18 @@ def _loading_remarks(layout: Layout, spec: ModelSpec) -> Iterator[Diagnostic]:
         yield note("loaded-whole", f"{who} must load all the weights: {obstacle}")
 
 
-def _remarks(task: Task, stored: StoredModel, data: RunData) -> Iterator[Diagnostic]:
+def _remarks(task: Task, spec: ModelSpec, data: RunData) -> Iterator[Diagnostic]:
+    stored, recipe = spec.stored, spec.recipe
     if task == "pretrain" and source.has_weights(stored):
         message = f"pretrain starts from random weights: those of {stored.name} are not used"
         yield warning("weights-unused", message, hint="`launcher train` continues from them")
     if before := stored.vocabulary_in_files:
         after = stored.config.get_text_config().vocab_size
         yield note("vocabulary", f"the embeddings grow from {before:,} to {after:,} tokens")
+    if stored.overrides and recipe.lora_rank:
+        message = "an adapter has no config.json, so peft alone will not apply config_overrides"
+        hint = "`launcher generate` does, and `launcher export --merge` writes them into the model"
+        yield warning("adapter-overrides", message, hint=hint)
     if too_little := data.too_little():  # only a dry run gets this far
         yield replace(too_little, severity="warning")
     yield from data.remarks
