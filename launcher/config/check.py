@@ -226,6 +226,7 @@ def _dropped_keys(fsdp: dict[str, Any], settings: Settings) -> Iterator[Differen
         unread: dict[str, Any] = {"fsdp_limit_all_gathers": True}
     else:
         unread = {"fsdp_forward_prefetch_depth": 0, "fsdp_backward_prefetch_depth": 1}
+        unread[keys.EXPERT_SIZE] = 1
     for key, default in defaults.items():
         if fsdp.get(key) is None and (value := getattr(settings, key)) != default:
             yield Difference(key, default, _write(key, value))

@@ -102,6 +102,7 @@ CODES = {
         "trains-on-test": "Test data is among the training data",
     },
     "Models": {
+        "not-causal": "The model lets a token see the tokens after it",
         "no-model": "There is no model or tokenizer at that name, or it cannot be loaded",
         "stale-model": "The run has trained on since it saved its model",
         "hub-unreachable": "The Hub gives no answer, or the offline cache lacks a file",
@@ -140,6 +141,7 @@ CODES = {
         "tokens-corrected": "This release makes other tokens of the same data",
         "epoch-restarted": "The rows have shifted, so the epoch starts again",
         "best-not-kept": "The best step has no checkpoint; refused if the result would change",
+        "adapter-overrides": "An adapter needs config_overrides, which peft will not apply",
         "no-better": "No step beat the evaluation at the start",
         "disk-too-small": "The disk may not hold the checkpoints",
         "disk-full": "A write found no room",

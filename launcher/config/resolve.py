@@ -93,7 +93,7 @@ def pinned_settings_hint(settings: Settings, recipe: Recipe) -> str:
     """Returns the start of a hint for when nothing fits, or "" if the user has pinned nothing."""
     engine = "fsdp_version" if settings.use_fsdp else "use_fsdp"
     memory = (keys.STRATEGY, keys.RECOMPUTES, keys.RECOMPUTED_SHARE, keys.OFFLOAD)
-    searched = (engine, *memory, *keys.MODEL_PARALLEL_SIZES)
+    searched = (engine, *memory, *keys.MODEL_PARALLEL_SIZES, keys.EXPERT_SIZE)
     pinned = [key for key in searched if is_the_users(settings, key)]
     if recipe.batch_size > 1:
         pinned += [key for key in (MICRO_BATCH, GRAD_ACCUM) if is_the_users(recipe, key)]
@@ -163,6 +163,8 @@ def _apply_rules(merge: Merge) -> None:
     else:
         _check_fsdp2(merge)
     _check_wrapping(merge)
+    if merge[keys.EXPERT_SIZE] > 1:
+        _check_expert_parallel(merge)
     if not merge[keys.RECOMPUTES]:
         hint = f"set {keys.RECOMPUTES}: true"
         _forbid_checkpointing_options(merge, cause=keys.RECOMPUTES, hint=hint)
@@ -217,6 +219,23 @@ def _check_fsdp2(merge: Merge) -> None:
             _no_effect(merge, key, cause="fsdp_version")
     if merge[_RAM_EFFICIENT] and not merge[_SYNC]:
         _no_effect(merge, _SYNC, cause=_RAM_EFFICIENT)
+
+
+def _check_expert_parallel(merge: Merge) -> None:
+    key, size = keys.EXPERT_SIZE, merge[keys.EXPERT_SIZE]
+    shards = merge[keys.SHARD_SIZE] * merge[keys.CONTEXT_SIZE]
+    is_compiled = merge["dynamo_backend"] != "no"
+    if merge["fsdp_version"] == 1:
+        merge.refuse("needs-fsdp2", f"{key} needs FSDP2", key, hint="set fsdp_version: 2")
+    elif merge[keys.TENSOR_SIZE] > 1:
+        _cannot(merge, key, 1, cause=keys.TENSOR_SIZE, hint="choose one of the two")
+    elif is_compiled and merge["dynamo_use_fullgraph"]:
+        hint = "the exchange of tokens breaks the graph"
+        _cannot(merge, key, 1, cause="dynamo_use_fullgraph", hint=hint)
+    elif shards % size:
+        message = f"{key}: {size} does not divide the number of shards, which is {shards}"
+        hint = f"choose a divisor of {shards}, or shard over more ranks"
+        merge.refuse("mesh-size", message, key, keys.STRATEGY, "num_processes", hint=hint)
 
 
 def _check_wrapping(merge: Merge) -> None:

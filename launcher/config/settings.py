@@ -131,6 +131,12 @@ class Settings(Options):
         "Ranks that share one copy of the model under a hybrid strategy. "
         "By default the shard size of parallelism_config, else the ranks of one machine.",
     )
+    fsdp_expert_parallel_size: RankCount = _in(
+        FSDP,
+        1,
+        "Ranks that share a layer's experts out among them. It must divide the ranks that hold "
+        "one copy of the model. FSDP2 and the built-in trainer only.",
+    )
     fsdp_auto_wrap_policy: Literal["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"] = _in(
         FSDP,
         "TRANSFORMER_BASED_WRAP",
@@ -387,9 +393,9 @@ class Settings(Options):
     def rank_0_can_load_alone(self) -> bool:
         """Whether rank 0 may load the weights and broadcast them.
 
-        It may not under tensor parallelism, since accelerate's loader drops weights that are split.
+        It may not under tensor or expert parallelism, whose weights are split before FSDP's turn.
         """
-        return self.parallelism_config_tp_size == 1
+        return self.parallelism_config_tp_size == self.fsdp_expert_parallel_size == 1
 
     def recomputed(self, units: int) -> int:
         """Returns how many of `units` are checkpointed, rounded up so that no share is lost."""
@@ -440,6 +446,7 @@ RESHARD = "fsdp_reshard_after_forward"
 REPLICATE_SIZE = "parallelism_config_dp_replicate_size"
 SHARD_SIZE = "parallelism_config_dp_shard_size"
 GROUP_SIZE = "fsdp_shard_group_size"
+EXPERT_SIZE = "fsdp_expert_parallel_size"
 WRAP_POLICY = "fsdp_auto_wrap_policy"
 WRAP_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 WRAP_THRESHOLD = "fsdp_min_num_params"

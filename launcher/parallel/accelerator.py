@@ -7,6 +7,7 @@ It reaches into accelerate's shared state and overrides one private step of `pre
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -22,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from launcher import terminal
-from launcher.config.settings import WRAP_POLICY
+from launcher.config.settings import EXPERT_SIZE, WRAP_POLICY
 from launcher.diagnostics import LauncherError, Source
 from launcher.distributed.device import Placement, avoid_rounding
 from launcher.distributed.lockstep import lockstep
@@ -170,6 +171,10 @@ class ShardingAccelerator(Accelerator):
         is_second: bool = False,
     ) -> nn.Module:
         """Parallelizes and verifies a model. Each of `claims` replaces the usual of its aspect."""
+        if options.is_a_scripts and self.dims.ep_size > 1:
+            message = f"{EXPERT_SIZE} is for `launcher train` and `pretrain`, and not for scripts"
+            origin, hint = self.settings.origin(EXPERT_SIZE), f"pass --{EXPERT_SIZE} 1"
+            raise LauncherError.of("cannot-work", message, origin, hint=hint)
         originals = Originals.of(model)
         with warnings.catch_warnings():
             # They concern how we must call torch, which no user can change.
@@ -185,7 +190,7 @@ class ShardingAccelerator(Accelerator):
                 model._is_accelerate_prepared = True  # type: ignore[assignment]
             else:
                 model = self._add_autocast_and_ddp(model, device_placement)
-        self._verify(model, claims, is_second=is_second)
+        self._verify(model, claims, options.remarks, is_second=is_second)
         lockstep().timeout = self.settings.hang_timeout
         self._checks.append(StepCheck(model, self.settings, originals, options.is_a_scripts))
         self._checks[-1].start()
@@ -207,7 +212,9 @@ class ShardingAccelerator(Accelerator):
         with model.no_sync() if is_fsdp1 else super().no_sync(model):
             yield
 
-    def _verify(self, model: nn.Module, own_claims: Sequence[Claim], *, is_second: bool) -> None:
+    def _verify(
+        self, model: nn.Module, own_claims: Sequence[Claim], remarks: list[str], *, is_second: bool
+    ) -> None:
         claims = list({claim.aspect: claim for claim in (*CLAIMS, *own_claims)}.values())
         if self._has_a_policy_of_the_scripts():
             claims = [claim for claim in claims if WRAP_POLICY not in claim.keys]
@@ -215,7 +222,9 @@ class ShardingAccelerator(Accelerator):
         index = len(verdicts)
 
         def judge() -> None:
-            verdicts[index : index + 1] = [verdict := verify(model, self.settings, claims)]
+            verdict = verify(model, self.settings, claims)
+            verdict = replace(verdict, remarks=(*verdict.remarks, *remarks))
+            verdicts[index : index + 1] = [verdict]
             if self.is_main_process:
                 terminal.report(verdict.differences)
                 terminal.err.print(banner(self.placement, verdict, is_second=is_second))

@@ -67,7 +67,8 @@ class Live:
     @cached_property
     def inner_units(self) -> list[str]:
         edges = edge_modules(self.model) - set(wrapping.blocks_found(self.model) or ())
-        return [name for name in self.observed.units if name not in edges]
+        special = {*edges, *self.observed.expert_units, *self.observed.exact_units}
+        return [name for name in self.observed.units if name not in special]
 
     @cached_property
     def policy_units(self) -> set[str]:
@@ -151,6 +152,11 @@ def _strategy(live: Live) -> Pair:
 @claim("the number of ranks that split a layer", "parallelism_config_tp_size")
 def _tensor_parallel(live: Live) -> Pair:
     return live.requested.parallelism_config_tp_size, live.observed.tensor_parallel_size
+
+
+@claim("the number of ranks that share out the experts", keys.EXPERT_SIZE)
+def _expert_parallel(live: Live) -> Pair:
+    return live.requested.fsdp_expert_parallel_size, live.observed.expert_parallel_size
 
 
 @claim("the number of ranks that split a row", "parallelism_config_cp_size")

@@ -38,11 +38,8 @@ def cp_attention_name(config: Any) -> str:
 def cp_obstacle(config: Any, settings: Settings) -> str | None:
     """Returns why a model with this config cannot split its rows, or None if it can."""
     ranks = settings.parallelism_config_cp_size * settings.parallelism_config_tp_size
-    if config.num_attention_heads % ranks:
-        return f"{ranks} ranks cannot share {config.num_attention_heads} attention heads evenly"
-    rotary = str(getattr(config, "rope_parameters", None))
-    if "'dynamic'" in rotary or "'longrope'" in rotary:
-        return "its rotary angles go by the last position, which would differ between ranks"
+    if (heads := config.get_text_config().num_attention_heads) % ranks:
+        return f"{ranks} ranks cannot share {heads} attention heads evenly"
     return None
 
 
@@ -59,6 +56,8 @@ class _Ulysses:
         if (repeats := math.lcm(heads, group.size()) // heads) > 1:  # too few to go round
             shared = [each.repeat_interleave(repeats, _HEADS) for each in shared]
         states = [_all_to_all(each, group, _HEADS, _TOKENS) for each in (query, *shared)]
+        if options.get("s_aux") is not None:  # each head has a sink
+            options["s_aux"] = options["s_aux"].chunk(group.size())[group.rank()]
         groups = SimpleNamespace(num_key_value_groups=query.shape[1] // shared[0].shape[1])
         output, _ = self.attend(groups, *states, mask, **options)
         return _all_to_all(output, group, 1, 2), None  # it has tokens before heads

@@ -7,11 +7,17 @@ dp_shard      FSDP's ranks each hold a shard of every parameter, and take differ
 cp            Context-parallel ranks share their rows, and each holds a slice of the tokens.
               They hold shards too, so FSDP shards over `dp_shard_cp`, which joins both axes.
 tp            Tensor-parallel ranks share their tokens, and each holds a part of a layer.
+
+The experts of a mixture see the same ranks as another grid, in which `dp_shard_cp` has two parts:
+
+ep_shard      FSDP's ranks each hold a shard of the same experts.
+ep            Expert-parallel ranks hold different experts, and send each other their tokens.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +29,12 @@ from launcher.parallel.plugin import build_parallelism
 
 # A mesh's process groups and their threads are never freed, so each shape is made only once.
 _meshes: dict[Any, DeviceMesh] = {}
+
+
+class ExpertMeshes(NamedTuple):
+    fsdp: DeviceMesh  # the replicas and shards of this rank's experts
+    ep: DeviceMesh
+    tp: DeviceMesh  # this rank alone, for transformers
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,10 @@ class ParallelDims:
     @property
     def cp_size(self) -> int:
         return self.settings.parallelism_config_cp_size
+
+    @property
+    def ep_size(self) -> int:
+        return self.settings.fsdp_expert_parallel_size
 
     @property
     def dp_size(self) -> int:
@@ -80,9 +96,22 @@ class ParallelDims:
         """The mesh of all ranks. Making it is a collective, so every rank must ask for it."""
         settings = self.settings
         shape = (settings.fsdp_version, settings.mesh, self.cp_size, self.tp_size)
-        key = (dist.group.WORLD, self.device.type, settings.hang_timeout, shape)
+        return self._once(shape, self._new_mesh)
+
+    @cached_property
+    def expert_meshes(self) -> ExpertMeshes:
+        """The meshes of the experts' grid. Making them is a collective too."""
+        replicas, shards = self.settings.mesh
+        shape = (replicas, shards // self.ep_size, self.ep_size, 1)
+        names = ("dp_replicate", "ep_shard", "ep", "tp")
+        make = partial(init_device_mesh, self.device.type, shape, mesh_dim_names=names)
+        mesh = self._once((names, shape), make)
+        return ExpertMeshes(mesh[names[:2] if replicas > 1 else "ep_shard"], mesh["ep"], mesh["tp"])
+
+    def _once(self, shape: Any, make: Callable[[], DeviceMesh]) -> DeviceMesh:
+        key = (dist.group.WORLD, self.device.type, self.settings.hang_timeout, shape)
         if key not in _meshes:
-            _meshes[key] = self._new_mesh()
+            _meshes[key] = make()
         return _meshes[key]
 
     def _new_mesh(self) -> DeviceMesh:

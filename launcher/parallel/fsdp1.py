@@ -15,7 +15,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 
 from launcher.diagnostics import LauncherError
 from launcher.parallel.dims import ParallelDims
-from launcher.parallel.units import can_stand_alone, parameter_uses, plain_name
+from launcher.parallel.units import can_stand_alone, kept_in_fp32, parameter_uses, plain_name
 from launcher.parallel.weights import ReadRows, broadcast_from_rank0, materialize
 
 
@@ -50,18 +50,23 @@ def apply_fsdp1(
                 materialize(parameter, value)
 
     chosen = {*units, *_odd_leaves(model, units, ignored, plugin.use_orig_params)}
+    # torch would make each batch norm a unit in fp32. Ours computes in fp32 by itself.
+    precision = replace(plugin.mixed_precision_policy, _module_classes_to_ignore=())
+    uncast = replace(precision, param_dtype=None, cast_root_forward_inputs=False)
+    exact = {
+        each: {"mixed_precision": uncast} for each in _exact_modules(model, precision, ignored)
+    }
     wrapped = FullyShardedDataParallel(
         model,
         device_mesh=dims.fsdp_mesh,
         device_id=device,
-        auto_wrap_policy=CustomPolicy(lambda module: module in chosen),
+        auto_wrap_policy=CustomPolicy(lambda module: exact.get(module, module in chosen)),
         ignored_modules=[module.to(device) for module in ignored] or None,
         param_init_fn=plugin.param_init_fn or fill_empty_parameters,
         sync_module_states=plugin.sync_module_states and not on_cpu,
         sharding_strategy=plugin.sharding_strategy,
         cpu_offload=plugin.cpu_offload,
-        # torch would make each batch norm a unit in fp32. Ours computes in fp32 by itself.
-        mixed_precision=replace(plugin.mixed_precision_policy, _module_classes_to_ignore=()),
+        mixed_precision=precision,
         backward_prefetch=plugin.backward_prefetch,
         forward_prefetch=plugin.forward_prefetch,
         limit_all_gathers=plugin.limit_all_gathers,
@@ -76,6 +81,17 @@ def apply_fsdp1(
     let_tied_weights_take_any_gradient(wrapped)
     run_summoned_units_as_plain_modules(wrapped)
     return wrapped
+
+
+def _exact_modules(model: nn.Module, precision: Any, ignored: list[nn.Module]) -> list[nn.Module]:
+    """Returns the modules that must be units in fp32, since the model keeps a weight of theirs so.
+
+    Autocast still runs their matrix products in 16 bits, unless the model turns it off.
+    """
+    exact, uses = set(kept_in_fp32(model, precision.param_dtype)), parameter_uses(model)
+    exact -= {parameter for module in ignored for parameter in module.parameters()}
+    owners = (m for m in model.modules() if not exact.isdisjoint(m.parameters(recurse=False)))
+    return [each for each in owners if each is not model and can_stand_alone(each, uses)]
 
 
 def _odd_leaves(

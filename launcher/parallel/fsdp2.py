@@ -4,7 +4,7 @@ FSDP2 expects every parameter to have rows, to get a gradient on every rank, and
 the forward pass of its own unit, inside that of the root. Many models break one of those rules.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -61,6 +61,28 @@ def keep_class_names(model: nn.Module) -> None:
             setattr(cls, name, getattr(base, name))
 
 
+def gather_in_fp32(model: nn.Module, exact: Collection[nn.Parameter]) -> None:
+    """Spares these parameters the cast to 16 bits. FSDP2 has one policy for a whole unit."""
+
+    def without_the_cast(each: Any, read_policy: Any, policy: Any) -> None:
+        read_policy(policy)
+        each.param_dtype = None
+
+    def with_gradients_like_the_units(each: Any, make: Any, dtype: torch.dtype) -> None:
+        make()
+        if each._unsharded_param.grad_dtype != dtype:  # a unit's gradients are reduced together
+            each._unsharded_param.grad_dtype = dtype
+
+    for group in _groups(model):
+        for each in group.fsdp_params:
+            if each.sharded_param in exact and each.sharded_param.dtype is torch.float32:
+                dtype, make = group.mp_policy.param_dtype, each.init_unsharded_param
+                each.init_dtype_attrs = partial(without_the_cast, each, each.init_dtype_attrs)
+                each.init_unsharded_param = partial(
+                    with_gradients_like_the_units, each, make, dtype
+                )
+
+
 def reduce_unused_parameters(model: nn.Module) -> None:
     """Gives zeros to each parameter that this rank's rows have not reached.
 
@@ -75,7 +97,7 @@ def reduce_unused_parameters(model: nn.Module) -> None:
             gradient = gathered.grad
             if gradient is None and each.unsharded_accumulated_grad is None:
                 vars(sharded)[_MADE_UP] = is_unreached(sharded)
-                gathered.grad = torch.zeros_like(gathered)
+                gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype)
                 vars(gathered.grad)[_MADE_UP] = True
             # Under `no_sync`, an earlier micro-batch's zeros may still be there, unchanged.
             elif gradient is not None and (gradient._version or _MADE_UP not in vars(gradient)):
@@ -169,10 +191,12 @@ def watch_for_writes(model: nn.Module) -> set[nn.Parameter]:
             copies = {each.sharded_param: each.unsharded_param.detach() for each in trained}
             return {key: each.norm(dtype=_wide(each)).item() for key, each in copies.items()}
 
+        @torch.compiler.disable
         def at_the_start(*_: Any) -> None:
             if torch.is_grad_enabled():
                 before.update(norms())
 
+        @torch.compiler.disable
         def at_the_end(*_: Any) -> None:
             if before:
                 changed.update(key for key, norm in norms().items() if abs(norm - before[key]) > 0)

@@ -23,7 +23,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.settings import Mesh
 from launcher.distributed.device import DTYPES
-from launcher.parallel.units import embeddings_of, norms_of, packed_away, plain_name
+from launcher.parallel.units import (
+    embeddings_of,
+    fp32_pattern,
+    is_unit,
+    norms_of,
+    packed_away,
+    plain_name,
+)
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -93,6 +100,7 @@ class Unit:
     use_orig_params: bool = True
     limit_all_gathers: bool = True
     tensor_parallel_size: int = 1
+    expert_parallel_size: int = 1  # its mesh and `gathered` are of all those ranks together
 
 
 def live_units(model: nn.Module) -> Iterator[Unit]:
@@ -138,13 +146,18 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
     parameters = [each.sharded_param for each in group.fsdp_params]
     ahead = state._states_to_backward_prefetch
     backward_depth = 0 if ahead == [state] else len(ahead) or 1
+    gathered = sum(each._orig_size.numel() for each in group.fsdp_params)
+    of_experts = "ep" in (parameters[0].device_mesh.mesh_dim_names or ())
+    # By what an all-gather gives, so that a rank which gathered another's experts would show.
+    expert_ranks = sum(each.numel() for each in parameters) // gathered if of_experts else 1
+    tensor_ranks = max(_ranks_that_split(each, beyond=mesh.ndim) for each in parameters)
     return Unit(
         name=name,
         version=2,
-        mesh=Mesh(mesh.size() // mesh.size(-1), mesh.size(-1)),
+        mesh=Mesh(mesh.size() // mesh.size(-1), mesh.size(-1) * expert_ranks),
         reshards=group.post_forward_mesh_info is not None,
         parameters=sum(each.numel() for each in parameters),
-        gathered=sum(each._orig_size.numel() for each in group.fsdp_params),
+        gathered=gathered * expert_ranks,
         held=sum(each._local_tensor.numel() for each in parameters),
         trained_dtypes=frozenset(each.dtype for each in parameters if each.requires_grad),
         offload=isinstance(group.offload_policy, CPUOffloadPolicy),
@@ -153,7 +166,8 @@ def _fsdp2_unit(name: str, state: Any) -> Unit:
         forward_prefetch_depth=len(state._states_to_forward_prefetch),
         backward_prefetch="BACKWARD_PRE" if backward_depth else "NO_PREFETCH",
         backward_prefetch_depth=backward_depth,
-        tensor_parallel_size=max(_ranks_that_split(each, beyond=mesh.ndim) for each in parameters),
+        tensor_parallel_size=1 if of_experts else tensor_ranks,
+        expert_parallel_size=expert_ranks,
     )
 
 
@@ -259,6 +273,9 @@ class Observation:
     device: str = "cpu"  # of the parameters
     tensor_parallel_size: int = 1
     tensor_share: float = 1.0  # of the parameters, that tensor parallelism leaves to shard
+    expert_parallel_size: int = 1
+    expert_units: tuple[str, ...] = ()  # those that hold only this rank's experts
+    exact_units: tuple[str, ...] = ()  # FSDP1's, of weights that the model keeps in fp32
     context_split: ContextSplit | None = None  # None unless a forward pass was watched
 
     def to_json(self) -> dict[str, Any]:
@@ -303,6 +320,8 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
     # With nothing but edges, only an untied embedding or the root can show the reshard flag.
     deciding = blocks or [max(units, key=lambda unit: unit.reshards)]
     parameters = sum(unit.parameters for unit in units)
+    experts = [unit for unit in units if unit.expert_parallel_size > 1]
+    exact = _exact_units(model, units)
     return {
         "fsdp_version": units[0].version,
         "fsdp_sharding_strategy": _common(
@@ -313,10 +332,13 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
         "ignored_modules": _ignored_modules(model),
         "tensor_parallel_size": max(unit.tensor_parallel_size for unit in units),
         "tensor_share": sum(unit.gathered for unit in units) / parameters,
+        "expert_parallel_size": _common(unit.expert_parallel_size for unit in experts or units),
+        "expert_units": tuple(unit.name for unit in experts),
+        "exact_units": tuple(unit.name for unit in exact),
         "parameters": parameters + packed_away(model),
         "parameter_share": sum(unit.held for unit in units) / parameters,
         "master_dtype": _dtypes(dtype for unit in units for dtype in unit.trained_dtypes),
-        "param_dtype": _dtypes(unit.param_dtype for unit in units),
+        "param_dtype": _dtypes(unit.param_dtype for unit in units if unit not in exact),
         "reduce_dtype": _dtypes(unit.reduce_dtype or unit.param_dtype for unit in units),
         "fsdp_offload_params": _common(unit.offload for unit in units),
         "fsdp_forward_prefetch_depth": max(unit.forward_prefetch_depth for unit in units),
@@ -325,6 +347,22 @@ def _sharding(model: nn.Module, units: list[Unit]) -> dict[str, Any]:
         "fsdp_use_orig_params": _common(unit.use_orig_params for unit in units),
         "fsdp_limit_all_gathers": _common(unit.limit_all_gathers for unit in units),
     }
+
+
+def _exact_units(model: nn.Module, units: list[Unit]) -> list[Unit]:
+    """Returns FSDP1's units that are not cast, since the model keeps a weight of theirs in fp32."""
+    cast = next((unit.param_dtype for unit in units if unit.param_dtype), None)
+    uncast = [unit for unit in units if unit.version == 1 and unit.param_dtype is None]
+    if not (cast and uncast):
+        return []
+    rule = fp32_pattern(model, cast)
+    inner: Any = {plain_name(name): each for name, each in model.named_modules() if is_unit(each)}
+
+    def is_kept(unit: Unit) -> bool:
+        names = inner[unit.name]._flat_param._fqns
+        return any(rule and rule.search(f"{unit.name}.{plain_name(each)}") for each in names)
+
+    return list(filter(is_kept, uncast))
 
 
 def edge_modules(model: nn.Module) -> set[str]:

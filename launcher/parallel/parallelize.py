@@ -19,6 +19,7 @@ from launcher.parallel import fsdp1, fsdp2, weights
 from launcher.parallel.batch_norm import sync_batch_norms
 from launcher.parallel.context_parallel import apply_cp
 from launcher.parallel.dims import ParallelDims
+from launcher.parallel.expert_parallel import ExpertParallelPlan, apply_ep, shard_experts
 from launcher.parallel.tensor_parallel import TensorParallelPlan, apply_tp
 from launcher.parallel.units import (
     blocks_of,
@@ -26,6 +27,7 @@ from launcher.parallel.units import (
     class_names,
     embeddings_of,
     has_forward,
+    kept_in_fp32,
     norms_of,
     parameter_uses,
     repeated_blocks,
@@ -37,10 +39,13 @@ class ModelOptions:
     """What the built-in trainer knows of its model."""
 
     tp_plan: TensorParallelPlan = field(default_factory=dict)
+    ep_plan: ExpertParallelPlan = field(default_factory=dict)
+    ep_root: Any = None  # the module from which that plan's names start
     cp_config: Any = None  # the config of a model whose attention is to span context ranks
     read_rows: weights.ReadRows | None = None  # for the parameters that are on the meta device
     fp32_master_weights: bool = True  # under mixed precision
     is_a_scripts: bool = False
+    remarks: list[str] = field(default_factory=list)  # for the banner
 
 
 def parallelize(
@@ -49,7 +54,7 @@ def parallelize(
     dims: ParallelDims,
     options: ModelOptions,
 ) -> nn.Module:
-    """Applies tensor and context parallelism, torch.compile, activation checkpointing and FSDP.
+    """Applies model parallelism, torch.compile, activation checkpointing and FSDP.
 
     It returns the model, or FSDP1's wrapper of it.
     Each value comes from the plugin, or from the settings if the plugin has no field for it.
@@ -60,6 +65,7 @@ def parallelize(
         apply_tp(options.tp_plan, dims.world_mesh["tp"])
     if options.cp_config:
         apply_cp(options.cp_config, dims.world_mesh["cp"])
+    experts = apply_ep(options.ep_root, options.ep_plan, dims) if options.ep_plan else []
     if settings.mixed_precision != "no" and options.fp32_master_weights:
         weights.keep_fp32_master_weights(model)
     if plugin:
@@ -100,7 +106,7 @@ def parallelize(
         read_shard = weights.take_from_rank0(model, but=ignored)
     elif settings.fsdp_sync_module_states and not rank0_has_the_weights:
         weights.broadcast_from_rank0(list(model.parameters()))
-    apply_fsdp2(model, plugin, dims, units, ignored)
+    apply_fsdp2(model, plugin, dims, units, ignored, experts)
     if read_shard:
         weights.fill_shards(model, read_shard, keep_on_cpu=settings.fsdp_offload_params)
     if is_free and dims.tp_size == 1:  # tensor parallelism has DTensors of its own
@@ -153,8 +159,9 @@ def apply_fsdp2(
     dims: ParallelDims,
     units: Sequence[nn.Module],
     ignored: Sequence[nn.Module],
+    experts: Sequence[nn.Module],
 ) -> None:
-    """Shards each unit, then the embedding, then the last layers together, and then the root."""
+    """Shards split experts, each unit, the embedding, the last layers together, and the root."""
     whole = {parameter for module in ignored for parameter in module.to(dims.device).parameters()}
     if integers := {each for each in _4bit_parameters(model) if not each.is_floating_point()}:
         hint = "set bnb_4bit_quant_storage to a floating dtype to shard them"
@@ -176,6 +183,9 @@ def apply_fsdp2(
         offload_policy=plugin.cpu_offload,
         ignored_params=whole | integers | scalars,
     )
+    for module in experts:
+        reshards = plugin.reshard_after_forward
+        shard_experts(module, dims, **shard.keywords, reshard_after_forward=reshards)
     for unit in reversed(units):  # so that a unit inside another comes before it
         if not isinstance(unit, FSDPModule):
             shard(unit, reshard_after_forward=plugin.reshard_after_forward)
@@ -187,6 +197,7 @@ def apply_fsdp2(
     shard(model)
     _set_prefetch(model, units, dims.settings)
     fsdp2.keep_class_names(model)
+    fsdp2.gather_in_fp32(model, set(kept_in_fp32(model, plugin.mixed_precision_policy.param_dtype)))
     fsdp2.reduce_unused_parameters(model)
 
 

@@ -11,7 +11,7 @@ from accelerate.utils import TorchContextParallelConfig, TorchDynamoPlugin
 from torch.distributed import fsdp
 
 from launcher.config.profile import export, take_variables
-from launcher.config.settings import STRATEGY, Settings, Strategy
+from launcher.config.settings import EXPERT_SIZE, STRATEGY, Settings, Strategy
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import DTYPES, Placement
 
@@ -91,6 +91,7 @@ def refuse_what_a_plugin_cannot_hold(settings: Settings) -> None:
     if settings.fsdp_version == 2:
         lost = {
             STRATEGY: mesh.replicas > 1,
+            EXPERT_SIZE: settings.fsdp_expert_parallel_size > 1,
             "fsdp_forward_prefetch_depth": settings.fsdp_forward_prefetch_depth != 0,
             "fsdp_backward_prefetch_depth": settings.fsdp_backward_prefetch_depth != 1,
             "fsdp_activation_checkpointing": settings.fsdp_activation_checkpointing,

@@ -143,6 +143,7 @@ def _remarks(model: nn.Module, settings: Settings) -> Iterator[str]:
 def _more_axes(observed: Observation) -> str:
     rows = observed.context_split.ranks if observed.context_split else 1
     sizes = {"layers": observed.tensor_parallel_size, "rows": rows}
+    sizes["experts"] = observed.expert_parallel_size
     return "".join(f", {what} split {size} ways" for what, size in sizes.items() if size > 1)
 
 

@@ -40,6 +40,7 @@ BROKEN = {
     "the share of parameters on a rank": (BOTH, {}, {STRATEGY: "NO_SHARD"}),
     "the strategy": (BOTH, {}, {STRATEGY: "SHARD_GRAD_OP"}),
     "the number of ranks that split a layer": (V2, {}, {"parallelism_config_tp_size": 2}),
+    "the number of ranks that share out the experts": (V2, {}, {"fsdp_expert_parallel_size": 2}),
     "the dtype of the master weights": (V2, {"mixed_precision": "bf16"}, {"mixed_precision": "bf16"}, to_bf16),
     "the dtype of computation": ((None, 1, 2), {}, {"mixed_precision": "bf16"}),
     "the dtype of the reduction": (BOTH, {}, {"fsdp_reduce_dtype": "bf16"}),
