@@ -32,11 +32,10 @@ Shares = list[list[list[int]]]  # the rows of each micro-batch of each rank
 class CollateConfig:
     packed: bool  # whether the model takes a batch's rows as one sequence
     max_length: int
-    for_cuda_graphs: bool = (
-        False  # whether to pad to a few shapes, as each needs its own CUDA graph
-    )
+    for_cuda_graphs: bool = False  # whether to pad to a few shapes, as each needs its own graph
     slices: int = 1  # context parallelism cuts the packed sequence into this many
     cp_rank: int = 0
+    rows_alone: bool = False  # whether each row must be a micro-batch of its own
 
 
 class RowLengths:
@@ -52,6 +51,8 @@ class MicroBatch:
     inputs: dict[str, Any]  # for the model
     positions: torch.Tensor  # of the tokens that predict a label, in the flattened batch
     targets: torch.Tensor
+    token_rows: torch.Tensor  # the row of each token in the flattened batch, or `row_count`
+    row_count: int  # without the padding, and the rows that only keep a rank in step
     is_full: bool  # every row has the greatest length
 
     @property
@@ -66,6 +67,7 @@ class MicroBatch:
             inputs={name: _moved(value, device) for name, value in self.inputs.items()},
             positions=_moved(self.positions, device),
             targets=_moved(self.targets, device),
+            token_rows=_moved(self.token_rows, device),
         )
 
 
@@ -124,7 +126,8 @@ class DataLoader:
 
     def eval_batches(self, name: str) -> Iterator[StepBatch]:
         """Yields every row of an evaluation set once, the longest first, a micro-batch a rank."""
-        corpus, rows = self.data.evaluation[name], self.dp_size * self.micro_batch_size
+        corpus = self.data.evaluation[name]
+        rows = self.dp_size * (1 if self.config.rows_alone else self.micro_batch_size)
         longest_first = np.argsort(-corpus.lengths, kind="stable")
         for start in range(0, len(corpus), rows):
             yield self._collate(corpus, [longest_first[start : start + rows]])
@@ -144,7 +147,9 @@ class DataLoader:
         self, corpus: "Corpus", items: list[np.ndarray], pack_tokens: int = 0
     ) -> StepBatch:
         rows, ranks, size = np.concatenate(items), self.dp_size, self.micro_batch_size
-        if not pack_tokens:
+        if self.config.rows_alone:
+            shares = spread(rows, corpus.lengths, ranks, 1, by_tokens=False)
+        elif not pack_tokens:
             shares = spread(rows, corpus.lengths, ranks, size, by_tokens=self.config.packed)
         elif self.config.packed:
             shares = spread_packs(items, ranks, size)
@@ -198,6 +203,7 @@ def _dealt(bins: list[list[int]], ranks: int) -> Shares:
 
 
 def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
+    lengths = [len(ids) for ids, _ in rows]
     rows = rows or [_idle_row(2)]  # a rank without rows must still take part in every collective
     is_full = config.slices == 1 and all(len(ids) == config.max_length for ids, _ in rows)
     join = _collate_packed if config.packed and not is_full else _collate_padded
@@ -206,12 +212,24 @@ def collate(rows: list[TokenRow], config: CollateConfig) -> MicroBatch:
     trained = np.flatnonzero(labels != IGNORED_LABEL)
     positions, targets = trained - 1, labels.ravel()[trained]
     inputs = {"input_ids": torch.tensor(ids, dtype=torch.long), **extras}
+    token_rows = _token_rows(lengths, ids.shape)
     if config.slices > 1:  # a token takes its target along, and the rows' lengths stay whole
         length = ids.size // config.slices
         start, is_own = config.cp_rank * length, positions // length == config.cp_rank
         inputs |= {k: inputs[k][:, start : start + length] for k in ("input_ids", "position_ids")}
         positions, targets = positions[is_own] - start, targets[is_own]
-    return MicroBatch(inputs, torch.tensor(positions), torch.tensor(targets).long(), is_full)
+        token_rows = token_rows[start : start + length]
+    at, wanted, owners = (torch.tensor(each).long() for each in (positions, targets, token_rows))
+    return MicroBatch(inputs, at, wanted, owners, len(lengths), is_full)
+
+
+def _token_rows(lengths: list[int], shape: tuple[int, int]) -> np.ndarray:
+    """Returns each token's row in a packed or a padded batch. Padding gets the number of rows."""
+    lines, width = shape
+    is_real = np.arange(width) < np.array(lengths if lines > 1 else [sum(lengths)])[:, None]
+    rows = np.full(shape, len(lengths))
+    rows[is_real] = np.repeat(np.arange(len(lengths)), lengths)
+    return rows.ravel()
 
 
 def _collate_packed(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:

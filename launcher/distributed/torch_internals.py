@@ -12,10 +12,12 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 checkpoint_wrapper, offload_wrapper = wrappers.checkpoint_wrapper, wrappers.offload_wrapper
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 def add_up_unreduced_shards(model: nn.Module, sums: dict[Any, Any], *, writes_back: bool) -> None:

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn import functional as F
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -39,6 +41,42 @@ def register_packed_attention(*, with_kernel: bool) -> str:
     return name
 
 
+def inputs_of_each_pass(model: nn.Module) -> dict[str, Any]:
+    """Returns a dict that always holds the keyword arguments of the model's latest forward pass."""
+    inputs: dict[str, Any] = {}
+    own = model.forward
+
+    @wraps(own)  # not a hook, since peft calls `forward` itself
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        inputs.clear()
+        inputs.update(kwargs)
+        return own(*args, **kwargs)
+
+    model.forward = forward
+    return inputs
+
+
+def hand_the_pack_down(model: nn.Module) -> None:
+    """Gives attention the rows, and embeddings the positions, for a model that drops them."""
+    inputs = inputs_of_each_pass(model)
+
+    def give_the_rows(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        return args, kwargs | {"row_lengths": inputs.get("row_lengths")}
+
+    def embed(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(own).bind(*args, **kwargs)
+        if (positions := inputs.get("position_ids")) is not None:
+            call.arguments["position_ids"] = positions.view_as(call.arguments["position_ids"])
+        return own(*call.args, **call.kwargs)
+
+    for module in model.modules():
+        takes_positions = "position_ids" in inspect.signature(module.forward).parameters
+        if hasattr(module, "is_causal"):
+            module.register_forward_pre_hook(give_the_rows, with_kwargs=True)
+        elif isinstance(module, nn.Embedding) and takes_positions:
+            module.forward = partial(embed, module.forward)  # type: ignore[method-assign]
+
+
 def _attend(
     with_kernel: bool,
     module: Any,
@@ -50,13 +88,25 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    states = (query, key, value)
+    if attention_mask is not None:
+        raise NotImplementedError("the model makes an attention mask of its own")
+    options["scaling"] = options.get("scaling") or query.shape[-1] ** -0.5
+    # Latent attention has narrower values than keys, and the fast kernels take one size.
+    size = max(query.shape[-1], value.shape[-1])
+    states = tuple(_widened(each, size) for each in (query, key, value))
     needs_a_mask = row_lengths is not None or _exceeds_window(sliding_window, query)
-    if with_kernel and needs_a_mask and not options.get("dropout"):
-        return attend_in_one_call(states, row_lengths, sliding_window, options.get("scaling")), None
-    if row_lengths is None:
-        return _attend_with_sdpa(module, states, sliding_window, options), None
-    return attend_row_by_row(module, states, row_lengths, sliding_window, options), None
+    is_plain = options.get("softcap") is None and options.get("s_aux") is None
+    if with_kernel and needs_a_mask and is_plain and not options.get("dropout"):
+        output = attend_in_one_call(states, row_lengths, sliding_window, options["scaling"])
+    elif row_lengths is None:
+        output = _attend_within_a_row(module, states, sliding_window, options)
+    else:
+        output = attend_row_by_row(module, states, row_lengths, sliding_window, options)
+    return output if size == value.shape[-1] else output[..., : value.shape[-1]].contiguous(), None
+
+
+def _widened(state: torch.Tensor, size: int) -> torch.Tensor:
+    return state if state.shape[-1] == size else F.pad(state, (0, size - state.shape[-1]))
 
 
 def attend_in_one_call(
@@ -82,19 +132,68 @@ def attend_row_by_row(
 ) -> torch.Tensor:
     lengths = list(filter(None, rows.lengths))
     split = zip(*(each.split(lengths, dim=2) for each in states), strict=True)
-    return torch.cat([_attend_with_sdpa(module, row, window, options) for row in split], 1)
+    return torch.cat([_attend_within_a_row(module, row, window, options) for row in split], 1)
+
+
+def _attend_within_a_row(
+    module: Any, states: States, window: int | None, options: dict[str, Any]
+) -> torch.Tensor:
+    query = states[0]
+    if options.get("softcap") is not None:
+        return _attend_with_a_cap(states, _window_mask(query, window), options)
+    mask = _window_mask(query, window) if _exceeds_window(window, query) else None
+    if options.get("s_aux") is not None:
+        return _attend_with_sinks(module, states, mask, options)
+    return _attend_with_sdpa(module, states, mask, options)
+
+
+def _window_mask(query: torch.Tensor, window: int | None) -> torch.Tensor:
+    tokens = query.shape[2]
+    everything = query.new_ones((1, 1, tokens, tokens), dtype=torch.bool)
+    return everything.tril().triu(1 - (window or tokens))
+
+
+def _attend_with_a_cap(states: States, mask: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Computes the scores in full, since no kernel of torch's can cap them."""
+    query, key, value = _with_a_key_for_each_head(states)
+    cap = options["softcap"]
+    scores = cap * (query @ key.mT * (options["scaling"] / cap)).tanh()
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    weights = F.dropout(weights.to(value.dtype), options.get("dropout") or 0.0)
+    return (weights @ value).transpose(1, 2).contiguous()
+
+
+def _attend_with_sinks(
+    module: Any, states: States, mask: torch.Tensor | None, options: dict[str, Any]
+) -> torch.Tensor:
+    """Makes each head's sink the score of a further first token, whose value is zero.
+
+    The sink goes into a further feature of the queries, which that token's key alone picks out.
+    So sdpa's kernels serve, and store no scores. They take features in eights.
+    """
+    query, key, value = states
+    size = query.shape[-1]
+    sinks = (options["s_aux"] / options["scaling"]).to(query.dtype)
+    query = torch.cat([query, sinks[:, None, None].expand(*query.shape[:-1], 1)], dim=-1)
+    query, key, value = (F.pad(t, (0, size + 8 - t.shape[-1], 1, 0)) for t in (query, key, value))
+    key[:, :, 0, size].fill_(1)
+    if mask is not None:
+        mask = F.pad(F.pad(mask, (0, 0, 1, 0)), (1, 0), value=True)
+    output = _attend_with_sdpa(module, (query, key, value), mask, options | {"s_aux": None})
+    return output[:, 1:, :, :size].contiguous()
+
+
+def _with_a_key_for_each_head(states: States) -> States:
+    heads = states[0].shape[1]
+    return states[0], *(each.repeat_interleave(heads // each.shape[1], 1) for each in states[1:])
 
 
 def _attend_with_sdpa(
-    module: Any, states: States, window: int | None, options: dict[str, Any]
+    module: Any, states: States, mask: torch.Tensor | None, options: dict[str, Any]
 ) -> torch.Tensor:
-    mask, query = None, states[0]
-    if window and _exceeds_window(window, query):
-        mask = query.new_ones((1, 1, *[query.shape[2]] * 2), dtype=torch.bool)
-        mask = mask.tril().triu(1 - window)
+    query = states[0]
     if _lacks_flash(query):  # only flash takes grouped heads; sdpa would store all the scores
-        heads, module = query.shape[1], None
-        states = query, *(each.repeat_interleave(heads // each.shape[1], 1) for each in states[1:])
+        module, states = None, _with_a_key_for_each_head(states)
     return sdpa_attention_forward(module, *states, mask, **options)[0]
 
 
@@ -185,7 +284,7 @@ def _output_and_gradients(
 def _reference_attention(
     states: States, rows: RowLengths, window: int | None, scale: float
 ) -> torch.Tensor:
-    query, key, value = (each.repeat_interleave(_HEADS // each.shape[1], 1) for each in states)
+    query, key, value = _with_a_key_for_each_head(states)
     row = torch.repeat_interleave(torch.tensor(rows.lengths))
     sees = (row[:, None] == row).tril().triu(1 - (window or len(row))).to(query.device)
     scores = (scale * query @ key.mT).masked_fill(~sees, -torch.inf)

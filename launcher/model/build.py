@@ -1,7 +1,7 @@
 """The one way to build a model: for training, its check on the meta device, plan and export.
 
 A model passes through `STAGES`. `--tuned` stands for three of them, which make up the fast path:
-`pack_attention`, `chunk_loss` and `recompute_norms`.
+`pack_attention`, `chunk_loss` and `recompute_norms`. `probe.py` has found which of them serve.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,44 +15,55 @@ from torch.utils.checkpoint import checkpoint
 from launcher.config.settings import CONTEXT_EXCHANGE, CONTEXT_SIZE, Settings
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import DTYPES
-from launcher.model.attention import kernel_serves, register_packed_attention, try_the_kernel
+from launcher.model.attention import (
+    hand_the_pack_down,
+    kernel_serves,
+    register_packed_attention,
+    try_the_kernel,
+)
+from launcher.model.experts import ExpertLoad
 from launcher.model.load import Weights, by_name
 from launcher.model.lora import add_adapter
-from launcher.model.loss import ChunkedLoss, PlainLoss
+from launcher.model.loss import ChunkedLoss, Loss
 from launcher.model.qlora import quantize
+from launcher.model.rotary import rotate_row_by_row
 from launcher.model.spec import ModelBuild, ModelSpec, SavedState
 from launcher.model.state_dict_adapter import TextPart, tied_names
+from launcher.model.stored import StoredModel, attention_of, set_attention
 from launcher.parallel.claims import EXCHANGE, MASTER_DTYPE, Claim
 from launcher.parallel.context_parallel import cp_attention_name, cp_obstacle
+from launcher.parallel.expert_parallel import ep_claim, plan_ep
 from launcher.parallel.observe import ContextSplit
 from launcher.parallel.tensor_parallel import plan_tp, tp_claim, tp_refusal
-from launcher.parallel.units import class_names, repeated_blocks
+from launcher.parallel.units import class_names, kept_in_fp32, repeated_blocks
 from launcher.parallel.weights import read_whole
 
-# Their tokens meet only in attention, and their logits are the head's output as it is.
-# `tests/model/test_fast_path.py` compares each with the plain path.
-TUNED_FAMILIES = {
-    "gemma",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "opt",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-}
+
+def require_a_causal_model(build: ModelBuild) -> Iterable[Claim]:
+    if build.spec.traits.sees_later_tokens:
+        raise not_causal(build.spec.stored)
+    return ()
+
+
+def not_causal(stored: StoredModel) -> LauncherError:
+    message = f"{stored.name} is not causal: a token sees those after it, and so its own label"
+    hint = "for a masked language model or an encoder, use your own script with `launcher run`"
+    if getattr(stored.config.get_text_config(), "is_decoder", None) is False:
+        hint += """; --config_overrides '{"is_decoder": true}' may make it causal"""
+    return LauncherError.of("not-causal", message, hint=hint)
 
 
 def freeze_non_text_modules(build: ModelBuild) -> Iterable[Claim]:
     """Freezes what text gives no gradient, such as a vision tower: weight decay would erode it."""
     for name, parameter in build.base.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and build.text_part.holds(name))
+    return ()
+
+
+def keep_exact_weights_in_fp32(build: ModelBuild) -> Iterable[Claim]:
+    """Loads in fp32 what the model's class keeps so, as transformers does under any dtype."""
+    for parameter in kept_in_fp32(build.base, DTYPES[build.spec.settings.compute_dtype]):
+        parameter.data = parameter.data.float()
     return ()
 
 
@@ -67,26 +78,38 @@ def keep_weights_in_bf16(build: ModelBuild) -> Iterator[Claim]:
 
 
 def pack_attention(build: ModelBuild) -> Iterator[Claim]:
-    config = build.base.config
-    build.fast_path["packed"] = (
-        _is_served(build)
-        and config._attn_implementation == "sdpa"
-        and not getattr(config, "use_bidirectional_attention", False)
-        and not _forbids_graph_breaks(build.spec.settings)
-    )
-    expected: str | None = build.spec.recipe.attn_implementation
+    spec, expected = build.spec, build.spec.recipe.attn_implementation
+    obstacle = spec.traits.not_packed
+    if expected not in (None, "sdpa"):
+        obstacle = f"attn_implementation is {expected}"
+    elif _forbids_graph_breaks(spec.settings):
+        obstacle = "dynamo_use_fullgraph forbids their graph break"
+    if spec.traits.not_batched:
+        build.options.remarks.append(f"each row is a micro-batch: {spec.traits.not_batched}")
+    elif obstacle and spec.recipe.tuned:
+        build.options.remarks.append(f"rows are padded, not packed: {obstacle}")
+    build.fast_path["packed"] = spec.recipe.tuned and not obstacle
     if build.packs_rows:
+        if spec.traits.drops_the_pack:
+            hand_the_pack_down(build.base)
         if with_kernel := _has_a_sound_kernel(build):
             build.fast_path["varlen"] = True
-        config._attn_implementation = expected = register_packed_attention(with_kernel=with_kernel)
-    if expected:
+        set_attention(build.base, name := register_packed_attention(with_kernel=with_kernel))
+        yield attention_claim(name)
+    elif expected:
         yield attention_claim(expected)
+
+
+def keep_each_rows_angles(build: ModelBuild) -> Iterable[Claim]:
+    if build.spec.traits.rotary_follows_length:
+        rotate_row_by_row(build.base)
+    return ()
 
 
 def attention_claim(name: str) -> Claim:
     def compare(live: Any) -> tuple[str, str]:
         inner = next(m for m in live.model.modules() if "PreTrainedModel" in class_names(m))
-        return name, inner.config._attn_implementation
+        return name, attention_of(inner)
 
     return Claim(("attn_implementation",), "the attention", compare)
 
@@ -95,10 +118,15 @@ def plan_context_parallel(build: ModelBuild) -> Iterator[Claim]:
     settings, config = build.spec.settings, build.base.config
     if (size := settings.parallelism_config_cp_size) == 1:
         return
-    obstacle = cp_obstacle(config, settings)
+    traits = build.spec.traits
     if not build.packs_rows:
-        families = ", ".join(sorted(TUNED_FAMILIES))
-        obstacle = f"it needs packed rows, which are for {families}"
+        obstacle: str | None = f"it needs packed rows, and {traits.not_packed}"
+    elif traits.rotary_follows_length:
+        obstacle = "its rotary angles go by the last position, which would differ between ranks"
+    elif traits.router:
+        obstacle = "the router's loss needs each row on one rank; turn output_router_logits off"
+    else:
+        obstacle = cp_obstacle(config, settings)
     if obstacle:
         message = f"{CONTEXT_SIZE}: {size} cannot work: {obstacle}"
         raise LauncherError.of("cannot-work", message, settings.origin(CONTEXT_SIZE))
@@ -117,17 +145,33 @@ def plan_tensor_parallel(build: ModelBuild) -> Iterator[Claim]:
     yield tp_claim(build.options.tp_plan)
 
 
+def plan_expert_parallel(build: ModelBuild) -> Iterator[Claim]:
+    spec = build.spec
+    if spec.settings.fsdp_expert_parallel_size > 1:
+        build.options.ep_plan = plan_ep(build.base, spec.traits.expert_counts, spec.settings)
+        build.options.ep_root = build.base
+        yield ep_claim(build.options.ep_plan)
+
+
+def count_expert_load(build: ModelBuild) -> Iterable[Claim]:
+    if build.spec.traits.expert_counts:
+        build.expert_load = ExpertLoad.of(build.base)
+    return ()
+
+
 def chunk_loss(build: ModelBuild) -> Iterator[Claim]:
-    head, settings = build.base.get_output_embeddings(), build.spec.settings
-    build.fast_path["chunked_loss"] = (
-        _is_served(build)
-        and type(head) is nn.Linear
-        and head.bias is None
-        and not getattr(build.base.config, "final_logit_softcapping", None)
-        and (settings.dynamo_use_regional_compilation or not _forbids_graph_breaks(settings))
-    )
+    spec, head = build.spec, build.base.get_output_embeddings()
+    settings, traits, obstacle = spec.settings, spec.traits, spec.traits.not_chunked
+    if not (obstacle or isinstance(head, nn.Linear)):
+        obstacle = "the head has an adapter"
+    elif _forbids_graph_breaks(settings) and not settings.dynamo_use_regional_compilation:
+        obstacle = "dynamo_use_fullgraph forbids its graph break"
+    if obstacle and spec.recipe.tuned:
+        build.options.remarks.append(f"the loss holds all the logits, not chunks: {obstacle}")
+    build.fast_path["chunked_loss"] = spec.recipe.tuned and not obstacle
     if build.fast_path["chunked_loss"]:
-        build.loss = loss = ChunkedLoss(head, build.spec.device, settings.dynamo_backend)
+        where = (spec.device, settings.dynamo_backend)
+        build.loss = loss = ChunkedLoss(build.base, traits.logits, traits.router, *where)
         yield Claim(("tuned",), "the loss in the head", lambda live: (True, loss.is_in(live.model)))
 
 
@@ -137,7 +181,7 @@ def recompute_norms(build: ModelBuild) -> Iterable[Claim]:
     It changes no number and no setting asks for it, so there is nothing to claim.
     """
     settings, blocks = build.spec.settings, repeated_blocks(build.base)
-    if not _is_served(build) or settings.dynamo_backend != "no":
+    if not build.spec.recipe.tuned or settings.dynamo_backend != "no":
         return ()
     options: Any = {"use_reentrant": False, "preserve_rng_state": False}
     for block in blocks[settings.recomputed(len(blocks)) :]:
@@ -149,13 +193,18 @@ def recompute_norms(build: ModelBuild) -> Iterable[Claim]:
 
 # After these comes `parallelize`, which scripts' models pass too.
 STAGES: tuple[Callable[[ModelBuild], Iterable[Claim]], ...] = (
+    require_a_causal_model,
     freeze_non_text_modules,
+    keep_exact_weights_in_fp32,
     add_adapter,
     keep_weights_in_bf16,
     quantize,
     pack_attention,
+    keep_each_rows_angles,
     plan_context_parallel,
     plan_tensor_parallel,
+    plan_expert_parallel,
+    count_expert_load,
     chunk_loss,
     recompute_norms,
 )
@@ -171,7 +220,7 @@ def build_model(spec: ModelSpec, weights: Weights) -> ModelBuild:
         base=model,
         model=model,
         has_values=base.has_values,
-        loss=PlainLoss(model.config),
+        loss=spec.traits.own_loss or Loss(spec.traits.router),
         text_part=text_part,
         saved_state=SavedState("model", {text_part.own_name(name): name for name in saved}),
         lazy_weights=base.lazy_weights,
@@ -188,22 +237,14 @@ def build_model(spec: ModelSpec, weights: Weights) -> ModelBuild:
 
 def _has_a_sound_kernel(build: ModelBuild) -> bool:
     """Whether `varlen_attn` works. Only a rank asks: the process that forks them avoids CUDA."""
-    config, spec = build.base.config, build.spec
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    case = (spec.device, DTYPES[spec.settings.compute_dtype], size)
-    if serves := build.has_values and kernel_serves(*case):
+    spec = build.spec
+    dtype = DTYPES[spec.settings.compute_dtype]
+    cases = [(spec.device, dtype, size) for size in sorted(spec.traits.head_sizes)]
+    if not (build.has_values and cases and all(kernel_serves(*each) for each in cases)):
+        return False
+    for case in cases:
         try_the_kernel(*case)
-    return serves
-
-
-def _is_served(build: ModelBuild) -> bool:
-    config = build.base.config
-    return (
-        build.spec.recipe.tuned
-        and config.model_type in TUNED_FAMILIES
-        and type(build.base).__module__.startswith("transformers.")
-        and not getattr(config, "output_router_logits", False)
-    )
+    return True
 
 
 def _forbids_graph_breaks(settings: Settings) -> bool:

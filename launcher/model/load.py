@@ -72,6 +72,10 @@ def whole_weights(spec: ModelSpec, *, in_own_class: bool = False) -> BaseModel:
     parameters = made_up.intersection(name for name, _ in model.named_parameters())
     if lacking := sorted(filter(TextPart.of(stored, model).holds, parameters)):
         raise lacks_weights(stored, lacking)
+    if not in_own_class:  # loading forgets what the class freezes, such as a table of sines
+        outline = dict(meta_weights(spec).model.named_parameters())
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(outline.get(name, parameter).requires_grad)
     return BaseModel(model)
 
 

@@ -22,8 +22,9 @@ from launcher.distributed.device import DTYPES
 from launcher.libraries import import_extra
 from launcher.model.safetensors_io import TensorFiles, TensorInfo
 from launcher.model.spec import ModelBuild, Rows
+from launcher.model.stand_in import of_any_block
 from launcher.parallel.claims import Claim
-from launcher.parallel.units import repeated_blocks
+from launcher.parallel.units import kept_in_fp32, repeated_blocks
 
 BLOCK = 64
 _CODE_BYTES, _ROW_BYTES = BLOCK // 2, BLOCK // 2 + 4
@@ -41,12 +42,15 @@ def quantize(build: ModelBuild) -> Iterator[Claim]:
         hint = "pass --lora_rank 16 --fsdp_version 2"
         raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"), hint=hint)
     bitsandbytes()
+    exact = set(kept_in_fp32(build.base, DTYPES[build.spec.settings.compute_dtype]))
     inside = {module for block in repeated_blocks(build.base) for module in block.modules()}
     layers = {
         path: layer
         for path, layer in build.base.named_modules()
         if layer in inside and build.text_part.holds(path) and _can_be_4bit(layer)
         if build.text_part.own_name(path.removesuffix(".base_layer")) not in stored.left_whole
+        if of_any_block(path.removesuffix(".base_layer")) not in build.spec.traits.read_uncalled
+        if layer.weight not in exact
     }
     if not layers:
         message = f"{cause} finds no frozen linear layer in the blocks of this model"

@@ -1,6 +1,6 @@
 """What is to be built, the model while its stages work on it, and its statistics."""
 
-import re
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,11 +18,15 @@ from launcher.config.topology import Device
 from launcher.data.loader import CollateConfig
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, spelled
 from launcher.distributed.torch_internals import gather_as_bytes
-from launcher.model.loss import Loss
+from launcher.model.experts import ExpertLoad
+from launcher.model.loss import Loss, OwnLoss
+from launcher.model.probe import Traits, probe
+from launcher.model.stand_in import of_any_block
 from launcher.model.state_dict_adapter import TextPart
 from launcher.model.stored import ADAPTER_CONFIG, StoredAdapter, StoredModel
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.claims import Claim
+from launcher.parallel.expert_parallel import expert_modules
 from launcher.parallel.parallelize import ModelOptions
 from launcher.parallel.tensor_parallel import split_dimensions
 from launcher.parallel.units import packed_away, repeated_blocks
@@ -53,12 +57,18 @@ class ModelSpec:
     settings: Settings
     device: Device
     dtype: torch.dtype  # in which the stored weights are loaded
+    traits: Traits = Traits()
     has_new_tokens: bool = False
     longest_row: int = 0  # of the run's data, once that is read
 
     @classmethod
     def for_training(
-        cls, stored: StoredModel, recipe: Recipe, settings: Settings, device: Device
+        cls,
+        stored: StoredModel,
+        recipe: Recipe,
+        settings: Settings,
+        device: Device,
+        traits: Traits | None = None,
     ) -> Self:
         """Returns the spec of a run. Frozen weights are loaded without an fp32 master copy."""
         if stored.adapter:
@@ -69,7 +79,8 @@ class ModelSpec:
         dtype = stored.stored_dtype if stays_frozen else torch.float32
         if recipe.param_dtype == "bf16" and not stays_frozen:
             dtype = torch.bfloat16
-        return cls(stored, recipe, settings, device, dtype)
+        traits = traits or probe(stored, recipe.attn_implementation)
+        return cls(stored, recipe, settings, device, dtype, traits)
 
     @classmethod
     def plain(cls, stored: StoredModel, dtype: torch.dtype) -> Self:
@@ -78,7 +89,8 @@ class ModelSpec:
         return cls(stored, recipe, resolve(Request()), "cpu", dtype)
 
     def under(self, settings: Settings, recipe: Recipe | None = None) -> Self:
-        other = self.for_training(self.stored, recipe or self.recipe, settings, self.device)
+        recipe = recipe or self.recipe
+        other = self.for_training(self.stored, recipe, settings, self.device, self.traits)
         return replace(other, has_new_tokens=self.has_new_tokens, longest_row=self.longest_row)
 
     @property
@@ -87,8 +99,18 @@ class ModelSpec:
         asked, limit = self.recipe.max_length, self.stored.max_positions
         if asked and limit and asked > limit:
             message = f"max_length: {asked} is past the model's {limit} positions"
-            raise LauncherError.of("bad-value", message, self.recipe.origin("max_length"))
+            origin = self.recipe.origin("max_length")
+            raise LauncherError.of("bad-value", message, origin, hint=self._how_to_extend(asked))
         return asked or min(limit or _DEFAULT_BLOCK_LENGTH, _DEFAULT_BLOCK_LENGTH)
+
+    def _how_to_extend(self, length: int) -> str:
+        if not getattr(self.stored.config.get_text_config(), "rope_parameters", None):
+            return "lower it; only rotary positions can be extended, with --config_overrides"
+        limit = self.stored.max_positions or length
+        rope = {"rope_type": "yarn", "factor": length / limit}
+        rope["original_max_position_embeddings"] = limit
+        example = json.dumps({"max_position_embeddings": length, "rope_parameters": rope})
+        return f"lower it, or extend the model's RoPE, as with --config_overrides '{example}'"
 
     @property
     def row_limit(self) -> int | None:
@@ -118,7 +140,7 @@ class ModelBuild:
     base: Any  # the transformers model
     model: nn.Module  # that, with whatever is around it
     has_values: bool  # false where only shapes count
-    loss: Loss
+    loss: Loss | OwnLoss
     text_part: TextPart
     saved_state: SavedState
     lazy_weights: LazyWeights  # where the parameters on the meta device will get their values
@@ -126,6 +148,7 @@ class ModelBuild:
     claims: list[Claim] = field(default_factory=list)
     remarks: list[Diagnostic] = field(default_factory=list)
     fast_path: dict[str, bool] = field(default_factory=dict)  # each piece, and whether it runs
+    expert_load: ExpertLoad | None = None
 
     @property
     def packs_rows(self) -> bool:
@@ -133,9 +156,14 @@ class ModelBuild:
 
     @property
     def collate_config(self) -> CollateConfig:
-        settings = self.spec.settings
-        slices = settings.parallelism_config_cp_size
-        return CollateConfig(self.packs_rows, self.spec.max_length, settings.records_graphs, slices)
+        spec = self.spec
+        return CollateConfig(
+            self.packs_rows,
+            spec.max_length,
+            for_cuda_graphs=spec.settings.records_graphs and not spec.traits.not_batched,
+            slices=spec.settings.parallelism_config_cp_size,
+            rows_alone=bool(spec.traits.not_batched),
+        )
 
     def parallelize(self, accelerator: ShardingAccelerator) -> nn.Module:
         """Returns the sharded and verified model."""
@@ -160,9 +188,16 @@ class ModelStats:
     head: int
     fast_path: Mapping[str, bool]
     blocks: tuple[int, ...]  # the elements of each
+    experts_of_blocks: tuple[int, ...]  # those of the elements that are stacked experts
     vocabulary: int
     trained_layers: list[str]  # their names, with N for a block's number
     idle_parts: tuple[str, ...]  # paths of the modules that text never reaches
+
+    def as_gathered(self, expert_ranks: int) -> Self:
+        """Returns the elements and blocks that a rank all-gathers, which lack others' experts."""
+        absent = [each - each // expert_ranks for each in self.experts_of_blocks]
+        blocks = tuple(block - less for block, less in zip(self.blocks, absent, strict=True))
+        return replace(self, elements=self.elements - sum(absent), blocks=blocks)
 
     @classmethod
     def of(cls, build: ModelBuild, tensor_ranks: int = 1) -> Self:
@@ -194,9 +229,13 @@ class ModelStats:
             head=count(build.base.get_output_embeddings().parameters()),
             fast_path=build.fast_path,
             blocks=tuple(count(block.parameters()) for block in blocks),
+            experts_of_blocks=tuple(
+                count(each for module in expert_modules(block) for each in module.parameters())
+                for block in blocks
+            ),
             idle_parts=tuple(filter(build.text_part.is_idle, dict(build.base.named_modules()))),
             vocabulary=len(build.base.get_input_embeddings().weight),
-            trained_layers=sorted({re.sub(r"\.\d+\.", ".N.", name) for name in trained}),
+            trained_layers=sorted(set(map(of_any_block, trained))),
         )
 
 

@@ -18,6 +18,7 @@ from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.model import hub
 from launcher.model.safetensors_io import TensorFiles, is_plain, packed_error, refuse_quantized
 from launcher.model.stored import StoredModel
+from launcher.parallel.units import first_names
 from launcher.terminal import counted
 
 Shape = tuple[int, ...]
@@ -164,9 +165,7 @@ def path_of(module: nn.Module, model: nn.Module) -> str:
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(parameter)] for name, parameter in every if name != first[id(parameter)]}
+    return {name: first for name, first in first_names(model).items() if name != first}
 
 
 def converters_of(model: Any) -> list[Any]:
@@ -189,6 +188,9 @@ def _paths(model: Any) -> list[str]:
     decoder = model.get_decoder()
     if decoder.get_output_embeddings() is not None:  # a whole causal model inside
         decoder = decoder.get_decoder()
+    if decoder is model:  # transformers has not found it
+        embedding = model.get_input_embeddings()
+        decoder = next(each for each in model.children() if embedding in each.modules())
     return [path_of(each, model) for each in (decoder, model.get_output_embeddings())]
 
 

@@ -147,7 +147,12 @@ def _generate(
             break
         # The padding comes last, where a causal model's earlier tokens cannot see it.
         ids = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
-        logits = trainer.model(input_ids=ids.to(trainer.accelerator.device), use_cache=False).logits
+        inputs = {"input_ids": ids}
+        if run.spec.traits.rotary_follows_length:
+            lengths = torch.tensor([len(text) for text in texts])
+            inputs["attention_mask"] = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
+        inputs = {name: each.to(trainer.accelerator.device) for name, each in inputs.items()}
+        logits = trainer.model(**inputs, use_cache=False).logits
         for index in sorted(active):
             texts[index].append(token := int(logits[index, len(texts[index]) - 1].argmax()))
             if token in run.assets.stop_ids or len(texts[index]) >= limit:

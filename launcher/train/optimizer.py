@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from launcher.config.recipe import Recipe
 from launcher.config.settings import TENSOR_SIZE
@@ -113,10 +114,11 @@ def _param_groups(
     groups = defaultdict(list)
     for each in model.parameters():
         if each.requires_grad and takes(each):
-            groups[id(each) in spared, len(getattr(each, "placements", ()))].append(each)
+            axes = each.device_mesh.mesh_dim_names if isinstance(each, DTensor) else None
+            groups[id(each) in spared, len(axes or ()), axes].append(each)
     return [
         {"params": parameters, "weight_decay": 0.0 if is_spared else recipe.weight_decay}
-        for (is_spared, _), parameters in sorted(groups.items())
+        for (is_spared, *_), parameters in sorted(groups.items())
     ]
 
 

@@ -210,6 +210,7 @@ def train_steps(
             "tokens_per_second": tokens / seconds,
             # The poll came before the update, which may have raised this rank's peak.
             "peak_memory_bytes": max(int(memory), peak_memory(dims.device)),
+            **result.extras,
         }
         if peak_flops:
             metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops

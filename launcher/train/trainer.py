@@ -5,6 +5,7 @@ is the same however the rows are split into ranks and micro-batches. The loop is
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ from launcher.data.loader import DataLoader, MicroBatch, StepBatch
 from launcher.distributed.torch_internals import add_up_unreduced_shards
 from launcher.distributed.utils import AsyncAllGather, all_gather_numbers
 from launcher.model.attention import cudnn_attention
+from launcher.model.build import not_causal
+from launcher.model.loss import LossTerms
+from launcher.model.probe import sees_later_tokens
 from launcher.model.spec import ModelBuild, ModelStats
 from launcher.model.state_dict_adapter import tied_names
 from launcher.parallel.accelerator import ShardingAccelerator
@@ -35,6 +39,7 @@ class StepResult:
     loss: float  # the mean over the labels of all ranks
     grad_norm: float  # before clipping
     polled: list[float]  # of each polled number, the largest that any rank gave
+    extras: dict[str, float]  # the metrics that only some models have
 
     @property
     def is_skipped(self) -> bool:
@@ -53,6 +58,8 @@ class Trainer:
         self.stats = ModelStats.of(build, self.dims.tp_size)  # of one tensor-parallel rank
         aliases = tied_names(build.model)
         self.model: Any = build.parallelize(accelerator)
+        if build.spec.traits.failure and build.has_values:
+            self._require_a_causal_model()
         self.weights = ModelState(self.model, set(build.saved_state.names.values()), aliases)
         kind = optimizer_kind(self.recipe)
         self.optimizer: Any = kind.build(self.model, self.recipe, self.recipe.tuned)
@@ -79,31 +86,43 @@ class Trainer:
         `label_count` is that of all ranks and micro-batches. `poll` returns numbers that the ranks
         must agree on, such as a stop signal. They share the loss's collective.
         """
-        loss = self.forward_backward(micro_batches, label_count)
-        grad_norm = self.clip_gradients()
-        gathered = AsyncAllGather(torch.stack([loss, grad_norm.to(loss)]), poll())
+        sums = self.forward_backward(micro_batches, label_count)
+        loss, grad_norm, load = sums.pop("loss"), self.clip_gradients(), self.build.expert_load
+        imbalance = load.take_imbalance() if load else None
+        shared = {} if imbalance is None else {"expert_imbalance": imbalance}
+        numbers = [loss, grad_norm.to(loss), *sums.values(), *shared.values()]
+        gathered = AsyncAllGather(torch.stack(numbers), poll())
         self.update(lr, self.should_update(gathered), grad_norm)
-        losses, norms, *polled = gathered.wait()
+        losses, norms, *rest = gathered.wait()
+        extras = {name: self._sum_over_ranks(rest.pop(0)) / label_count for name in sums}
+        extras |= {name: rest.pop(0)[0] for name in shared}
         not_finite = (norm for norm in norms if not math.isfinite(norm))
         return StepResult(
             loss=self._sum_over_ranks(losses) / label_count,
             grad_norm=next(not_finite, norms[self.accelerator.process_index]),
-            polled=[max(values) for values in polled],
+            polled=[max(values) for values in rest],
+            extras=extras,
         )
 
-    def forward_backward(self, micro_batches: list[MicroBatch], label_count: int) -> Any:
-        """Accumulates the gradients of the micro-batches, and returns this rank's summed loss."""
+    def forward_backward(
+        self, micro_batches: list[MicroBatch], label_count: int
+    ) -> dict[str, torch.Tensor]:
+        """Accumulates the micro-batches' gradients, and returns this rank's summed losses."""
         weight = self.dims.dp_cp_size / label_count  # FSDP's reduction takes the ranks' mean
         accumulation = GradientAccumulation(self.model, self.accelerator, len(micro_batches))
         if self.collate_config.for_cuda_graphs and len(micro_batches) > 1:
             self._allocate_gradients()
-        losses = []
-        for index, batch in enumerate(micro_batches):
+        losses = defaultdict(list)
+        for index, batch in enumerate(each.to(self.dims.device) for each in micro_batches):
             with accumulation.micro_batch(index), cudnn_attention(allowed=batch.is_full):
-                objective, loss = self._forward(batch)
+                objective, token_losses, auxiliary = self._forward(batch)
+                if self.build.expert_load:
+                    self.build.expert_load.add(batch)
                 self.scaler.scale(objective * weight).backward()
-            losses.append(loss)
-        return sum(losses)
+            losses["loss"].append(token_losses.sum())
+            if auxiliary is not None:
+                losses["aux_loss"].append(auxiliary)
+        return {name: sum(others, first) for name, (first, *others) in losses.items()}
 
     def clip_gradients(self) -> torch.Tensor:
         """Returns the gradients' norm, and clips them unless the fused optimizer will."""
@@ -142,7 +161,7 @@ class Trainer:
         total, label_count = 0.0, 0
         with self.evaluating():
             for batch in batches:
-                _, loss = self._forward(*batch.micro_batches)
+                loss = self._forward(*batch.micro_batches).token_losses.sum()
                 (losses,) = all_gather_numbers(loss.item())
                 total += self._sum_over_ranks(losses)
                 label_count += batch.label_count
@@ -176,12 +195,20 @@ class Trainer:
             count = min(self.recipe.gradient_accumulation_steps, 2)
             self.forward_backward([largest] * count, max(len(largest.targets), 1))
             self.optimizer.zero_grad()
+            if self.build.expert_load:
+                self.build.expert_load.take_imbalance()
         for name in loader.data.eval_label_counts:
             self.evaluate(islice(loader.eval_batches(name), 1))
         del placeholder
 
-    def _forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the objective and the cross-entropy, each summed over the labels."""
+    def _require_a_causal_model(self) -> None:
+        """Asks the live model, since the probe could not run it without its weights."""
+        with self.evaluating():
+            looks_ahead = sees_later_tokens(self.model, self.stats.vocabulary, self.dims.device)
+        if any(all_gather_numbers(looks_ahead)[0]):
+            raise not_causal(self.build.spec.stored)
+
+    def _forward(self, batch: MicroBatch) -> LossTerms:
         if self.collate_config.for_cuda_graphs:
             # With a CUDA graph for each block, torch cannot tell where a forward pass begins.
             torch.compiler.cudagraph_mark_step_begin()

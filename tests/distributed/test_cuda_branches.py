@@ -104,7 +104,7 @@ def test_dropout_takes_the_loop(monkeypatch):
     build = build_of(model := tiny.model(attention_dropout=0.5))
     monkeypatch.setattr(attention, "varlen_attn", None)
     batch = collate(rows_of(9, 20), build.collate_config)
-    assert build.loss(model.train(), batch)[1] != build.loss(model, batch)[1]
+    assert build.loss(model.train(), batch)[0] != build.loss(model, batch)[0]
 
 
 def test_a_rank_that_sees_one_gpu_gives_accelerate_that_one(monkeypatch):
@@ -127,7 +127,10 @@ def test_an_exit_does_not_wait_for_nccl(monkeypatch, device, left):
 def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
     build = build_of(model := tiny.model())
     batch, heads = collate(rows_of(9, 20), build.collate_config), set()
-    expected, sdpa = build.loss(model, batch)[1], torch.nn.functional.scaled_dot_product_attention
+    expected, sdpa = (
+        build.loss(model, batch)[0].item(),
+        torch.nn.functional.scaled_dot_product_attention,
+    )
 
     def counting(*states, **options):
         heads.update(each.shape[1] for each in states)
@@ -135,7 +138,7 @@ def test_without_flash_sdpa_gets_no_grouped_heads(monkeypatch):
 
     monkeypatch.setattr(attention, "_lacks_flash", lambda _: True)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
-    assert build.loss(model, batch)[1] == pytest.approx(expected) and heads == {4}
+    assert build.loss(model, batch)[0].item() == pytest.approx(expected) and heads == {4}
 
 
 def test_islands_of_gpus_are_no_slow_links_and_an_a1000_is_no_a100():

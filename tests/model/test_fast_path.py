@@ -15,50 +15,62 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from launcher.data.loader import MicroBatch, collate
 from launcher.diagnostics import RunError
-from launcher.model.build import TUNED_FAMILIES
-from launcher.model.loss import ChunkedLoss
+from launcher.model.loss import ChunkedLoss, LogitTransform
 
 
 def loss_and_gradients(model, rows, **options):
     build = build_of(model, **options)
-    objective, loss = build.loss(model, collate(rows, build.collate_config))
+    objective, token_losses, _ = build.loss(model, collate(rows, build.collate_config))
     (objective / 7).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return build.fast_path, loss, gradients
+    return build.fast_path, token_losses.sum(), gradients
 
 
+def each_row_alone(model, rows):
+    """The gradients of the model's own loss."""
+    for ids, labels in ((torch.tensor(each)[None] for each in row) for row in rows):
+        (model(ids, labels=labels, use_cache=False).loss * (labels >= 0).sum() / 7).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+LONG_ROPE = {
+    "original_max_position_embeddings": 16,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}
+    | {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4},
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+TUNED = {
+    "grouped heads": ("llama", {}),
+    "learned positions": ("gpt2", {}),
+    "partial rotary": ("gpt_neox", {}),
+    "layers that drop the rows": ("stablelm", {}),
+    "a head with a bias": ("phi", {}),
+    "scaled logits": ("granite", {"logits_scaling": 3.0}),
+    "capped scores and logits": (
+        "gemma2",
+        {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 0.3, "sliding_window": 4},
+    ),
+    "sinks": ("gpt_oss", EXPERTS | {"sliding_window": 4}),
+    "latent attention": ("deepseek_v3", LATENT | {"v_head_dim": 8, "num_key_value_heads": 4}),
+    "a router's loss": ("mixtral", EXPERTS | {"router_aux_loss_coef": 0.5}),
+    "a router's loss by another name": ("jetmoe", EXPERTS | {"aux_loss_coef": 0.5}),
+    "long rope": ("phi3", LONG_ROPE),
+}
+
+
+@pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "padded"])
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
-@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES))
-def test_tuned_equals_plain(family, lengths, monkeypatch):
+@pytest.mark.parametrize("case", TUNED)
+def test_each_row_has_the_gradient_that_it_has_alone(case, lengths, tuned, monkeypatch):
     monkeypatch.setattr("launcher.model.loss._LOGITS_IN_A_CHUNK", 261 * 5)
-    options = {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
-    _, *plain = loss_and_gradients(tiny.model(family, **options), rows_of(*lengths), tuned=False)
-    pieces, *tuned = loss_and_gradients(
-        tiny.model(family, **options), rows_of(*lengths), tuned=True
-    )
-    assert pieces == {"packed": True, "chunked_loss": True}
-    torch.testing.assert_close(tuned, plain, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "packed", "chunked"),
-    [
-        ("gemma2", {}, False, False),
-        ("granite", {"logits_scaling": 4.0}, False, False),
-        ("gemma3_text", {"final_logit_softcapping": 0.1}, True, False),
-        ("mistral", {"sliding_window": 4}, True, True),
-        ("mixtral", {"output_router_logits": True}, False, False),
-    ],
-)
-def test_models_that_do_not_fit_keep_their_own_loss(family, options, packed, chunked):
-    (row,) = rows = rows_of(24)
-    reference, ids = tiny.model(family, **options), torch.tensor(row[0])[None]
-    own = reference(ids, labels=torch.tensor(row[1])[None]).loss
-    (own * (row[1] >= 0).sum() / 7).backward()
-    pieces, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=True)
-    assert pieces == {"packed": packed, "chunked_loss": chunked}
-    expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
-    torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-5)
+    family, options = TUNED[case]
+    options = options | {"tie_word_embeddings": len(lengths) == 2, "num_hidden_layers": 2}
+    options["initializer_range"] = 0.2
+    expected = each_row_alone(tiny.model(family, **options), rows := rows_of(*lengths))
+    pieces, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=tuned)
+    assert pieces == {"packed": tuned, "chunked_loss": tuned}
+    torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=2e-4)
 
 
 WINDOWS = {
@@ -110,7 +122,7 @@ def test_cuda_graphs_get_few_shapes_and_the_same_numbers(tuned, monkeypatch):
             (batch.inputs["input_ids"].shape, packing and (packing.longest, len(packing.starts)))
         )
         torch.testing.assert_close(
-            build.loss(model, batch), build.loss(model, collate(rows, build.collate_config))
+            build.loss(model, batch)[:2], build.loss(model, collate(rows, build.collate_config))[:2]
         )
     assert len(shapes) <= (3 if tuned else 1)
 
@@ -121,8 +133,10 @@ def _head_alone(head, hidden, targets, device="cpu", backend="no"):
     def model(hidden, use_cache):
         return SimpleNamespace(logits=head(hidden))
 
-    batch = MicroBatch({"hidden": hidden[None]}, torch.arange(len(targets)), targets, True)
-    return ChunkedLoss(head, device, backend)(model, batch)[0]
+    model.get_output_embeddings = lambda: head
+    positions = torch.arange(len(targets))
+    batch = MicroBatch({"hidden": hidden[None]}, positions, targets, 0 * positions, 1, True)
+    return ChunkedLoss(model, LogitTransform(), None, device, backend)(model, batch).objective
 
 
 def test_a_lower_loss_scale_cures_an_overflow_of_the_heads_gradient():

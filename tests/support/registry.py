@@ -55,13 +55,15 @@ SIZES = {
 }
 
 
-def _shrunk(values):
+def shrunk(values, vocabulary=VOCABULARY):
     """Returns the values of a config that make it tiny and free of randomness."""
     changed = {}
     for key, value in values.items():
         size = next((size for name, size in SIZES.items() if re.fullmatch(name, key)), None)
         if isinstance(value, dict) and "model_type" in value:
-            changed[key] = value | _shrunk(value)
+            changed[key] = value | shrunk(value, vocabulary)
+        elif size == VOCABULARY and type(value) is int:
+            changed[key] = vocabulary
         elif size is not None and type(value) in (int, float):
             changed[key] = type(value)(size)
         elif value is None and re.fullmatch(r"head_dim|num_key_value_heads|.*_per_tok|pad_.*", key):
@@ -81,7 +83,7 @@ def build(kind, name):
     config_class = transformers.CONFIG_MAPPING[name]
     cls = getattr(modeling_auto, KINDS[kind])[config_class]
     cls = cls[0] if isinstance(cls, tuple) else cls
-    config = config_class(**_shrunk(config_class().to_dict()))
+    config = config_class(**shrunk(config_class().to_dict()))
     config.get_text_config().pad_token_id = config.decoder_start_token_id = 0
     config.use_cache = False
     if cls.config_class is not config_class:
