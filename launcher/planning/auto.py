@@ -129,7 +129,8 @@ def _explained(request: Request, chooser: Chooser, costed: Costed, limit: float)
 
 def _summary(settings: Settings, recipe: Recipe, blocks: int) -> str:
     parts = [f"{settings.fsdp_sharding_strategy} on a mesh of {settings.mesh}"]
-    for noun, key in zip(("tensor", "context"), keys.MODEL_PARALLEL_SIZES, strict=True):
+    sizes = (*keys.MODEL_PARALLEL_SIZES, keys.EXPERT_SIZE)
+    for noun, key in zip(("tensor", "context", "expert"), sizes, strict=True):
         if (ranks := getattr(settings, key)) > 1:
             parts.append(f"{ranks} {noun} ranks")
     rows = counted(recipe.batch_size, "pack" if recipe.packing else "row")
@@ -151,6 +152,8 @@ def _reason(chooser: Chooser, chosen: Costed, limit: float, key: str) -> str:
         rival, words = candidate.amended({OFFLOAD: False}), "without it"
     elif key in (RECOMPUTES, OFFLOAD):
         return "it fits without"
+    elif key == keys.EXPERT_SIZE:
+        return "without expert ranks it does not fit, or only with offload"
     elif key in keys.MODEL_PARALLEL_SIZES and value == 1:
         return "splitting further would be slower"
     elif key == MICRO_BATCH and load.grad_accum == 1:

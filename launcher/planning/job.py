@@ -19,7 +19,7 @@ from launcher.config.topology import Device
 from launcher.data.loader import spread
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import DTYPES, place_on
-from launcher.model.source import find_model
+from launcher.model.source import find_model_to_train
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.model.stored import StoredModel
 from launcher.planning.hardware import Hardware
@@ -98,21 +98,36 @@ class Traffic(NamedTuple):
 
 def traffic_of(spec: ModelSpec, stats: ModelStats, load: Load) -> Traffic:
     settings, grad_accum = spec.settings, load.grad_accum
-    replicas, shards = settings.mesh
+    (replicas, shards), expert_ranks = settings.mesh, settings.fsdp_expert_parallel_size
+    # The experts of other expert ranks are neither gathered nor reduced here.
+    own = stats.as_gathered(expert_ranks)
     if settings.effective_strategy.reshards:
-        gathered = grad_accum * (stats.elements + sum(stats.blocks))
+        gathered = grad_accum * (own.elements + sum(own.blocks))
     else:
-        gathered = stats.elements * (1 if settings.fsdp_version == 2 else grad_accum)
+        gathered = own.elements * (1 if settings.fsdp_version == 2 else grad_accum)
     weights = gathered * DTYPES[settings.compute_dtype].itemsize
-    gradients = stats.trained * DTYPES[settings.reduce_dtype].itemsize
-    activations = _of_activations(spec, len(stats.blocks), load)
+    all_gradients = stats.trained * DTYPES[settings.reduce_dtype].itemsize
+    gradients = all_gradients * own.elements // stats.elements
+    activations = _of_activations(spec, len(stats.blocks), load) + _to_experts(spec, stats, load)
     within = (weights + grad_accum * gradients) * (shards - 1) // shards + activations
-    across = 2 * gradients // shards * (replicas - 1) // replicas
+    across = 2 * all_gradients // shards * (replicas - 1) // replicas
     group = shards * settings.parallelism_config_tp_size
     crossing = across + within if group > settings.ranks_per_machine else across
     crossing = crossing if settings.num_machines > 1 else 0
     scattered = grad_accum * gradients * (shards - 1) // shards
     return Traffic(within + across, crossing, activations, scattered)
+
+
+def _to_experts(spec: ModelSpec, stats: ModelStats, load: Load) -> int:
+    """Returns the bytes of expert ranks' all-to-alls, which take each token there and back."""
+    settings, config = spec.settings, spec.stored.config.get_text_config()
+    ranks, layers = settings.fsdp_expert_parallel_size, sum(map(bool, stats.experts_of_blocks))
+    if ranks == 1:
+        return 0
+    tokens = load.grad_accum * load.tokens // settings.parallelism_config_cp_size
+    routed = tokens * (getattr(config, "num_experts_per_tok", None) or 1) * config.hidden_size
+    each_way = routed * DTYPES[settings.compute_dtype].itemsize * (ranks - 1) // ranks
+    return 2 * each_way * (2 * layers + settings.recomputed(layers))
 
 
 def _of_activations(spec: ModelSpec, blocks: int, load: Load) -> int:
@@ -176,7 +191,7 @@ class PlannedJob:
         own_flops = self._flops * load.waste / settings.num_processes
         computing = own_flops / (utilisation * hardware.flops)
         computing = again * (computing + load.grad_accum * blocks * speeds.seconds_a_block)
-        if settings.data_ranks < settings.num_processes:
+        if settings.data_ranks < settings.num_processes or settings.fsdp_expert_parallel_size > 1:
             computing *= _SPLIT_LAYERS_SLOW_BY
 
         traffic = traffic_of(spec, stats, load)
@@ -189,7 +204,8 @@ class PlannedJob:
 
         shards, size = settings.mesh.shards, DTYPES[settings.compute_dtype].itemsize
         gathers = 2 * load.grad_accum if settings.fsdp_sharding_strategy.reshards else 1
-        seconds += gathers * stats.elements * size / speeds.memory  # copies, even on one rank
+        gathered = stats.as_gathered(settings.fsdp_expert_parallel_size).elements
+        seconds += gathers * gathered * size / speeds.memory  # copies, even on one rank
         update = _BYTES_OF_AN_UPDATE * stats.trained / shards
         if not settings.fsdp_offload_params:
             return seconds + update / speeds.memory
@@ -281,5 +297,4 @@ class Description:
 
     @cached_property
     def _stored(self) -> StoredModel:
-        recipe = self._recipe
-        return find_model(recipe.model, recipe.model_revision, recipe.trust_remote_code)
+        return find_model_to_train(self._recipe, self._recipe.model_revision)

@@ -63,20 +63,22 @@ class Planner:
         self.spec, self._lacks_bf16 = spec, lacks_bf16
         self._traces: dict[Any, Trace] = {}
         self._stats: dict[Any, ModelStats] = {}
-        self._splits: set[tuple[int, int]] = set()  # that this model allows
+        self._splits: set[tuple[int, int, int]] = set()  # that this model allows
         self._kept: dict[tuple[int, int], float] = {}
 
     def stats(self, settings: Settings, *, of_all_ranks: bool = False) -> ModelStats:
         """Returns the counts of one tensor rank. Building also refuses what the model cannot do."""
         tensor, context = (getattr(settings, key) for key in MODEL_PARALLEL_SIZES)
+        experts = settings.fsdp_expert_parallel_size
         key = (settings.compute_dtype, tensor, ranks := 1 if of_all_ranks else tensor)
         if key not in self._stats:
             build = build_model(self.spec.under(settings), meta_weights)
             check_optimizer(build)
             self._stats[key] = ModelStats.of(build, ranks)
-        elif context > 1 and (tensor, context) not in self._splits:  # one block can tell
-            build_model(with_depth(self.spec.under(settings), 1), meta_weights)
-        self._splits.add((tensor, context))
+        elif max(context, experts) > 1 and (tensor, context, experts) not in self._splits:
+            depth = len(self._stats[key].blocks) if experts > 1 else 1  # its first may be dense
+            build_model(with_depth(self.spec.under(settings), min(depth, 4)), meta_weights)
+        self._splits.add((tensor, context, experts))
         return self._stats[key]
 
     def estimate(self, settings: Settings, load: Load | None = None) -> Estimate:
@@ -142,7 +144,9 @@ class Planner:
 
         depth = len(self.stats(settings).blocks)
         ahead = max(settings.fsdp_forward_prefetch_depth, settings.fsdp_backward_prefetch_depth, 1)
-        shallow = ahead + 2  # deep enough for a block with neighbours on both sides
+        # Deep enough for a block with neighbours on both sides, after any that lack experts.
+        experts = self.stats(settings).experts_of_blocks
+        shallow = ahead + 2 + next((index for index, each in enumerate(experts) if each), 0)
         if depth <= shallow + 1:
             return at(depth, settings)
         every = replace(settings, fsdp_activation_checkpointing_fraction=1.0)
@@ -222,6 +226,7 @@ def _loss_bytes(spec: ModelSpec, stats: ModelStats, tokens: float) -> float:
 
 def _gathered_bytes(settings: Settings, stats: ModelStats) -> int:
     """Returns the most that is held of all-gathered units."""
+    stats = stats.as_gathered(settings.fsdp_expert_parallel_size)
     total, blocks = stats.elements, stats.blocks
     # FSDP2 lets go of its 16-bit copies as it is told, even where nothing is sharded.
     strategy = settings.effective_strategy if settings.is_fsdp1 else settings.fsdp_sharding_strategy

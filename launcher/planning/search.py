@@ -45,12 +45,13 @@ class Candidates:
         items = self._start.values().items()
         self._users = {key: value for key, value in items if is_the_users(self._start, key)}
 
-    def arrangements(self) -> Iterator[Candidate]:
+    def arrangements(self, *, with_expert_ranks: bool) -> Iterator[Candidate]:
         """Yields every combination of mesh, micro-batch and offload, before any recomputation."""
         job, offloads = self._job, self._allowed([{OFFLOAD: False}, {OFFLOAD: True}], OFFLOAD)
         if job.hardware.device == "cpu":  # there it would move nothing
             offloads = offloads[:1]
-        for values in self._meshes():
+        for mesh, experts in product(self._meshes(), self._expert_ranks(with_expert_ranks)):
+            values = mesh | experts
             with suppress(LauncherError):  # this model cannot be split so
                 if settings := self._resolved(values):
                     for size, offload in product(self._batch_sizes(settings), offloads):
@@ -76,6 +77,14 @@ class Candidates:
             for sharding in self._shardings(ranks):
                 yield {key: size for key, size in sizes.items() if self._is_open(key)} | sharding
 
+    def _expert_ranks(self, are_wanted: bool) -> list[Values]:
+        """Returns auto's choices with expert parallelism, or else the one without."""
+        counts = self._job.spec.traits.expert_counts
+        if not (are_wanted and counts and self._is_open(keys.EXPERT_SIZE)):
+            return [] if are_wanted else [{}]
+        most = math.gcd(self._start.num_processes, *counts)
+        return [{keys.EXPERT_SIZE: size} for size in range(2, most + 1) if most % size == 0]
+
     def _shardings(self, ranks: int) -> Iterator[Values]:
         if self._is_open(STRATEGY, keys.GROUP_SIZE, keys.SHARD_SIZE, keys.REPLICATE_SIZE):
             for shards, reshards in product(self._shard_groups(ranks), (True, False)):
@@ -93,7 +102,8 @@ class Candidates:
     def _sizes(self, key: str, ranks: int) -> list[int]:
         if not self._is_open(key):
             return [getattr(self._start, key)]
-        heads = self._job.spec.stored.config.get_text_config().num_attention_heads
+        config = self._job.spec.stored.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)  # some models have no attention
         return [size for size in range(1, heads + 1) if not (ranks % size or heads % size)]
 
     def _shard_groups(self, ranks: int) -> list[int]:
@@ -147,13 +157,24 @@ class Chooser:
         self._too_large: set[Candidate] = set()
 
     def fastest(self, limit: float) -> Costed | None:
-        """Returns the fastest whose peak is within `limit`, and that the host can hold."""
-        best, to_beat = None, math.inf
-        while hopeful := self._most_hopeful(limit, to_beat):  # each trace corrects the sketches
+        """Returns the fastest whose peak is within `limit`, and that the host can hold.
+
+        Expert parallelism costs more speed than the time model knows. So it is tried only if
+        nothing else fits, or only offload does.
+        """
+        best = self._fastest_of(self._arrangements, limit, math.inf)
+        if best and not best.candidate.settings.fsdp_offload_params:
+            return best
+        to_beat = self._seconds(best.candidate) if best else math.inf
+        return self._fastest_of(self._with_expert_ranks, limit, to_beat) or best
+
+    def _fastest_of(self, choices: list[Candidate], limit: float, to_beat: float) -> Costed | None:
+        best = None
+        while hopeful := self._most_hopeful(choices, limit, to_beat):  # a trace corrects sketches
             costed = self.traced(hopeful)
             if costed.peak <= limit and self._suits_the_host(costed):
                 best = costed
-                to_beat = _WORTH_A_TRACE * self.job.seconds(hopeful.settings, hopeful.load)
+                to_beat = _WORTH_A_TRACE * self._seconds(hopeful)
             else:
                 self._too_large.add(hopeful)
         return best
@@ -164,7 +185,8 @@ class Chooser:
     def leanest(self, *, traced: bool = True) -> Costed:
         """Returns the leanest that the host can hold, or else the one that it misses by least."""
         most = self._candidates.recomputations[-1]
-        every = [self.sketched(each.amended(most)) for each in self._arrangements]
+        choices = (*self._arrangements, *self._with_expert_ranks)
+        every = [self.sketched(each.amended(most)) for each in choices]
         held = list(filter(self._suits_the_host, every))
         best = min(held or every, key=lambda each: each.peak if held else each.on_the_host)
         return self.traced(best.candidate) if traced else best
@@ -180,16 +202,17 @@ class Chooser:
         self._shortfalls[_kind(candidate)] = self._shortfall(candidate) + missed
         return self._costed(candidate, estimate.peak, estimate.offloaded)
 
-    def _most_hopeful(self, limit: float, to_beat: float) -> Candidate | None:
+    def _most_hopeful(
+        self, choices: list[Candidate], limit: float, to_beat: float
+    ) -> Candidate | None:
         """Returns the fastest by the sketches. Recomputing only adds time, so most need none."""
         best = None
-        for seconds, arrangement in self._by_speed:
-            if seconds >= to_beat:
+        for arrangement in choices:
+            if self._seconds(arrangement) >= to_beat:
                 break
-            if hopeful := self._least_recomputed(arrangement, limit):
-                seconds = self.job.seconds(hopeful.settings, hopeful.load)
-                if seconds < to_beat:
-                    best, to_beat = hopeful, seconds
+            hopeful = self._least_recomputed(arrangement, limit)
+            if hopeful and (seconds := self._seconds(hopeful)) < to_beat:
+                best, to_beat = hopeful, seconds
         return best
 
     def _least_recomputed(self, arrangement: Candidate, limit: float) -> Candidate | None:
@@ -218,18 +241,22 @@ class Chooser:
     def _suits_the_host(self, costed: Costed) -> bool:
         return costed.on_the_host <= self.job.hardware.usable_on_the_host
 
-    @cached_property
-    def _arrangements(self) -> list[Candidate]:
-        if not (found := list(self._candidates.arrangements())):
-            raise LauncherError.of("cannot-work", "auto finds no way to split the job as it is set")
-        return found
+    def _seconds(self, candidate: Candidate) -> float:
+        return self.job.seconds(candidate.settings, candidate.load)
 
     @cached_property
-    def _by_speed(self) -> list[tuple[float, Candidate]]:
-        timed = [(self.job.seconds(each.settings, each.load), each) for each in self._arrangements]
-        return sorted(timed, key=lambda each: each[0])
+    def _arrangements(self) -> list[Candidate]:
+        """The choices without expert ranks of auto's own, the fastest first."""
+        if not (found := list(self._candidates.arrangements(with_expert_ranks=False))):
+            raise LauncherError.of("cannot-work", "auto finds no way to split the job as it is set")
+        return sorted(found, key=self._seconds)
+
+    @cached_property
+    def _with_expert_ranks(self) -> list[Candidate]:
+        return sorted(self._candidates.arrangements(with_expert_ranks=True), key=self._seconds)
 
 
 def _kind(candidate: Candidate) -> Any:
     settings = candidate.settings
-    return settings.fsdp_sharding_strategy.reshards, settings.parallelism_config_tp_size
+    splits = settings.parallelism_config_tp_size, settings.fsdp_expert_parallel_size > 1
+    return settings.fsdp_sharding_strategy.reshards, *splits

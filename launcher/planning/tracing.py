@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.initialization import no_init_weights
 
+from launcher.config.settings import Settings
 from launcher.data.loader import MicroBatch, collate
 from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import LauncherError
@@ -89,13 +90,21 @@ def trace_step(spec: ModelSpec, lengths: Sequence[int], grad_accum: int) -> Trac
     accelerator = _Unverified(Placement(settings, "cpu"))
     if settings.is_fsdp1:  # its mesh is made on first use, which needs real tensors
         _ = accelerator.dims.world_mesh
+    if settings.fsdp_expert_parallel_size > 1:  # and so is this
+        _ = accelerator.dims.expert_meshes
     # Modules of fake tensors cannot be moved, and here none needs to be.
     staying = patch.object(nn.Module, "to", lambda module, *_, **__: module)
     # FSDP joins its mesh with the tensor ranks', by real arithmetic on the ranks' numbers.
     concatenate = unset_fake_temporarily()(DeviceMesh._concatenate)
     joining = patch.object(DeviceMesh, "_concatenate", concatenate)
     alone = patch.object(nn.parallel, "DistributedDataParallel", _WithoutPeers)
-    with FakeTensorMode(allow_non_fake_inputs=True), staying, joining, alone:
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        staying,
+        joining,
+        alone,
+        _routing_evenly(settings),
+    ):
         build = build_model(replace(spec, settings=settings), _fake_weights)
         tracker = _PhaseTracker(build.base, ends_at_the_head=not grad_accum)
         with patch.object(torch, "chunk", _first_chunk_for_all):
@@ -146,6 +155,22 @@ def _micro_batches(trainer: Trainer, lengths: Sequence[int], grad_accum: int) ->
     """Returns micro-batches with rows of these lengths, in which every token is trained."""
     rows = [(np.zeros(n, np.int64), np.where(np.arange(n) > 0, 0, IGNORED_LABEL)) for n in lengths]
     return [collate(rows, trainer.collate_config) for _ in range(grad_accum)]
+
+
+def _routing_evenly(settings: Settings) -> AbstractContextManager[Any]:
+    """Gives each expert rank as many tokens as it sends. Fake tensors cannot say where they go."""
+
+    def exchange(self: Any, hidden: Any, chosen: Any, weights: Any) -> torch.Tensor:
+        received = hidden.repeat_interleave(chosen.shape[-1], 0).clone()  # one copy is sent
+        experts = chosen.reshape(-1, 1)
+        output = self.experts_forward(
+            received, experts, torch.ones_like(experts, dtype=hidden.dtype)
+        )
+        return (output.clone().view(*weights.shape, -1) * weights[..., None]).sum(1)
+
+    if settings.fsdp_expert_parallel_size == 1:
+        return nullcontext()
+    return patch("transformers.distributed.expert_parallel.AllToAllEP.__call__", exchange)
 
 
 def _first_chunk_for_all(tensor: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ import shlex
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -166,12 +167,47 @@ def test_a_70b_model_on_512_ranks(tmp_path):
     ]
 
 
+QWEN3_235B = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 94,
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 40960,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+}
+
+
+@pytest.mark.ranks
 @pytest.mark.full
-def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path):
+@pytest.mark.parametrize(("memory", "has_expert_ranks"), [(80, False), (52, True)])
+def test_a_235b_mixture_fits_64_gpus_with_expert_ranks_only_if_it_must(
+    tmp_path, memory, has_expert_ranks
+):
+    pytest.importorskip("transformers.distributed.expert_parallel")
+    AutoConfig.for_model("qwen3_moe", **QWEN3_235B, dtype="bfloat16").save_pretrained(tmp_path)
+    job = ["--model", tmp_path, "--num_processes", 64, "--num_machines", 8, "--gpu_memory", memory]
+    job += ["--global_batch_size", 64, "--max_length", 4096, "--optim", "adamw_8bit"]
+    plan = plan_of(*job, "--host_memory", "2000GB", "--profiles", "auto")
+    row = plan["profiles"]["auto"]
+    print(row["choice"])
+    assert plan["parameters"] == approx(235e9, rel=0.01) and row["fits"]
+    assert row["peak_bytes"] > (4 + 4 + 2) * plan["parameters"] / 64 and not row["offloaded_bytes"]
+    assert ("expert ranks" in row["choice"]) == has_expert_ranks
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("expert_ranks", [1, 2])
+def test_experts_are_planned_in_fp32_too(groups, planner, text, tmp_path, expert_ranks):
+    if expert_ranks > 1:
+        pytest.importorskip("transformers.distributed.expert_parallel")
     options = {"model": tiny.save(tmp_path, "mixtral"), "use_fsdp": True}
-    options["device"] = groups(4).device
+    options |= {"device": groups(4).device, "fsdp_expert_parallel_size": expert_ranks}
     (planned,) = planner.run(_planned, text, options)
-    sharded, measured = groups(4).run(_measured, text, options)[0]
+    sharded, measured = np.mean(groups(4).run(_measured, text, options), 0)  # an even load
     assert sharded == approx(1, abs=0.02) and planned == approx(measured, rel=0.1)
 
 
