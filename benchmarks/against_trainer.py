@@ -76,6 +76,10 @@ def workloads(args: argparse.Namespace, scratch: Path, *, is_large: bool) -> dic
     model = args.model or "HuggingFaceTB/SmolLM2-135M"
     if args.random_weights or args.size or (is_large and not args.model):
         model = materials.random_llama(size, scratch / size)
+    if args.family:
+        model = materials.random_model(
+            args.family, materials.FAMILIES[args.family], scratch / "model"
+        )
     repeats = 4 * GPUS if is_large else 1
     text = args.text or materials.python_topics(scratch / "text.txt", repeats)
     pairs = args.pairs or materials.python_paragraphs(scratch / "pairs.jsonl")
@@ -99,10 +103,10 @@ def workloads(args: argparse.Namespace, scratch: Path, *, is_large: bool) -> dic
     if not GPUS:
         one_row["mixed_precision"] = "bf16"
     recomputed = one_row | {"fsdp_activation_checkpointing": True}
+    ragged = blocks | columns | {"data": pairs, "batch_size": short_rows}
     return {
-        "pairs": Workload(
-            blocks | columns | {"data": pairs, "batch_size": short_rows}, {"tokens/s": speed}
-        ),
+        "pairs": Workload(ragged, {"tokens/s": speed}),
+        "pairs-memory": Workload(ragged | {"max_steps": 2}, *peak, is_extra=True),
         "blocks": Workload(blocks, {"tokens/s": speed} | (peak[0] if GPUS else {})),
         "memory": Workload(blocks | {"max_steps": 2}, *peak),
         "one-row": Workload(one_row, *peak, is_extra=True),
@@ -192,6 +196,7 @@ def main() -> None:
     parser.add_argument("--model", help="by default SmolLM2-135M; on large GPUs a random 1B Llama")
     parser.add_argument("--random_weights", action="store_true", help="download nothing")
     parser.add_argument("--size", choices=materials.LLAMAS, help="of a model with random weights")
+    parser.add_argument("--family", choices=materials.FAMILIES, help="a random model of 100M")
     parser.add_argument("--text", type=_absolute, help="a .txt file; by default Python's topics")
     parser.add_argument("--pairs", type=_absolute, help="a .jsonl file with question and answer")
     parser.add_argument("--compile", action="store_true", help="torch.compile on both sides")

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
@@ -22,7 +23,31 @@ LLAMAS = {
 }
 
 
+_100M = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 8, "vocab_size": 49152}
+_ROUTED = {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+_ROUTED |= {"first_k_dense_replace": 1, "intermediate_size": 1536, "n_group": 1, "topk_group": 1}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
+# Other architectures, each of about 100M parameters.
+FAMILIES = {
+    "gpt_oss": _100M
+    | _GROUPED
+    | {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 384},
+    "glm4_moe": _100M | _GROUPED | _ROUTED,
+    "deepseek_v3": _100M
+    | _ROUTED
+    | {"num_key_value_heads": 8, "q_lora_rank": 192, "kv_lora_rank": 128}
+    | {"qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    "granite": _100M
+    | {"num_hidden_layers": 20, "num_key_value_heads": 2, "intermediate_size": 2048}
+    | {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "residual_multiplier": 0.22},
+}
+
+
 def random_llama(size: str, folder: Path, family: str = "llama", **changes: float) -> Path:
+    return random_model(family, LLAMAS[size] | changes, folder)
+
+
+def random_model(family: str, sizes: dict[str, Any], folder: Path) -> Path:
     backend = ByteLevelBPETokenizer()
     backend.train_from_iterator(
         topics.values(), 2048, show_progress=False, special_tokens=["<eos>"]
@@ -30,9 +55,9 @@ def random_llama(size: str, folder: Path, family: str = "llama", **changes: floa
     PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>").save_pretrained(
         folder
     )
-    options = {"tie_word_embeddings": True, "max_position_embeddings": 4096, **changes}
+    options = {"tie_word_embeddings": True, "max_position_embeddings": 4096, **sizes}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **LLAMAS[size] | options))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 
