@@ -22,7 +22,7 @@ OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
 .PHONY: install train lint test quick test-gpu test-oldest test-newest docs bench bench-data \
-	bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
+	bench-corpora bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -70,7 +70,7 @@ test-oldest test-newest: test-%: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$*
 	$(BIN)/uv pip compile --quiet pyproject.toml --upgrade --resolution $(RESOLUTION) \
-		--extra optim --extra qlora --extra plot --extra server --extra tensorboard -o .venv-$*/versions.txt
+		--extra optim --extra qlora --extra plot --extra s3 --extra server --extra tensorboard -o .venv-$*/versions.txt
 	$(BIN)/uv pip install --quiet --python .venv-$* --constraint .venv-$*/versions.txt \
 		--compile-bytecode --editable '.[dev]'
 	CUDA_VISIBLE_DEVICES= .venv-$*/bin/$(PYTEST) -m "not gpu" $(ARGS)
@@ -86,7 +86,7 @@ bench: $(INSTALLED)
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
 
-bench-auto bench-footprint bench-polling bench-quality: bench-%: $(INSTALLED)
+bench-auto bench-corpora bench-footprint bench-polling bench-quality: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # It installs nothing: a GPU machine has its own torch, and may be offline.

@@ -123,6 +123,16 @@ def groups(request):
         ranks.close()
 
 
+@pytest.fixture(scope="session")
+def bucket():
+    import bucket
+
+    server = bucket.Bucket()
+    bucket.reach(server.variables)
+    yield server
+    server.close()
+
+
 @pytest.fixture
 def load(tmp_path):
     """Writes a file of data if given its content, and loads it."""

@@ -1,0 +1,145 @@
+"""Files at fsspec URLs: listing them, and reading them with retries.
+
+No file system object is kept, since those of the object stores do not survive a fork.
+"""
+
+import glob
+import io
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, TypeVar
+
+from launcher.diagnostics import LauncherError
+from launcher.libraries import require_extra
+
+T = TypeVar("T")
+
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # in seconds, on top of the client library's own
+_BUFFER_BYTES = 2**21
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified")
+
+
+def is_url(name: object) -> bool:
+    return "://" in str(name) and not os.path.exists(str(name))
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """Returns the URL's file system and its path there. It caches no listing: others write too."""
+    import fsspec
+
+    if url.startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
+        require_extra("s3fs", extra="s3")
+    try:
+        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as unknown:
+        message = f"cannot open {url}: {unknown}"
+        raise LauncherError.of("no-path", message, hint="install its package for fsspec") from None
+
+
+def retrying(action: Callable[[], T]) -> T:
+    """Calls `action` until it succeeds, for about a minute. Its last failure is an OSError."""
+    for pause in (*RETRY_PAUSES, None):
+        try:
+            return action()
+        except (FileNotFoundError, FileExistsError, PermissionError, LauncherError):
+            raise
+        except Exception as failure:  # each store's client has classes of its own
+            if pause is None or "NoCredentials" in type(failure).__name__:
+                raise OSError(f"{type(failure).__name__}: {failure}") from None
+            time.sleep(pause)
+    raise AssertionError
+
+
+@dataclass(frozen=True, order=True)
+class RemoteFile:
+    """A file at a URL, with those parts of `Path` that the readers of data use."""
+
+    url: str
+    size: int
+    version: str  # changes with its content, if the store tells
+
+    @property
+    def name(self) -> str:
+        return self.url.partition("?")[0].rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    def relative_to(self, root: object) -> PurePosixPath:
+        return PurePosixPath(self.url.removeprefix(str(root)).lstrip("/"))
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BufferedReader(_Ranges(self), _BUFFER_BYTES)
+
+    def __str__(self) -> str:
+        return self.url
+
+
+File = Path | RemoteFile
+
+
+def size_of(file: File) -> int:
+    return file.size if isinstance(file, RemoteFile) else file.stat().st_size
+
+
+def read_range(file: File, start: int, count: int) -> bytes:
+    """Returns exactly these bytes of a file, or raises an OSError."""
+
+    def read() -> bytes:
+        if isinstance(file, RemoteFile):
+            system, path = file_system(file.url)
+            return system.cat_file(path, start=start, end=start + count)
+        with file.open("rb", buffering=0) as opened:
+            return os.pread(opened.fileno(), count, start)
+
+    found = retrying(read) if count else b""
+    if len(found) != count:
+        raise OSError(f"it has changed, or its server cannot send a part: no bytes {start:,} on")
+    return found
+
+
+def list_remote(url: str) -> list[RemoteFile]:
+    """Returns the file at the URL, all files below it, or those that it matches as a glob."""
+    system, path = file_system(url)
+
+    def find() -> dict[str, Any]:
+        if url.startswith("http"):  # which has no listing, and whose query is no glob
+            return {path: system.info(path)}
+        return (system.glob if glob.has_magic(path) else system.find)(path, detail=True)
+
+    files = []
+    for name, facts in retrying(find).items():
+        if facts["type"] == "file" and not name.endswith("/"):
+            version = next((str(facts[key]) for key in _VERSION_KEYS if key in facts), "")
+            if facts["size"] is None:
+                raise OSError("its server does not tell its size")
+            files.append(RemoteFile(system.unstrip_protocol(name), facts["size"], version))
+    return sorted(files)
+
+
+class _Ranges(io.RawIOBase):
+    """Reads a remote file a range at a time, so that a failed read is tried again by itself."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._file.size - self._position), 0)
+        buffer[:count] = read_range(self._file, self._position, count)
+        self._position += count
+        return count
