@@ -186,8 +186,7 @@ FOREIGN: dict[str, Foreign] = {
     **_all("similar", """model_init_kwargs model_config overrides_of_model_config
            router_aux_loss_coef output_router_logits rope_scaling""", "--config_overrides"),
     **_all("unsupported", "load_in_8bit", "frozen weights have 16 bits, or 4 with --load_in_4bit"),
-    **_all("unsupported", "dataset_streaming streaming pretraining_dataset",
-           "corpora are not streamed; save the part that you want, and give that as DATA"),
+    **_all("similar", "pretraining_dataset", "DATA, with --streaming"),
     **_all("unsupported", "group_by_length",
            "it changes a step's rows, and packed passes have no padding to save"),
     **_all("unsupported", "dataloader_drop_last", "an epoch's last step may be short"),

@@ -24,11 +24,12 @@ from pydantic import (
 from launcher.config.layers import canonical
 from launcher.config.options import BadValue, Options, by_any_name, declared, option, reason_of
 from launcher.config.settings import KEYS_BY_ANY_NAME
-from launcher.diagnostics import did_you_mean
+from launcher.diagnostics import did_you_mean, spelled
 
 Weight = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 SOURCE_LISTS = ("data", "eval_data")  # the options that take one source or several
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 Task = Literal["train", "pretrain"]
 
 
@@ -43,6 +44,7 @@ class SourceSpec(BaseModel):
     revision: str | None = None
     weight: Weight | None = None
     max_rows: PositiveInt | None = None
+    streaming: bool | None = None  # in place of the option, for this source
 
 
 def parse_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
@@ -71,6 +73,8 @@ def parse_eval_sources(raw: Any) -> str | tuple[dict[str, Any], ...]:
     entries = source_entries(parse_sources(decoded))
     if any("weight" in each for each in entries):
         raise BadValue("a source has a weight", "every row is evaluated once; take the weight out")
+    if any(each.get("streaming") for each in entries):
+        raise BadValue("a source is streamed", "evaluation data is read again and again; cache it")
     return parse_sources([each for i, each in enumerate(entries) if each not in entries[:i]])
 
 
@@ -83,7 +87,7 @@ def _source(raw: Any) -> dict[str, Any]:
     if isinstance(given.get("path"), str | PurePath):
         if "\0" in str(given["path"]):
             raise BadValue("it holds a NUL character")
-        given["path"] = os.path.expanduser(given["path"])
+        given["path"] = os.path.expanduser(str(given["path"]).removeprefix("file://"))
     try:
         return SourceSpec(**given).model_dump(exclude_none=True)
     except ValidationError as invalid:
@@ -103,6 +107,40 @@ def parse_arguments(raw: Any, example: str = '{"enable_thinking": false}') -> di
     if not isinstance(arguments, Mapping):
         raise BadValue("it takes a JSON object", f"such as '{example}'")
     return dict(arguments) or None
+
+
+def parse_tokens(raw: Any) -> int:
+    """Returns a number of tokens, such as 10B, 1.5T or 2e9."""
+    found = re.fullmatch(r"([\d_.]+(?:e\+?\d{1,2})?) ?([kmbgt]?)", spelled(raw).strip().lower())
+    with suppress(ValueError, OverflowError):
+        if found and (count := round(float(found[1]) * _MULTIPLES[found[2]])) > 0:
+            return count
+    raise BadValue("it takes a number of tokens", "such as 500M, 10B or 1.5T")
+
+
+def parse_steps(raw: Any) -> str | None:
+    """Returns steps and ranges of steps as one text, such as 120-140,200."""
+    words = re.sub(r"\s*[-\u2013]\s*", "-", spelled(raw)).replace(",", " ").split()
+    if words == ["none"]:
+        return None
+    for word in words:
+        found = re.fullmatch(r"([1-9][0-9]{0,11})(?:-([1-9][0-9]{0,11}))?", word)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise BadValue(f"{word} is not a step or a range of steps", "such as 120-140,200")
+    return ",".join(words) or None
+
+
+@dataclass(frozen=True)
+class StepRanges:
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def of(cls, text: str | None) -> "StepRanges":
+        ends = (each.split("-") for each in text.split(",")) if text else ()
+        return cls(tuple(range(int(each[0]), int(each[-1]) + 1) for each in ends))
+
+    def __contains__(self, step: object) -> bool:
+        return any(step in each for each in self.ranges)
 
 
 def typed_scalar(text: str) -> Any:
@@ -179,8 +217,9 @@ class DataOptions(TokenOptions):
 
     data: str | tuple[dict[str, Any], ...] = option(
         None,
-        "Files, folders, globs, folders saved by datasets, or Hub names. "
-        "In a recipe, each may have a path, config, split, revision, weight and max_rows.",
+        "Files, folders, globs, URLs, token files, folders saved by datasets, or Hub names. "
+        "In a recipe, each may have a path, config, split, revision, weight, max_rows "
+        "and streaming.",
         parser=parse_sources,
     )
     data_weights: tuple[Weight, ...] = option(
@@ -196,6 +235,11 @@ class DataOptions(TokenOptions):
         None,
         "The split to evaluate on: of eval_data if that is given, else of DATA.",
         means="words",
+    )
+    streaming: bool = option(
+        False,
+        "Start at once, and tokenize ahead of the steps. It needs max_steps or max_tokens.",
+        aliases=("dataset_streaming",),
     )
     packing: bool = option(False, "Pack whole rows up to max_length. batch_size then counts packs.")
     eval_data: str | tuple[dict[str, Any], ...] | None = option(
@@ -218,6 +262,10 @@ class DataOptions(TokenOptions):
 
     def eval_sources(self) -> list[SourceSpec]:
         return [SourceSpec(**entry) for entry in source_entries(self.eval_data)]
+
+    @property
+    def streams(self) -> bool:
+        return any(self.streaming if s.streaming is None else s.streaming for s in self.sources())
 
     def weights(self) -> list[float]:
         """Returns one weight for each source, or an empty list."""
@@ -283,6 +331,9 @@ class Recipe(DataOptions):
     max_steps: PositiveInt | None = option(
         None, "Optimizer steps, in place of epochs.", spellings={"-1": None}
     )
+    max_tokens: PositiveInt | None = option(
+        None, "The run's length in tokens, such as 10B, in place of epochs.", parser=parse_tokens
+    )
     batch_size: PositiveInt = option(
         4, "Rows per rank and pass.", aliases=("per_device_train_batch_size",)
     )
@@ -303,11 +354,21 @@ class Recipe(DataOptions):
         affects_training=True,
     )
     lr_scheduler_type: Literal[
-        "linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"
+        "linear",
+        "cosine",
+        "constant",
+        "constant_with_warmup",
+        "inverse_sqrt",
+        "warmup_stable_decay",
     ] = option(
         "linear",
         "How the learning rate falls after the warm-up.",
         spellings={"cosine_with_min_lr": "cosine"},
+        affects_training=True,
+    )
+    num_decay_steps: Spacing = option(
+        0.1,
+        "The last steps of warmup_stable_decay, in which the rate falls. Below 1, a share.",
         affects_training=True,
     )
     min_lr: NonNegativeFloat = option(
@@ -347,6 +408,18 @@ class Recipe(DataOptions):
     adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.", affects_training=True)
     max_grad_norm: NonNegativeFloat = option(
         1.0, "Clip the global gradient norm; 0 does not.", affects_training=True
+    )
+    skip_spikes: bool = option(
+        False,
+        "Leave out an update whose loss or gradient norm is not finite, or unusually high.",
+        affects_training=True,
+    )
+    skip_steps: str | None = option(
+        None,
+        "Leave out these steps' rows and updates, such as 120-140,200. Later steps keep theirs.",
+        parser=parse_steps,
+        means="words",
+        affects_training=True,
     )
 
     lora_rank: NonNegativeInt = option(
@@ -408,6 +481,9 @@ class Recipe(DataOptions):
         per_start=True,
     )
     save_steps: Spacing = option(0, "Save a checkpoint every N steps. Below 1, a share of the run.")
+    save_model_steps: Spacing = option(
+        0, "Save a model in models/step-N every N steps, and keep them all. Below 1, a share."
+    )
     save_minutes: NonNegativeFloat = option(30.0, "Save when the last checkpoint is this old.")
     save_at_end: bool = option(True, "Save a checkpoint after the last step, beside the model.")
     save_total_limit: NonNegativeInt = option(3, "Checkpoints to keep; 0 keeps all.")
@@ -469,7 +545,7 @@ class RecipeShorthands:
         remote=False,
     )
     lr_scheduler_kwargs: dict[str, Any] | None = option(
-        None, "min_lr or min_lr_rate, as a JSON object.", parser=parse_arguments
+        None, "min_lr, min_lr_rate or num_decay_steps, as a JSON object.", parser=parse_arguments
     )
 
 

@@ -31,6 +31,8 @@ BEYOND_SPLITTING = (
 )
 
 _FLOORS = ("min_lr", "min_lr_rate")
+_LENGTHS = ("max_steps", "max_tokens")  # each stands in place of epochs
+_OF_THE_SCHEDULE = (*_FLOORS, "min_lr_ratio", "num_decay_steps")
 _EVALUATION = ("eval_data", "eval_fraction", "eval_rows", "dataset_test_split")
 # Options that do nothing without one of their owners. An owner comes before its dependents.
 _OWNERS = {
@@ -61,8 +63,10 @@ def resolve_recipe(task: Task, layers: Sequence[Layer]) -> Recipe:
     merge = Merge(RECIPE, map(_fold, layers))
     if task == "pretrain" or merge["lora_rank"]:
         merge.defaults["learning_rate"] = 6e-4 if task == "pretrain" else 2e-4
-    if merge["max_steps"] and merge.level("epochs") > merge.level("max_steps"):
-        merge.set_aside("max_steps", None, cause="epochs")
+    _check_rivals(merge, *_LENGTHS)
+    for key in _LENGTHS:
+        if merge[key] and merge.level("epochs") > merge.level(key):
+            merge.set_aside(key, None, cause="epochs")
     if task == "pretrain" and merge["lora_rank"]:
         message = "lora_rank would freeze the random weights that pretrain starts from"
         merge.refuse("cannot-work", message, "lora_rank", hint="use `launcher train`")
@@ -142,6 +146,10 @@ def check_complete(recipe: Recipe, needs: Collection[str]) -> list[Diagnostic]:
 def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
     """Returns an error for each thing that the built-in trainer cannot do under `settings`."""
     found = list(_check_combinations(settings, recipe))
+    if recipe.streams and not (recipe.max_steps or recipe.max_tokens):
+        message = "streaming needs max_steps or max_tokens: nobody knows how long an epoch is"
+        origin = recipe.origin("streaming" if recipe.streaming else "data")
+        found.append(error("missing-key", message, origin, hint="pass --max_tokens, such as 10B"))
     if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
         wishes = {"lora_rank": "freeze some of them", "weight_decay": "spare norms and biases"}
         flat, hint = settings.origin("fsdp_use_orig_params"), "pass --fsdp_use_orig_params true"
@@ -212,10 +220,13 @@ def _fold(layer: Layer) -> Layer:
         layer.assign("data", sources.value, sources.origin)
     if arguments := layer.entries.pop("lr_scheduler_kwargs", None):
         for name, value in (arguments.value or {}).items():
-            if name in _FLOORS:
+            if name in _OF_THE_SCHEDULE:
                 layer.read(name, value, arguments.origin)
             else:
-                message, hint = f"the schedule has no {name}", f"it takes {' or '.join(_FLOORS)}"
+                message, hint = (
+                    f"the schedule has no {name}",
+                    f"it takes {', '.join(_OF_THE_SCHEDULE)}",
+                )
                 layer.refuse("unsupported", message, arguments.origin, hint=hint)
     return layer
 
@@ -230,7 +241,8 @@ def _check_batch_sizes(merge: Merge) -> None:
 def _check_weights(merge: Merge) -> None:
     sources = merge["data"] if isinstance(merge["data"], tuple) else [{}]
     weighted, weights = sum("weight" in each for each in sources), merge["data_weights"]
-    if weights and weighted and merge.level("data") > merge.level("data_weights"):
+    is_stale = weighted or (merge.origin("data_weights").saved and len(weights) != len(sources))
+    if weights and is_stale and merge.level("data") > merge.level("data_weights"):
         merge.set_aside("data_weights", (), cause="data")
     elif weights and weighted and merge.level("data") == merge.level("data_weights"):
         message = "data_weights and a source's weight exclude each other"
@@ -280,12 +292,16 @@ def _check_idle(merge: Merge) -> None:
     """Names the options that change nothing beside the others, and do no harm."""
     if merge["project"] and not merge["report_to"]:
         merge.warn("no-effect", "project has no effect without report_to", "project")
-    if merge["max_steps"] and merge.level("epochs") == merge.level("max_steps"):
-        merge.warn("no-effect", "epochs has no effect beside max_steps", "epochs")
-    elif merge["max_steps"] and merge.given("epochs"):
-        where = merge.origin("max_steps").where
-        message = f"epochs: {merge['epochs']:g} gives way to max_steps ({where})"
-        merge.note("set-aside", message, "epochs")
+    for key in filter(merge.__getitem__, _LENGTHS):
+        if merge.level("epochs") == merge.level(key):
+            merge.warn("no-effect", f"epochs has no effect beside {key}", "epochs")
+        elif merge.given("epochs"):
+            message = f"epochs: {merge['epochs']:g} gives way to {key} ({merge.origin(key).where})"
+            merge.note("set-aside", message, "epochs")
+    if merge.given("num_decay_steps") and merge["lr_scheduler_type"] != "warmup_stable_decay":
+        message = f"num_decay_steps has no effect under the {merge['lr_scheduler_type']} schedule"
+        hint = "pass --lr_scheduler_type warmup_stable_decay"
+        merge.warn("no-effect", message, "num_decay_steps", hint=hint)
     if merge["lr_scheduler_type"] == "constant":
         if merge.given("warmup_steps") and merge["warmup_steps"]:
             message = "warmup_steps has no effect under the constant schedule"

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-import math
+import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, zip_longest
+from functools import cached_property
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,19 +15,22 @@ import datasets
 import numpy as np
 
 from launcher.config.recipe import DataOptions
-from launcher.data.cache import Corpus, load_corpus
+from launcher.data.blend import Blend, CachedFeed, Cursor, Feed
+from launcher.data.cache import TokenCache, Tokenized
 from launcher.data.chat.template import is_reserved, reads
-from launcher.data.files import Listing
+from launcher.data.corpus import Corpus
+from launcher.data.files import Listing, companions_of
 from launcher.data.findings import Findings, Kind
+from launcher.data.orders import Endless, Epochs, Order, pace_of, step_at
 from launcher.data.rows import TokenRow
-from launcher.data.sampler import Mixture, Position, Sampler
+from launcher.data.sampler import Mixture, Sampler
 from launcher.data.sources import DataSource, Selection, short_names
+from launcher.data.stream import Stream
+from launcher.data.token_files import TokenFiles, check_tokenizer, open_shards
 from launcher.data.tokenize import TokenizeConfig
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
 from launcher.terminal import counted
 
-_ROWS_OF_EACH_SOURCE = 3  # in an audit
-_PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_LEFT_OVER = 0.05  # of a run's tokens
 # Options that only some rows take.
 _FOR_SOME_ROWS = {
@@ -39,38 +44,71 @@ _FOR_SOME_ROWS = {
 
 @dataclass(frozen=True)
 class Part:
-    """One source's share in the training corpus."""
+    """One source of the training data, in the way in which it is read."""
 
     name: str
     listing: Listing
-    corpus: Corpus
+    rows: Corpus | TokenFiles | Stream
     findings: Findings
+
+    @cached_property
+    def feed(self) -> Feed:
+        return CachedFeed(self.rows) if isinstance(self.rows, Corpus) else self.rows
+
+    @property
+    def size(self) -> int | None:
+        """The number of its rows, which a stream does not know."""
+        return None if isinstance(self.rows, Stream) else len(self.rows)
+
+    @cached_property
+    def mean_labels(self) -> float:
+        return float(self.feed.sample().labels.mean())
 
 
 @dataclass(frozen=True)
 class RunData:
     """A run's tokenized rows and their order. A `state` is a `DataLoader`'s state dict.
 
-    The first four fields are for `data/` alone.
+    `parts`, `evaluation` and the orders are for `data/` alone.
     """
 
     parts: list[Part]
-    train: Corpus
-    sampler: Sampler
-    evaluation: dict[str, Corpus]  # by a short name
+    weights: tuple[float, ...]
+    global_batch: int
+    seed: int
+    pack_tokens: int
+    evaluation: dict[str, Corpus | TokenFiles]  # by a short name
     remarks: tuple[Diagnostic, ...]
     outgrows_the_model: bool  # whether it has a token past the model's vocabulary
 
-    @property
+    def order(self, state: Mapping[str, Any]) -> Order:
+        return self._epochs if self._is_cached and "stage" not in state else self._endless
+
+    @cached_property
+    def train(self) -> Corpus:
+        """The rows of all cached sources."""
+        return Corpus.join([part.rows for part in self.parts if isinstance(part.rows, Corpus)])
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return Mixture(tuple(part.size or 1 for part in self.parts), self.weights)
+
+    @cached_property
+    def token_shares(self) -> np.ndarray:
+        """Each source's share of the trained tokens, and so of the loss."""
+        labels = self.mixture.shares * [part.mean_labels for part in self.parts]
+        return labels / labels.sum()
+
+    @cached_property
     def fingerprint(self) -> str:
         """A digest of the training tokens, and of all that decides their order but the seed."""
-        mixture, pack_tokens = self.sampler.mixture, self.sampler.pack_tokens
+        tokens: Any = self.train.digest if self._is_cached else self._keys
         shares = None
-        if len(mixture.weights) > 1:
-            shares = [mixture.sizes, mixture.shares.round(12).tolist()]
-        if not (shares or pack_tokens):
-            return self.train.digest
-        described = json.dumps([self.train.digest, shares, pack_tokens])
+        if len(self.weights) > 1:
+            shares = [self.mixture.sizes, self.mixture.shares.round(12).tolist()]
+        if self._is_cached and not (shares or self.pack_tokens):
+            return tokens
+        described = json.dumps([tokens, shares, self.pack_tokens])
         return hashlib.sha256(described.encode()).hexdigest()
 
     @property
@@ -82,28 +120,30 @@ class RunData:
         """The number of labels in each evaluation set, by its name."""
         return {name: int(corpus.labels.sum()) for name, corpus in self.evaluation.items()}
 
+    @cached_property
+    def source_names(self) -> list[str]:
+        """The short names by which metrics know the sources."""
+        return short_names([part.name for part in self.parts])
+
     @property
     def has_several_sources(self) -> bool:
         return len(self.parts) > 1 or len(self.evaluation) > 1
 
     @property
     def files(self) -> list[Path]:
-        """The files that are trained on."""
-        return [path for part in self.parts for path in part.listing.files]
+        """The local files that are trained on."""
+        return [f for part in self.parts for f in part.listing.files if isinstance(f, Path)]
 
     @property
-    def global_batch(self) -> int:
-        return self.sampler.global_batch
-
-    @property
-    def epoch_size(self) -> int:
-        """The number of rows in the first epoch, or of packs under `--packing`."""
-        return self.sampler.items()
+    def epoch_size(self) -> int | None:
+        """The number of rows in the first epoch, or of packs. With a stream, it is unknown."""
+        return self.order({}).size({})
 
     @property
     def longest_row(self) -> int:
-        corpora = [self.train, *self.evaluation.values()]
-        return max(int(each.lengths.max()) for each in corpora)
+        """The length of the longest row, as far as it is known: a stream may bring a longer one."""
+        known = [*(part.feed.sample() for part in self.parts), *self.evaluation.values()]
+        return max(int(each.lengths.max()) for each in known)
 
     @property
     def stop_tokens(self) -> list[str]:
@@ -117,27 +157,51 @@ class RunData:
         return forms.pop() if len(forms) == 1 else None
 
     def too_little(self) -> Diagnostic | None:
-        if self.epoch_size >= self.global_batch:
+        if (size := self.epoch_size) is None or size >= self.global_batch:
             return None
-        have = counted(self.epoch_size, "pack" if self.sampler.pack_tokens else "row")
+        have = counted(size, "pack" if self.pack_tokens else "row")
         return _too_little(self.parts, "one step", have, self.global_batch)
 
     def with_global_batch(self, global_batch: int) -> Self:
-        return replace(self, sampler=replace(self.sampler, global_batch=global_batch))
+        return replace(self, global_batch=global_batch)
 
     def last_step(self, epochs: float, state: Mapping[str, Any]) -> int:
-        return self.sampler.last_step(epochs, Position(**state))
+        return self.order(state).last_step(epochs, state)
 
-    def epochs_done(self, state: Mapping[str, Any]) -> float:
-        return self.sampler.epochs_done(Position(**state))
+    def step_at(self, tokens: int, state: Mapping[str, Any]) -> int:
+        """Returns the step by which a run has seen so many tokens, if its steps are average."""
+        return step_at(tokens, state, self.order(state).tokens_a_step)
+
+    def at_its_pace(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the state with what `step_at` needs to give the same answer after a resume."""
+        return {**state, "pace": pace_of(state, self.order(state).tokens_a_step)}
+
+    def epochs_done(self, state: Mapping[str, Any]) -> float | None:
+        return self.order(state).epochs_done(state)
 
     def start_of_epoch(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the state from which the epoch under way would begin again."""
         return {**state, "offset": 0}
 
+    def sources_at(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns each source's name and cursor by its key, those of earlier stages too."""
+        names = state.get("stage", {}).get("names", {}) | self._names
+        cursors = self.order(state).cursors(state)
+        return {key: {"name": names[key], "cursor": cursors.get(key)} for key in names}
+
+    def next_stage(self, state: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the state from which this data takes over, given `sources_at` of the old data."""
+        names = {key: each["name"] for key, each in sources.items()}
+        cursors: dict[str, Cursor] = {
+            k: each["cursor"] for k, each in sources.items() if each["cursor"]
+        }
+        counts = {key: state[key] for key in ("step", "tokens")}
+        return counts | {"stage": counts | {"names": names}, "cursors": cursors}
+
     def first_step_rows(self) -> list[TokenRow]:
-        items, _ = next(self.sampler.steps_from(Position()))
-        return self.train.read(np.concatenate(items))
+        with self.order({}).steps_from({}, None) as steps:
+            step, _ = next(steps)
+        return step.rows.read(step.numbers)
 
     def eval_rows(self, count: int | None = None) -> list[TokenRow]:
         """Returns the first `count` rows, or all. The evaluation sets take turns."""
@@ -146,33 +210,44 @@ class RunData:
 
     def step_lengths(self, last_step: int) -> tuple[list[np.ndarray], np.ndarray, int]:
         """Returns the lengths in a run's heaviest steps and in a typical one, and its tokens."""
-        sampler, lengths = self.sampler, self.train.lengths
-        steps = sampler.heaviest_steps(Position(), last_step)
-        heaviest = [np.array([lengths[item].sum() for item in step]) for step in steps]
-        rows = np.sort(lengths[sampler.mixture.epoch(sampler.seed, 0)])
-        count = max(round(len(rows) * min(self.global_batch / self.epoch_size, 1)), 1)
-        typical = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]
-        epochs = last_step / math.ceil(self.epoch_size / self.global_batch)
-        return heaviest, typical, round(epochs * rows.sum(dtype=np.int64))
+        order = self.order({})
+        steps = order.heaviest_steps({}, last_step)
+        heaviest = [np.array([s.rows.lengths[item].sum() for item in s.items]) for s in steps]
+        return heaviest, order.typical_lengths(), round(last_step * order.tokens_a_step)
 
-    def audit(self, state: Mapping[str, Any], last_step: int, rows: int | None) -> dict[str, Any]:
-        """Returns what a dry run shows, with `rows` samples or else a few of each source."""
-        start, sampler = Position(**state), self.sampler
-        lengths = np.percentile(self.train.lengths, list(_PERCENTILES.values()), method="nearest")
-        return {
-            **_counts(self.train),
-            "lengths": dict(zip(_PERCENTILES, lengths.tolist(), strict=True)),
-            "packs": sampler.items(start) if sampler.pack_tokens else None,
-            "eval_rows": sum(map(len, self.evaluation.values())),
-            "global_batch": self.global_batch,
-            "first_step": start.step + 1,
-            "steps": last_step,
-            "sources": list(_audit_sources(self.parts, sampler.mixture)),
-            "samples": [
-                {"input_ids": ids.tolist(), "labels": labels.tolist()}
-                for ids, labels in self.train.read(_sampled_rows(sampler.mixture.sizes, rows))
-            ],
-        }
+    @property
+    def _is_cached(self) -> bool:
+        return all(isinstance(part.rows, Corpus) for part in self.parts)
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        """A key for each source, which follows its tokens and not its path."""
+        seen: Counter[str] = Counter()
+        keys = []
+        for digest in (part.feed.digest[:16] for part in self.parts):
+            keys.append(f"{digest}.{seen[digest]}")  # a source may be listed twice
+            seen[digest] += 1
+        return keys
+
+    @property
+    def _names(self) -> dict[str, str]:
+        names = (part.name for part in self.parts)
+        absolute = (os.path.realpath(name) if os.path.exists(name) else name for name in names)
+        return dict(zip(self._keys, absolute, strict=True))
+
+    @cached_property
+    def _epochs(self) -> Epochs:
+        sampler = Sampler(
+            self.mixture, self.global_batch, self.seed, self.train.lengths, self.pack_tokens
+        )
+        return Epochs(sampler, self.train, self._keys)
+
+    @cached_property
+    def _endless(self) -> Endless:
+        feeds = {key: part.feed for key, part in zip(self._keys, self.parts, strict=True)}
+        blend = Blend(feeds, self.mixture.shares, self.global_batch, self.seed, self.pack_tokens)
+        is_counted = all(part.size for part in self.parts)
+        return Endless(blend, sum(self.mixture.sizes) if is_counted else None)
 
 
 def cache_folder(cache_dir: str | None) -> Path:
@@ -188,29 +263,53 @@ def load_data(
     seed: int,
 ) -> RunData:
     check_template_arguments(options, config.tokenizer, config.template_name)
-    remarks, loaded = list(selection.remarks()), _load_alike(selection, config, cache)
+    _check_streams(selection, options)
+    remarks = list(selection.remarks())
+    loaded = _load_alike(selection, config, TokenCache(cache), remarks)
     for part in loaded:
         remarks += part.findings.remarks(part.name, config.template_name, config.max_length)
     remarks = list(dict.fromkeys(remarks))
     parts, tests = loaded[: len(selection.train)], loaded[len(selection.train) :]
-    evaluation = {name: each.corpus for name, each in zip(selection.held_out, tests, strict=True)}
+    evaluation: dict[str, Any] = dict(zip(selection.held_out, (e.rows for e in tests), strict=True))
     if options.holds_out:
         parts, evaluation = _hold_out(parts, options)
     for purpose, group in {"training": parts, "evaluation": tests}.items():
-        if empty := [part for part in group if not len(part.corpus)]:
+        if empty := [part for part in group if not len(part.feed.sample().lengths)]:
             raise LauncherError(_too_little(empty, purpose, "0 rows", 1), *remarks)
     remarks += _check_options_apply(options, loaded)
 
-    train = Corpus.join([part.corpus for part in parts])
-    mixture = Mixture(tuple(len(part.corpus) for part in parts), tuple(options.weights()))
     pack_tokens = config.max_length if options.packing else 0
-    sampler = Sampler(mixture, global_batch, seed, train.lengths, pack_tokens)
-    if len(mixture.weights) > 1:
-        for part, share, repeats in zip(parts, mixture.shares, mixture.repeats, strict=True):
-            message = f"{part.name} is {share:.1%} of the mixture"
-            remarks.append(note("mixture", f"{message}, and repeats {repeats:.3g} times an epoch"))
     outgrows_the_model = any(part.findings.count(Kind.BEYOND) for part in loaded)
-    return RunData(parts, train, sampler, evaluation, tuple(remarks), outgrows_the_model)
+    order = (tuple(options.weights()), global_batch, seed, pack_tokens)
+    data = RunData(parts, *order, evaluation, (), outgrows_the_model)
+    return replace(data, remarks=(*remarks, *_shares_of_a_mixture(data)))
+
+
+def _check_streams(selection: Selection, options: DataOptions) -> None:
+    """Refuses what needs the number of a stream's rows."""
+    if not (streams := [each for each in selection.train if each.is_streamed]):
+        return
+    problem = None
+    if options.holds_out:
+        problem = "has no rows to hold out", "give the evaluation data as --eval_data"
+    elif any(each.max_rows for each in streams):
+        problem = "cannot take max_rows", "give that source `streaming: false`, or fewer files"
+    elif len(selection.train) > 1 and not options.weights():
+        problem = "has no size by which to mix it with the others", "pass --data_weights"
+    if problem:
+        message = f"{streams[0].name} is streamed, and so {problem[0]}"
+        raise LauncherError.of("cannot-work", message, hint=problem[1])
+
+
+def _shares_of_a_mixture(data: RunData) -> Iterator[Diagnostic]:
+    if len(data.weights) < 2:
+        return
+    shares = zip(data.mixture.shares, data.token_shares, data.mixture.repeats, strict=True)
+    for part, (rows, tokens, repeats) in zip(data.parts, shares, strict=True):
+        message = f"{part.name} is {rows:.1%} of the rows and {tokens:.1%} of the trained tokens"
+        if all(each.size for each in data.parts):
+            message += f", and repeats {repeats:.3g} times an epoch"
+        yield note("mixture", message)
 
 
 def check_template_arguments(options: DataOptions, tokenizer: Any, template: str) -> None:
@@ -222,40 +321,58 @@ def check_template_arguments(options: DataOptions, tokenizer: Any, template: str
             raise LauncherError.of("cannot-work", message, options.origin("chat_template_kwargs"))
 
 
-def _load_alike(selection: Selection, config: TokenizeConfig, cache: Path) -> list[Part]:
+def _load_alike(
+    selection: Selection, config: TokenizeConfig, cache: TokenCache, remarks: list[Diagnostic]
+) -> list[Part]:
     """Reads each source, and again where the training data as a whole calls for another way."""
-
-    def load(source: DataSource, how: TokenizeConfig) -> Part:
-        return Part(source.name, source.listing, *load_corpus(source, how, cache))
-
-    sources = [*selection.train, *selection.held_out.values()]
-    parts = [load(source, config) for source in sources]
-    trained = parts[: len(selection.train)]
+    sources, parts = [*selection.train, *selection.held_out.values()], list[Part]()
+    cached: dict[int, Tokenized] = {}
+    for index, source in enumerate(sources):
+        if source.listing.holds_tokens:
+            rows: Any = _token_files(source, config, remarks)
+            findings = Findings()
+        elif source.is_streamed:
+            findings = (rows := Stream.of(source, config)).findings
+        else:
+            rows, findings = cached.setdefault(index, cache.load(source, config)).corpus()
+        parts.append(Part(source.name, source.listing, rows, findings))
+    trained = [parts[index] for index in cached if index < len(selection.train)]
     # If Alpaca data is trained on as chats, all the run's other Alpaca data becomes chats too.
     as_chats = any(part.findings.subjects(Kind.ALPACA_AS) == ["chat"] for part in trained)
     # Each source of text leaves less than a block over, which adds up over many short ones.
     left_over = sum(part.findings.count(Kind.TAIL) for part in trained)
-    kept = sum(int(part.corpus.lengths.sum()) for part in trained)
+    kept = sum(int(part.feed.sample().lengths.sum()) for part in trained)
     keeps_left_over = left_over > max(config.max_length, _MOST_LEFT_OVER * (kept + left_over))
-    for index, (source, part) in enumerate(zip(sources, parts, strict=True)):
-        how = replace(
-            config,
-            alpaca_has_history=as_chats and "plain" in part.findings.subjects(Kind.ALPACA_AS),
-            keeps_left_over=keeps_left_over and part.findings.count(Kind.TAIL) > 0,
-        )
-        if how.alpaca_has_history or how.keeps_left_over:
-            parts[index] = load(source, how)
+    for index, tokenized in cached.items():
+        part = parts[index]
+        if becomes_chats := as_chats and "plain" in part.findings.subjects(Kind.ALPACA_AS):
+            tokenized = cache.load(sources[index], replace(config, alpaca_has_history=True))
+        if becomes_chats or (keeps_left_over and part.findings.count(Kind.TAIL)):
+            rows, findings = tokenized.corpus(keeps_left_over=keeps_left_over)
+            parts[index] = replace(part, rows=rows, findings=findings)
     return parts
 
 
-def _hold_out(parts: list[Part], options: DataOptions) -> tuple[list[Part], dict[str, Corpus]]:
+def _token_files(
+    source: DataSource, config: TokenizeConfig, remarks: list[Diagnostic]
+) -> TokenFiles:
+    shards = open_shards(source.files, companions_of(source.files))
+    rows = TokenFiles.of(shards, config.max_length, config.vocabulary, source.max_rows)
+    remarks += [*check_tokenizer(source.name, shards, config.tokenizer), *rows.remarks(source.name)]
+    sample = rows.sample()
+    sample.read(range(len(sample)))  # which refuses a token that the model does not have
+    return rows
+
+
+def _hold_out(parts: list[Part], options: DataOptions) -> tuple[list[Part], dict[str, Any]]:
     """Returns the parts without their held-out rows, and those rows by a short name."""
-    sizes = [len(part.corpus) for part in parts]
+    sizes = [part.size or 0 for part in parts]
     share = options.eval_fraction or options.eval_rows / max(sum(sizes), 1)
     names, kept, evaluation = short_names([part.name for part in parts]), [], {}
     for name, part, count in zip(names, parts, rows_to_hold_out(sizes, share), strict=True):
-        rest, held = part.corpus.split(count)
-        kept.append(replace(part, corpus=rest))
+        assert not isinstance(part.rows, Stream)
+        rest, held = part.rows.split(count)
+        kept.append(replace(part, rows=rest))
         if len(held):
             evaluation[name] = held
     return kept, evaluation
@@ -303,33 +420,3 @@ def _too_little(parts: list[Part], purpose: str, have: str, needed: int) -> Diag
         if any(part.findings.count(Kind.CUT) for part in parts):
             hint = "raise --max_length, so that prompts leave room"
     return error("too-little-data", message, hint=hint)
-
-
-def _counts(corpus: Corpus) -> dict[str, int]:
-    tokens, trained = int(corpus.lengths.sum()), int(corpus.labels.sum())
-    return {
-        "rows": len(corpus),
-        "tokens": tokens,
-        "trained_tokens": trained,
-        "context_tokens": tokens - trained,
-    }
-
-
-def _audit_sources(parts: list[Part], mixture: Mixture) -> Iterator[dict[str, Any]]:
-    for part, share, repeats in zip(parts, mixture.shares, mixture.repeats, strict=True):
-        yield {
-            "path": part.name,
-            **_counts(part.corpus),
-            "share": float(share),
-            "repeats": float(repeats),
-            "stop_tokens": part.findings.subjects(Kind.STOP),
-            "files": list(map(str, part.listing.files)),
-            "passed_over": {str(path): why for path, why in part.listing.passed_over.items()},
-        }
-
-
-def _sampled_rows(sizes: Sequence[int], rows: int | None) -> list[int]:
-    if rows is not None:
-        return list(range(min(rows, sum(sizes))))
-    firsts = zip(accumulate(sizes, initial=0), sizes, strict=False)
-    return [first + row for first, size in firsts for row in range(min(size, _ROWS_OF_EACH_SOURCE))]

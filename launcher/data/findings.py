@@ -70,6 +70,10 @@ class Findings:
     def add(self, kind: str, subject: str, file: str, line: int, count: int = 1) -> None:
         self.found.setdefault((kind, subject), [0, file, line])[0] += count
 
+    def update(self, later: Self) -> None:
+        for (kind, subject), (count, file, line) in later.found.items():
+            self.add(kind, subject, file, line, count)
+
     def count(self, kind: str) -> int:
         return sum(entry[0] for (each, _), entry in self.found.items() if each == kind)
 

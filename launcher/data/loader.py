@@ -6,25 +6,26 @@ micro-batches, collated as one packed sequence or as padded rows, and sent to th
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
 from launcher.data.rows import IGNORED_LABEL, TokenRow
-from launcher.data.sampler import Position
+from launcher.diagnostics import LauncherError
 
 if TYPE_CHECKING:  # they import the readers, which a model's loss has no use for
-    from launcher.data.cache import Corpus
+    from launcher.data.blend import Step
+    from launcher.data.corpus import Rows
     from launcher.data.dataset import RunData
 
 _ROWS_A_SHAPE = 64
 
-T = TypeVar("T")
 Shares = list[list[list[int]]]  # the rows of each micro-batch of each rank
 
 
@@ -54,10 +55,15 @@ class MicroBatch:
     token_rows: torch.Tensor  # the row of each token in the flattened batch, or `row_count`
     row_count: int  # without the padding, and the rows that only keep a rank in step
     is_full: bool  # every row has the greatest length
+    target_sources: torch.Tensor | None = None  # in a mixture, the number of each target's source
 
     @property
     def token_count(self) -> int:
         return self.inputs["input_ids"].numel()
+
+    def of_sources(self, row_sources: list[int]) -> Self:
+        sources = torch.tensor(row_sources, dtype=torch.long)
+        return replace(self, target_sources=sources[self.token_rows[self.positions]])
 
     def to(self, device: torch.device) -> Self:
         if self.targets.device.type == device.type:
@@ -68,6 +74,7 @@ class MicroBatch:
             positions=_moved(self.positions, device),
             targets=_moved(self.targets, device),
             token_rows=_moved(self.token_rows, device),
+            target_sources=_moved(self.target_sources, device),
         )
 
 
@@ -75,9 +82,10 @@ class MicroBatch:
 class StepBatch:
     """This rank's micro-batches of one step, and the counts of all ranks together."""
 
-    micro_batches: list[MicroBatch]
+    micro_batches: list[MicroBatch]  # none, for a step that is to be skipped
     label_count: int
     row_lengths: np.ndarray
+    labels_by_source: np.ndarray | None = None  # if there are several
 
     def to(self, device: torch.device) -> Self:
         return replace(self, micro_batches=[each.to(device) for each in self.micro_batches])
@@ -93,36 +101,67 @@ class DataLoader:
     dp_rank: int
     dp_size: int
     device: torch.device
-    _position: Position = field(default_factory=Position)
-
-    @property
-    def fingerprint(self) -> str:
-        """A digest of the data. A state means the same rows only where this is the same."""
-        return self.data.fingerprint
+    local_ranks: int = 1  # on this machine, which share the work of a stream
+    failure: LauncherError | None = None  # why the step after the latest cannot be read
+    _state: dict[str, Any] = field(default_factory=lambda: {"step": 0, "tokens": 0})
 
     @property
     def step(self) -> int:
         """The number of steps that it has yielded, those before a resume included."""
-        return self._position.step
+        return self._state["step"]
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self._position)
+        return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position = Position(**state)
+        self._state = dict(state)
 
-    def steps_until(self, last_step: int) -> Iterator[StepBatch]:
-        """Yields each step. By then the next one's micro-batches are on their way to the device."""
-        steps = islice(self.data.sampler.steps_from(self._position), max(last_step - self.step, 0))
-        collated = _one_ahead((self.training_batch(items), after) for items, after in steps)
-        sent = ((batch.to(self.device), after) for batch, after in collated)
-        for step, _ in pairwise(chain(sent, [None])):
-            batch, self._position = cast(tuple[StepBatch, Position], step)
-            yield batch
+    def steps_until(self, last_step: int, skipped: Container[int] = ()) -> Iterator[StepBatch]:
+        """Yields each step. By then the next one's micro-batches are on their way to the device.
 
-    def training_batch(self, items: list[np.ndarray]) -> StepBatch:
-        """Returns the step that consists of these rows, or packs of rows."""
-        return self._collate(self.data.train, items, self.data.sampler.pack_tokens)
+        If the next one cannot be read, `failure` says so in time for a save. Call it on every rank.
+        """
+        if last_step <= self.step:
+            return
+        order, start = self.data.order(self._state), self.data.at_its_pace(self._state)
+        thread = ThreadPoolExecutor(max_workers=1)
+        with ExitStack() as stack:
+            stack.callback(thread.shutdown, wait=False)  # last, since it may wait for a stream
+            steps = stack.enter_context(order.steps_from(start, self.local_ranks))
+            batches = self._collated(islice(steps, last_step - self.step), start, skipped)
+            coming = thread.submit(next, batches, None)
+
+            def take() -> tuple[StepBatch, dict[str, Any]] | None:
+                nonlocal coming
+                found, coming = coming.result(), thread.submit(next, batches, None)
+                return found and (found[0].to(self.device), found[1])
+
+            following = take()
+            while following:
+                (batch, self._state), following = following, None
+                try:
+                    following = take()
+                except LauncherError as failure:
+                    self.failure = failure
+                yield batch
+
+    def _collated(
+        self, steps: Iterator[tuple["Step", Any]], state: dict[str, Any], skipped: Container[int]
+    ) -> Iterator[tuple[StepBatch, dict[str, Any]]]:
+        for step, after in steps:
+            number = state["step"] + 1
+            batch = StepBatch([], 0, np.zeros(0, int)) if number in skipped else self.batch_of(step)
+            tokens = state["tokens"] + int(batch.row_lengths.sum(dtype=np.int64))
+            state = state | after | {"step": number, "tokens": tokens}
+            yield batch, state
+
+    def batch_of(self, step: "Step") -> StepBatch:
+        """Returns this rank's share of a step."""
+        batch = self._collate(step.rows, step.items, self.data.pack_tokens, step)
+        if (sources := len(self.data.parts)) == 1:
+            return batch
+        labels = np.bincount(step.sources, step.rows.labels[step.numbers], sources)
+        return replace(batch, labels_by_source=labels)
 
     def eval_batches(self, name: str) -> Iterator[StepBatch]:
         """Yields every row of an evaluation set once, the longest first, a micro-batch a rank."""
@@ -135,16 +174,20 @@ class DataLoader:
     def largest_micro_batches(self, last_step: int) -> tuple[MicroBatch, MicroBatch]:
         """Returns this rank's largest micro-batch of the next step, and of all steps to come."""
 
-        def largest_of(steps: list[list[np.ndarray]]) -> MicroBatch:
-            batches = (each for step in steps for each in self.training_batch(step).micro_batches)
+        def largest_of(steps: list["Step"]) -> MicroBatch:
+            batches = (each for step in steps for each in self.batch_of(step).micro_batches)
             return max(batches, key=lambda batch: batch.token_count)
 
-        next_step, _ = next(self.data.sampler.steps_from(self._position))
-        heaviest = self.data.sampler.heaviest_steps(self._position, last_step)
-        return largest_of([next_step]), largest_of(heaviest)
+        order = self.data.order(self._state)
+        heaviest = order.heaviest_steps(self._state, last_step)
+        return largest_of([order.first_step(self._state)]), largest_of(heaviest)
 
     def _collate(
-        self, corpus: "Corpus", items: list[np.ndarray], pack_tokens: int = 0
+        self,
+        corpus: "Rows",
+        items: list[np.ndarray],
+        pack_tokens: int = 0,
+        step: "Step | None" = None,
     ) -> StepBatch:
         rows, ranks, size = np.concatenate(items), self.dp_size, self.micro_batch_size
         if self.config.rows_alone:
@@ -156,6 +199,10 @@ class DataLoader:
         else:
             shares = spread_padded(rows, corpus.lengths, ranks, size * pack_tokens)
         own = [collate(corpus.read(share), self.config) for share in shares[self.dp_rank]]
+        if step and len(self.data.parts) > 1:
+            source_of = dict(zip(rows.tolist(), step.sources.tolist(), strict=True))
+            for index, share in enumerate(shares[self.dp_rank]):
+                own[index] = own[index].of_sources([source_of[row] for row in share])
         return StepBatch(own, int(corpus.labels[rows].sum()), corpus.lengths[rows])
 
 
@@ -241,15 +288,14 @@ def _collate_packed(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, A
     lengths = [len(ids) for ids, _ in rows]
     ids, labels = (np.concatenate(column)[None] for column in zip(*rows, strict=True))
     positions = torch.tensor(np.concatenate([np.arange(length) for length in lengths])[None])
-    longest = config.max_length if config.for_cuda_graphs else max(lengths)
+    longest = max(config.max_length if config.for_cuda_graphs else 0, *lengths)
     return ids, labels, {"position_ids": positions, "row_lengths": RowLengths(lengths, longest)}
 
 
 def _collate_padded(rows: list[TokenRow], config: CollateConfig) -> tuple[Any, Any, dict[str, Any]]:
     lengths = np.array([len(ids) for ids, _ in rows])
-    real = (
-        np.arange(config.max_length if config.for_cuda_graphs else lengths.max()) < lengths[:, None]
-    )
+    width = max(config.max_length if config.for_cuda_graphs else 0, lengths.max())
+    real = np.arange(width) < lengths[:, None]
     ids, labels = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, IGNORED_LABEL)
     ids[real], labels[real] = (np.concatenate(column) for column in zip(*rows, strict=True))
     return ids, labels, {} if real.all() else {"attention_mask": torch.tensor(real).long()}
@@ -260,17 +306,10 @@ def _idle_row(length: int) -> TokenRow:
 
 
 def _moved(value: Any, device: Any) -> Any:
+    if value is None:
+        return None
     if isinstance(value, RowLengths):
         return RowLengths(value.lengths, value.longest, device)
     if torch.device(device).type == "cuda":
         return value.pin_memory().to(device, non_blocking=True)
     return value.to(device)
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Yields the items, and makes the next one in a thread while the caller works."""
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

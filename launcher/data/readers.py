@@ -12,9 +12,10 @@ import json
 import lzma
 import re
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -24,6 +25,7 @@ import pyarrow.parquet
 
 from launcher.data.rows import JSON, ColumnSets, Row, matched_columns, refusal_at, texts_in
 from launcher.diagnostics import LauncherError
+from launcher.remote import File, size_of
 
 _MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
 
@@ -49,15 +51,21 @@ _EXCELS_DELIMITER = re.compile(r'\ufeff?"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _QUOTING = "put a cell that has quotes in quotes, and double its own; or save the data as JSONL"
 
 
-def format_of(path: Path) -> str:
+def format_of(path: File) -> str:
     name = Path(path.name.lower())
     return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix[1:]
 
 
-def read_file(path: Path, trainable: ColumnSets) -> Iterator[Row]:
-    """Yields a file's rows. `trainable` tells a header from a title, and a row from a wrapper."""
+def read_file(path: File, trainable: ColumnSets, skip: int = 0) -> Iterator[Row]:
+    """Yields a file's rows after the first `skip`, which only Parquet can pass without reading.
+
+    `trainable` tells a header from a title, and a row from a wrapper.
+    """
     try:
-        yield from READERS[format_of(path)](path, trainable)
+        if format_of(path) == "parquet":
+            yield from _read_parquet(path, trainable, skip)
+        else:
+            yield from islice(READERS[format_of(path)](path, trainable), skip, None)
     except _READ_ERRORS as failure:
         raise LauncherError.of("bad-data", f"cannot read {path}: {failure}") from None
 
@@ -70,7 +78,7 @@ def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
 class _Lines:
     """A file's lines, with Unix endings. One that is longer than `limit` comes in pieces."""
 
-    def __init__(self, path: Path, limit: int = _MAX_ROW_CHARACTERS) -> None:
+    def __init__(self, path: File, limit: int = _MAX_ROW_CHARACTERS) -> None:
         self._path, self._limit = path, limit
         self.done = 0.0  # the share of the file that has been read
 
@@ -80,7 +88,7 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         path, number = self._path, 1
         with path.open("rb") as stored:
-            size = path.stat().st_size
+            size = size_of(path)
             unpacked = COMPRESSIONS.get(path.suffix.lower(), lambda file: file)(stored)
             text = io.TextIOWrapper(unpacked, encoding="utf-8-sig", errors="surrogateescape")
             for line in iter(partial(text.readline, self._limit), ""):
@@ -96,12 +104,12 @@ class _Lines:
                 yield line
 
 
-def _too_long(path: Path, line: int) -> LauncherError:
+def _too_long(path: File, line: int) -> LauncherError:
     problem = f"a row or a JSON array may hold {_MAX_ROW_CHARACTERS:,} characters"
     return refusal_at(path, line, problem, "write one JSON object per line")
 
 
-def _read_text(path: Path, _: ColumnSets) -> Iterator[Row]:
+def _read_text(path: File, _: ColumnSets) -> Iterator[Row]:
     """Yields the file as one document, in pieces and without its blank lines."""
     lines, piece, is_first = _Lines(path, _PIECE_CHARACTERS), "", True
     for line in filter(str.strip, lines):
@@ -112,21 +120,33 @@ def _read_text(path: Path, _: ColumnSets) -> Iterator[Row]:
     yield lines.row({"text": piece.removesuffix("\n")}, 1, starts_document=is_first)
 
 
-def _read_parquet(path: Path, _: ColumnSets) -> Iterator[Row]:
+def _read_parquet(path: File, _: ColumnSets, skip: int = 0) -> Iterator[Row]:
     with path.open("rb") as stored:
-        file = pyarrow.parquet.ParquetFile(stored, arrow_extensions_enabled=True)
-        yield from _arrow_rows(file.iter_batches(_BATCH_ROWS), str(path), file.metadata.num_rows)
+        # With a buffer, a row group is read a page at a time and never whole.
+        options = {"arrow_extensions_enabled": True, "buffer_size": 2**20, "pre_buffer": False}
+        file = pyarrow.parquet.ParquetFile(stored, **options)
+        groups = range(file.num_row_groups)
+        ends = list(accumulate((file.metadata.row_group(n).num_rows for n in groups), initial=0))
+        first = bisect_right(ends, skip) - 1
+        # One group a call, or the reader would keep what it has read of all the earlier ones.
+        batches = (b for n in groups[first:] for b in file.iter_batches(_BATCH_ROWS, [n]))
+        rows = _arrow_rows(batches, str(path), ends[-1], before=ends[first])
+        yield from islice(rows, skip - ends[first], None)
 
 
-def _read_arrow(path: Path, _: ColumnSets) -> Iterator[Row]:
-    with pa.memory_map(str(path)) as mapped:
-        opener = pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
-        table = opener(mapped).read_all()
-        yield from _arrow_rows(table.to_batches(_BATCH_ROWS), str(path), len(table))
+def _read_arrow(path: File, _: ColumnSets) -> Iterator[Row]:
+    with path.open("rb") as stored:
+        is_a_file = stored.read(6) == b"ARROW1"
+        stored.seek(0)
+        reader = (pa.ipc.open_file if is_a_file else pa.ipc.open_stream)(stored)
+        whole = map(reader.get_batch, range(reader.num_record_batches)) if is_a_file else reader
+        batches = (b.slice(at, _BATCH_ROWS) for b in whole for at in range(0, len(b), _BATCH_ROWS))
+        for row in _arrow_rows(batches, str(path), total=1):
+            yield row._replace(done=stored.tell() / size_of(path))
 
 
-def _arrow_rows(batches: Iterable[Any], name: str, total: int) -> Iterator[Row]:
-    number = 0
+def _arrow_rows(batches: Iterable[Any], name: str, total: int, before: int = 0) -> Iterator[Row]:
+    number = before
     for batch in batches:
         kinds = {field.name: field.type for field in batch.schema}
         for columns in batch.to_pylist():
@@ -160,7 +180,7 @@ class _JsonValue(NamedTuple):
     done: float
 
 
-def _read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
+def _read_json(path: File, trainable: ColumnSets) -> Iterator[Row]:
     """Reads rows by what the file holds, since `.json` and `.jsonl` are used for every form."""
     values = _top_level(path)
     first = list(islice(values, 2))
@@ -177,7 +197,7 @@ def _read_json(path: Path, trainable: ColumnSets) -> Iterator[Row]:
             yield Row(each.parsed, str(path), each.line, each.done)
 
 
-def _key_of_the_rows(value: _JsonValue, path: Path, trainable: ColumnSets) -> str | None:
+def _key_of_the_rows(value: _JsonValue, path: File, trainable: ColumnSets) -> str | None:
     """Returns the key under which a file's only object holds its rows, unless it is a row."""
     if not isinstance(value.parsed, dict):
         return None
@@ -202,7 +222,7 @@ def _key_of_the_rows(value: _JsonValue, path: Path, trainable: ColumnSets) -> st
     return keys[0] if keys else None
 
 
-def _top_level(path: Path) -> Iterator[_JsonValue]:
+def _top_level(path: File) -> Iterator[_JsonValue]:
     """Yields a file's JSON values a line at a time, unless the first goes on past its line."""
     lines, may_go_on = _Lines(path), True
     rest = iter(lines)
@@ -224,7 +244,7 @@ def _top_level(path: Path) -> Iterator[_JsonValue]:
             may_go_on = False
 
 
-def _invalid_json(broken: json.JSONDecodeError, path: Path, first: int, own: int) -> LauncherError:
+def _invalid_json(broken: json.JSONDecodeError, path: File, first: int, own: int) -> LauncherError:
     """Returns the refusal. The parsed text began on line `first`, and the value on line `own`."""
     problem = f"this is not valid JSON: {broken.msg}, at column {broken.colno}"
     at_fault = first + broken.lineno - 1
@@ -232,7 +252,7 @@ def _invalid_json(broken: json.JSONDecodeError, path: Path, first: int, own: int
     return refusal_at(path, at_fault, problem, hint)
 
 
-def _joined(lines: Iterator[str], path: Path, first_line: int) -> str:
+def _joined(lines: Iterator[str], path: File, first_line: int) -> str:
     parts, size = [], 0
     for line in lines:
         parts.append(line)
@@ -251,7 +271,7 @@ def _members(outer: _JsonValue) -> Iterator[_JsonValue]:
         yield _JsonValue(parsed, text, start, line, outer.done * end / len(text))
 
 
-def _read_table(path: Path, trainable: ColumnSets, usual: str) -> Iterator[Row]:
+def _read_table(path: File, trainable: ColumnSets, usual: str) -> Iterator[Row]:
     """Reads CSV or TSV. `usual` is the delimiter that the file's name stands for."""
     csv.field_size_limit(_MAX_ROW_CHARACTERS)
     lines = _Lines(path)
@@ -340,7 +360,7 @@ def _unpadded(cells: list[str]) -> list[str]:
     return cells[:width]
 
 
-def _checked_header(cells: list[str], path: Path, line: int) -> list[str]:
+def _checked_header(cells: list[str], path: File, line: int) -> list[str]:
     named = list(filter(None, _names(cells)))
     if len(set(named)) < len(named):
         raise refusal_at(path, line, "the header names a column twice")
@@ -362,7 +382,7 @@ def _may_be_several_rows(cells: list[str], header: list[str]) -> bool:
     return sum(line.count("\t") >= tabs >= line.rstrip("\t").count("\t") for line in lines) > 1
 
 
-READERS: dict[str, Callable[[Path, ColumnSets], Iterator[Row]]] = {
+READERS: dict[str, Callable[[File, ColumnSets], Iterator[Row]]] = {
     **dict.fromkeys(TEXT_FORMATS, _read_text),
     **dict.fromkeys(["jsonl", "ndjson", "json"], _read_json),
     "csv": partial(_read_table, usual=","),

@@ -1,4 +1,4 @@
-"""Which rows make up step k: shuffling, mixing sources, and packing.
+"""Which rows of cached sources make up step k: shuffling, mixing and packing.
 
 Sources take turns as evenly as their weights allow, so any stretch of rows holds their shares to
 within a row or two. Each source runs through its own shuffles, on across the epochs, so none of its
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 # A row moves forward by at most this many packs, so a mixture keeps its shares.
-_OPEN_PACKS = 8
+OPEN_PACKS = 8
 
 _ITEMS_SEARCHED, _EPOCHS_SEARCHED = 2**22, 256
 
@@ -42,12 +42,12 @@ class Mixture:
         rows = sum(self.sizes)
         if len(self.weights) < 2:
             return np.random.default_rng([seed, epoch]).permutation(rows)
-        draws = list(map(np.arange, self._taken(epoch * rows), self._taken((epoch + 1) * rows)))
+        draws = list(map(np.arange, self.taken(epoch * rows), self.taken((epoch + 1) * rows)))
         drawn = [self._rows(source, each, seed) for source, each in enumerate(draws)]
         times = [(each + 0.5) / share for each, share in zip(draws, self.shares, strict=True)]
         return np.concatenate(drawn)[np.argsort(np.concatenate(times), kind="stable")]
 
-    def _taken(self, total: int) -> np.ndarray:
+    def taken(self, total: int) -> np.ndarray:
         """Counts each source's rows among the first `total`. Draw j is due at (j + 0.5) / share."""
         taken = np.maximum(np.floor((total - len(self.sizes)) * self.shares), 0).astype(np.int64)
         for _ in range(total - taken.sum()):
@@ -66,21 +66,21 @@ class Mixture:
 
 
 def pack(rows: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows pack by pack, and where each pack starts and the last one ends.
+    """Returns the places in `rows` pack by pack, and where each pack starts and the last ends.
 
     A row that is longer than `capacity` is a pack of its own.
     """
     room: list[int] = []
     packs = np.empty(len(rows), dtype=np.int64)
     for position, length in enumerate(lengths[rows].tolist()):
-        candidates = range(max(len(room) - _OPEN_PACKS, 0), len(room))
+        candidates = range(max(len(room) - OPEN_PACKS, 0), len(room))
         chosen = next((each for each in candidates if room[each] >= length), len(room))
         if chosen == len(room):
             room.append(capacity)
         room[chosen] -= length
         packs[position] = chosen
     edges = np.concatenate([[0], np.cumsum(np.bincount(packs))])
-    return rows[np.argsort(packs, kind="stable")], edges
+    return np.argsort(packs, kind="stable"), edges
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Sampler:
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the rows
     pack_tokens: int = 0
     _packs: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
+    _latest: dict[tuple[int, int], Any] = field(default_factory=dict, repr=False)
 
     def steps_from(self, position: Position) -> Iterator[tuple[list[np.ndarray], Position]]:
         """Yields each step's items and the position after it. An epoch's last may be short."""
@@ -157,6 +158,28 @@ class Sampler:
         best = [*nlargest(2, found, itemgetter(0)), *nlargest(2, found, itemgetter(1, 0))]
         return list({id(items): items for *_, items in best}.values())
 
+    def cursors(self, position: Position) -> list[dict[str, Any]]:
+        """Returns where each source stands, as the cursors from which a `CachedFeed` goes on."""
+        mixture, seed, epoch = self.mixture, self._seed_at(position), position.epoch
+        rows, done, ahead = mixture.epoch(seed, epoch), position.offset, np.zeros(0, int)
+        if self.pack_tokens and done:
+            places, edges = self._packed(seed, epoch, rows)
+            taken, done = places[: edges[done]], int(places[edges[done] :].min())
+            ahead = rows[taken[taken > done]]
+        firsts, is_weighted = np.cumsum([0, *mixture.sizes]), len(mixture.weights) > 1
+        counts = np.histogram(rows[:done], firsts - 0.5)[0]
+        counts += mixture.taken(epoch * len(rows)) if is_weighted else 0
+        cursors = []
+        for source, (first, end) in enumerate(pairwise(firsts.tolist())):
+            cursor: dict[str, Any] = {"pass": epoch, "done": int(counts[source])}
+            cursor |= {"shuffle": [seed, epoch], "among": [first, len(rows)]}
+            if is_weighted:
+                number, within = divmod(cursor["done"], end - first)
+                cursor = {"pass": number, "done": within, "shuffle": [seed, source, number]}
+            own = ahead[(ahead >= first) & (ahead < end)] - first
+            cursors.append(cursor | {"ahead": own.tolist()})
+        return cursors
+
     def _seed_at(self, position: Position) -> int:
         return position.seed if position.offset and position.seed is not None else self.seed
 
@@ -164,6 +187,14 @@ class Sampler:
         rows = self.mixture.epoch(seed, epoch)
         if not self.pack_tokens:
             return rows, range(len(rows) + 1)
-        rows, edges = pack(rows, self.lengths, self.pack_tokens)
-        self._packs[seed, epoch] = len(edges) - 1
-        return rows, edges
+        places, edges = self._packed(seed, epoch, rows)
+        return rows[places], edges
+
+    def _packed(self, seed: int, epoch: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Packs an epoch. The latest is kept, since each checkpoint asks for it again."""
+        if not (found := self._latest.get((seed, epoch))):
+            found = pack(rows, self.lengths, self.pack_tokens)
+            self._packs[seed, epoch] = len(found[1]) - 1
+            self._latest.clear()
+            self._latest[seed, epoch] = found
+        return found

@@ -42,7 +42,6 @@ class TokenizeConfig:
     stop_ids: tuple[int, ...] = ()  # of the model's generation config
     alpaca_has_history: bool = False  # in another source of the run
     row_limit: int | None = None  # up to which rows stay whole, if the user gave no max_length
-    keeps_left_over: bool = False  # whether text that fills no block becomes a short row
 
     @property
     def longest_row(self) -> int:

@@ -25,7 +25,8 @@ from launcher.model.stored import StoredModel
 from launcher.planning.hardware import Hardware
 from launcher.planning.memory_model import Load, Planner, lost_to_rounding, rows_of
 from launcher.train.metrics import flops_of
-from launcher.train.optimizer import checkpoint_bytes, state_bytes, steps_between
+from launcher.train.optimizer import checkpoint_bytes, state_bytes
+from launcher.train.schedule import steps_between
 from launcher.train.setup import PreparedRun, prepare_run
 
 _A_LONG_RUN = 10**6  # steps, where the data does not tell
@@ -284,7 +285,8 @@ class Description:
         rows = global_batch(recipe, settings.data_ranks)
         if not recipe.data:
             spec = ModelSpec.for_training(self._stored, recipe, settings, self._device)
-            workload = Workload.of_full_rows(rows, spec.max_length, recipe.max_steps)
+            by_tokens = recipe.max_tokens and math.ceil(recipe.max_tokens / rows / spec.max_length)
+            workload = Workload.of_full_rows(rows, spec.max_length, recipe.max_steps or by_tokens)
             return PlannedJob(spec, workload, self._hardware())
         self._run = self._run or prepare_run(self._task, placement, recipe, for_training=False)
         if rows not in self._workloads:

@@ -103,7 +103,7 @@ def _row(job: PlannedJob, estimate: Estimate) -> dict[str, Any]:
     host = job.host_memory(settings, load, estimate.peak, estimate.offloaded)
     by_the_clock = job.saves_by_the_clock(settings, load)
     kept = most_new_at_once(spec.recipe, range(job.steps), 0, by_the_clock=by_the_clock)
-    disk = DiskNeed.of(spec, whole, kept)
+    disk = DiskNeed.of(spec, whole, kept, range(job.workload.steps or 0))
     gathers = settings.fsdp_state_dict_type == "FULL_STATE_DICT"
     seconds = [job.seconds(settings, load, each) for each in UTILISATION]
     return {

@@ -26,6 +26,7 @@ from launcher.config.topology import check_gpus
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, spelled
 
 _DATA, _PROFILE = "training_data_dir", "profile"
+_OF_TOKEN_FILES = (".idx", ".bin", ".ds", ".index", ".metadata", ".loss")
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,13 @@ class Admission:
     def _inside_root(self, name: str, value: str) -> Path:
         """Returns the real path, if it and all in it lie in the root: a link could lead out."""
         path = Path(os.path.realpath(self.root / value))
-        pending, seen = [path], set()
+        # Token files are read with those of the same name beside them.
+        beside = (
+            path.parent.glob(f"{glob.escape(path.name.partition('.')[0])}.*")
+            if path.is_file()
+            else ()
+        )
+        pending, seen = [path, *(each for each in beside if each.suffix in _OF_TOKEN_FILES)], set()
         while pending:
             real = Path(os.path.realpath(pending.pop()))
             if not real.is_relative_to(self.root):

@@ -13,7 +13,7 @@ from launcher.cli import main
 from launcher.cli.train import parse
 from launcher.config.foreign import FOREIGN
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME as OURS
-from launcher.train.optimizer import learning_rate
+from launcher.train.schedule import learning_rate
 
 
 def hint_of(name):

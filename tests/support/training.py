@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.cli.train import parse, read_job
+from launcher.data.blend import Step
 from launcher.data.sampler import Mixture, Position, Sampler
 from launcher.diagnostics import LauncherError
 from launcher.distributed.device import place_request, with_this_machines_gpus
@@ -54,7 +55,8 @@ def trainer_of(data, options):
 
 
 def batches_of(run, trainer, rows):
-    return trainer.data_loader(run.data).training_batch([np.arange(rows)]).micro_batches
+    step = Step(run.data.train, [np.arange(rows)], np.zeros(rows, int))
+    return trainer.data_loader(run.data).batch_of(step).micro_batches
 
 
 def _train(data, options, task):
