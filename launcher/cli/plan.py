@@ -244,7 +244,10 @@ def compare_command(words: list[str]) -> int:
     _, recipe = read_job(args, "train")
     check_paths(recipe)
     for key, value in _DEFAULTS.items():
-        if not (recipe.given(key) or (key == "max_steps" and recipe.given("epochs"))):
+        if not (
+            recipe.given(key)
+            or (key == "max_steps" and any(map(recipe.given, ("epochs", "max_tokens"))))
+        ):
             args.given[key] = (value, f"--{key}")
     for profile in args.profiles:  # all are checked before any runs
         args.profile = profile

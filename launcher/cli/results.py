@@ -25,6 +25,7 @@ _LONGEST_VALUE = 40
 _FOR_GENERATE = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
 _PANELS = {
     "loss": ("loss", 1),
+    "grad_norm": ("gradient norm", 1),
     "tokens_per_second": ("tokens/s", 1),
     "peak_memory_bytes": ("peak memory of a rank (GiB)", 2**30),
 }
@@ -133,8 +134,8 @@ def _given_name(run: Run) -> str | None:
 
 
 def draw(runs: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
-    """Plots the loss, speed and memory of the runs, by name, into an image file."""
-    figure = import_extra("matplotlib.figure", extra="plot").Figure((13, 4), layout="constrained")
+    """Plots the loss, gradient norm, speed and memory of the runs, by name, into an image file."""
+    figure = import_extra("matplotlib.figure", extra="plot").Figure((16, 4), layout="constrained")
     panels = figure.subplots(1, len(_PANELS))
     for axes, (key, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
         styles = cycle(["-", "--", ":", "-."])  # lines often coincide

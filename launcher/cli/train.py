@@ -23,6 +23,7 @@ from launcher.launch.request import (
 )
 from launcher.model.hub import refuse_a_wrong_path
 from launcher.process import without_garbage_collection
+from launcher.remote import is_url
 from launcher.runs import saved
 from launcher.runs.files import check_can_be_made
 
@@ -60,12 +61,16 @@ def parse(words: list[str], task: Task) -> Arguments:
     parser.add_argument("--dry_run", action="store_true", help=help)
     help = "rows that a dry run shows; by default 3 of each source"
     parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)
+    help = "show the rows of this step instead"
+    parser.add_argument("--dry_run_step", type=int, metavar="N", help=help)
     parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
     parser.add_recipe()
     parser.add_settings()
     args = parser.read(words)
-    if (args.json or args.dry_run_rows is not None) and not args.dry_run:
-        parser.error("--json and --dry_run_rows need --dry_run")
+    if (args.json or (args.dry_run_rows, args.dry_run_step) != (None, None)) and not args.dry_run:
+        parser.error("--json, --dry_run_rows and --dry_run_step need --dry_run")
+    if args.dry_run_step is not None and args.dry_run_step < 1:
+        parser.error("--dry_run_step counts from 1")
     if (args.dry_run_rows or 0) < 0:
         parser.error("--dry_run_rows cannot be negative")
     return args
@@ -113,7 +118,7 @@ def check_paths(recipe: Recipe) -> None:
     sources = [*recipe.sources(), *recipe.eval_sources()]
     of_the_hub = {each.path for each in sources if each.config or each.revision}
     for key, name in recipe.inputs():
-        if os.path.exists(name) or name in of_the_hub:
+        if os.path.exists(name) or name in of_the_hub or (key in SOURCE_LISTS and is_url(name)):
             continue
         if key in SOURCE_LISTS:
             from launcher.data.files import is_on_the_hub, list_files
@@ -133,7 +138,7 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
     from launcher.planning.auto import arranged_here
     from launcher.train.dry_run import dry_run, show_audit
 
-    done = dry_run(task, request, recipe, args.dry_run_rows, arranged_here)
+    done = dry_run(task, request, recipe, args.dry_run_rows, args.dry_run_step, arranged_here)
     if args.json:
         _print_json(done.audit, done.diagnostics)
     elif is_main_process():

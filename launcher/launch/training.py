@@ -10,6 +10,7 @@ from launcher import terminal
 from launcher.config.recipe import Recipe, Task
 from launcher.config.recipe_rules import BEYOND_SPLITTING
 from launcher.config.resolve import Request, pinned_settings_hint
+from launcher.data.audit import size_of
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.agent import start_ranks
@@ -68,7 +69,7 @@ def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
         run = prepare_run(task, placement, recipe)
     if is_main_process():
         terminal.report(run.remarks)
-        terminal.err.print(size_of_the_run(run.data.audit({}, run.last_step({}), rows=0)))
+        terminal.err.print(size_of_the_run(size_of(run.data, {}, run.last_step({}))))
     return run
 
 

@@ -126,7 +126,7 @@ def _layout_of_the_source(
     stored: StoredModel, manifest: dict[str, Any], folder: Path
 ) -> tuple[Layout | None, list[Diagnostic]]:
     """Returns the source's layout if it can be read, and copies the assets that `folder` lacks."""
-    identity, overrides = manifest["identity"], manifest.get("config_overrides")
+    identity, overrides = manifest["identity"], manifest["config_overrides"]
     if identity["task"] == "pretrain":
         return None, []
     name, revision = identity["model"], identity.get("model revision")

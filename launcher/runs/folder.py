@@ -54,6 +54,17 @@ class RunFolder:
         """Whether samples.jsonl is the run's. Otherwise a file of that name is the user's."""
         return self.record().has_samples
 
+    def model_at(self, step: int) -> Path:
+        return self.path / "models" / f"step-{step}"
+
+    def models(self) -> dict[int, Path]:
+        """Returns the models that `save_model_steps` has left, by their steps."""
+        marks = (
+            self.path.glob("models/step-*/fsdp_launcher.json") if self.record_path.exists() else ()
+        )
+        steps = {mark.parent.name.removeprefix("step-"): mark.parent for mark in marks}
+        return {int(step): path for step, path in steps.items() if step.isdecimal()}
+
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
 
@@ -128,12 +139,17 @@ class RunFolder:
             self.model.rename(aside.model)
         for newer in (each for each in self.storage.list() if each.step > step):
             shutil.move(newer.path, aside.checkpoints)
+        for later, path in self.models().items():
+            if later > step:
+                aside.model_at(later).parent.mkdir(exist_ok=True)
+                path.rename(aside.model_at(later))
         files.sync_tree(aside.path)
         return aside.path
 
     def owns(self, name: str) -> bool:
         """Whether this is a run's folder, and `name` an entry that runs write."""
-        folders = (*(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", "branches")
+        folders = [*(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", "branches"]
+        folders += ["models"] if name == "models" and self.models() else []
         try:
             is_ours = name in (*_OUR_FILES, *folders, _LOCK, _HOLDER)
             is_the_samples = name == self.samples_path.name and self.has_samples
@@ -149,6 +165,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes what a run writes, and nothing else."""
+        for model in self.models().values():
+            shutil.rmtree(model)
         for name in _OUR_FOLDERS:
             if (path := self.path / name).is_symlink():  # the link is the user's, and stays
                 for checkpoint in CheckpointStorage(path, Checkpoint).list():

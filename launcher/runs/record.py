@@ -93,6 +93,8 @@ def upgrade(record: Json) -> Json:
 def upgrade_manifest(manifest: Json, checkpoint: Path) -> Json:
     """Returns a checkpoint's manifest of any released format with the current one's keys."""
     # Trainer's have no identity. Their readers need no key, since stock Trainer writes no manifest.
+    if "task" in manifest.get("identity", ()):
+        manifest = dict.fromkeys(["config_overrides", "sources", "schedule", "spikes"]) | manifest
     if manifest["format_version"] > 1 or "identity" not in manifest:
         return manifest
     if "task" not in manifest["identity"]:  # a plain loop's

@@ -1,8 +1,10 @@
 """A dry run: all that a run would find out and say before its first step, with no rank started."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from rich.text import Text
@@ -10,14 +12,24 @@ from rich.text import Text
 from launcher import terminal
 from launcher.config.recipe import Recipe, Task
 from launcher.config.resolve import Request, resolve
+from launcher.data.audit import audit, rows_of_step
 from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place, with_this_machines_gpus
+from launcher.runs.checkpoints import Checkpoint
 from launcher.terminal import counted, quiet_libraries
 from launcher.train.resume import check_folder_is_free, find_resume, loader_state_at
 from launcher.train.setup import PreparedRun, prepare_run
 
 _CHARACTERS_OF_A_SPAN = 300
+_COLUMNS = {
+    "rows": ("rows", ","),
+    "trained_tokens": ("trained tokens", ","),
+    "context_tokens": ("context tokens", ","),
+    "share": ("share of rows", ".1%"),
+    "token_share": ("of trained tokens", ".1%"),
+    "repeats": ("repeats", ".3g"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ def dry_run(
     request: Request,
     recipe: Recipe,
     sample_rows: int | None,
+    sample_step: int | None,
     auto: Callable[[Request, PreparedRun], tuple[PreparedRun, Diagnostic]],
 ) -> DryRun:
     """Prepares the run and audits its data. The settings need not suit this machine's GPUs."""
@@ -51,30 +64,55 @@ def dry_run(
         point = find_resume(run, run.recipe).resume_point
         diagnostics += point.remarks
         state = loader_state_at(run, point.checkpoint) if point.checkpoint else {}
-    return DryRun(run, run.data.audit(state, run.last_step(state), sample_rows), diagnostics)
+    found = audit(run.data, state, run.last_step(state), sample_rows)
+    if sample_step:
+        rows = rows_of_step(run.data, sample_step, _state_before(run, sample_step))
+        found |= {"samples": rows[:sample_rows], "sample_step": sample_step}
+    return DryRun(run, found, diagnostics)
 
 
-def size_of_the_run(audit: dict[str, Any]) -> str:
-    held_out = f", and {audit['eval_rows']:,} to evaluate on" if audit["eval_rows"] else ""
-    packs = f" in {counted(audit['packs'], 'pack')}" if audit["packs"] else ""
-    batch = counted(audit["global_batch"], "pack" if packs else "row")
-    return (
-        f"{counted(audit['rows'], 'row')} with {audit['tokens']:,} tokens{packs}{held_out}; "
-        f"{counted(audit['steps'], 'step')} of {batch}"
-    )
+def _state_before(run: PreparedRun, step: int) -> dict[str, Any]:
+    """Returns the data loader's state at the latest checkpoint before the step, or at the start."""
+    if not run.recipe.resume:
+        return {}
+    origin = run.recipe.resume_from_checkpoint or run.folder.record().branched_from
+    checkpoints = [] if run.recipe.resume_from_checkpoint else run.folder.storage.list()
+    checkpoints += [Checkpoint(Path(origin))] if origin and os.path.exists(origin) else []
+    if earlier := next((each for each in checkpoints if each.step < step), None):
+        return loader_state_at(run, earlier)
+    if checkpoints and (stage := loader_state_at(run, checkpoints[-1]).get("stage")):
+        message = f"this stage began after step {stage['step']}, so step {step} is not of it"
+        raise LauncherError.of("no-checkpoint", message, hint="ask the run of the earlier stage")
+    return {}
 
 
-def show_audit(audit: dict[str, Any], tokenizer: Any) -> None:
-    lengths = ", ".join(f"{name} {length:,}" for name, length in audit["lengths"].items())
-    terminal.out.print(f"{size_of_the_run(audit)}\nTokens in a row: {lengths}\n")
+def size_of_the_run(found: dict[str, Any]) -> str:
+    held_out = f", and {found['eval_rows']:,} to evaluate on" if found["eval_rows"] else ""
+    packs = f" in {counted(found['packs'], 'pack')}" if found["packs"] else ""
+    batch = counted(found["global_batch"], "pack" if found["packing"] else "row")
+    data = "streamed data"
+    if found["rows"]:
+        data = f"{counted(found['rows'], 'row')} with {found['tokens']:,} tokens{packs}"
+    return f"{data}{held_out}; {counted(found['steps'], 'step')} of {batch}"
+
+
+def show_audit(found: dict[str, Any], tokenizer: Any) -> None:
+    lengths = ", ".join(f"{name} {length:,}" for name, length in found["lengths"].items())
+    terminal.out.print(f"{size_of_the_run(found)}\nTokens in a row: {lengths}\n")
     rows = []
-    for source in audit["sources"]:
-        counts = (f"{source[key]:,}" for key in ("rows", "trained_tokens", "context_tokens"))
-        rows.append((source["path"], *counts, f"{source['share']:.1%}", f"{source['repeats']:.3g}"))
-    header = ("source", "rows", "trained tokens", "context tokens", "share", "repeats")
-    terminal.print_table(header, rows)
-    terminal.out.print("\nThe first rows, with trained tokens in [[brackets]]:", style="bold")
-    for sample in audit["samples"]:
+    for source in found["sources"]:
+        values = ((source[key], form) for key, (_, form) in _COLUMNS.items())
+        rows.append(
+            (source["path"], *("?" if v is None else format(v, form) for v, form in values))
+        )
+    terminal.print_table(("source", *(title for title, _ in _COLUMNS.values())), rows)
+    which = (
+        f"The rows of step {found['sample_step']}" if "sample_step" in found else "The first rows"
+    )
+    terminal.out.print(f"\n{which}, with trained tokens in [[brackets]]:", style="bold")
+    for sample in found["samples"]:
+        if "source" in sample and len(found["sources"]) > 1:
+            terminal.out.print(f"From {sample['source']}:", style="bold")
         terminal.out.print(_marked(sample, tokenizer), end="\n\n")
 
 

@@ -20,7 +20,7 @@ from launcher.distributed.utils import all_gather_numbers, all_gather_object, is
 from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
 from launcher.runs.files import append_line
 from launcher.session import RunSession
-from launcher.train.optimizer import is_due
+from launcher.train.schedule import is_due
 from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer
 

@@ -4,11 +4,12 @@ import math
 import os
 import re
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -19,13 +20,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from launcher import terminal
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import as_a_folder_name
-from launcher.diagnostics import spelled
+from launcher.diagnostics import spelled, warning
 from launcher.distributed.utils import is_rank0
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.files import append_line
 from launcher.runs.listing import Run
 from launcher.session import RunSession
-from launcher.train.optimizer import is_due
+from launcher.train.schedule import is_due
 from launcher.train.setup import PreparedRun
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
@@ -41,6 +42,8 @@ _PEAK_TERAFLOPS = {
 }
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _STEPS_FOR_THE_PACE = 200
+_NOT_AVERAGED = {"step", "epoch", "learning_rate", "tokens_seen", "peak_memory_bytes"}
+_STEPS_OF_WAITING, _MOST_WAITING = 20, 0.1  # of their time
 
 
 def peak_flops(gpu_name: str) -> float | None:
@@ -133,17 +136,37 @@ def _tracker_config(
 
 
 def _summary(metrics: dict[str, Any]) -> str:
+    skipped = [f"skipped: {metrics['skipped_for']}"] if metrics["skipped"] else []
+    if metrics["loss"] is None:
+        return skipped[0]
     parts = [
         f"loss {metrics['loss']:.4f}",
+        f"grad norm {math.nan if metrics['grad_norm'] is None else metrics['grad_norm']:.3g}",
         f"lr {metrics['learning_rate']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
         f"{terminal.size(metrics['peak_memory_bytes'])} a rank",
     ]
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.0%}")
-    if metrics["skipped"]:
-        parts.append("skipped: fp16 overflowed")
-    return "  ".join(parts)
+    return "  ".join(parts + skipped)
+
+
+class _Means:
+    """Averages the metrics of the steps since the last tracked one, so that no spike is lost."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, metrics: dict[str, Any]) -> None:
+        for key, value in metrics.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                self._values[key].append(value)
+
+    def take(self) -> dict[str, float]:
+        values, self._values = self._values, defaultdict(list)
+        return {
+            key: each[-1] if key in _NOT_AVERAGED else fmean(each) for key, each in values.items()
+        }
 
 
 class Reporter:
@@ -157,6 +180,8 @@ class Reporter:
         self._first_step, self._last_line = first_step, -math.inf
         self._is_rank0, self._trackers = is_rank0(), list[Any]()
         self._ends: deque[float] = deque(maxlen=_STEPS_FOR_THE_PACE)
+        self._means = _Means()
+        self._waits: deque[tuple[float, float]] | None = deque(maxlen=_STEPS_OF_WAITING)
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
@@ -198,8 +223,10 @@ class Reporter:
         append_line(self._folder.metrics_path, metrics)
         is_last = step == self._last_step
         is_logged = not every or is_last or is_due(step, self._last_step, every=every)
+        self._means.add(metrics)
         if is_logged or "eval_loss" in metrics:
-            self._track(step, metrics)
+            self._track(step, self._means.take())
+        self._watch_the_wait(metrics)
         self._bar.update(self._task, completed=step, description=summary if is_logged else None)
         is_time = time.monotonic() - self._last_line >= terminal.SECONDS_BETWEEN_LINES
         is_shown = is_logged and (every or (self._bar.disable and (is_time or is_last)))
@@ -211,7 +238,20 @@ class Reporter:
 
     def _track(self, step: int, metrics: dict[str, Any]) -> None:
         for tracker in self._trackers:
-            tracker.log({k: v for k, v in metrics.items() if v is not None}, step=step)
+            tracker.log(metrics, step=step)
+
+    def _watch_the_wait(self, metrics: dict[str, Any]) -> None:
+        """Warns once if the steps wait for data. The first always does, and is not counted."""
+        if self._waits is None or metrics["step"] == self._first_step + 1:
+            return
+        self._waits.append((metrics["data_seconds"], metrics["step_seconds"]))
+        waited, total = map(sum, zip(*self._waits, strict=True))
+        if len(self._waits) == _STEPS_OF_WAITING and waited > max(_MOST_WAITING * total, 1):
+            message = f"the latest steps have waited for data {waited / total:.0%} of the time"
+            hint = "tokenize beforehand in place of --streaming, or bring the files closer"
+            terminal.report([warning("data-wait", message, hint=hint)])
+            self._record()  # which keeps the warning
+            self._waits = None
 
     def _time_left(self, metrics: dict[str, Any]) -> str:
         """Estimates the time left from the latest steps, with their evaluations and saves."""

@@ -1,6 +1,5 @@
-"""The optimizers, the memory that their state takes, and the learning rate schedule."""
+"""The optimizers, and the memory that their state takes."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -134,41 +133,6 @@ class OptimizersContainer(torch.optim.Optimizer):
         for part in self._parts:
             part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
             part.step()
-
-
-def learning_rate(recipe: Recipe, step: int, last_step: int) -> float:
-    """Returns the learning rate of `step`, which counts from 1. No step gets a rate of zero."""
-    warmup = _warmup_steps(recipe, last_step)
-    if step <= warmup:
-        return recipe.learning_rate * step / warmup
-    progress = (step - warmup - 1) / max(last_step - warmup, 1)
-    factors = {
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
-    }
-    peak, factor = recipe.learning_rate, factors.get(recipe.lr_scheduler_type, 1.0)
-    floor = recipe.min_lr or recipe.min_lr_rate * peak
-    if recipe.lr_scheduler_type == "inverse_sqrt":  # it has no end to aim at
-        return max(peak * factor, floor)
-    return floor + (peak - floor) * factor
-
-
-def _warmup_steps(recipe: Recipe, last_step: int) -> int:
-    if recipe.warmup_steps == "all":
-        return last_step
-    is_share = recipe.warmup_steps < 1
-    return math.ceil(recipe.warmup_steps * last_step) if is_share else int(recipe.warmup_steps)
-
-
-def steps_between(spacing: float, last_step: int) -> int:
-    """Returns an interval in steps. One below 1 is a share of the run."""
-    return math.ceil(round(spacing * last_step, 9)) if spacing < 1 else int(spacing)
-
-
-def is_due(step: int, last_step: int, *, every: float) -> bool:
-    """Whether something that happens `every` so often happens at this step. 0 means never."""
-    return every > 0 and step % max(steps_between(every, last_step), 1) == 0
 
 
 def state_bytes(spec: ModelSpec, stats: ModelStats) -> dict[str, int]:

@@ -18,7 +18,7 @@ from launcher import terminal
 from launcher.checkpoint.manager import START_OVER, ResumePoint, identity_errors, latest_valid
 from launcher.config import recipe_rules as rules
 from launcher.config.options import declared
-from launcher.config.recipe import DataOptions, Recipe
+from launcher.config.recipe import DataOptions, Recipe, StepRanges
 from launcher.data.tokenize import TOKENS_VERSION
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, spelled, warning
 from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
@@ -26,11 +26,13 @@ from launcher.model.stored import ADAPTER_CONFIG, StoredModel
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
-from launcher.runs.record import Attempt, RunRecord
+from launcher.runs.record import Attempt
 from launcher.runs.saved import EARLIER_LENGTH, changes_since, record_from_here
 from launcher.session import RunSession
+from launcher.train import stages
 from launcher.train.evaluation import Best, best_model_errors
 from launcher.train.setup import PreparedRun
+from launcher.train.stages import saved_state
 
 # These say how a model is stored, found or decoded, or the checkpoint's identity has them.
 _NOT_COMPUTED_WITH = {
@@ -115,7 +117,7 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
     folder, inputs = RunFolder(Path(recipe.output_dir)), list(recipe.inputs())
     if stored and stored.adapter:
         inputs.append(("adapter's model", stored.name))
-    replaced = [folder.model, folder.checkpoints, folder.metrics_path]
+    replaced = [folder.model, folder.checkpoints, folder.metrics_path, *folder.models().values()]
     if recipe.overwrite_output_dir:
         replaced.append(folder.path / "branches")
     for key, name in inputs:
@@ -127,6 +129,9 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
     if recipe.eval_samples and folder.samples_path.exists() and not folder.has_samples:
         message = f"eval_samples would write to {folder.samples_path}, which we did not make"
         raise _taken(message, "move it")
+    theirs = set(folder.path.glob("models/step-*")) - set(folder.models().values())
+    if recipe.save_model_steps and theirs:
+        raise _taken(f"save_model_steps would replace {min(theirs)}, which we did not write")
     named = recipe.resume_from_checkpoint
     is_anothers = named and not _is_in(folder, Checkpoint(Path(named)))
     if is_anothers and _goes_back(folder, recipe) and folder.holds_results():
@@ -187,7 +192,12 @@ def _is_a_restart(folder: RunFolder) -> bool:
 
 def resume_errors(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     """Yields all that speaks against going on from the checkpoint, as errors and warnings."""
-    manifest, state = checkpoint.manifest(), _saved_state(checkpoint)
+    manifest, is_a_stage = checkpoint.manifest(), _is_a_stage(run, checkpoint)
+    has_other_data = manifest["identity"]["data"] != run.data.fingerprint
+    if has_other_data and not (is_a_stage or _is_retokenized(run, checkpoint)):
+        state = {"step": checkpoint.step}  # the run is refused, and its data cannot read the state
+    else:
+        state = stages.first_state(run, checkpoint) if is_a_stage else saved_state(checkpoint)
     identity = {key: value for key, value in run.identity().items() if key != "data"}
     if _text_layers(run, manifest) == run.stats.trained_layers:
         del identity[_LAYERS]
@@ -202,18 +212,48 @@ def resume_errors(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnost
     if (wanted := run.recipe.max_steps) and wanted < checkpoint.step:
         message = f"max_steps is {wanted}, and the run is already at step {checkpoint.step}"
         yield error("bad-value", message, hint="it counts from the run's start")
-    if manifest["identity"]["data"] != run.data.fingerprint:
+    yield from _steps_past_skipping(run, checkpoint)
+    if is_a_stage:
+        yield from stages.stage_remarks(run, checkpoint)
+        if not has_steps_left:
+            message = f"the new data would train nothing: the run ends at step {checkpoint.step}"
+            hint = "raise --max_steps or --max_tokens, which count from the first stage's start"
+            yield error("other-job", message, hint=hint)
+    elif has_other_data:
         yield from _changes_of_the_data(run, checkpoint)
     elif not has_steps_left:
         yield from _changes_after_the_end(run, state, manifest["trained_with"])
 
 
+def _is_a_stage(run: PreparedRun, checkpoint: Checkpoint) -> bool:
+    return stages.begins_a_stage(run, checkpoint) and not _is_retokenized(run, checkpoint)
+
+
+def _steps_past_skipping(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    """Refuses to skip a step that the checkpoint has already been trained on."""
+    if not run.recipe.skip_steps:
+        return
+    wanted, metrics = (
+        StepRanges.of(run.recipe.skip_steps),
+        RunFolder(rules.run_of(checkpoint.path)).metrics(),
+    )
+    trained = (
+        row["step"] for row in metrics if row["step"] <= checkpoint.step and not row.get("skipped")
+    )
+    if step := next(filter(wanted.__contains__, trained), None):
+        message = f"skip_steps names step {step}, which {checkpoint.path} has been trained on"
+        hint = "go back to before it with --resume_from_checkpoint"
+        yield error("cannot-work", message, run.recipe.origin("skip_steps"), hint=hint)
+
+
 def loader_state_at(run: PreparedRun, checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the state from which the data loader goes on after this checkpoint."""
+    if _is_a_stage(run, checkpoint):
+        return stages.first_state(run, checkpoint)
     has_other_tokens = checkpoint.manifest()["identity"]["data"] != run.data.fingerprint
     if has_other_tokens and _rows_have_shifted(run, checkpoint):
-        return run.data.start_of_epoch(_saved_state(checkpoint))
-    return _saved_state(checkpoint)
+        return run.data.start_of_epoch(saved_state(checkpoint))
+    return saved_state(checkpoint)
 
 
 def model_config(run: PreparedRun) -> dict[str, Any]:
@@ -257,9 +297,10 @@ def _changes_after_the_end(
     if all(not recipe.given(key) or rules.is_from_before(recipe, key) for key in batch_keys):
         del now[rules.GLOBAL_BATCH]  # other ranks may save the model
     values = {key: (then.get(key, value), value) for key, value in now.items()}
-    one_step = then.get(rules.GLOBAL_BATCH, run.data.global_batch) / run.data.epoch_size
-    if not recipe.max_steps and (done := run.data.epochs_done(state)) > recipe.epochs + one_step:
-        values["epochs"] = (round(done, 2), recipe.epochs)
+    if not (recipe.max_steps or recipe.max_tokens) and "offset" in state:
+        one_step = then.get(rules.GLOBAL_BATCH, run.data.global_batch) / (run.data.epoch_size or 1)
+        if (done := run.data.epochs_done(state) or 0) > recipe.epochs + one_step:
+            values["epochs"] = (round(done, 2), recipe.epochs)
     if changes := _listed(values):
         message = f"the run has ended at step {state['step']}, so these would train nothing:"
         is_out_of_patience = state["step"] < run.last_step(state)
@@ -271,10 +312,12 @@ def _changes_after_the_end(
 def _changes_of_the_data(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     """Refuses other tokens, unless they are this release's reading of the same data."""
     record = record_from_here(RunFolder(rules.run_of(checkpoint.path)))
-    if not _is_retokenized(run, checkpoint, record):
+    if not _is_retokenized(run, checkpoint):
         message = f"{checkpoint.path} was trained on other data, or on data tokenized another way"
+        stage = f"--resume_from_checkpoint {checkpoint.path} with a new --output_dir"
+        hint = f"to go on with other sources, pass {stage}; to start over, --overwrite_output_dir"
         saved = {key: record.recipe[key] for key in declared(DataOptions) if key in record.recipe}
-        yield error("other-job", message + changes_since(saved, run.recipe), hint=START_OVER)
+        yield error("other-job", message + changes_since(saved, run.recipe), hint=hint)
         return
     message = f"{checkpoint.path} is from an earlier release, which made other tokens of this data"
     # Rows are held out by their numbers, so one row more or less draws a wholly other set.
@@ -289,7 +332,7 @@ def _changes_of_the_data(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[D
         yield warning("epoch-restarted", "the rows have shifted, so this epoch restarts")
 
 
-def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint, record: RunRecord) -> bool:
+def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     """Whether only the release explains the other tokens: no option changed, no file is newer.
 
     No earlier release's reader is kept, so nothing more can be proved.
@@ -297,6 +340,7 @@ def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint, record: RunRecord)
     recipe = run.recipe
     if checkpoint.manifest()["tokens_version"] >= TOKENS_VERSION:
         return False
+    record = record_from_here(RunFolder(rules.run_of(checkpoint.path)))
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):
         has_changed = _comparable(record.option(key)) != _comparable(getattr(recipe, key))
         if has_changed and recipe.origin(key) != EARLIER_LENGTH:
@@ -310,14 +354,9 @@ def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint, record: RunRecord)
 
 def _rows_have_shifted(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     """Whether the data now has another number of rows, as the step's share of its epoch tells."""
-    state, metrics = _saved_state(checkpoint), RunFolder(rules.run_of(checkpoint.path)).metrics()
+    state, metrics = saved_state(checkpoint), RunFolder(rules.run_of(checkpoint.path)).metrics()
     epochs = [row["epoch"] for row in metrics if row["step"] == state["step"]]
     return state != run.data.start_of_epoch(state) and epochs != [run.data.epochs_done(state)]
-
-
-def _saved_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    manifest = checkpoint.manifest()
-    return manifest["position"] | {"seed": manifest["seed"]}
 
 
 def _has_moved(then: str, now: str) -> bool:

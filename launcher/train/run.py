@@ -4,9 +4,10 @@
 to the `Trainer`, and `TrainingLoop` evaluates, reports, saves and stops between the steps.
 """
 
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,26 +15,33 @@ import numpy as np
 import torch
 
 from launcher import terminal
-from launcher.data.loader import DataLoader
-from launcher.diagnostics import RunError, warning
+from launcher.config.recipe import StepRanges
+from launcher.data.loader import DataLoader, StepBatch
+from launcher.diagnostics import RunError
 from launcher.distributed.device import peak_memory
-from launcher.distributed.utils import init_distributed, is_rank0, run_on_rank0
+from launcher.distributed.utils import (
+    all_gather_numbers,
+    all_gather_object,
+    init_distributed,
+    is_rank0,
+    run_on_rank0,
+)
 from launcher.model.build import build_model
 from launcher.model.spec import ModelStats
 from launcher.parallel.accelerator import ShardingAccelerator
 from launcher.parallel.verify import banner, check_ranks_agree
-from launcher.runs.folder import RunFolder
 from launcher.session import RunSession
-from launcher.terminal import counted, redirect_output
+from launcher.terminal import redirect_output
 from launcher.train.evaluation import Evaluation
 from launcher.train.metrics import Reporter, flops_of, profiling, total_peak_flops
-from launcher.train.optimizer import check_state_fits, learning_rate
+from launcher.train.optimizer import check_state_fits
 from launcher.train.resume import RunStart, claim_folder, loader_state_at
-from launcher.train.saving import Checkpointer, check_disk_holds, save_result
+from launcher.train.saving import Checkpointer, check_disk_holds, save_model, save_result
+from launcher.train.schedule import is_due, learning_rate
 from launcher.train.setup import PreparedRun, check_compiler, check_nodes_match
+from launcher.train.spikes import SpikeGuard, check_steps_were_taken
+from launcher.train.stages import schedule_start
 from launcher.train.trainer import StepResult, Trainer
-
-_LEAST_LOSS_SCALE = 2**-8  # 24 halvings below the first; there, most gradients round to zero
 
 
 class StopAndSaveFlags(NamedTuple):
@@ -42,6 +50,7 @@ class StopAndSaveFlags(NamedTuple):
     stop_signal: int = 0
     is_time_to_save: bool = False
     save_has_failed: bool = False
+    data_has_failed: bool = False  # the next step's rows cannot be read
 
 
 def run_on_this_rank(run: PreparedRun) -> int:
@@ -69,10 +78,14 @@ class TrainingLoop:
         self.trainer = _build_trainer(run)
         self.loader = self.trainer.data_loader(run.data)
         self.evaluation = Evaluation(run, self.trainer, self.loader, session)
-        self.checkpointer = Checkpointer(run, self.trainer, self.loader, session)
+        self.guard = SpikeGuard(run.task, run.recipe)
+        self.checkpointer = Checkpointer(run, self.trainer, self.loader, self.guard, session)
         if checkpoint := start.resume_point.checkpoint:
             self.checkpointer.restore(checkpoint, start.origin, self.evaluation.loss)
             self.loader.load_state_dict(loader_state_at(run, checkpoint))
+            self.checkpointer.schedule_start = schedule_start(
+                run, checkpoint, self.loader.state_dict()
+            )
         self.last_step = run.last_step(self.loader.state_dict())
         self.reporter = Reporter(run, session, self.loader.step, self.last_step)
         start.begin(session, run)
@@ -91,7 +104,8 @@ class TrainingLoop:
             when = f"after step {step}, with a checkpoint" if step else "before step 1"
             self.reporter.say(f"stopped {when}; --resume continues")
             return 128 + signal
-        run_on_rank0(partial(_check_steps_were_taken, self.run.folder))
+        is_fp16 = self.trainer.scaler.is_enabled()
+        run_on_rank0(partial(check_steps_were_taken, self.run.folder, is_fp16=is_fp16))
         self.checkpointer.restore_best()
         save_result(self.run, self.trainer, self.session.watchdog)
         return 0
@@ -110,8 +124,10 @@ class TrainingLoop:
             return 0
         watchdog.beat()
 
-        with profiling(run) as profiler_step:
-            for metrics, flags in train_steps(run, self.trainer, self.loader, self._flags):
+        start = self.checkpointer.schedule_start
+        steps = train_steps(run, self.trainer, self.loader, self._flags, self.guard, start)
+        with profiling(run) as profiler_step, closing(steps):
+            for metrics, flags in steps:
                 signal = self._after_step(metrics, flags)
                 watchdog.beat(metrics["step_seconds"])
                 profiler_step()
@@ -138,16 +154,32 @@ class TrainingLoop:
 
         if flags.save_has_failed:
             checkpointer.manager.wait()  # which raises the cause on every rank
-        if signal or flags.is_time_to_save or checkpointer.is_due(step, self.last_step):
-            checkpointer.save()
+        if is_due(step, self.last_step, every=self.run.recipe.save_model_steps):
+            save_model(
+                self.run, self.trainer, self.session.watchdog, self.run.folder.model_at(step)
+            )
+        must_stop = signal or flags.data_has_failed
+        if must_stop or flags.is_time_to_save or checkpointer.is_due(step, self.last_step):
+            checkpointer.save(metrics["learning_rate"])
+        if flags.data_has_failed and not signal and step < self.last_step:
+            raise self._data_failure()
         return signal
+
+    def _data_failure(self) -> RunError:
+        first, *others = next(filter(None, all_gather_object(self.loader.failure))).diagnostics
+        step = self.loader.step
+        hint = f"step {step} has a checkpoint, so --resume goes on from there once that is mended"
+        if first.code == "other-tokenizer":
+            hint += f", or with --skip_steps {step + 1}"
+        return RunError(replace(first, hint="; ".join(filter(None, [first.hint, hint]))), *others)
 
     def _is_out_of_patience(self) -> bool:
         return self.checkpointer.best.has_run_out_of(self.run.recipe.early_stopping_patience)
 
     def _flags(self) -> StopAndSaveFlags:
         session, has_failed = self.session, self.checkpointer.manager.has_failed
-        return StopAndSaveFlags(session.interruptions.signal, session.is_time_to_save, has_failed)
+        signal, lacks_data = session.interruptions.signal, bool(self.loader.failure)
+        return StopAndSaveFlags(signal, session.is_time_to_save, has_failed, lacks_data)
 
     def _evaluate_the_start(self) -> None:
         """Evaluates before step 1, or a resumed step that has none on the current eval sets."""
@@ -180,42 +212,57 @@ def train_steps(
     trainer: Trainer,
     loader: DataLoader,
     own_flags: Callable[[], StopAndSaveFlags] = StopAndSaveFlags,
-) -> Iterator[tuple[dict[str, Any], StopAndSaveFlags]]:
+    guard: SpikeGuard | None = None,
+    schedule_start: int = 0,
+) -> Generator[tuple[dict[str, Any], StopAndSaveFlags], None, None]:
     """Takes the steps, and yields each one's metrics with what any rank has asked for by then."""
-    recipe, dims = run.recipe, trainer.dims
+    recipe, dims, guard = run.recipe, trainer.dims, guard or SpikeGuard(run.task, run.recipe)
     last_step = run.last_step(loader.state_dict())
     peak_flops = total_peak_flops(run.spec, dims.device)
 
     def poll() -> tuple[float, ...]:
-        return peak_memory(dims.device), *own_flags()
+        return peak_memory(dims.device), arrived - began, *own_flags()
 
     began = time.perf_counter()
-    for batch in loader.steps_until(last_step):
-        _seed_dropout(recipe.seed, loader.step, dims.dp_cp_rank)
-        lr = learning_rate(recipe, loader.step, last_step)
-        result = trainer.train_step(batch.micro_batches, batch.label_count, lr, poll)
-        seconds = time.perf_counter() - began
-        _check_finite(result, loader.step, trainer.scaler)
-        memory, signal, is_time_to_save, save_has_failed = result.polled
-        tokens = int(batch.row_lengths.sum())
-        metrics = {
-            "step": loader.step,
-            "epoch": loader.data.epochs_done(loader.state_dict()),
-            "loss": result.loss,
-            "grad_norm": None if result.is_skipped else result.grad_norm,
-            "skipped": result.is_skipped,
+    for batch in loader.steps_until(last_step, StepRanges.of(recipe.skip_steps)):
+        arrived, state = time.perf_counter(), loader.state_dict()
+        lr = learning_rate(recipe, loader.step, last_step, schedule_start)
+        metrics: dict[str, Any] = {"step": loader.step, "epoch": loader.data.epochs_done(state)}
+        if batch.micro_batches:
+            _seed_dropout(recipe.seed, loader.step, dims.dp_cp_rank)
+            limits = guard.limits()
+            result = trainer.train_step(batch.micro_batches, batch.label_count, lr, poll, limits)
+            cause, polled = guard.note(result, loader.step, trainer.scaler), result.polled
+            metrics |= _losses(result, batch, loader.data.source_names)
+        else:
+            cause, polled = "--skip_steps", list(map(max, all_gather_numbers(*poll())))
+            metrics |= {"loss": None, "grad_norm": None}
+        seconds, tokens = time.perf_counter() - began, int(batch.row_lengths.sum())
+        memory, waited, signal, *requests = polled
+        metrics |= {
+            "skipped": bool(cause),
+            **({"skipped_for": cause} if cause else {}),
             "learning_rate": lr,
             "tokens": tokens,
+            "tokens_seen": state["tokens"],
             "step_seconds": seconds,
+            "data_seconds": waited,
             "tokens_per_second": tokens / seconds,
             # The poll came before the update, which may have raised this rank's peak.
             "peak_memory_bytes": max(int(memory), peak_memory(dims.device)),
-            **result.extras,
         }
         if peak_flops:
             metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops
-        yield metrics, StopAndSaveFlags(int(signal), bool(is_time_to_save), bool(save_has_failed))
+        yield metrics, StopAndSaveFlags(int(signal), *map(bool, requests))
         began = time.perf_counter()
+
+
+def _losses(result: StepResult, batch: StepBatch, source_names: list[str]) -> dict[str, Any]:
+    metrics = {"loss": result.loss, "grad_norm": result.grad_norm if result.is_finite else None}
+    if batch.labels_by_source is not None:
+        sources = zip(source_names, result.losses_by_source, batch.labels_by_source, strict=True)
+        metrics |= {f"loss_{name}": float(total / count) for name, total, count in sources if count}
+    return metrics | result.extras
 
 
 def _build_trainer(run: PreparedRun) -> Trainer:
@@ -231,33 +278,3 @@ def _build_trainer(run: PreparedRun) -> Trainer:
 def _seed_dropout(*numbers: int) -> None:
     """Seeds torch anew at each step, so that a resumed run draws the same."""
     torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
-
-
-def _check_finite(result: StepResult, step: int, scaler: torch.amp.GradScaler) -> None:
-    """Raises for a skipped step, unless it is an overflow that a lower loss scale may cure."""
-    if not result.is_skipped:
-        return
-    name = "grad_norm" if math.isfinite(result.loss) else "loss"
-    message = f"the {name} is not finite at step {step}: {getattr(result, name)}"
-    hint = "any checkpoints are untouched; try --resume with a lower --learning_rate"
-    if scaler.is_enabled():
-        hint += ", or with --mixed_precision bf16 or no"
-        if name == "grad_norm":
-            if scaler.get_scale() >= _LEAST_LOSS_SCALE:
-                return
-            message += f", even with fp16's loss scale down to {_LEAST_LOSS_SCALE:g}"
-    raise RunError.of("not-finite", message, hint=hint)
-
-
-def _check_steps_were_taken(folder: RunFolder) -> None:
-    """Warns of the steps that fp16 has skipped, and raises if it has skipped them all."""
-    norms = [row.get("grad_norm") for row in folder.metrics()]
-    if not (skipped := norms.count(None)):
-        return
-    message = f"fp16 overflowed in {skipped:,} of {counted(len(norms), 'step')}"
-    if skipped == len(norms):
-        hint = "raise --max_steps with --resume, so that the loss scale can settle, or train anew"
-        hint += " with --mixed_precision bf16 or no"
-        raise RunError.of("not-finite", f"{message}, so no weight has changed", hint=hint)
-    hint = "the loss scale needs a few to settle; bf16 needs none"
-    terminal.report([warning("steps-skipped", f"{message}, which changed no weight", hint=hint)])

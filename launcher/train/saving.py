@@ -30,9 +30,11 @@ from launcher.runs.checkpoints import Checkpoint
 from launcher.session import RunSession
 from launcher.terminal import counted, size
 from launcher.train.evaluation import Best, checkpoint_of, damaged_best, lost_best
-from launcher.train.optimizer import checkpoint_bytes, is_due, steps_between
+from launcher.train.optimizer import checkpoint_bytes
 from launcher.train.resume import model_config, trained_with
+from launcher.train.schedule import is_due, steps_between
 from launcher.train.setup import PreparedRun
+from launcher.train.spikes import SpikeGuard
 from launcher.train.trainer import Trainer
 
 
@@ -40,10 +42,16 @@ class Checkpointer:
     """Saves and restores the trainer's whole state, and keeps track of the best step."""
 
     def __init__(
-        self, run: PreparedRun, trainer: Trainer, loader: DataLoader, session: RunSession
+        self,
+        run: PreparedRun,
+        trainer: Trainer,
+        loader: DataLoader,
+        guard: SpikeGuard,
+        session: RunSession,
     ) -> None:
         self._run, self._recipe, self._trainer = run, run.recipe, trainer
-        self._loader, self._session = loader, session
+        self._loader, self._guard, self._session = loader, guard, session
+        self.schedule_start = 0  # the step after which the schedule took over from another
         self._folders = [run.folder.checkpoints]  # where the best checkpoint may lie
         self.best = Best.on(run.data)
         optimizer = OptimizerState(trainer.model, trainer.optimizer)
@@ -76,6 +84,9 @@ class Checkpointer:
         if self._recipe.load_best_model_at_end and (step := (manifest["best"] or {}).get("step")):
             self._resume_the_best(step, evaluate)
         self.manager.restore(checkpoint)
+        # The losses of an earlier stage's data say nothing of what is a spike in this one's.
+        if manifest["spikes"] and manifest["identity"]["data"] == self._run.data.fingerprint:
+            self._guard.load_state_dict(manifest["spikes"])
         if manifest["loss_scale"]:
             self._trainer.scaler.load_state_dict(manifest["loss_scale"])
 
@@ -129,12 +140,18 @@ class Checkpointer:
             or (step == self.best.step and recipe.load_best_model_at_end)
         )
 
-    def save(self) -> None:
+    def save(self, learning_rate: float | None = None) -> None:
+        """Saves the latest step, which had this learning rate."""
         began, position = time.monotonic(), self._loader.state_dict()
-        seed = position.pop("seed")
+        sources = self._run.data.sources_at(position) if is_rank0() else None
+        seed = position.pop("seed", None)
+        position.pop("cursors", None)  # `sources` has them
         facts = self._facts | {
             "position": position,
             "seed": self._recipe.seed if seed is None else seed,
+            "sources": sources,
+            "schedule": {"start": self.schedule_start, "learning_rate": learning_rate},
+            "spikes": self._guard.state_dict(),
             "loss_scale": self._trainer.scaler.state_dict(),
             "best": asdict(self.best),
         }
@@ -155,6 +172,11 @@ def _write_assets(run: PreparedRun, saved_state: SavedState, folder: Path) -> No
 
 
 def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
+    trainer.optimizer.state.clear()  # room for the gathered weights
+    save_model(run, trainer, watchdog, run.folder.model)
+
+
+def save_model(run: PreparedRun, trainer: Trainer, watchdog: Watchdog, target: Path) -> None:
     """Writes the model or adapter from rank 0, which gathers one tensor at a time."""
     saved_state, stored = trainer.build.saved_state, run.spec.stored
     asked = DTYPES.get(run.recipe.save_dtype)
@@ -162,7 +184,6 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
     exact = (name for name in saved_state.names if stays_in_fp32(trainer.build.base, name))
     dtypes = layout.dtypes_by_name(asked) if layout else dict.fromkeys(exact, torch.float32)
     usual = torch.float32 if saved_state.adapter_config else asked or stored.stored_dtype
-    trainer.optimizer.state.clear()  # room for the gathered weights
     state = trainer.weights.state_dict()
 
     def gather(saved_name: str) -> Any:
@@ -171,7 +192,7 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
 
     def write(fetch: Callable[[str], torch.Tensor]) -> None:
         weights = save.OnDemand(saved_state.names, fetch)
-        with watchdog.io_in_progress(), save.model_folder(run.folder.model) as folder:
+        with watchdog.io_in_progress(), save.model_folder(target) as folder:
             _write_assets(run, saved_state, folder)
             replace(Provenance.read(folder), trained_to=progress_of(run.folder)).write(folder)
             if saved_state.adapter_config:
@@ -182,8 +203,9 @@ def save_result(run: PreparedRun, trainer: Trainer, watchdog: Watchdog) -> None:
                 saved = {live: name for name, live in saved_state.names.items()}
                 by_live_name = save.OnDemand(saved, lambda live: fetch(saved[live]))
                 save.write_afresh(folder, by_live_name, stored, usual)
-            _carry_over(run.folder.model, folder)
-        terminal.err.print(f"done: the {saved_state.noun} is in {run.folder.model}")
+            _carry_over(target, folder)
+        when = "done" if target == run.folder.model else "saved"
+        terminal.err.print(f"{when}: the {saved_state.noun} is in {target}")
 
     serve_rank0(write, gather, io_group())
 
@@ -209,20 +231,23 @@ class DiskNeed:
     checkpoint: int
     checkpoints: int  # the most that are new at once
     result: int
+    models: int  # of that size, which `save_model_steps` leaves on the way
 
     @classmethod
-    def of(cls, spec: ModelSpec, stats: ModelStats, checkpoints: int) -> Self:
-        recipe = spec.recipe
+    def of(cls, spec: ModelSpec, stats: ModelStats, checkpoints: int, steps: range) -> Self:
+        recipe, every = spec.recipe, steps_between(spec.recipe.save_model_steps, steps.stop)
+        models = steps.stop // every - steps.start // every if every else 0
         usual = torch.float32 if recipe.lora_rank else spec.stored.stored_dtype
         result = stats.trained * DTYPES.get(recipe.save_dtype, usual).itemsize
-        return cls(checkpoint_bytes(spec, stats), checkpoints, result)
+        return cls(checkpoint_bytes(spec, stats), checkpoints, result, models)
 
     @property
     def total(self) -> int:
-        return self.checkpoints * self.checkpoint + self.result
+        return self.checkpoints * self.checkpoint + (1 + self.models) * self.result
 
     def __str__(self) -> str:
         kept = f"{counted(self.checkpoints, 'checkpoint')} of {size(self.checkpoint)}"
+        kept += f", {counted(self.models, 'model')}" if self.models else ""
         return f"{size(self.total)}: {kept}, and its result"
 
 
@@ -232,7 +257,7 @@ def check_disk_holds(run: PreparedRun, steps: range) -> Iterator[Diagnostic]:
     place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
     existing = len(folder.storage.list())
     count = most_new_at_once(recipe, steps, existing, by_the_clock=bool(recipe.save_minutes))
-    need = DiskNeed.of(run.spec, run.stats, count)
+    need = DiskNeed.of(run.spec, run.stats, count, steps)
     if need.total > (free := shutil.disk_usage(place).free):
         message = f"{place} has {size(free)} free, and the run may need {need}"
         hint = "make room, lower --save_total_limit, or choose another --output_dir"

@@ -77,6 +77,8 @@ class PreparedRun:
 
     def last_step(self, state: Mapping[str, Any]) -> int:
         """Returns the run's last step, given its data loader's state. An empty one is the start."""
+        if self.recipe.max_tokens:
+            return self.data.step_at(self.recipe.max_tokens, state)
         return self.recipe.max_steps or self.data.last_step(self.recipe.epochs, state)
 
     def identity(self) -> Identity:
@@ -129,10 +131,7 @@ def prepare_run(
     stats, model_remarks = _validate_on_meta(spec, placement)
 
     rows = global_batch(recipe, placement.settings.data_ranks)
-    limit = spec.row_limit
-    tokenizing = TokenizeConfig(
-        recipe, tokenizer, spec.block_length, stats.vocabulary, stored.stop_ids, row_limit=limit
-    )
+    tokenizing = tokenize_config(spec, tokenizer, stats.vocabulary)
     data = load_data(selection, recipe, tokenizing, cache, rows, recipe.seed)
     spec = replace(spec, longest_row=data.longest_row)
     if for_training and (too_little := data.too_little()):
@@ -152,6 +151,11 @@ def prepare_run(
     if layout:
         remarks += tuple(_loading_remarks(layout, spec))
     return PreparedRun(task, placement, spec, weights, layout, stats, assets, data, remarks)
+
+
+def tokenize_config(spec: ModelSpec, tokenizer: Any, vocabulary: int) -> TokenizeConfig:
+    sizes = (spec.block_length, vocabulary, spec.stored.stop_ids)
+    return TokenizeConfig(spec.recipe, tokenizer, *sizes, row_limit=spec.row_limit)
 
 
 def _revision(recipe: Recipe) -> str | None:

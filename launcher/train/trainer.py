@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,19 +32,30 @@ from launcher.parallel.fsdp2 import reshard
 from launcher.train.optimizer import optimizer_kind, state_bytes
 
 
+class Limits(NamedTuple):
+    """The largest loss and gradient norm with which an update is still made."""
+
+    loss: float = math.inf
+    grad_norm: float = math.inf
+
+
+NO_LIMITS = Limits()
+
+
 @dataclass(frozen=True)
 class StepResult:
     """What the ranks know of a step once they have all-gathered their numbers."""
 
     loss: float  # the mean over the labels of all ranks
     grad_norm: float  # before clipping
+    is_skipped: bool  # whether the update was left out
     polled: list[float]  # of each polled number, the largest that any rank gave
     extras: dict[str, float]  # the metrics that only some models have
+    losses_by_source: list[float]  # summed over their labels, if there are several sources
 
     @property
-    def is_skipped(self) -> bool:
-        """Whether the update was left out, because some rank's loss or norm was not finite."""
-        return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class Trainer:
@@ -68,11 +79,13 @@ class Trainer:
             group.get("fused") for group in self.optimizer.param_groups
         )
         self.scaler = accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
+        self._source_count = 1
 
     def data_loader(self, data: RunData) -> DataLoader:
         """Returns a loader of this rank's share of each step, collated as the model takes it."""
-        dims, size = self.dims, self.recipe.batch_size
-        return DataLoader(data, self.collate_config, size, dims.dp_rank, dims.dp_size, dims.device)
+        dims, size, self._source_count = self.dims, self.recipe.batch_size, len(data.source_names)
+        place = (dims.dp_rank, dims.dp_size, dims.device, dims.settings.ranks_per_machine)
+        return DataLoader(data, self.collate_config, size, *place)
 
     def train_step(
         self,
@@ -80,6 +93,7 @@ class Trainer:
         label_count: int,
         lr: float,
         poll: Callable[[], Sequence[float]] = tuple,
+        limits: Limits = NO_LIMITS,
     ) -> StepResult:
         """Takes one optimizer step, in which the host waits for the device once.
 
@@ -88,20 +102,26 @@ class Trainer:
         """
         sums = self.forward_backward(micro_batches, label_count)
         loss, grad_norm, load = sums.pop("loss"), self.clip_gradients(), self.build.expert_load
+        by_source = sums.pop("by_source", None)
         imbalance = load.take_imbalance() if load else None
         shared = {} if imbalance is None else {"expert_imbalance": imbalance}
-        numbers = [loss, grad_norm.to(loss), *sums.values(), *shared.values()]
-        gathered = AsyncAllGather(torch.stack(numbers), poll())
-        self.update(lr, self.should_update(gathered), grad_norm)
+        numbers = torch.stack([loss, grad_norm.to(loss), *sums.values(), *shared.values()])
+        numbers = numbers if by_source is None else torch.cat([numbers, by_source])
+        gathered = AsyncAllGather(numbers, poll())
+        limits = limits._replace(loss=limits.loss * label_count * self.dims.tp_size)
+        self.update(lr, self.should_update(gathered, limits), grad_norm)
         losses, norms, *rest = gathered.wait()
         extras = {name: self._sum_over_ranks(rest.pop(0)) / label_count for name in sums}
         extras |= {name: rest.pop(0)[0] for name in shared}
+        sources = 0 if by_source is None else len(by_source)
         not_finite = (norm for norm in norms if not math.isfinite(norm))
         return StepResult(
             loss=self._sum_over_ranks(losses) / label_count,
-            grad_norm=next(not_finite, norms[self.accelerator.process_index]),
-            polled=[max(values) for values in rest],
+            grad_norm=next(not_finite, norms[0]),
+            is_skipped=not _is_within(torch.tensor([losses, norms], dtype=torch.float64).T, limits),
+            polled=[max(values) for values in rest[sources:]],
             extras=extras,
+            losses_by_source=list(map(self._sum_over_ranks, rest[:sources])),
         )
 
     def forward_backward(
@@ -120,6 +140,9 @@ class Trainer:
                     self.build.expert_load.add(batch)
                 self.scaler.scale(objective * weight).backward()
             losses["loss"].append(token_losses.sum())
+            if batch.target_sources is not None:
+                sums = token_losses.new_zeros(self._source_count)
+                losses["by_source"].append(sums.index_add_(0, batch.target_sources, token_losses))
             if auxiliary is not None:
                 losses["aux_loss"].append(auxiliary)
         return {name: sum(others, first) for name, (first, *others) in losses.items()}
@@ -130,12 +153,11 @@ class Trainer:
         max_norm = math.inf if self._is_fused else self.recipe.max_grad_norm or math.inf
         return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
 
-    def should_update(self, gathered: AsyncAllGather) -> torch.Tensor | bool:
-        """Whether every rank's loss and norm are finite. For a fused optimizer, it is a tensor."""
+    def should_update(self, gathered: AsyncAllGather, limits: Limits) -> torch.Tensor | bool:
+        """Whether the loss and the norm are sound. For a fused optimizer, it is a tensor."""
         if self._is_fused:
-            return gathered.table[:, :2].isfinite().all()
-        losses, norms, *_ = gathered.wait()
-        return all(map(math.isfinite, losses + norms))
+            return _is_within(gathered.table[:, :2], limits)
+        return bool(_is_within(torch.tensor(gathered.wait()[:2], dtype=torch.float64).T, limits))
 
     def update(self, lr: float, should_update: Any, grad_norm: torch.Tensor) -> None:
         """Steps the optimizer if `should_update`, adjusts the loss scale, and drops gradients."""
@@ -227,6 +249,14 @@ class Trainer:
             for parameter in self.model.parameters():
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
+
+
+def _is_within(table: torch.Tensor, limits: Limits) -> torch.Tensor:
+    """Whether each rank's summed loss and its norm are finite, and the whole within the limits."""
+    is_sound = table.isfinite().all()
+    if limits == NO_LIMITS:
+        return is_sound
+    return is_sound & (table[:, 0].sum() <= limits.loss) & (table[0, 1] <= limits.grad_norm)
 
 
 class GradientAccumulation:

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 from resolving import recipe_of, said
 
-from launcher.train.optimizer import learning_rate
+from launcher.train.schedule import learning_rate
 
 
 def factors_of(steps, **options):
