@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -73,3 +74,25 @@ def python_paragraphs(path: Path) -> Path:
     rows = ({"question": a, "answer": b} for a, b in zip(parts[::2], parts[1::2], strict=False))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def sparse_token_files(folder: Path, tokens: int, shards: int) -> Path:
+    """Writes Megatron's files of documents of 1,000 zeros, which take no room on the disk."""
+    folder.mkdir()
+    documents = tokens // shards // 1000
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, documents, documents + 1)
+    # Only the ends of an index are written, since nothing else of it may be read.
+    ends = {
+        0: header + struct.pack("<i", 1000) * min(documents, 8),
+        len(header) + 4 * (documents - 1): struct.pack("<i", 1000),
+        len(header) + 12 * documents - 8: struct.pack("<q", 2000 * (documents - 1)),
+    }
+    for number in range(shards):
+        with (folder / f"{number:04}.bin").open("wb") as file:
+            file.truncate(2000 * documents)
+        with (folder / f"{number:04}.idx").open("wb") as file:
+            file.truncate(len(header) + 20 * documents + 8)
+            for place, content in ends.items():
+                file.seek(place)
+                file.write(content)
+    return folder
