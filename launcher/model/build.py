@@ -25,6 +25,7 @@ from launcher.model.experts import ExpertLoad
 from launcher.model.load import Weights, by_name
 from launcher.model.lora import add_adapter
 from launcher.model.loss import ChunkedLoss, Loss
+from launcher.model.probe import asks_for_a_router_loss
 from launcher.model.qlora import quantize
 from launcher.model.rotary import rotate_row_by_row
 from launcher.model.spec import ModelBuild, ModelSpec, SavedState
@@ -101,8 +102,28 @@ def pack_attention(build: ModelBuild) -> Iterator[Claim]:
 
 
 def keep_each_rows_angles(build: ModelBuild) -> Iterable[Claim]:
-    if build.spec.traits.rotary_follows_length:
-        rotate_row_by_row(build.base)
+    settings = build.spec.settings
+    if not build.spec.traits.rotary_follows_length:
+        return ()
+    if _forbids_graph_breaks(settings) and not settings.dynamo_use_regional_compilation:
+        message = "dynamo_use_fullgraph cannot work: each row needs rotary angles of its own"
+        hint = "set dynamo_use_regional_compilation: true, which leaves them outside the graphs"
+        origin = settings.origin("dynamo_use_fullgraph")
+        raise LauncherError.of("cannot-work", message, origin, hint=hint)
+    rotate_row_by_row(build.base)
+    return ()
+
+
+def check_the_router_loss(build: ModelBuild) -> Iterable[Claim]:
+    """Says so if `output_router_logits` adds nothing to the loss, and refuses it as an override."""
+    spec, message = build.spec, "this model has no router's loss, so output_router_logits adds none"
+    has_one = spec.traits.router or spec.traits.own_loss
+    if has_one or spec.traits.failure or not asks_for_a_router_loss(spec.stored.config):
+        return ()
+    if "output_router_logits" in str(spec.recipe.config_overrides):
+        origin = spec.recipe.origin("config_overrides")
+        raise LauncherError.of("cannot-work", message, origin, hint="leave that key out")
+    build.options.remarks.append(message)
     return ()
 
 
@@ -201,6 +222,7 @@ STAGES: tuple[Callable[[ModelBuild], Iterable[Claim]], ...] = (
     quantize,
     pack_attention,
     keep_each_rows_angles,
+    check_the_router_loss,
     plan_context_parallel,
     plan_tensor_parallel,
     plan_expert_parallel,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -30,9 +29,9 @@ class RouterLoss:
         own, logits = getattr(output, "aux_loss", None), getattr(output, "router_logits", None)
         if not (logits and torch.is_tensor(own) and own.requires_grad):
             return None
-        (weight,) = torch.autograd.grad(output.loss, own, materialize_grads=True)
+        weight = _slope(output.loss.grad_fn, own.grad_fn, torch.ones(()))
         for top_k in range(1, logits[0].shape[-1] + 1):
-            found = cls(float(f"{weight.item():.7g}"), top_k)
+            found = cls(float(f"{weight:.7g}"), top_k)
             if torch.isclose(found(logits, batch) / len(batch.targets), own, rtol=1e-5):
                 return found
         return None
@@ -59,15 +58,35 @@ class RouterLoss:
         return (balance * of_each_row(ones[batch.positions], rows[batch.positions])).sum()
 
 
+def _slope(node: Any, term: Any, gradient: torch.Tensor) -> float:
+    """Returns a scalar's derivative by a scalar term of it, from their nodes in autograd's graph.
+
+    It calls the nodes itself, since a process that has run autograd's engine cannot fork ranks.
+    """
+    if node is term:
+        return gradient.item()
+    gradients = node(gradient)
+    gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+    pairs = zip(node.next_functions, gradients, strict=True)
+    scalars = [(child, each) for (child, _), each in pairs if child and each.numel() == 1]
+    return sum(_slope(child, term, each) for child, each in scalars)
+
+
 class ExpertLoad:
     """Counts the tokens that each expert gets in a step."""
 
     def __init__(self, modules: Sequence[Any]) -> None:
         self._sizes = [each.num_experts for each in modules]
-        self._chosen: dict[int, torch.Tensor] = {}
+        self._modules = modules
         self._counts: torch.Tensor | None = None
-        for layer, module in enumerate(modules):
-            module.register_forward_pre_hook(partial(self._note, layer), with_kwargs=True)
+        for module in modules:
+            module.chosen_experts = None
+            module.register_forward_pre_hook(_note_the_chosen_experts, with_kwargs=True)
+
+    @property
+    def _chosen(self) -> dict[int, torch.Tensor]:
+        layers = enumerate(each.chosen_experts for each in self._modules)
+        return {layer: chosen for layer, chosen in layers if chosen is not None}
 
     @classmethod
     def of(cls, model: nn.Module) -> Self | None:
@@ -95,7 +114,9 @@ class ExpertLoad:
             return ratios.max() * self._sizes[0]
         return torch.stack([ratios[layer] * size for layer, size in enumerate(self._sizes)]).max()
 
-    def _note(self, layer: int, _: nn.Module, args: Any, kwargs: Any) -> None:
-        chosen = [*args, *kwargs.values(), None][1]  # the tokens come first
-        if torch.is_tensor(chosen) and chosen.dtype is torch.int64:
-            self._chosen[layer] = chosen
+
+def _note_the_chosen_experts(module: Any, args: Any, kwargs: Any) -> None:
+    """Keeps them on the module. A hook that knew its layer would be compiled once for each."""
+    chosen = [*args, *kwargs.values(), None][1]  # the tokens come first
+    if torch.is_tensor(chosen) and chosen.dtype is torch.int64:
+        module.chosen_experts = chosen

@@ -154,7 +154,7 @@ class ChunkedLoss(Loss):
             bias = None if bias is None else bias.to(dtype)
         score = (self._rows, self._score, self._transform, torch.is_grad_enabled())
         self._losses = _HeadAndLoss.apply(hidden, weight, bias, self._batch.targets, *score)
-        return self._losses[0]
+        return self._losses[0].clone()  # which the model may scale in place
 
 
 class _HeadAndLoss(torch.autograd.Function):

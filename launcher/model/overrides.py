@@ -37,13 +37,15 @@ def with_overrides(
         values = merged(stored.config.to_dict(), changes)
         config = _config_of(type(stored.config), values)
         _require_all_to_hold(config.to_dict(), changes)
+        changed = replace(stored, config=config, overrides=merged(stored.overrides, changes))
+        config = _config_of(type(config), merged(values, _effects_in_the_file(stored, changed)))
         _require_no_stale_layer_types(stored.config, config, changes)
     except _Refused as refused:
         cause, hint = refused.args
         message = f"config_overrides: {cause}"
         raise LauncherError.of("bad-value", message, *origins, hint=hint) from None
     config.name_or_path = stored.config.name_or_path
-    return replace(stored, config=config, overrides=merged(stored.overrides, changes))
+    return replace(changed, config=config)
 
 
 def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,6 +138,29 @@ def _config_of(config_class: Any, values: dict[str, Any]) -> Any:
         raise _Refused(
             f"transformers refuses them: {' '.join(str(raised).split())}", None
         ) from None
+
+
+def _effects_in_the_file(stored: StoredModel, changed: StoredModel) -> dict[str, Any]:
+    """Returns all that the overrides change in config.json's meaning, as the saved model is read.
+
+    A loaded config has lost some of the file, such as the size of a window that is turned off.
+    """
+    if stored.folder is None:
+        return {}
+    saved, _ = stored.config.get_config_dict(stored.folder)
+    before, after = (
+        _config_of(type(each.config), write_overrides(saved, each)).to_dict()
+        for each in (stored, changed)
+    )
+    return _differences(before, after)
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {key: value for key, value in after.items() if value != before.get(key)}
+    for key, value in changed.items():
+        if isinstance(value, Mapping) and isinstance(before.get(key), Mapping):
+            changed[key] = _differences(before[key], value)
+    return changed
 
 
 def _require_all_to_hold(values: Mapping[str, Any], changes: Mapping[str, Any]) -> None:

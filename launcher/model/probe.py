@@ -82,8 +82,7 @@ def _traits_of(model: Any, stored: StoredModel) -> Traits:
         trial = _Trial(model, min(stored.max_positions or _LONGEST_ROW, _LONGEST_ROW))
     except Exception as raised:  # as when its kernels need a GPU
         reason = f"the probe cannot run this model: {_first_line(raised)}"
-        has_a_router_loss = getattr(model.config.get_text_config(), "output_router_logits", False)
-        own_loss = OwnLoss(shifts=True) if has_a_router_loss else None
+        own_loss = _loss_if_untried(model)
         not_batched = reason if own_loss else None
         return Traits(reason, False, not_batched, reason, reason, own_loss=own_loss)
     if trial.sees_later_tokens():
@@ -106,6 +105,15 @@ def _traits_of(model: Any, stored: StoredModel) -> Traits:
         rotary_follows_length=trial.rotary_follows_length,
         read_uncalled=trial.read_uncalled,
     )
+
+
+def asks_for_a_router_loss(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+
+def _loss_if_untried(model: Any) -> OwnLoss | None:
+    """Returns the loss for a model whose own could not be run, so that no term of it is lost."""
+    return OwnLoss(shifts=True) if asks_for_a_router_loss(model.config) else None
 
 
 class _Differs(Exception):
@@ -132,6 +140,8 @@ class _Trial:
             self._alone = [self._logits(self._batch([row])) for row in self._rows]
         if not all(each.isfinite().all() for each in self._alone):
             raise ValueError("its logits are not finite with random weights")
+        if not self._sees_earlier_tokens():  # then it would pass every check below
+            raise ValueError("with random weights, its tokens do not affect each other")
         self.rotary_follows_length = follow_the_length(positions)
         self.read_uncalled = self._run.read_uncalled
         self.logit_transform = LogitTransform()
@@ -142,20 +152,27 @@ class _Trial:
         first, second = self._alone
         return not _agree(first[:_SHARED], second[:_SHARED])
 
+    def _sees_earlier_tokens(self) -> bool:
+        (ids, labels), (other_ids, _) = self._rows
+        logits = self._logits(self._batch([(np.append(other_ids[-1], ids[1:]), labels)]))
+        change = (logits - self._alone[0])[1:].abs().max()
+        return bool(change > 5 * _TOLERANCE * logits.abs().max())
+
     def objective(self) -> tuple[RouterLoss | None, OwnLoss | None]:
         """Finds what the model's own loss adds to the cross-entropy."""
         batch = self._batch(self._rows[:1])
+        inputs = batch.inputs | {"use_cache": False}
         for shifts in (True, False):  # most models move their labels by one token themselves
             with suppress(Exception), self._training():
-                output = self._run(**batch.inputs, labels=OwnLoss(shifts).labels(batch))
+                output = self._run(**inputs, labels=OwnLoss(shifts).labels(batch))
                 router = RouterLoss.of(output, batch)
                 known = F.cross_entropy(output.logits[0, batch.positions], batch.targets)
                 known += router.weight * output.aux_loss if router else 0
                 if torch.isclose(output.loss, known, rtol=1e-5):
                     return router, None
         with suppress(Exception):
-            return None, OwnLoss(shifts=self._ignores_the_first_label(batch))
-        return None, None  # it has no loss of its own
+            return None, OwnLoss(shifts=self._ignores_the_first_label(inputs))
+        return None, _loss_if_untried(self._model)
 
     def padded(self) -> None:
         if not self._is_as_alone(self._batch(self._rows)):
@@ -178,10 +195,14 @@ class _Trial:
         head, batch = self._model.get_output_embeddings(), self._batch(self._rows[:1])
         if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
             raise _Differs("its head is not a linear layer")
+        if self._alone[0].shape[-1] != head.out_features:
+            raise _Differs("its logits leave out a part of the head's output")
+        if self._run.reads_a_weight_after(head, **batch.inputs, use_cache=False):
+            raise _Differs("its logits depend on a weight outside the head")
         self.logit_transform = self._fit_the_logits(head, batch)
-        expected = Loss()(self._run, batch).token_losses
-        found = ChunkedLoss(self._model, self.logit_transform)(self._run, batch).token_losses
-        if not _agree(found, expected):
+        expected = Loss()(self._run, batch)
+        found = ChunkedLoss(self._model, self.logit_transform)(self._run, batch)
+        if not all(map(_agree, found[:2], expected[:2])):
             raise _Differs("its logits are more than the head's output, scaled or capped")
 
     def _keeps_rows_apart(self) -> bool:
@@ -245,10 +266,10 @@ class _Trial:
             raise _Differs("its logits are more than the head's output, scaled or capped")
         return transform
 
-    def _ignores_the_first_label(self, batch: MicroBatch) -> bool:
-        labels = batch.inputs["input_ids"].repeat(2, 1)
+    def _ignores_the_first_label(self, inputs: dict[str, Any]) -> bool:
+        labels = inputs["input_ids"].repeat(2, 1)
         labels[1, 0] = IGNORED_LABEL
-        first, second = (self._run(**batch.inputs, labels=each[None]).loss for each in labels)
+        first, second = (self._run(**inputs, labels=each[None]).loss for each in labels)
         return bool(first == second)
 
     def _batch(self, rows: list[TokenRow], *, packed: bool = False) -> MicroBatch:

@@ -104,11 +104,16 @@ class ModelSpec:
         return asked or min(limit or _DEFAULT_BLOCK_LENGTH, _DEFAULT_BLOCK_LENGTH)
 
     def _how_to_extend(self, length: int) -> str:
-        if not getattr(self.stored.config.get_text_config(), "rope_parameters", None):
+        own = getattr(self.stored.config.get_text_config(), "rope_parameters", None)
+        if not own:
             return "lower it; only rotary positions can be extended, with --config_overrides"
         limit = self.stored.max_positions or length
-        rope = {"rope_type": "yarn", "factor": length / limit}
-        rope["original_max_position_embeddings"] = limit
+        rope: dict[str, Any] = {"factor": length / limit * (own.get("factor") or 1)}
+        if own.get("rope_type") == "default":
+            rope |= {"rope_type": "yarn", "original_max_position_embeddings": limit}
+        elif own.get("rope_type") not in ("yarn", "linear"):  # an example would undo its scaling
+            keys = "max_position_embeddings and rope_parameters"
+            return f"lower it, or change {keys} with --config_overrides, as the model's card says"
         example = json.dumps({"max_position_embeddings": length, "rope_parameters": rope})
         return f"lower it, or extend the model's RoPE, as with --config_overrides '{example}'"
 

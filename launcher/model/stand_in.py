@@ -24,6 +24,7 @@ from launcher.parallel.weights import materialize
 
 _FEATURES = 64
 _DEVIATION = 0.25  # attention's scores then reach about 10, where a cap on them shows
+_SCAN_CHUNK = 4  # Mamba's scan pads a row to whole chunks, of hundreds of tokens
 _FAR_ALONG = 100_003
 _NUMBERS_A_BLOCK = re.compile(r"(layer|block)_?(idx|id|index|num|number)$")
 
@@ -40,6 +41,9 @@ class StandIn:
 
     def __init__(self, model: Any) -> None:
         self.model = model.eval()
+        for module in model.modules():
+            if isinstance(vars(module).get("chunk_size"), int) and hasattr(module, "A_log"):
+                module.chunk_size = _SCAN_CHUNK
         left_out = _skip_repeated_blocks(model)
         parameters = [each for each in model.parameters() if each not in left_out]
         self._products = _CheapProducts(_fill(parameters))
@@ -62,6 +66,13 @@ class StandIn:
         return frozenset(
             self._layers[each][0] for each in self._products.read & self._layers.keys()
         )
+
+    def reads_a_weight_after(self, layer: nn.Module, **inputs: Any) -> bool:
+        """Whether any stored tensor is used after `layer`. Its value here is not real."""
+        used = self._products.used
+        with layer.register_forward_hook(lambda *_: used.clear()):
+            self(**inputs)
+        return not used.isdisjoint(map(id, self.model.state_dict(keep_vars=True).values()))
 
     @contextmanager
     def counting_from_afar(self, tokens: int) -> Iterator[None]:
@@ -122,6 +133,7 @@ class _CheapProducts(TorchDispatchMode):
     def __init__(self, pool: torch.Tensor) -> None:
         super().__init__()
         self.read: set[torch.Tensor] = set()
+        self.used: set[int] = set()  # the ids of the arguments of all operations
         self.shifted: int | None = None
         self._pool = pool.untyped_storage().data_ptr()
         self._layers_entered = 0
@@ -133,6 +145,7 @@ class _CheapProducts(TorchDispatchMode):
         self._layers_entered -= 1
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.used.update(map(id, args))
         if not self._layers_entered:
             self.read.update(each for each in args if isinstance(each, nn.Parameter))
         if func.overloadpacket.__name__.endswith("_") and self._is_a_weight(args[0]):

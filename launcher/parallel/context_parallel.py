@@ -48,18 +48,25 @@ class _Ulysses:
     attend: Callable[..., Any]
     context_group: dist.ProcessGroup
 
-    def __call__(self, module: Any, *states_and_mask: Any, **options: Any) -> tuple[Any, None]:
+    def __call__(
+        self,
+        module: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        attention_mask: Any = None,
+        **options: Any,
+    ) -> tuple[Any, None]:
         if options.get("row_lengths") is None:  # a sample, which every rank holds whole
-            return self.attend(module, *states_and_mask, **options)
-        query, *shared, mask = states_and_mask
-        group, heads = self.context_group, shared[0].shape[_HEADS]
+            return self.attend(module, query, key, value, attention_mask, **options)
+        group, shared, heads = self.context_group, [key, value], key.shape[_HEADS]
         if (repeats := math.lcm(heads, group.size()) // heads) > 1:  # too few to go round
             shared = [each.repeat_interleave(repeats, _HEADS) for each in shared]
         states = [_all_to_all(each, group, _HEADS, _TOKENS) for each in (query, *shared)]
         if options.get("s_aux") is not None:  # each head has a sink
             options["s_aux"] = options["s_aux"].chunk(group.size())[group.rank()]
         groups = SimpleNamespace(num_key_value_groups=query.shape[1] // shared[0].shape[1])
-        output, _ = self.attend(groups, *states, mask, **options)
+        output, _ = self.attend(groups, *states, attention_mask, **options)
         return _all_to_all(output, group, 1, 2), None  # it has tokens before heads
 
 

@@ -77,7 +77,7 @@ def shard_experts(module: Any, dims: ParallelDims, **options: Any) -> None:
     fully_shard(module, **options)
     # A rank's gradient is of its whole expert group's rows, and FSDP's mean is over its own mesh.
     # A divide factor would do as well, but takes a reduction that gloo lacks and NCCL gets wrong.
-    module.set_all_reduce_hook(lambda gradients: gradients.div_(dims.ep_size))
+    module.set_all_reduce_hook(partial(_divide, dims.ep_size))
 
 
 def ep_claim(plan: ExpertParallelPlan) -> Claim:
@@ -87,6 +87,12 @@ def ep_claim(plan: ExpertParallelPlan) -> Claim:
         "the number of layers whose experts are split",
         lambda live: (expected, len(live.observed.expert_units)),
     )
+
+
+def _divide(expert_ranks: int, gradients: torch.Tensor) -> None:
+    gradients.div_(expert_ranks)
+    if gradients.is_cuda:  # FSDP frees them as if only the reduce-scatter's stream had read them
+        gradients.record_stream(torch.cuda.current_stream())
 
 
 def _placement(expert_ranks: int, shards: int, parameter: nn.Parameter) -> Shard | None:

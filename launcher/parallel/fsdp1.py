@@ -91,7 +91,17 @@ def _exact_modules(model: nn.Module, precision: Any, ignored: list[nn.Module]) -
     exact, uses = set(kept_in_fp32(model, precision.param_dtype)), parameter_uses(model)
     exact -= {parameter for module in ignored for parameter in module.parameters()}
     owners = (m for m in model.modules() if not exact.isdisjoint(m.parameters(recurse=False)))
-    return [each for each in owners if each is not model and can_stand_alone(each, uses)]
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+
+    def can_be_a_unit(module: nn.Module) -> bool:
+        return module is not model and can_stand_alone(module, uses)
+
+    def called(owner: nn.Module) -> nn.Module:
+        """Models read the weights of torch's own layers without a call, which gathers nothing."""
+        is_torchs = type(owner).__module__.startswith("torch.nn")
+        return parents[owner] if is_torchs and can_be_a_unit(parents[owner]) else owner
+
+    return [called(each) for each in owners if can_be_a_unit(each)]
 
 
 def _odd_leaves(

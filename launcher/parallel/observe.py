@@ -25,7 +25,7 @@ from launcher.config.settings import Mesh
 from launcher.distributed.device import DTYPES
 from launcher.parallel.units import (
     embeddings_of,
-    fp32_pattern,
+    fp32_rule,
     is_unit,
     norms_of,
     packed_away,
@@ -355,12 +355,12 @@ def _exact_units(model: nn.Module, units: list[Unit]) -> list[Unit]:
     uncast = [unit for unit in units if unit.version == 1 and unit.param_dtype is None]
     if not (cast and uncast):
         return []
-    rule = fp32_pattern(model, cast)
+    rule = fp32_rule(model, cast)
     inner: Any = {plain_name(name): each for name, each in model.named_modules() if is_unit(each)}
 
     def is_kept(unit: Unit) -> bool:
         names = inner[unit.name]._flat_param._fqns
-        return any(rule and rule.search(f"{unit.name}.{plain_name(each)}") for each in names)
+        return any(rule(f"{unit.name}.{plain_name(each)}") for each in names)
 
     return list(filter(is_kept, uncast))
 

@@ -226,23 +226,26 @@ def parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
 
-def fp32_pattern(model: nn.Module, compute_dtype: torch.dtype | None) -> re.Pattern[str] | None:
-    """Returns what finds the names of the weights that a transformers model keeps in fp32."""
+def fp32_rule(model: nn.Module, compute_dtype: torch.dtype | None) -> Callable[[str], bool]:
+    """Returns what tells from a weight's name whether a transformers model keeps it in fp32."""
     keys = {
         torch.bfloat16: ["_keep_in_fp32_modules_strict"],
         torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
     }.get(compute_dtype or torch.float32, [])
     models = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
     rules = {rule for each in models for key in keys for rule in getattr(each, key, None) or ()}
-    return re.compile("|".join(rule.replace("*", ".*") for rule in rules)) if rules else None
+
+    def is_kept(name: str) -> bool:
+        own = plain_name(name).replace(".base_layer", "")  # as it was before peft wrapped its layer
+        return any(re.search(rule.replace("*", ".*"), own) for rule in rules)
+
+    return is_kept
 
 
 def kept_in_fp32(model: nn.Module, compute_dtype: torch.dtype | None) -> list[nn.Parameter]:
     """Returns the weights that the model keeps in fp32 while it computes in this dtype."""
-    if not (pattern := fp32_pattern(model, compute_dtype)):
-        return []
-    floats = ((name, each) for name, each in model.named_parameters() if each.is_floating_point())
-    return [each for name, each in floats if pattern.search(plain_name(name))]
+    is_kept, named = fp32_rule(model, compute_dtype), model.named_parameters()
+    return [each for name, each in named if each.is_floating_point() and is_kept(name)]
 
 
 def packed_away(model: nn.Module) -> int:

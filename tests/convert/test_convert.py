@@ -85,6 +85,10 @@ def refused(answer):
             AXOLOTL + "val_set_size: 0.1\neval_steps: 5\nsave_steps: 10",
             {"load_best_model_at_end": True},
         ),
+        (
+            AXOLOTL + "overrides_of_model_config: {rope_scaling: {type: linear, factor: 2.0}}",
+            {"config_overrides": {"rope_scaling": {"type": "linear", "factor": 2.0}}},
+        ),
         (AXOLOTL + "fsdp: [no_shard]", {"fsdp_sharding_strategy": "NO_SHARD"}),
         (AXOLOTL + "fsdp_config: {offload_params: true}", {"fsdp_offload_params": True}),
     ],
@@ -190,7 +194,6 @@ CAUSES = {
     "instruct-dpo": "rl",
     "dpo_config": "beta",
     "lora-8b": "load_in_8bit",
-    "mixtral": "model_config",
     "muon-pretrain": "pretraining_dataset",
 }
 

@@ -172,8 +172,8 @@ def test_a_tokenizer_of_the_hub_keeps_its_template(hub, prepare, model):
 
 def test_an_export_does_not_take_its_source_for_gone(hub, model, tmp_path):
     hub.faults["."] = 503
-    identity = {"task": "train", "model": NAME}
-    refusal_of(_layout_of_the_source, find_model(str(model)), identity, tmp_path)
+    manifest = {"identity": {"task": "train", "model": NAME}, "config_overrides": None}
+    refusal_of(_layout_of_the_source, find_model(str(model)), manifest, tmp_path)
 
 
 def test_a_generation_config_is_never_passed_over(prepare, tmp_path):

@@ -1,18 +1,22 @@
 """`--config_overrides`, from the flag to the saved model."""
 
 import json
+from dataclasses import replace
 
+import causal_sweep
 import pytest
 import tiny
 from processes import metrics
 from pytest import approx
+from resolving import recipe_of
 from training import attempt, cut_back, load, mean_loss, train
 from transformers import AutoConfig
 
 from launcher.diagnostics import LauncherError
 from launcher.model.export import export
-from launcher.model.overrides import with_overrides
+from launcher.model.overrides import with_overrides, write_overrides
 from launcher.model.source import find_model
+from launcher.model.spec import ModelSpec
 from launcher.model.stored import StoredModel
 
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 8.0}, "max_position_embeddings": 512}
@@ -96,3 +100,32 @@ def test_the_refusal_of_a_length_gives_overrides_that_work(groups, model, text, 
     hint = attempt(groups(2), text, tmp_path, **options).diagnostics[0].hint
     overrides = hint.partition("--config_overrides ")[2].strip("'")
     assert len(train(groups(2), text, tmp_path, config_overrides=overrides, **options)) == 1
+
+
+def test_a_value_that_only_the_file_still_has_takes_effect(tmp_path):
+    folder = tiny.save(tmp_path, "qwen2", max_window_layers=0)
+    saved = json.loads((folder / "config.json").read_text())
+    del saved["layer_types"]
+    saved |= {"sliding_window": 8, "use_sliding_window": False}
+    (folder / "config.json").write_text(json.dumps(saved))
+    stored = with_overrides(find_model(str(folder)), {"use_sliding_window": True})
+    reloaded = type(stored.config).from_dict(write_overrides(saved, stored))
+    assert stored.config.sliding_window == reloaded.sliding_window == 8
+    assert stored.config.layer_types == reloaded.layer_types
+    assert "sliding_attention" in reloaded.layer_types
+
+
+def test_a_routers_loss_that_the_model_lacks_is_refused(groups, text, tmp_path):
+    options = {"model": causal_sweep.save(tmp_path / "m", "deepseek_v3"), "use_fsdp": True}
+    options |= {"max_length": 16, "config_overrides": '{"output_router_logits": true}'}
+    assert "no router's loss" in str(attempt(groups(2), text, tmp_path / "run", **options))
+
+
+def test_the_hint_for_longer_rows_builds_on_the_scaling_that_the_model_has():
+    stored = StoredModel("tiny", AutoConfig.for_model("gpt_oss"), None)
+    spec = replace(ModelSpec.plain(stored, None), recipe=recipe_of(max_length=2**18))
+    with pytest.raises(LauncherError) as refusal:
+        _ = spec.block_length
+    example = json.loads(refusal.value.diagnostics[0].hint.split("'")[-2])
+    rope = with_overrides(stored, example).config.rope_parameters
+    assert (rope["factor"], rope["original_max_position_embeddings"]) == (64, 4096)

@@ -10,6 +10,7 @@ import registry
 import tiny
 import torch
 from building import build_of, rows_of
+from peft import LoraConfig, get_peft_model
 from processes import metrics
 from pytest import approx
 from training import attempt, encode_pairs, train
@@ -19,6 +20,8 @@ from transformers.models.llama import modeling_llama
 from launcher.data.loader import collate
 from launcher.model import probe as probing
 from launcher.model.stored import StoredModel
+from launcher.parallel.parallelize import apply_compile
+from launcher.parallel.units import kept_in_fp32
 
 SAMPLE = ["gpt_oss", "qwen3_5_text", "deepseek_v3", "mllama", "bamba", "bart"]
 
@@ -121,6 +124,70 @@ def test_logits_that_are_more_than_the_heads_output_are_kept_whole(afresh):
 
     afresh.setattr(LlamaForCausalLM, "forward", clamped)
     assert "more than the head's output" in traits_of(tiny.config()).not_chunked
+
+
+@pytest.mark.parametrize(
+    ("change", "is_chunked"),
+    [
+        (lambda model, logits: logits.mul_(0.25), True),
+        (lambda model, logits: logits * model.model.norm.weight[0], False),
+        (lambda model, logits: logits[..., :-1], False),
+    ],
+    ids=["in place", "learned", "cut"],
+)
+def test_the_gradient_is_right_whatever_follows_the_head(afresh, change, is_chunked):
+    own = LlamaForCausalLM.forward
+
+    def forward(self, *args, labels=None, **kwargs):
+        output = own(self, *args, **kwargs)
+        logits = change(self, output.logits)
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1])
+        return type(output)(logits=logits, loss=loss)
+
+    afresh.setattr(LlamaForCausalLM, "forward", forward)
+    build, rows = build_of(tiny.model()), rows_of(9, 7)
+    batch = collate(rows, build.collate_config)
+    (build.loss(build.model, batch).objective / len(batch.targets)).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in build.model.parameters()])
+    assert norm.item() == approx(causal_sweep.row_by_row(tiny.model(), rows)[1], rel=1e-4)
+    assert build.fast_path["chunked_loss"] is is_chunked
+
+
+def test_a_stand_in_whose_tokens_never_meet_proves_nothing():
+    assert "do not affect each other" in traits_of(AutoConfig.for_model("diffllama")).not_packed
+
+
+def test_the_routers_loss_is_found_without_attention_or_autograds_engine(afresh):
+    afresh.setattr(torch.autograd, "_engine_run_backward", None)  # after it, no rank can be forked
+    options = {"output_router_logits": True, "layer_types": ["mamba", "mamba"]}
+    config = causal_sweep.config_of("granitemoehybrid", **options)
+    assert traits_of(config).router.weight == config.router_aux_loss_coef
+
+
+def test_blocks_with_experts_compile_once_for_all_layers():
+    compiling = {"dynamo_use_fullgraph": True, "dynamo_use_regional_compilation": True}
+    model = tiny.model("mixtral", num_hidden_layers=10).bfloat16()  # dynamo gives up after 8
+    build = build_of(model, dynamo_backend="eager", **compiling)
+    apply_compile(build.model, build.spec.settings)
+    build.loss(build.model, collate(rows_of(9, 7), build.collate_config))
+    assert len(build.expert_load._chosen) == 10
+
+
+def test_an_adapter_leaves_a_router_in_fp32():
+    model = AutoModelForCausalLM.from_config(causal_sweep.config_of("ernie4_5_moe"))
+    before = set(kept_in_fp32(model, torch.bfloat16))
+    model = get_peft_model(
+        model, LoraConfig(r=2, target_parameters=["gate.weight"], target_modules=[])
+    )
+    assert before == set(kept_in_fp32(model, torch.bfloat16)) != set()
+
+
+def test_fsdp1_gathers_an_fp32_weight_that_is_read_without_a_call(groups, text, tmp_path):
+    options = {"model": causal_sweep.save(tmp_path / "m", "inkling_text"), "use_fsdp": True}
+    options |= {"mixed_precision": "bf16", "max_steps": 1, "max_length": 16}
+    found = train(groups(2), text, tmp_path / "one", fsdp_version=1, **options)
+    unsharded = train(groups(2), text, tmp_path / "ddp", **options | {"use_fsdp": False})
+    assert found == approx(unsharded, abs=0.01)
 
 
 def test_an_unknown_term_of_the_models_loss_is_trained_on(groups, short_rows, tmp_path):
