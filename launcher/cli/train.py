@@ -23,9 +23,9 @@ from launcher.launch.request import (
 )
 from launcher.model.hub import refuse_a_wrong_path
 from launcher.process import without_garbage_collection
-from launcher.remote import is_url
 from launcher.runs import saved
 from launcher.runs.files import check_can_be_made
+from launcher.storage.remote import is_url
 
 
 def train_command(words: list[str], task: Task = "train") -> int:

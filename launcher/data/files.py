@@ -13,8 +13,8 @@ from launcher.config.options import HUB_NAME
 from launcher.config.recipe import SourceSpec
 from launcher.data.readers import COMPRESSIONS, READERS, TEXT_FORMATS, format_of
 from launcher.diagnostics import LauncherError, did_you_mean_path
-from launcher.remote import File, RemoteFile, is_url, list_remote
 from launcher.runs.folder import RunFolder
+from launcher.storage.remote import File, RemoteFile, is_url, list_remote
 
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
 

@@ -25,7 +25,7 @@ import pyarrow.parquet
 
 from launcher.data.rows import JSON, ColumnSets, Row, matched_columns, refusal_at, texts_in
 from launcher.diagnostics import LauncherError
-from launcher.remote import File, size_of
+from launcher.storage.remote import File, size_of
 
 _MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
 

@@ -19,7 +19,7 @@ from launcher.data.files import HELD_OUT, TRAIN, Listing, has_splits, is_on_the_
 from launcher.data.readers import READERS, format_of, read_dataset, read_file
 from launcher.data.rows import ColumnSets, Row
 from launcher.diagnostics import Diagnostic, LauncherError, did_you_mean_path, note, warning
-from launcher.remote import File, RemoteFile, is_url, list_remote, size_of
+from launcher.storage.remote import File, RemoteFile, is_url, list_remote, size_of
 from launcher.terminal import counted, size
 
 _MOST_SHARDS, _SMALL_BYTES, _FILES_IN_A_GROUP = 1024, 2**20, 256

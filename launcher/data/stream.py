@@ -39,7 +39,7 @@ from launcher.data.workers import Workers, batched
 from launcher.diagnostics import LauncherError, RunError
 from launcher.distributed.utils import all_gather_object, is_rank0
 from launcher.process import STOP_SIGNALS, follow
-from launcher.remote import File
+from launcher.storage.remote import File
 
 _LANES = 8
 _WINDOW_CHARACTERS, _SAMPLE_CHARACTERS = 2**23, 2**18

@@ -26,7 +26,7 @@ from launcher.data.blend import Cursor, Drawn
 from launcher.data.corpus import as_a_block
 from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
-from launcher.remote import File, read_range, size_of
+from launcher.storage.remote import File, read_range, size_of
 
 _MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

@@ -155,6 +155,7 @@ class TrainingLoop:
         if flags.save_has_failed:
             checkpointer.manager.wait()  # which raises the cause on every rank
         if is_due(step, self.last_step, every=self.run.recipe.save_model_steps):
+            checkpointer.manager.wait()  # its thread uses the same process group
             save_model(
                 self.run, self.trainer, self.session.watchdog, self.run.folder.model_at(step)
             )

@@ -13,8 +13,6 @@ from pytest import approx
 from selection import sampled
 from training import attempt, cut_back, encode_pairs, load, mean_loss, prepared, summed_loss, train
 
-from launcher.data.sampler import Position
-
 
 @pytest.fixture
 def sources(tmp_path):
@@ -61,19 +59,19 @@ def test_a_mixture_resumes_on_other_ranks_with_a_loss_for_each_source(
 def test_packs_give_each_row_the_loss_that_it_has_alone(groups, model, pairs, tmp_path, tuned):
     options = {"model": model, "use_fsdp": True, "packing": True, "batch_size": 1, "tuned": tuned}
     losses = train(groups(2), pairs, tmp_path, learning_rate=0, **options)
-    order = groups(2).run(_order, pairs, options)[0]
+    steps = groups(2).run(_rows_of_steps, pairs, options, len(losses))[0]
     rows, plain = list(encode_pairs(model, pairs)), load(model)
-    steps = [
-        np.concatenate(packs) for packs, _ in islice(order.steps_from(Position()), len(losses))
-    ]
     assert sorted(np.concatenate(steps)) == list(range(21)) and len(steps) < 5
     sums = [sum(summed_loss(plain, *rows[row]).item() for row in step) for step in steps]
     labels = [sum((rows[row][1] >= 0).sum().item() for row in step) for step in steps]
     assert losses == approx(np.divide(sums, labels), abs=1e-5)
 
 
-def _order(data, options):
-    return prepared(data, options).data.sampler
+def _rows_of_steps(data, options, count):
+    return [
+        step.numbers
+        for step, _ in islice(prepared(data, options).data.order({}).steps_from({}), count)
+    ]
 
 
 def test_a_run_inside_its_data_resumes_as_its_dry_run_says(groups, model, tmp_path):

@@ -85,7 +85,7 @@ def reach(variables):
     """Lets this process reach the bucket, and retry without the usual long pauses."""
     import s3fs
 
-    from launcher import remote
+    from launcher.storage import remote
 
     os.environ.update(variables)
     s3fs.S3FileSystem.retries = 1
