@@ -40,6 +40,7 @@ def _own_environment(tmp_path_factory):
         del os.environ[name]
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("huggingface"))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     # Ours comes last, since Python runs only the first `sitecustomize` that it finds.
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/site")])
@@ -125,10 +126,10 @@ def groups(request):
 
 @pytest.fixture(scope="session")
 def bucket():
-    import bucket
+    from benchmarks.s3_server import Bucket, be_impatient
 
-    server = bucket.Bucket()
-    bucket.reach(server.variables)
+    server = Bucket()
+    be_impatient(server.variables)
     yield server
     server.close()
 

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar
@@ -40,9 +41,9 @@ def file_system(url: str) -> tuple[Any, str]:
         raise LauncherError.of("no-path", message, hint="install its package for fsspec") from None
 
 
-def retrying(action: Callable[[], T]) -> T:
-    """Calls `action` until it succeeds, for about a minute. Its last failure is an OSError."""
-    for pause in (*RETRY_PAUSES, None):
+def retrying(action: Callable[[], T], *, is_patient: bool = False) -> T:
+    """Calls `action` until it succeeds, for a minute or for ten. Its last failure is an OSError."""
+    for pause in (*RETRY_PAUSES, *RETRY_PAUSES[-1:] * 17 * is_patient, None):
         try:
             return action()
         except (FileNotFoundError, FileExistsError, PermissionError, LauncherError):
@@ -74,7 +75,7 @@ class RemoteFile:
         return PurePosixPath(self.url.removeprefix(str(root)).lstrip("/"))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        return io.BufferedReader(_Ranges(self), _BUFFER_BYTES)
+        return open_ranges(self.size, partial(read_range, self))
 
     def __str__(self) -> str:
         return self.url
@@ -115,18 +116,26 @@ def list_remote(url: str) -> list[RemoteFile]:
     files = []
     for name, facts in retrying(find).items():
         if facts["type"] == "file" and not name.endswith("/"):
-            version = next((str(facts[key]) for key in _VERSION_KEYS if key in facts), "")
             if facts["size"] is None:
                 raise OSError("its server does not tell its size")
-            files.append(RemoteFile(system.unstrip_protocol(name), facts["size"], version))
+            files.append(
+                RemoteFile(system.unstrip_protocol(name), facts["size"], version_of(facts))
+            )
     return sorted(files)
 
 
-class _Ranges(io.RawIOBase):
-    """Reads a remote file a range at a time, so that a failed read is tried again by itself."""
+def version_of(facts: dict[str, Any]) -> str:
+    return next((str(facts[key]) for key in _VERSION_KEYS if key in facts), "")
 
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
+
+def open_ranges(size: int, read: Callable[[int, int], bytes]) -> IO[bytes]:
+    """Opens a file that is read a range at a time, so that a failed read is tried again alone."""
+    return io.BufferedReader(_Ranges(size, read), _BUFFER_BYTES)
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._size, self._read, self._position = size, read, 0
 
     def readable(self) -> bool:
         return True
@@ -135,11 +144,15 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._file.size - self._position), 0)
-        buffer[:count] = read_range(self._file, self._position, count)
-        self._position += count
-        return count
+        count = max(min(len(buffer), self._size - self._position), 0)
+        content = self._read(self._position, count) if count else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""

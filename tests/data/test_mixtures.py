@@ -68,10 +68,8 @@ def test_packs_give_each_row_the_loss_that_it_has_alone(groups, model, pairs, tm
 
 
 def _rows_of_steps(data, options, count):
-    return [
-        step.numbers
-        for step, _ in islice(prepared(data, options).data.order({}).steps_from({}), count)
-    ]
+    with prepared(data, options).data.order({}).steps_from({}, 1) as steps:
+        return [step.numbers for step, _ in islice(steps, count)]
 
 
 def test_a_run_inside_its_data_resumes_as_its_dry_run_says(groups, model, tmp_path):

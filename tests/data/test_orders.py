@@ -9,6 +9,7 @@ import pytest
 from audits import jsonl, loaded
 from corpora import rows_of_steps
 
+from benchmarks.s3_server import DROPPED
 from launcher.data.audit import rows_of_step
 from launcher.diagnostics import LauncherError
 
@@ -158,7 +159,7 @@ def test_a_dataset_of_the_hub_streams_from_its_files(tmp_path, bucket, monkeypat
 def test_a_bucket_that_often_fails_gives_the_rows_of_a_disk(mixed, bucket, tmp_path, name):
     url, before = bucket.upload(tmp_path / name), bucket.faults
     for path in (url, f"{url}/", f"{url}/part-*"):
-        with bucket.failing(0.45, statuses=(500, 503, None)):
+        with bucket.failing(0.45, statuses=(500, 503, DROPPED)):
             source = [{"path": path, "streaming": name == "stream"}]
             remote = loaded(source, tmp_path / ".cache", max_length=LENGTH).with_global_batch(3)
             found = [rows for rows, _ in rows_of_steps(remote, 15)]

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import count
 from statistics import fmean
 
-import bucket as buckets
 import corpora
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from pytest import approx
 from selection import sampled
 from training import assert_sharded, attempt, cut_back, load, train
 
+from benchmarks.s3_server import be_impatient
 from launcher.data.loader import DataLoader
 from launcher.train import metrics as reporting
 from launcher.train import spikes
@@ -38,7 +38,7 @@ def sources(tmp_path):
 def planted(rows_file, variables, *others):
     """Notes each step's rows, as rank 0 is given them."""
     corpora.small_windows()
-    buckets.reach(variables)
+    be_impatient(variables)
     batch_of = DataLoader.batch_of
 
     def noting(loader, step):
@@ -148,7 +148,7 @@ def test_a_read_that_goes_on_failing_saves_and_stops(model, sources, bucket, nam
     words = ["train", url, "--model", model, "--use_fsdp", "--device", "cpu", "--streaming"]
     words += ["--max_length", LENGTH, "--batch_size", 1, "--output_dir", out, "--max_steps", 60]
     before = partial(
-        _with_small_windows, partial(buckets.reach, bucket.variables), _without_a_cache_of_runs
+        _with_small_windows, partial(be_impatient, bucket.variables), _without_a_cache_of_runs
     )
     requests = count()
     with bucket.failing(when=lambda *_: next(requests) > 30):
