@@ -3,7 +3,6 @@
 The built-in trainer, Trainer scripts and plain loops all commit their checkpoints through here.
 """
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,11 +15,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 
+from launcher.checkpoint.shard_files import WatchedWriter, shard_reader
 from launcher.checkpoint.stateful import Stateful, gathered, own_shards
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, has_errors, warning
 from launcher.distributed import utils
 from launcher.distributed.watchdog import Watchdog
-from launcher.runs.checkpoints import DESCRIPTION, TENSORS, Checkpoint, CheckpointStorage
+from launcher.runs.checkpoints import DESCRIPTION, TENSORS, Checkpoint, CheckpointStorage, describe
+from launcher.storage.bucket import files_in, filling, is_in_a_bucket
 
 Identity = Mapping[str, Any]  # of JSON values
 ResumeCheck = Callable[[Checkpoint], Iterable[Diagnostic]]
@@ -78,7 +79,7 @@ class CheckpointManager:
     storage: CheckpointStorage[Any]
     watchdog: Watchdog
     states: Mapping[str, Stateful] = field(default_factory=dict)
-    sharded: bool = True  # else rank 0 gathers and writes everything, and all wait
+    sharded: bool = True  # else rank 0 gathers and writes everything, and on a disk all wait
     keep: int = 0  # the newest so many; 0 keeps all
 
     def __enter__(self) -> Self:
@@ -113,13 +114,16 @@ class CheckpointManager:
             state = gathered(state, self.watchdog.beat_for_all)
         arguments = (self.storage.at(step), state, facts, add_files, best_step)
         self._writing = self._thread.submit(self._write, *arguments)
-        if not self.sharded:
+        if not (self.sharded or is_in_a_bucket(self.storage.folder)):
             self.wait()
 
     def commit(self, checkpoint: Checkpoint, files: list[Path], facts: Mapping[str, Any]) -> None:
         """Completes a checkpoint whose files are written. Each rank checksums its own `files`."""
         with self.watchdog.io_in_progress():
-            own = checkpoint.describe(files)
+            own = describe(files, checkpoint.staging)
+        self._seal(checkpoint, own, facts)
+
+    def _seal(self, checkpoint: Checkpoint, own: dict[str, Any], facts: Mapping[str, Any]) -> None:
         shares = utils.all_gather_object(own, utils.io_group())
 
         def write_the_manifest() -> None:
@@ -131,14 +135,14 @@ class CheckpointManager:
 
     def restore(self, checkpoint: Checkpoint, *names: str) -> None:
         """Loads the states with these names, or all of them."""
-        listed = dcp.FileSystemReader(checkpoint.path / TENSORS).read_metadata()
+        listed = shard_reader(checkpoint.path / TENSORS).read_metadata()
         stored = {tuple(path[:2]) for path in listed.planner_data.values()}
 
         def fill(name: str, entries: dict[str, Any]) -> dict[str, Any]:
             found = {key: each for key, each in entries.items() if (name, key) in stored}
             if entries and not found:
                 raise LauncherError.of("other-job", f"{checkpoint.path} holds no such {name}")
-            dcp.load({name: found}, checkpoint_id=checkpoint.path / TENSORS)
+            dcp.load({name: found}, storage_reader=shard_reader(checkpoint.path / TENSORS))
             return found
 
         for name in names or self.states:
@@ -162,43 +166,25 @@ class CheckpointManager:
         add_files: Callable[[Path], None],
         best_step: int | None,
     ) -> None:
-        tensors, others = checkpoint.staging / TENSORS, checkpoint.staging / DESCRIPTION
         with naming_the_cause(checkpoint):
-            writer = WatchedWriter(tensors, self.watchdog)
+            writer = WatchedWriter(checkpoint.staging / TENSORS, self.watchdog)
             if self.sharded:
                 dcp.save(state, storage_writer=writer, process_group=utils.io_group())
             elif utils.is_rank0():
                 dcp.save(state, storage_writer=writer, no_dist=True)
             state.clear()
-            files = list(tensors.glob(f"__{dist.get_rank()}_*"))
+            own = {f"{TENSORS}/{path.name}": entry for path, entry in writer.written.items()}
             if utils.is_rank0():
-                with self.watchdog.io_in_progress():
-                    add_files(others)
-                beside = (each for each in checkpoint.staging.rglob("*") if each.parent != tensors)
-                files += [tensors / ".metadata", *filter(Path.is_file, beside)]
-            self.commit(checkpoint, files, facts)
+                with self.watchdog.io_in_progress(), filling(checkpoint.staging) as folder:
+                    add_files(folder / DESCRIPTION)
+                    beside = (each for each in files_in(folder) if each.parent != folder / TENSORS)
+                    own |= describe(beside, folder)
+            self._seal(checkpoint, own, facts)
             if utils.is_rank0():
                 best = None if best_step is None else self.storage.at(best_step).path
                 with self.watchdog.io_in_progress():
                     self.storage.prune(checkpoint, self.keep, best)
             dist.barrier(utils.io_group())
-
-
-class WatchedWriter(dcp.FileSystemWriter):
-    """A checkpoint writer that tells the watchdog of its work, and raises the disk's own error."""
-
-    def __init__(self, folder: Path | str, watchdog: Watchdog) -> None:
-        super().__init__(folder, per_thread_copy_ahead=0)
-        self._watchdog = watchdog
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        try:
-            with self._watchdog.io_in_progress():
-                return super().write_data(plan, planner)
-        except RuntimeError as failure:  # torch.save buries a failed write under its own check
-            if isinstance(failure.__context__, OSError):
-                raise failure.__context__ from None
-            raise
 
 
 @contextmanager
@@ -207,9 +193,11 @@ def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, dcp.CheckpointException) as failure:
-        shutil.rmtree(checkpoint.partial, ignore_errors=True)  # give the space back
         causes = getattr(failure, "failures", {0: (failure, None)})
         cause = next(iter(causes.values()))[0]
+        if isinstance(cause, LauncherError):  # as when the folder is another job's by now
+            raise cause from None
+        checkpoint.discard()
         message = f"cannot write {checkpoint.path}: {cause}"
         hint = "earlier checkpoints are whole; make room, then --resume"
         raise RunError.of("save-failed", message, hint=hint) from None

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from enum import Enum
 from functools import cache, cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, cast, get_args, get_origin
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from launcher.diagnostics import Diagnostic, Origin, Source, did_you_mean, spelled
+from launcher.diagnostics import Diagnostic, LauncherError, Origin, Source, did_you_mean, spelled
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # pathlib leaves one slash of a URL's two, and fsspec chains schemes with "::".
@@ -243,3 +243,11 @@ def parse_size(raw: object) -> str:
     """Checks an amount of memory, and returns it as typed, so that users know it in a record."""
     bytes_in(text := spelled(raw).strip())
     return text
+
+
+def local_path(name: str | Path, what: str = "the output") -> Path:
+    """Reads a place to write to. A URL is refused, since it would become a folder such as `s3:`."""
+    if scheme := URL_SCHEME.match(str(name)):
+        message = f"{what} takes a local path, not a URL such as {scheme[0]}//"
+        raise LauncherError.of("unsupported", message, hint=USE_A_DISK)
+    return Path(name)

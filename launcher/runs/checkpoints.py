@@ -10,13 +10,21 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from launcher.diagnostics import LauncherError, did_you_mean_path
-from launcher.runs.files import read_versioned, sync, sync_tree, write_json
+from launcher.runs.files import as_json, read_versioned, sync, sync_tree, write_json
 from launcher.runs.record import upgrade_manifest
+from launcher.storage import lease
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+    move_tree,
+    path_of,
+    remove_tree,
+)
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TENSORS, DESCRIPTION = "state", "config"  # the folders beside it
 _REPLACED = ".replaced-"
+_CHUNK_BYTES = 2**23  # each is a request to a bucket
 
 
 @dataclass(frozen=True)
@@ -76,15 +84,11 @@ class Checkpoint:
             return f"{MANIFEST} is unreadable"
         return None
 
-    def describe(self, paths: Iterable[Path]) -> dict[str, Any]:
-        """Returns the manifest's entries for these files of the staging folder."""
-        return {path.relative_to(self.staging).as_posix(): _describe(path) for path in paths}
-
     def commit(self, files: dict[str, Any], **facts: Any) -> None:
         """Writes the manifest, which comes last, and then makes the checkpoint count."""
-        manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-        write_json(self.staging / MANIFEST, manifest | {"sha256": _digest_of(manifest)})
+        write_json(self.staging / MANIFEST, _manifest(files, facts))
         sync_tree(self.staging)
+        lease.confirm(self.path)
         self.publish()
         sync(self.path.parent)
         self.settle()
@@ -112,12 +116,39 @@ class Checkpoint:
     def set_aside(self) -> None:
         """Keeps a damaged checkpoint for inspection, under a name that no resume takes."""
         target = self.path.with_name(f"damaged-{self.path.name}")
-        shutil.rmtree(target, ignore_errors=True)
-        self.path.rename(target)
+        if target.exists():
+            remove_tree(target)
+        move_tree(self.path, target)
 
     def remove(self) -> None:
+        lease.confirm(self.path)
         self.path.rename(self.partial)  # first, so that a kill cannot leave half of it in place
         shutil.rmtree(self.partial)
+
+    def discard(self) -> None:
+        """Gives back the space of a save that has failed."""
+        shutil.rmtree(self.partial, ignore_errors=True)
+
+
+class BucketCheckpoint(Checkpoint):
+    """A bucket has no rename. So the files go in place, and the manifest alone means complete."""
+
+    @property
+    def staging(self) -> Path:
+        return self.path
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not (self.path / MANIFEST).is_file()
+
+    def commit(self, files: dict[str, Any], **facts: Any) -> None:
+        (self.path / MANIFEST).write_bytes(as_json(_manifest(files, facts), indent=2).encode())
+
+    def remove(self) -> None:
+        remove_tree(self.path)
+
+    def discard(self) -> None:
+        """Leaves it for the next start to remove, since the bucket may not answer now."""
 
 
 C = TypeVar("C", bound=Checkpoint)
@@ -147,7 +178,7 @@ class CheckpointStorage(Generic[C]):
     def remove_unfinished(self) -> None:
         unfinished = [each.path for each in self.list() if each.is_unfinished]
         for path in [*self.folder.glob(f".partial-{self.layout.prefix}-*"), *unfinished]:
-            shutil.rmtree(path)
+            remove_tree(path)
 
     def prune(self, current: C, keep: int | None, best: str | Path | None) -> None:
         """Removes the oldest past `keep`, but never the best, nor the last that can be resumed."""
@@ -156,7 +187,7 @@ class CheckpointStorage(Generic[C]):
         # Higher steps than the current one are left from an earlier start, and so go first.
         newest_first = sorted(self.list(), key=lambda each: each.step > current.step)
         resumable = next((each for each in newest_first if not each.is_weights_only), current)
-        spared = {current.path.name, resumable.path.name, Path(best or "").name}
+        spared = {current.path.name, resumable.path.name, path_of(best or "").name}
         if not self.layout.limit_counts_the_best:
             spared |= {each.path.name for each in newest_first[:keep]}
         others = [each for each in reversed(newest_first) if each.path.name not in spared]
@@ -164,10 +195,37 @@ class CheckpointStorage(Generic[C]):
             old.remove()
 
 
+class _BucketStorage(CheckpointStorage[Checkpoint]):
+    def list(self) -> list[Checkpoint]:
+        return [each for each in super().list() if not each.is_unfinished]
+
+    def remove_unfinished(self) -> None:
+        CheckpointStorage(self.folder, self.layout).remove_unfinished()
+
+
+def storage_in(folder: Path) -> CheckpointStorage[Checkpoint]:
+    """Returns the built-in trainer's or a loop's checkpoints, on a disk or in a bucket."""
+    if is_in_a_bucket(folder):
+        return _BucketStorage(folder, BucketCheckpoint)
+    return CheckpointStorage(folder, Checkpoint)
+
+
+def describe(paths: Iterable[Path], folder: Path) -> dict[str, Any]:
+    """Returns the manifest's entries for these files of a checkpoint's folder."""
+    return {path.relative_to(folder).as_posix(): _describe(path) for path in paths}
+
+
 def _describe(path: Path) -> dict[str, Any]:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"size": path.stat().st_size, "sha256": digest}
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+        return {"size": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _manifest(files: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
+    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+    return manifest | {"sha256": _digest_of(manifest)}
 
 
 def _digest_of(manifest: dict[str, Any]) -> str:

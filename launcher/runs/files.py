@@ -8,18 +8,23 @@ import os
 import shutil
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from launcher.diagnostics import LauncherError
+from launcher.storage import lease
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+)
 
 Row = dict[str, Any]
 
 
 def write_atomically(path: Path, text: str) -> None:
+    lease.confirm(path)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with _named(path), partial.open("w", encoding="utf-8", newline="") as file:
@@ -51,6 +56,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def append_line(path: Path, row: dict[str, Any]) -> None:
+    lease.confirm(path)
     with _named(path), path.open("a", encoding="utf-8") as file:
         file.write(as_json(row) + "\n")
 
@@ -101,12 +107,14 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
     """
     folder = Path(os.path.realpath(folder))
     new, old = _new_and_old(folder)
+    lease.confirm(folder)
     _clean_up_beside(folder)
     new.mkdir(parents=True)
     try:
         yield new
         sync_tree(new)
         sync(new.parent)
+        lease.confirm(folder)
         if folder.exists():
             folder.rename(old)
             finish_replacing(folder)
@@ -114,13 +122,14 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
             new.rename(folder)
         sync(folder.parent)
     finally:
+        lease.confirm(folder)  # or it would be another job's unfinished model
         _clean_up_beside(folder)
 
 
 def finish_replacing(folder: Path) -> None:
     """Gives a new folder its name, if `appearing_whole` has moved the old one away for it."""
     new, old = _new_and_old(folder)
-    if os.path.exists(old) and not os.path.lexists(folder):
+    if not is_in_a_bucket(folder) and os.path.exists(old) and not os.path.lexists(folder):
         with suppress(FileNotFoundError):  # another process was quicker
             new.rename(folder)
 
@@ -143,6 +152,8 @@ def check_replaceable(folder: Path) -> None:
 
     Whoever is about to replace a folder must first see what it holds.
     """
+    if is_in_a_bucket(folder):
+        return
     try:
         finish_replacing(folder)
     except OSError as failure:
@@ -179,7 +190,7 @@ def rows_in(lines: Iterable[bytes]) -> Iterator[Row]:
     return filter(None, map(row_of, lines))
 
 
-def _open(path: Path) -> IO[bytes]:
+def _open(path: Path) -> AbstractContextManager[IO[bytes]]:
     """Opens a file to read. One that is not there yet is empty."""
     return path.open("rb") if path.is_file() else BytesIO()
 

@@ -14,7 +14,9 @@ from transformers import TrainerCallback
 from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
-from launcher.checkpoint.manager import CheckpointManager, WatchedWriter, naming_the_cause
+from launcher.checkpoint.manager import CheckpointManager, naming_the_cause
+from launcher.checkpoint.shard_files import WatchedWriter
+from launcher.config.options import local_path
 from launcher.diagnostics import LauncherError
 from launcher.distributed.utils import all_gather_numbers, io_group, is_rank0, run_on_rank0
 from launcher.runs.checkpoints import DESCRIPTION
@@ -64,7 +66,7 @@ def train_supervised(
     """Calls Trainer's own `train` with the script's arguments, from the checkpoint that we find."""
     trainer.remove_callback(UnsavedEnd)
     named, ignore_keys = given.get("resume_from_checkpoint"), given.get("ignore_keys_for_eval")
-    session, stage = context.run_in(Path(trainer.args.output_dir))
+    session, stage = context.run_in(local_path(trainer.args.output_dir, "a script's output_dir"))
     resume.refuse_what_cannot_resume(trainer, resumes_there_again=context.resumes and stage > 0)
     if problem := session.unshared():
         if context.resumes or context.save_minutes:
