@@ -1,4 +1,4 @@
-"""The lifecycle of a run: its folder's lock, its record, stop signals, and the watchdog.
+"""The lifecycle of a run: its folder's lease, its record, stop signals, and the watchdog.
 
 The built-in trainer, Trainer scripts and plain loops each train inside one `RunSession`. Nothing
 else writes a run's status.
@@ -7,9 +7,10 @@ else writes a run's status.
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,9 +18,15 @@ import torch.distributed as dist
 
 from launcher import terminal
 from launcher.config.options import Options
-from launcher.diagnostics import Diagnostic, LauncherError, VerificationError, error
+from launcher.diagnostics import Diagnostic, LauncherError, VerificationError, error, note
 from launcher.distributed.device import Placement
-from launcher.distributed.utils import all_gather_object, broadcast_object, is_rank0, run_on_rank0
+from launcher.distributed.utils import (
+    all_gather_object,
+    broadcast_object,
+    is_rank0,
+    run_on_rank0,
+    serve_rank0,
+)
 from launcher.distributed.watchdog import Watchdog
 from launcher.libraries import library_versions
 from launcher.process import Interruptions
@@ -27,10 +34,11 @@ from launcher.runs.failure import NO_FAILURE, Failure
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import Attempt
 from launcher.runs.saved import changed_values, record_from_here
+from launcher.storage import lease
 
 
 class RunSession:
-    """Holds the folder's lock inside `with`, and records how the run ends. Use it on every rank."""
+    """Holds the folder's lease inside `with`, and records how the run ends. All ranks use it."""
 
     watchdog: Watchdog  # inside `supervising`
 
@@ -43,7 +51,20 @@ class RunSession:
         self._lock = ExitStack()
 
     def __enter__(self) -> Self:
-        run_on_rank0(lambda: self._lock.enter_context(self.folder.locked()))
+        held: list[lease.Lease] = []
+        show = cache(lambda text: terminal.report([note("lease", f"waiting: {text}")]))
+
+        def take(tell_the_others: Callable[[str], None]) -> None:
+            def waiting(text: str) -> None:
+                show(text)
+                tell_the_others(text)  # whose collective would time out
+
+            held.append(self._lock.enter_context(self.folder.locked(waiting)))
+
+        serve_rank0(take, lambda _: None, None)
+        (shared,) = broadcast_object(held)
+        if not is_rank0():
+            self._lock.enter_context(lease.sharing(shared))
         return self
 
     def __exit__(self, _: Any, raised: BaseException | None, __: Any) -> None:
@@ -73,7 +94,7 @@ class RunSession:
         if all(seen):
             return None
         message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder}"
-        hint = "give an --output_dir on a file system that all machines share"
+        hint = "give an --output_dir on a file system that all machines share, or in a bucket"
         return error("folder-not-shared", message, hint=hint)
 
     def begin(
@@ -87,6 +108,7 @@ class RunSession:
         def open_the_record() -> None:
             self._open_record(placement, facts | {"settings": placement.requested})
             self.folder.keep_history(step, of=history or self.folder)
+            self.folder.upload()
 
         run_on_rank0(open_the_record)
         self.has_begun = True
@@ -150,9 +172,10 @@ def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> No
 
     Ranks that were killed could not, and rank 0 may have seen only a closed connection.
     """
-    if (failure and failure.status == LauncherError.exit_status) or not folder.record_path.exists():
-        return
-    with suppress(LauncherError, OSError), folder.locked():
+    with suppress(LauncherError, OSError), ExitStack() as stack:
+        if not folder.record_path.exists():
+            return
+        stack.enter_context(folder.locked())
         record = folder.record()
         changes: dict[str, Any] = {}
         if record.status in ("running", "failed"):
@@ -166,6 +189,7 @@ def close_record(folder: RunFolder, restart: int, failure: Failure | None) -> No
 
 def record_warnings(folder: RunFolder) -> None:
     """Records the warnings that the launcher has shown while the ranks ran, such as of a stall."""
-    if terminal.unrecorded_warnings and folder.record_path.exists():
-        with suppress(LauncherError, OSError), folder.locked():
-            folder.update_record()
+    with suppress(LauncherError, OSError):
+        if terminal.unrecorded_warnings and folder.record_path.exists():
+            with folder.locked():
+                folder.update_record()

@@ -1,6 +1,7 @@
 """The private names of torch that the rest of the launcher needs, kept in one place."""
 
 import json
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from traceback import walk_stack
@@ -73,3 +74,11 @@ def open_collective() -> str | None:
     entries = (each for record in records for each in record.get("entries", ()))
     entry = next((each for each in entries if not each["retired"]), None)
     return entry and f"{entry['profiling_name']} number {entry['collective_seq_id']}"
+
+
+def ranks_store() -> Callable[[], Any]:
+    """Returns what opens a further connection to the ranks' store, for a thread's own use."""
+    if not dist.is_initialized():
+        return dist.HashStore
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone

@@ -201,7 +201,7 @@ def run_on_rank0(action: Callable[[], Any], group: dist.ProcessGroup | None = No
 def serve_rank0(
     action: Callable[[Callable[[str], T]], Any],
     together: Callable[[str], T],
-    group: dist.ProcessGroup,
+    group: dist.ProcessGroup | None,
 ) -> None:
     """Runs `action` on rank 0, and `together` on all ranks whenever `action` calls for it."""
 

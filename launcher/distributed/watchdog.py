@@ -10,19 +10,22 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, Self
 
-from launcher.distributed.torch_internals import open_collective
+from launcher.diagnostics import LauncherError
+from launcher.distributed.torch_internals import open_collective, ranks_store
 from launcher.runs.files import write_json
 
 STACK_SIGNAL = signal.SIGUSR2
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _TIMEOUT_DUMP = re.compile(rb"Timeout \([^()\n]+\)!\n")  # faulthandler's heading
+_SIGNS = "launcher/signs-of-progress"
 _LONGEST_DUMP = 2**20  # 100 threads of 100 frames
 
 USUAL_STEPS, LEAST_SECONDS = 5, 10.0  # a rank reports once both have passed without progress
@@ -36,7 +39,7 @@ class Stall:
     stack: list[str]  # the innermost frame last
 
     def write(self, log: Path) -> None:
-        with suppress(OSError):  # the disk may be what is wrong
+        with suppress(OSError, LauncherError):  # the disk may be what is wrong
             write_json(stall_path(log), asdict(self))
 
 
@@ -51,11 +54,13 @@ def stall_path(log: Path) -> Path:
     return log.with_suffix(".stall.json")
 
 
-def read_stalls(log_of: Callable[[int], Path], ranks: int, attempt: str) -> dict[int, Stall]:
+def read_stalls(
+    log_of: Callable[[int], Path], ranks: Iterable[int], attempt: str
+) -> dict[int, Stall]:
     if not any(log_of(0).parent.glob("*.stall.json")):
         return {}
     stalls = {}
-    for rank in range(ranks):
+    for rank in ranks:
         with suppress(OSError, ValueError, TypeError):
             stalls[rank] = Stall(**json.loads(stall_path(log_of(rank)).read_bytes()))
     return {rank: stall for rank, stall in stalls.items() if stall.attempt == attempt}
@@ -111,7 +116,6 @@ class Watchdog:
 
     def __init__(self, log: Path, hang_timeout: float) -> None:
         self._log, self._timeout = log, hang_timeout
-        self._disk_sign, self._last_sign = log.with_name(".at-the-disk"), b""
         self._steps: deque[float] = deque(maxlen=9)
         self._last_beat, self._last_report = time.monotonic(), 0.0
         self._is_in_io = self._has_news = False
@@ -119,10 +123,11 @@ class Watchdog:
         self._thread = threading.Thread(target=self._keep_watch, daemon=True)
 
     def __enter__(self) -> Self:
-        self._log.parent.mkdir(exist_ok=True)
+        self._log.parent.mkdir(parents=True, exist_ok=True)
         self._stacks = self._log.open("a")  # faulthandler keeps it open
         faulthandler.register(STACK_SIGNAL, self._stacks)  # answers even if Python is stuck
         self._thread.start()
+        threading.Thread(target=self._exchange_signs, args=[ranks_store()], daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
@@ -155,9 +160,6 @@ class Watchdog:
 
     def _keep_watch(self) -> None:
         while not self._ended.wait(min(self._timeout / 10, 1)):
-            self._give_a_sign()
-            if self._still_for() > self._patience() / 2 and self._a_disk_is_busy():
-                self.beat()
             if self._still_for() < self._patience():
                 self._withdraw()
             elif time.monotonic() - self._last_report >= min(self._timeout / 20, 10):
@@ -170,19 +172,22 @@ class Watchdog:
         usual = median(self._steps.copy() or [self._timeout])
         return min(max(USUAL_STEPS * usual, LEAST_SECONDS), self._timeout / 2)
 
-    def _give_a_sign(self) -> None:
-        """Tells the other ranks of progress, through a file in the shared run folder."""
-        is_long = self._still_for() > self._patience() / 2
-        if self._has_news or (self._is_in_io and is_long):
-            self._has_news = False
-            with suppress(OSError):
-                self._disk_sign.write_text(str(time.time()))
+    def _exchange_signs(self, connect: Callable[[], Any]) -> None:
+        """Tells the other ranks of progress at the storage, and hears of theirs, through the store.
 
-    def _a_disk_is_busy(self) -> bool:
-        before = self._last_sign
-        with suppress(OSError):
-            self._last_sign = self._disk_sign.read_bytes()
-        return self._last_sign != before
+        It has a thread of its own, since a frozen store or disk would hold up the reports.
+        """
+        store, signs = cache(connect), 0
+        while not self._ended.wait(min(self._timeout / 10, 1)):
+            is_long = self._still_for() > self._patience() / 2
+            gives_one, self._has_news = self._has_news or (self._is_in_io and is_long), False
+            with suppress(OSError, RuntimeError):  # the store's rank may be gone
+                if gives_one:
+                    self._log.touch()  # which a disk that hangs does not answer
+                if gives_one or is_long:
+                    before, signs = signs, store().add(_SIGNS, int(gives_one))
+                    if is_long and signs != before and not self._ended.is_set():
+                        self.beat()
 
     def _report(self) -> None:
         self._last_report = time.monotonic()

@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from operator import attrgetter
@@ -27,7 +27,7 @@ import torch
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from launcher import terminal
-from launcher.diagnostics import error, note, warning
+from launcher.diagnostics import LauncherError, error, note, warning
 from launcher.distributed import watchdog
 from launcher.distributed.watchdog import Blame, Stall
 from launcher.launch.rank import Work, from_exit, print_failure, run_own_rank, see_the_log
@@ -41,6 +41,7 @@ _POLL_SECONDS = 0.05
 _SECONDS_TO_REPORT = 1.0  # that the other ranks get, once one has failed
 _STOPPED = {128 + number for number in STOP_SIGNALS}  # the statuses of a rank that saved and ended
 _REFUSED = (2, 3)  # the statuses of bad input and of a failed verification
+_FOR_GOOD = ("machine-lost", "lease-lost")
 _SECONDS_FOR_ALL_TO_REPORT = 3.0
 _SECONDS_STOPPED = 15.0  # before a warning, when no rank is left to report
 _FRAMES_SHOWN = 8
@@ -119,12 +120,17 @@ class Agent:
 
     def update_record(self, failure: Failure | None) -> None:
         """Adds to the run's record what only the launcher knows of this attempt."""
-        if self._point.machine != 0 or not self._work.folder:
+        is_refused = failure and failure.status == LauncherError.exit_status
+        if not self._work.folder or is_refused or (failure and failure.code == "lease-lost"):
             return
-        if failure or self.signal:
-            close_record(self._work.folder(), self._attempt, failure)
-        else:
-            record_warnings(self._work.folder())
+        folder = self._work.folder()
+        with suppress(LauncherError):
+            for rank in self._ranks if failure else ():
+                folder.upload_the_logs_end(rank)
+        if self._point.machine == 0 and (failure or self.signal):
+            close_record(folder, self._attempt, failure)
+        elif self._point.machine == 0:
+            record_warnings(folder)
 
     def _start_ranks(self) -> None:
         sizes, machine = self._local_world_sizes, self._point.machine
@@ -151,7 +157,7 @@ class Agent:
             process.start()
             self._ranks[rank] = process
         pids = {rank: process.pid or 0 for rank, process in self._ranks.items()}
-        self._hang_monitor = HangMonitor(self._work, port, pids)
+        self._hang_monitor = HangMonitor(self._work, port, pids, self._others)
 
     def _watch_ranks(self) -> Failure | None:
         """Waits until a rank fails on any machine, or all have ended, or a stop is overdue."""
@@ -194,7 +200,7 @@ class Agent:
         return from_exit(code, rank, self._work, is_starved=is_starved)
 
     def _should_restart(self, failure: Failure) -> bool:
-        if self.signal or failure.status in _REFUSED or failure.code == "machine-lost":
+        if self.signal or failure.status in _REFUSED or failure.code in _FOR_GOOD:
             return False
         if failure.code == "out-of-memory" and self._work.backs_off:
             return self._back_off(failure)
@@ -268,8 +274,10 @@ class HangMonitor:
     It reads the stall reports of one attempt's ranks, and their process states.
     """
 
-    def __init__(self, work: Work, attempt: str, pids: Mapping[int, int]) -> None:
-        self._work, self._attempt, self._pids = work, attempt, pids
+    def __init__(
+        self, work: Work, attempt: str, pids: Mapping[int, int], others: OtherMachines
+    ) -> None:
+        self._work, self._attempt, self._pids, self._others = work, attempt, pids, others
         self._last_look = self._calm_at = self._running_at = time.monotonic()
         self._has_warned = False
         self._earlier_dumps: dict[Path, tuple[int, bytes] | None] = {}
@@ -327,8 +335,11 @@ class HangMonitor:
         return watchdog.last_timeout_dump(log) not in (None, self._earlier_dumps[log])
 
     def _stalls(self) -> dict[int, Stall]:
-        folder, ranks = self._work.folder, self._work.settings.num_processes
-        return watchdog.read_stalls(folder().log, ranks, self._attempt) if folder else {}
+        """Returns all ranks' reports. Each launcher passes its own on: no disk need be shared."""
+        folder = self._work.folder
+        own = watchdog.read_stalls(folder().log, self._pids, self._attempt) if folder else {}
+        shared = self._others.exchange("stalls", {str(k): asdict(v) for k, v in own.items()})
+        return {int(rank): Stall(**stall) for each in shared for rank, stall in each.items()}
 
     def _culprit(self, stalls: Mapping[int, Stall]) -> Blame:
         if not stalls:

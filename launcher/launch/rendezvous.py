@@ -194,6 +194,13 @@ class OtherMachines:
             self._store.set(f"{self._prefix}/{name}", value)
         return self._store.get(f"{self._prefix}/{name}")
 
+    def exchange(self, name: str, mine: Any) -> list[Any]:
+        """Shares this machine's latest value, and returns all that are known, without waiting."""
+        keys = [f"{self._prefix}/{name}/{machine}" for machine in range(self._point.machines)]
+        if self._store.peek(keys[self._point.machine]) != mine:
+            self._store.set(keys[self._point.machine], mine)
+        return [value for value in map(self._store.peek, keys) if value is not None]
+
     def publish(self, failure: Failure) -> None:
         self._store.set(f"{self._prefix}/failure", failure.to_json())
 

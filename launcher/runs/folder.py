@@ -1,31 +1,39 @@
-"""The run folder, and the lock that keeps two runs out of it. `docs/formats.md` describes it."""
+"""The run folder, and the lease that keeps two runs out of it. `docs/formats.md` describes it."""
 
-import fcntl
-import os
 import shutil
-import socket
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from launcher import terminal
 from launcher.diagnostics import LauncherError
 from launcher.runs import files
-from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
+from launcher.runs.checkpoints import storage_in
 from launcher.runs.record import FORMAT_VERSION, RunRecord, upgrade
+from launcher.runs.uploads import Uploader
+from launcher.storage import lease
+from launcher.storage.bucket import (
+    copy_file,
+    copy_tree,
+    is_in_a_bucket,
+    local_place,
+    move_tree,
+    remove_tree,
+)
 
-_LOCK, _HOLDER = ".lock", ".lock-holder"  # filelock empties its own file
 HIDDEN_RUN = Path(".launcher", "run")  # where a loop that calls `save_state` has its run folder
 _LONGEST_TWO_LINES = 2**18  # a line has a loss for each source
 _MOST_WARNINGS = 200
 _TRACKERS = "trackers/fsdp-launcher"
 _OUR_FOLDERS = ("checkpoints", "model", ".model.partial", _TRACKERS)
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
+# What a run in a bucket writes on rank 0's machine first. The record tells of the rest, so is last.
+_UPLOADED = (_TRACKERS, "samples.jsonl", *_OUR_FILES)
+
+_uploaders: dict[Path, Uploader] = {}  # of the runs in buckets that this process holds
 
 
 @dataclass(unsafe_hash=True)
@@ -35,19 +43,30 @@ class RunFolder:
     path: Path
 
     def __post_init__(self) -> None:
-        self.samples_path = self.path / "samples.jsonl"
         self.model = self.path / "model"
-        self.trackers = self.path / _TRACKERS
         self.checkpoints = self.path / "checkpoints"
-        self.storage = CheckpointStorage(self.checkpoints, Checkpoint)
+        self.storage = storage_in(self.checkpoints)
+
+    @property
+    def live(self) -> Path:
+        """The folder of the files that change. For a bucket's holder it is on its own machine."""
+        return _uploaders[self.path].local if self.path in _uploaders else self.path
+
+    @property
+    def samples_path(self) -> Path:
+        return self.live / "samples.jsonl"
+
+    @property
+    def trackers(self) -> Path:
+        return self.live / _TRACKERS
 
     @property
     def record_path(self) -> Path:
-        return self.path / "run.json"
+        return self.live / "run.json"
 
     @property
     def metrics_path(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.live / "metrics.jsonl"
 
     @property
     def has_samples(self) -> bool:
@@ -66,7 +85,9 @@ class RunFolder:
         return {int(step): path for step, path in steps.items() if step.isdecimal()}
 
     def log(self, rank: int) -> Path:
-        return self.path / "logs" / f"rank-{rank}.log"
+        """Returns the file that the rank writes to, which is on its machine if this is a bucket."""
+        home = local_place(self.path) if is_in_a_bucket(self.path) else self.path
+        return home / _log_name(rank)
 
     def record(self) -> RunRecord:
         return RunRecord.from_json(self.record_json() or {})
@@ -130,20 +151,21 @@ class RunFolder:
         taken = {path.name for path in self.path.glob("branches/*")}
         number = next(name for name in map(str, count(1)) if name not in taken)
         aside = RunFolder(self.path / "branches" / number)
+        lease.confirm(self.path)
         aside.checkpoints.mkdir(parents=True)
         for path in filter(Path.exists, (self.record_path, self.metrics_path, self.samples_path)):
-            shutil.copy2(path, aside.path)
+            copy_file(path, aside.path / path.name)
         if self.trackers.is_dir():
-            shutil.copytree(self.trackers, aside.trackers, symlinks=True)
+            copy_tree(self.trackers, aside.trackers)
         if self.model.exists():
-            self.model.rename(aside.model)
+            move_tree(self.model, aside.model)
         for newer in (each for each in self.storage.list() if each.step > step):
-            shutil.move(newer.path, aside.checkpoints)
+            move_tree(newer.path, aside.checkpoints / newer.path.name)
         for later, path in self.models().items():
             if later > step:
-                aside.model_at(later).parent.mkdir(exist_ok=True)
-                path.rename(aside.model_at(later))
-        files.sync_tree(aside.path)
+                move_tree(path, aside.model_at(later))
+        if not is_in_a_bucket(self.path):
+            files.sync_tree(aside.path)
         return aside.path
 
     def owns(self, name: str) -> bool:
@@ -151,7 +173,7 @@ class RunFolder:
         folders = [*(each.partition("/")[0] for each in _OUR_FOLDERS), "logs", "branches"]
         folders += ["models"] if name == "models" and self.models() else []
         try:
-            is_ours = name in (*_OUR_FILES, *folders, _LOCK, _HOLDER)
+            is_ours = name in (*_OUR_FILES, *folders) or name.startswith(lease.NAME)
             is_the_samples = name == self.samples_path.name and self.has_samples
             return (is_ours or is_the_samples) and bool(self.record().recipe)
         except LauncherError:  # a run.json of the user's own
@@ -165,56 +187,77 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes what a run writes, and nothing else."""
+        lease.confirm(self.path)
+        homes = dict.fromkeys([self.path, self.live])
         for model in self.models().values():
-            shutil.rmtree(model)
-        for name in _OUR_FOLDERS:
-            if (path := self.path / name).is_symlink():  # the link is the user's, and stays
-                for checkpoint in CheckpointStorage(path, Checkpoint).list():
+            remove_tree(model)
+        for path in (home / name for home in homes for name in _OUR_FOLDERS):
+            if path.is_symlink():  # the link is the user's, and stays
+                for checkpoint in storage_in(path).list():
                     checkpoint.remove()
             elif path.exists() and self.record_path.exists():
-                shutil.rmtree(path)
+                remove_tree(path)
         if self.record().exists:
             for branch in list(self.path.glob("branches/*/run.json")):
-                shutil.rmtree(branch.parent)
-        if self.has_samples:
-            self.samples_path.unlink(missing_ok=True)
-        for log in self.path.glob("logs/rank-*"):
-            log.unlink()
-        for name in _OUR_FILES:
-            (self.path / name).unlink(missing_ok=True)
+                remove_tree(branch.parent)
+        names = [self.samples_path.name] * self.has_samples + [*_OUR_FILES]
+        for home in homes:
+            for path in [*home.glob("logs/rank-*"), *(home / name for name in names)]:
+                path.unlink(missing_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Holds the folder's lock. The system drops it with its process, so it cannot go stale."""
-        lock, holder = FileLock(self.path / _LOCK), self.path / _HOLDER
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to follow it
-        except Timeout:
-            message = f"another run is writing to {self.path}"
-            with suppress(OSError):
-                message += f": {holder.read_text(encoding='utf-8')} holds its lock"
-            hint = "stop it (`kill -9` if it is frozen), or choose another --output_dir"
-            raise LauncherError.of("folder-in-use", message, hint=hint) from None
-        except OSError as failure:
-            raise files.cannot_write_to(self.path, failure) from None
-        try:
-            with suppress(OSError):
-                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", "utf-8")
-            yield
-        finally:
-            with suppress(OSError):
-                holder.unlink()
-            lock.release()
+    def locked(self, waiting: Callable[[str], object] = str) -> Iterator[lease.Lease]:
+        """Holds the folder's lease. It calls `waiting` while that of a silent holder runs out."""
+        with ExitStack() as stack:
+            try:
+                held = stack.enter_context(lease.holding(self.path, waiting))
+            except lease.Taken as holder:
+                message = f"another run is writing to {self.path}: {holder} holds its lease"
+                hint = "stop it, or choose another --output_dir"
+                raise LauncherError.of("folder-in-use", message, hint=hint) from None
+            except OSError as failure:
+                raise files.cannot_write_to(self.path, failure) from None
+            if is_in_a_bucket(self.path):
+                stack.enter_context(self._uploading(held))
+            yield held
 
     def is_locked(self) -> bool:
-        """Whether a run holds the lock. This writes nothing, so it works on others' runs too."""
+        """Whether a run holds the lease. This writes nothing, so it works on others' runs too."""
+        return lease.is_held(self.path)
+
+    def upload(self) -> None:
+        """Returns once the record and the metrics are in the bucket, if the run lies in one."""
+        if self.path in _uploaders:
+            _uploaders[self.path].flush()
+
+    def uploading_the_log(self, rank: int) -> AbstractContextManager[object]:
+        if not is_in_a_bucket(self.path):
+            return nullcontext()
+        return Uploader(local_place(self.path), self.path, [_log_name(rank)])
+
+    def upload_the_logs_end(self, rank: int) -> None:
+        """Uploads what a failed rank could not, unless another job has written there since."""
+        local, uploaded = self.log(rank), self.path / _log_name(rank)
+        if local != uploaded and local.is_file():
+            content, earlier = local.read_bytes(), uploaded.is_file() and uploaded.read_bytes()
+            if content != earlier and content.startswith(earlier or b""):
+                uploaded.write_bytes(content)
+
+    @contextmanager
+    def _uploading(self, held: lease.Lease) -> Iterator[None]:
+        for left_by_a_kill in local_place(self.path).glob(".live-*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        (local := local_place(self.path) / f".live-{held.holder.token}").mkdir(parents=True)
         try:
-            with (self.path / _LOCK).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as failure:
-            return isinstance(failure, BlockingIOError)
-        return False
+            with Uploader(local, self.path, _UPLOADED) as _uploaders[self.path]:
+                yield
+        finally:
+            _uploaders.pop(self.path, None)
+            shutil.rmtree(local, ignore_errors=True)
+
+
+def _log_name(rank: int) -> str:
+    return f"logs/rank-{rank}.log"
 
 
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:

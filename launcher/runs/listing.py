@@ -13,6 +13,10 @@ from launcher.diagnostics import LauncherError, Source, spelled
 from launcher.runs.files import evaluations
 from launcher.runs.folder import HIDDEN_RUN, RunFolder
 from launcher.runs.record import RunRecord
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+    path_of,
+)
 
 _FOLDERS_DEEP = 4
 _OPTIONS = SETTINGS | RECIPE
@@ -29,7 +33,7 @@ class Run:
     folder: Path
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "folder", Path(self.folder))
+        object.__setattr__(self, "folder", path_of(self.folder))
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -49,6 +53,8 @@ class Run:
     @property
     def name(self) -> str:
         """The run's given name, or else that of its folder, or of its job on a server."""
+        if is_in_a_bucket(self.folder):
+            return self.given_name or self.folder.name
         folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
         if folder.match(str(HIDDEN_RUN)):
             return folder.parents[1].name
@@ -160,6 +166,9 @@ def find_runs(folder: Path) -> list[Run]:
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
+    if is_in_a_bucket(folder):
+        yield from _runs_in_a_bucket(folder, depth)
+        return
     if os.path.isfile(RunFolder(folder).record_path):
         yield Run(folder)
     elif os.path.isfile(RunFolder(folder / HIDDEN_RUN).record_path):
@@ -169,6 +178,15 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Run]:
         for each in inner:
             if os.path.isdir(each) and not RunFolder(folder).owns(each.name):
                 yield from _runs_in(each, depth - 1)
+
+
+def _runs_in_a_bucket(folder: Path, depth: int) -> Iterator[Run]:
+    inner = [each for each in folder.iterdir() if not each.name.startswith(".")]
+    if RunFolder(folder).record_path in inner:
+        yield Run(folder)
+    elif depth:
+        for each in inner:
+            yield from _runs_in_a_bucket(each, depth - 1)
 
 
 def differences(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:

@@ -50,6 +50,7 @@ class RunRecord:
     # These are the built-in trainer's.
     recipe: Entries = field(default_factory=dict)
     model_commit: str | None = None
+    tracker_id: str | None = None
     tuned: dict[str, bool] = field(default_factory=dict)
     verification_seconds: float | None = None
     has_samples: bool = False

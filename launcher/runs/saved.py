@@ -17,6 +17,12 @@ from launcher.diagnostics import LauncherError, Origin, Source, spelled
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import RunRecord
+from launcher.storage.bucket import (
+    exists,
+    is_in_a_bucket,
+    path_of,
+    real_name,
+)
 
 _OF_THE_HARDWARE = {"gpu_memory", "host_memory", "num_processes"}
 _WHERE = "the run's run.json"
@@ -42,6 +48,8 @@ def record_from_here(folder: RunFolder) -> RunRecord:
 def _homes(record: RunRecord, folder: RunFolder) -> list[Path]:
     """Returns where the run may have started. Its `output_dir` tells that even after a move."""
     homes = [Path(record.working_directory)] if record.working_directory else []
+    if is_in_a_bucket(folder.path):
+        return [Path(), *homes] if Path.cwd() in homes else [*homes, Path()]
     with suppress(KeyError):
         output_dir, now = Path(record.recipe["output_dir"]["value"]), folder.path.absolute()
         now, depth = Path(os.path.normpath(now)), len(output_dir.parts)
@@ -64,16 +72,19 @@ def earlier_record(recipe: Recipe) -> RunRecord:
     """Returns the record of the run that `recipe` continues, or an empty one."""
     if not recipe.resume:
         return RunRecord()
-    own, named = record_from_here(RunFolder(Path(recipe.output_dir))), recipe.resume_from_checkpoint
+    own, named = (
+        record_from_here(RunFolder(path_of(recipe.output_dir))),
+        recipe.resume_from_checkpoint,
+    )
     # Names that differ only in what a path cannot hold lead to one folder.
     is_found_by_name = recipe.run_name and not (named or recipe.given("output_dir"))
     if is_found_by_name and (owner := own.option("run_name")) not in (None, recipe.run_name):
         message = f"{recipe.run_name} would resume in {recipe.output_dir}, which is {owner}'s"
         hint = "choose another --run_name, or name the --output_dir"
         raise LauncherError.of("folder-taken", message, hint=hint)
-    if not named or own.branched_from == os.path.realpath(named):
+    if not named or own.branched_from == real_name(named):
         return own
-    if not os.path.isfile(Path(named, MANIFEST)):
+    if not exists(path_of(named) / MANIFEST):
         hint = "name a checkpoints/step-N of a run"
         raise LauncherError.of("no-checkpoint", f"there is no checkpoint at {named}", hint=hint)
     return record_from_here(RunFolder(run_of(named)))
@@ -83,12 +94,12 @@ def began_with_rows_cut(recipe: Recipe) -> bool:
     """Whether `recipe` continues a run of a release that cut rows to a block's length unasked."""
     if not recipe.resume:
         return False
-    folder = RunFolder(Path(recipe.output_dir))
+    folder = RunFolder(path_of(recipe.output_dir))
     checkpoints = folder.storage.list()
     if named := recipe.resume_from_checkpoint:
-        checkpoints.insert(0, Checkpoint(Path(named)))
+        checkpoints.insert(0, Checkpoint(path_of(named)))
     elif origin := folder.record().branched_from:
-        checkpoints.append(Checkpoint(Path(origin)))
+        checkpoints.append(Checkpoint(path_of(origin)))
     for checkpoint in checkpoints:
         with suppress(OSError, ValueError, KeyError):  # a damaged one is named when one is chosen
             return checkpoint.manifest()["tokens_version"] < _FIRST_WITH_WHOLE_ROWS

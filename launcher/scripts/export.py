@@ -26,6 +26,9 @@ from launcher.runs.folder import RunFolder
 from launcher.scripts.model_description import SOURCE
 from launcher.scripts.state_folder import StateFolder, run_folder, saved_in
 from launcher.scripts.trainer_checkpoints import STATE, TrainerCheckpoint, trainer_storage
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+)
 
 Weights = dict[str, torch.Tensor]
 
@@ -39,7 +42,7 @@ def export(
 ) -> tuple[Path, list[Diagnostic]]:
     """Writes the model of any run or checkpoint to `out`, and returns what it took, and remarks."""
     built_in.require_a_free_folder(out)
-    if found := _find_checkpoint(path, merge):
+    if not is_in_a_bucket(path) and (found := _find_checkpoint(path, merge)):
         dtype = DTYPES.get(dtype_name or "")
         return found.path, _export_checkpoint(found, out, merge, dtype, trust_remote_code)
     return built_in.export(

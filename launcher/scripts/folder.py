@@ -12,8 +12,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from launcher import terminal
 from launcher.diagnostics import LauncherError, note
 from launcher.distributed.utils import broadcast_object, is_rank0
@@ -22,6 +20,7 @@ from launcher.runs.files import sync, sync_tree
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import SCRIPT_TASK
 from launcher.session import RunSession
+from launcher.storage import lease
 
 # transformers finds a model by these. Left behind, they would pass for the new run's result.
 _MODEL_FILES = (
@@ -72,7 +71,7 @@ class ScriptFolder(RunFolder):
         if Path(target).name not in (path.name for path in ours) or _is_our_write():
             return
         if Path(target).resolve().parent == self.path.resolve() and self._records == own:
-            with FileLock(self.path / ".moving"):  # every rank may be about to write
+            with lease.in_turn(self.path, "moving"):  # every rank may be about to write
                 if self._records == own:
                     beneath.path.mkdir(exist_ok=True)
                     for path in filter(Path.exists, ours):

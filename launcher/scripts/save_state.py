@@ -28,6 +28,7 @@ from torch.distributed.tensor import DTensor
 from launcher import terminal
 from launcher.checkpoint.manager import CheckpointManager, naming_the_cause, shared_damage
 from launcher.checkpoint.stateful import Fill, ModelState, OptimizerState, unwrapped
+from launcher.config.options import local_path
 from launcher.diagnostics import Diagnostic, LauncherError, warning
 from launcher.distributed.lockstep import lockstep
 from launcher.distributed.torch_internals import tree_leaves
@@ -102,8 +103,9 @@ class SavedStates:
         accelerator, project = self._accelerator, self._accelerator.project_configuration
         if project.automatic_checkpoint_naming:
             output_dir = self._series / f"checkpoint_{accelerator.save_iteration}"
+        path = local_path(output_dir, "save_state").resolve()
         # A name that holds the time may differ between ranks.
-        folder = broadcast_object(folder_at(Path(output_dir).resolve(), self._run.arguments))
+        folder = broadcast_object(folder_at(path, self._run.arguments))
         session = self._run.open(folder)
         run_on_rank0(partial(self._require_a_free_name, folder))
         for model in accelerator.prepared_models:

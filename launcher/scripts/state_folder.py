@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import MANIFEST, Checkpoint
 from launcher.runs.files import sync, write_atomically
 from launcher.runs.folder import HIDDEN_RUN, RunFolder
+from launcher.storage import lease
 
 PLACEHOLDER = "{checkpoint}"
 OURS = HIDDEN_RUN.parent
@@ -96,7 +95,7 @@ def settled(path: Path) -> StateFolder:
     for home in (path, path.parent, path.parent.parent):
         waiting = StateFolder(StateFolder(path, home).complete).facts().get("path")
         if waiting and (home / waiting) == path:
-            with FileLock(home / OURS / "saving" / ".lock"):  # every rank may be here
+            with lease.in_turn(home / OURS, "settling"):  # every rank may be here
                 StateFolder(path, home).settle()
     return StateFolder(path)
 

@@ -15,6 +15,7 @@ from wrapt import wrap_function_wrapper
 
 from launcher.config.document import parse_document, read_document
 from launcher.config.layers import Layer
+from launcher.config.options import local_path
 from launcher.config.settings import MODEL_PARALLEL_SIZES, Settings
 from launcher.config.spellings import read_fsdp_config, read_fsdp_string
 from launcher.diagnostics import LauncherError, Origin, Source, note
@@ -47,6 +48,7 @@ def hook_arguments(context: ScriptContext, module: Any) -> None:
 
     def apply_settings(original: Any, arguments: Any, *_: Any) -> None:
         given = _passed.pop(id(arguments), {})
+        local_path(arguments.output_dir or "", "a script's output_dir")
         # No library sets these, so they count even when a subclass sets them on the way here.
         for name in ("fsdp", "fsdp_config"):
             if value := getattr(arguments, name):

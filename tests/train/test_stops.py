@@ -103,7 +103,7 @@ def finished(unbroken, tmp_path):
 
 def contents(run):
     files = (path for path in run.rglob("*") if path.is_file() and path.parent.name != "logs")
-    return {path: path.read_bytes() for path in files if path.name != ".lock"}
+    return {path: path.read_bytes() for path in files if not path.name.startswith(".lease")}
 
 
 def _refuse_late():
