@@ -1,33 +1,28 @@
 """A run's metrics, and where they go: the terminal, the logs, metrics.jsonl and the trackers."""
 
 import math
-import os
 import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
 import torch
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher import terminal
-from launcher.config.recipe import Recipe
-from launcher.config.recipe_rules import as_a_folder_name
-from launcher.diagnostics import spelled, warning
+from launcher.diagnostics import warning
 from launcher.distributed.utils import is_rank0
 from launcher.model.spec import ModelSpec, ModelStats
 from launcher.runs.files import append_line
-from launcher.runs.listing import Run
 from launcher.session import RunSession
 from launcher.train.schedule import is_due
 from launcher.train.setup import PreparedRun
+from launcher.train.trackers import Ending, Trackers
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that a GPU's contains counts.
 _PEAK_TERAFLOPS = {
@@ -85,54 +80,9 @@ def profiling(run: PreparedRun) -> Iterator[Callable[[], None]]:
         return
     with torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
-        on_trace_ready=lambda trace: trace.export_chrome_trace(str(run.folder.path / "trace.json")),
+        on_trace_ready=lambda trace: trace.export_chrome_trace(str(run.folder.live / "trace.json")),
     ) as trace:
         yield trace.step
-
-
-def _start_trackers(run: PreparedRun, done: int) -> list[Any]:
-    """Starts the trackers of `--report_to`, for a run that has `done` steps behind it."""
-    settings, recipe, folder = run.placement.requested, run.recipe, run.folder
-    values = {key: spelled(value) for key, value in (settings.values() | recipe.values()).items()}
-    trackers = []
-    for kind in dict.fromkeys(map(str.lower, recipe.report_to)):
-        folder.trackers.mkdir(parents=True, exist_ok=True)
-        arguments, variables = _tracker_config(kind, folder.trackers.absolute(), recipe, done)
-        for variable, value in variables.items():
-            os.environ.setdefault(variable, value)
-        trackers.append(tracker := LOGGER_TYPE_TO_CLASS[kind](**arguments))
-        tracker.start()
-        tracker.store_init_configuration(values)
-    return trackers
-
-
-def _tracker_config(
-    kind: str, place: Path, recipe: Recipe, done: int
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns a tracker's arguments and default environment. Most call a project `run_name`."""
-    name = Run(Path(recipe.output_dir)).name
-    project = recipe.project or os.environ.get("WANDB_PROJECT") or "fsdp-launcher"
-    in_wandb = recipe.run_name or os.environ.get("WANDB_NAME") or name
-    here, usual = str(place), {"run_name": project}
-    known: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
-        "tensorboard": (
-            {"run_name": as_a_folder_name(recipe.run_name or ""), "logging_dir": here}
-            | {"purge_step": done and done + 1},  # hides what an earlier start logged after it
-            {},
-        ),
-        "wandb": (usual | {"name": in_wandb, "dir": os.environ.get("WANDB_DIR", here)}, {}),
-        "mlflow": (
-            {"experiment_name": project, "run_name": name, "logging_dir": here},
-            {"MLFLOW_TRACKING_URI": f"sqlite:///{place / 'mlflow.db'}"},
-        ),
-        "trackio": (usual | {"name": name}, {"TRACKIO_DIR": here}),
-        "swanlab": (usual | {"experiment_name": name, "logdir": here}, {}),
-        "aim": ({"run_name": name, "logging_dir": here, "experiment": project}, {}),
-        "dvclive": ({"dir": str(place / "dvclive"), "exp_name": name}, {}),
-        "clearml": (usual, {"CLEARML_TASK": name}),
-        "comet_ml": (usual, {"COMET_EXPERIMENT_NAME": name, "COMET_OFFLINE_DIRECTORY": here}),
-    }
-    return known.get(kind, (usual, {}))
 
 
 def _summary(metrics: dict[str, Any]) -> str:
@@ -175,10 +125,12 @@ class Reporter:
     def __init__(
         self, run: PreparedRun, session: RunSession, first_step: int, last_step: int
     ) -> None:
-        self._record = session.record
+        self._session, self._record = session, session.record
         self._run, self._folder, self._last_step = run, run.folder, last_step
         self._first_step, self._last_line = first_step, -math.inf
-        self._is_rank0, self._trackers = is_rank0(), list[Any]()
+        self._is_rank0 = is_rank0()
+        self._trackers: Trackers | None = None
+        self.is_stopped = False
         self._ends: deque[float] = deque(maxlen=_STEPS_FOR_THE_PACE)
         self._means = _Means()
         self._waits: deque[tuple[float, float]] | None = deque(maxlen=_STEPS_OF_WAITING)
@@ -196,15 +148,20 @@ class Reporter:
     def __enter__(self) -> Self:
         self._record(last_step=self._last_step)
         if self._is_rank0:
-            self._trackers = _start_trackers(self._run, self._first_step)
+            self._trackers = Trackers(self._run, self._first_step)
         self._bar.start()
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self.end_the_bar()
+        if self._trackers:
+            ending: Ending = "FAILED" if kind else "KILLED" if self.is_stopped else "FINISHED"
+            with self._session.watchdog.io_in_progress():
+                self._trackers.finish(ending)
+
+    def end_the_bar(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        for tracker in self._trackers:
-            tracker.finish()
 
     def evaluated_the_start(self, evaluation: dict[str, Any]) -> None:
         if not self._first_step:
@@ -237,8 +194,8 @@ class Reporter:
             self._show_evaluation(step, metrics)
 
     def _track(self, step: int, metrics: dict[str, Any]) -> None:
-        for tracker in self._trackers:
-            tracker.log(metrics, step=step)
+        if self._trackers:
+            self._trackers.log(step, metrics)
 
     def _watch_the_wait(self, metrics: dict[str, Any]) -> None:
         """Warns once if the steps wait for data. The first always does, and is not counted."""

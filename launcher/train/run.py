@@ -63,6 +63,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
     with RunSession(run.folder, run.recipe.save_minutes) as session:
         start = claim_folder(session, run)
         with (
+            run.folder.uploading_the_log(torch.distributed.get_rank()),
             redirect_output(session.log, keep_stderr=settings.debug),
             session.supervising(settings.hang_timeout),
         ):
@@ -95,10 +96,16 @@ class TrainingLoop:
         self._report_setup()
         if self.run.probes_memory and self.loader.step < self.last_step:
             self.trainer.probe_memory(self.loader, self.last_step)
-        with self.reporter, self.checkpointer.manager:
-            signal = self._train()
+        with self.reporter:
+            with self.checkpointer.manager:
+                signal = self._train()
+            self.reporter.end_the_bar()
+            return self._finish(signal)
+
+    def _finish(self, signal: int) -> int:
         self.session.watchdog.beat()
         if signal:
+            self.reporter.is_stopped = True
             self.session.record_stop()
             step = self.loader.step
             when = f"after step {step}, with a checkpoint" if step else "before step 1"

@@ -122,7 +122,7 @@ class NotingWandb:
         def note(what, *arguments, **details):
             with self.file.open("a") as file:
                 print(json.dumps([what, details]), file=file)
-            return SimpleNamespace(log=partial(note, "log"), finish=lambda: None)
+            return SimpleNamespace(log=partial(note, "log"), finish=lambda **_: None)
 
         config = SimpleNamespace(update=lambda *_, **__: None)
         sys.modules["wandb"] = SimpleNamespace(init=partial(note, "init"), config=config)
