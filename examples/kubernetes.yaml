@@ -1,16 +1,6 @@
-# Two pods with 8 GPUs each. Set the image, which must have fsdp-launcher, and the storage class,
-# and put the data on the volume. Then: kubectl apply -f kubernetes.yaml
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: train
-spec:
-  accessModes: [ReadWriteMany]  # every pod writes to the run folder
-  storageClassName: shared
-  resources:
-    requests:
-      storage: 500Gi
----
+# Two pods with 8 GPUs each, which share only a bucket. It has not run on a cluster.
+# Set the bucket and the image, which must have fsdp-launcher[s3]. The secret `bucket` holds
+# AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Then: kubectl apply -f kubernetes.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -54,12 +44,11 @@ spec:
           image: your-image:latest
           command: [launcher, train]
           args:
-            - /shared/data.txt
+            - s3://your-bucket/data.txt
             - --model=HuggingFaceTB/SmolLM2-135M
             - --profile=hybrid_shard
             - --device=cuda
-            - --output_dir=/shared/run
-            - --cache_dir=/shared/tokens
+            - --output_dir=s3://your-bucket/run
             - --resume
             - --num_machines=2
             - --num_processes=16
@@ -71,15 +60,13 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-            - {name: HF_HOME, value: /shared/huggingface}
+          envFrom:
+            - secretRef: {name: bucket}
           resources:
             requests: {cpu: "32", memory: 384Gi}
             limits: {nvidia.com/gpu: "8", memory: 384Gi}
           volumeMounts:
-            - {name: shared, mountPath: /shared}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - name: shared
-          persistentVolumeClaim: {claimName: train}
         - name: shm  # NCCL needs more than a container's 64 MiB
           emptyDir: {medium: Memory, sizeLimit: 16Gi}

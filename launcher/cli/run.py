@@ -6,16 +6,17 @@ import socket
 import sys
 from argparse import SUPPRESS
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
-
 from launcher import terminal
 from launcher.cli import train
-from launcher.cli.parser import Arguments, KeepUndeclared, Parser, local_path
+from launcher.cli.parser import Arguments, KeepUndeclared, Parser
 from launcher.config.layers import canonical
+from launcher.config.options import local_path
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
 from launcher.config.topology import count_gpus_without_torch
@@ -30,6 +31,7 @@ from launcher.launch.request import (
 from launcher.libraries import import_extra
 from launcher.process import without_garbage_collection
 from launcher.runs.files import as_json
+from launcher.storage import lease
 
 _COMMANDS = ("train", "pretrain", "run", "doctor")
 _USUAL = {  # for the help; any other option of sbatch is taken too
@@ -40,6 +42,8 @@ _USUAL = {  # for the help; any other option of sbatch is taken too
     "time": "the limit of one allocation, such as 4:00:00",
     "output": "the file for the job's output",
     **dict.fromkeys(["partition", "account", "qos", "job_name"], "as for sbatch"),
+    "container_image": "an image with fsdp-launcher, for srun, as pyxis takes it",
+    "container_mounts": "SOURCE:TARGET,...; this folder is mounted too",
     "warning_seconds": "seconds before the time limit at which to save and requeue [600]",
     "setup": "a file of shell lines to run first, such as `module load` and NCCL's variables",
 }
@@ -149,7 +153,7 @@ def slurm_command(words: list[str]) -> int:
         raise LauncherError.of("usage", "--warning_seconds must be from 1 to 65535")
     if name != "doctor":
         rest = ["--resume", *rest]
-    allocation = sbatch.allocate(options, _request_of(name, rest), int(seconds))
+    allocation = sbatch.allocate(options, _request_of(name, rest, options), int(seconds))
     if allocation.gpus:
         rest = ["--device=cuda", *rest]
     script = sbatch.batch_script([name, *rest], allocation.directives, int(seconds), setup)
@@ -196,7 +200,7 @@ def _sbatch_name(flag: str) -> str:
     return name.replace("_", "-")
 
 
-def _request_of(command: str, words: list[str]) -> Request:
+def _request_of(command: str, words: list[str], options: sbatch.Directives) -> Request:
     """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else _parse_doctor(words)
@@ -208,6 +212,7 @@ def _request_of(command: str, words: list[str]) -> Request:
     if not (recipe.given("output_dir") or recipe.run_name):
         message = f"this job would resume whatever run is in {recipe.output_dir} when it starts"
         raise LauncherError.of("default-folder", message, hint="pass --output_dir or --run_name")
+    sbatch.check_the_run_is_mounted(recipe.output_dir, options)
     return request
 
 
@@ -244,11 +249,13 @@ def serve_command(words: list[str]) -> int:
     return 0
 
 
-def _lock(root: Path) -> AcquireReturnProxy:
+@contextmanager
+def _lock(root: Path) -> Iterator[None]:
     try:
-        return FileLock(root / ".server.lock").acquire(timeout=0)
-    except Timeout:
-        raise LauncherError.of("root-in-use", f"another server is using {root}") from None
+        with lease.holding(root, name=f"{lease.NAME}-server"):
+            yield
+    except lease.Taken as holder:
+        raise LauncherError.of("root-in-use", f"another server is using {root}: {holder}") from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

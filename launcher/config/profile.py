@@ -71,6 +71,9 @@ _displaced: dict[str, str] = {}
 _ALWAYS = ("distributed_type", "mixed_precision", "num_processes", "fsdp_version", keys.WRAP_POLICY)
 
 
+_SHIPPED_RANKS = 4
+
+
 def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
@@ -94,6 +97,12 @@ def find_profile(name: str | Path) -> Path:
         hint = nearest or f"the shipped ones are {', '.join(shipped)}"
         raise LauncherError.of("no-profile", f"{name} is not a file or a profile's name", hint=hint)
     return path
+
+
+def is_shipped_as_it_is(name: str | Path) -> bool:
+    """Whether it is a shipped profile whose number of ranks is only the least to show its mesh."""
+    is_shipped = find_profile(name).resolve() in map(Path.resolve, shipped_profiles().values())
+    return is_shipped and read_profile(name).get("num_processes") == _SHIPPED_RANKS
 
 
 def read_profile(name: str | Path) -> Layer:

@@ -31,6 +31,7 @@ class Request:
     running: Layer = field(default_factory=lambda: Layer(Source.ENVIRONMENT, KEYS_BY_ANY_NAME))
     gpus: int | None = None  # on this machine; None judges the settings for any machine
     is_planned: bool = False  # only estimated, and not to be run
+    has_a_shipped_profile: bool = False  # whose number of ranks follows a scheduler's allocation
 
     @property
     def is_auto(self) -> bool:
@@ -50,7 +51,7 @@ def resolve(request: Request) -> Settings:
 def resolve_leniently(request: Request) -> Settings:
     """Returns settings whose diagnostics may hold errors. Those are only good for showing."""
     # Running ranks lie under the typed flags only to let a flag that agrees keep its origin.
-    layers = [*request.base, *request.script, request.running, *request.typed]
+    layers = [*_with_the_allocation(request), *request.script, request.running, *request.typed]
     merge = Merge(SETTINGS, fold_all(layers))
     _hold_to_running_ranks(merge, request.running)
     if request.running.get("num_processes"):
@@ -61,6 +62,18 @@ def resolve_leniently(request: Request) -> Settings:
     arrange_ranks(merge, request.gpus)
     _apply_rules(merge)
     return merge.freeze(Settings)
+
+
+def _with_the_allocation(request: Request) -> Sequence[Layer]:
+    """Returns the base layers, with a rank for each GPU if a scheduler has allocated them."""
+    machines = request.running.get("num_machines")
+    is_allocated = machines and (request.gpus or machines > 1)
+    if not (request.has_a_shipped_profile and is_allocated):
+        return request.base
+    every_gpu = [("num_processes", "auto", "the allocation")]
+    after = next(at for at, layer in enumerate(request.base) if layer.source is Source.PROFILE) + 1
+    allocation = Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, every_gpu)
+    return [*request.base[:after], allocation, *request.base[after:]]
 
 
 def because(reason: str) -> Origin:

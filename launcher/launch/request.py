@@ -1,4 +1,4 @@
-"""Collects this process's layers: profile, flags, shell, `accelerate launch` and SLURM.
+"""Collects this process's layers: profile, flags, shell, `accelerate launch` and schedulers.
 
 The workers of `accelerate launch` get no path to the profile, and the same environment for a typed
 default as for an omitted key. So we read its command line, with its own parser.
@@ -15,7 +15,13 @@ from typing import Any
 import psutil
 
 from launcher.config.layers import Layer
-from launcher.config.profile import is_auto, read_environment, read_profile, users_variables
+from launcher.config.profile import (
+    is_auto,
+    is_shipped_as_it_is,
+    read_environment,
+    read_profile,
+    users_variables,
+)
 from launcher.config.resolve import Request, auto_layer
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import LauncherError, Origin, Source, warning
@@ -40,6 +46,20 @@ _TORCHRUN_FACTS = {
     "main_process_ip": "MASTER_ADDR",
     "main_process_port": "MASTER_PORT",
     "max_restarts": "TORCHELASTIC_MAX_RESTARTS",
+}
+_KUBEFLOW_FACTS = {
+    "num_machines": "PET_NNODES",
+    "machine_rank": "PET_NODE_RANK",
+    "main_process_ip": "PET_MASTER_ADDR",
+    "main_process_port": "PET_MASTER_PORT",
+}
+_KUBEFLOW_RANKS = "PET_NPROC_PER_NODE"
+# Without LOCAL_RANK, these count the machines.
+_OPERATOR_FACTS = {
+    "num_machines": "WORLD_SIZE",
+    "machine_rank": "RANK",
+    "main_process_ip": "MASTER_ADDR",
+    "main_process_port": "MASTER_PORT",
 }
 
 
@@ -96,19 +116,52 @@ def gather_request(
     if outer and outer.profile and Path(profile or "") != outer.profile:
         message = f"{outer.profile} only starts the ranks: --profile {profile} gives the settings"
         base[0].diagnostics.append(warning("set-aside", message))
-    return Request(base=base, typed=typed, running=_running_ranks())
+    if not (ranks_are_running() or slurm_facts()):
+        base.append(_ranks_of_the_pods())
+    is_shipped = bool(profile and has_file) and is_shipped_as_it_is(profile or "")
+    return Request(base, typed=typed, running=_running_ranks(), has_a_shipped_profile=is_shipped)
 
 
 def _running_ranks() -> Layer:
-    """Returns the settings that torchrun or srun has fixed by starting this process."""
+    """Returns the settings that torchrun, srun or an operator has fixed by starting us."""
     environ, facts = os.environ, slurm_facts()
     if ranks_are_running() and ("LOCAL_WORLD_SIZE" in environ or not facts):
         facts = {key: (environ[var], var) for key, var in _TORCHRUN_FACTS.items() if var in environ}
         ranks = int(environ["WORLD_SIZE"])
         machines = str(ranks // int(environ.get("LOCAL_WORLD_SIZE", ranks)))
         facts["num_machines"] = (environ.get("GROUP_WORLD_SIZE", machines), "GROUP_WORLD_SIZE")
+    elif not facts:
+        facts = _pod_facts()
     values = ((key, value, where) for key, (value, where) in facts.items())
     return Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, values)
+
+
+def _pod_facts() -> dict[str, tuple[str, str]]:
+    """Returns the machines as Kubeflow and its like give them: it starts one process on each."""
+    environ = os.environ
+    if "PET_NNODES" in environ:
+        names = _KUBEFLOW_FACTS
+    elif "RANK" in environ and "WORLD_SIZE" in environ:
+        names = _OPERATOR_FACTS
+    else:
+        return {}
+    facts = {key: (environ[name], name) for key, name in names.items() if name in environ}
+    count, name = facts["num_machines"]
+    least, _, most = count.partition(":")
+    if most not in ("", least):
+        message = f"{name} is {count}, and the number of machines cannot change during a job"
+        raise LauncherError.of("unsupported", message, hint="give one number; a resume may differ")
+    if least != "1" and "machine_rank" not in facts:  # its own rendezvous would number them
+        facts["rdzv_backend"] = ("c10d", name)
+    return facts | {"num_machines": (least, name)}
+
+
+def _ranks_of_the_pods() -> Layer:
+    """Returns Kubeflow's number of ranks. Its `auto`, `gpu` and `cpu` leave that to us."""
+    each, machines = os.environ.get(_KUBEFLOW_RANKS, ""), _pod_facts().get("num_machines", "1")[0]
+    is_counted = each.isdecimal() and machines.isdecimal()
+    ranks = [("num_processes", int(each) * int(machines), _KUBEFLOW_RANKS)] if is_counted else []
+    return Layer.of(Source.ENVIRONMENT, KEYS_BY_ANY_NAME, ranks)
 
 
 def in_this_process_alone(request: Request) -> Request:

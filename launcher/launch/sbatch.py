@@ -1,5 +1,6 @@
 """Writes a SLURM batch script that survives its time limit, and checks what it asks for."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +14,7 @@ from launcher.config.resolve import Request, resolve
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, has_errors, note, warning
 from launcher.redaction import redact_assignments, redact_words
+from launcher.storage.bucket import is_in_a_bucket
 from launcher.terminal import counted
 
 Directives = Mapping[str, str | None]  # sbatch's long options; None for one without a value
@@ -93,11 +95,48 @@ def batch_script(
     """Returns a script that runs `launcher COMMAND`, and sends it SIGUSR1 before the time limit."""
     _refuse_secrets([*(f"--{name}={value or ''}" for name, value in directives.items()), *command])
     ours = {"ntasks-per-node": "1", "signal": f"B:USR1@{warning_seconds}", "requeue": None}
-    lines = [_directive(*each) for each in {"open-mode": "append", **directives, **ours}.items()]
-    launch = shlex.join([sys.executable, "-m", "launcher", *command])
+    container = container_options(directives)
+    for_sbatch = {name: value for name, value in directives.items() if name not in container}
+    lines = [_directive(*each) for each in {"open-mode": "append", **for_sbatch, **ours}.items()]
+    flags = [f"--{name}={value}" if value else f"--{name}" for name, value in container.items()]
+    python = "python3" if container else sys.executable  # ours is not in the container
+    launch = shlex.join([*flags, python, "-m", "launcher", *command])
     enter = _ENTER.format(folder=shlex.quote(str(Path.cwd())))
     start = enter + _set_up(Path(setup)) if setup else ""
     return "\n".join(["#!/bin/bash", *lines, start]) + _BODY.format(enter=enter, launch=launch)
+
+
+def container_options(directives: Directives) -> dict[str, str | None]:
+    """Returns the options for srun. On an #SBATCH line they would contain the batch script itself.
+
+    The job's folder is mounted too, since what a container writes elsewhere goes with it.
+    """
+    options = {name: value for name, value in directives.items() if name.startswith("container")}
+    if options and not options.keys() & {"container", "container-image", "container-name"}:
+        message = f"--{min(options)} has no effect without --container_image"
+        raise LauncherError.of("no-effect", message, hint="name the image")
+    if not options or "container" in options:  # an OCI bundle has its mounts in its own config
+        return options
+    if not is_mounted(here := Path.cwd(), options):
+        mounts = filter(None, [options.get("container-mounts"), f"{here}:{here}"])
+        options["container-mounts"] = ",".join(mounts)
+    return {"container-workdir": str(here)} | options
+
+
+def is_mounted(path: Path, container: Directives) -> bool:
+    mounts = (each.split(":")[:2] for each in (container.get("container-mounts") or "").split(","))
+    return any(parts[-1] and path.is_relative_to(parts[-1]) for parts in mounts)
+
+
+def check_the_run_is_mounted(output_dir: str, directives: Directives) -> None:
+    container = container_options(directives)
+    if "container-workdir" not in container or is_in_a_bucket(output_dir):
+        return
+    path = Path(os.path.normpath(Path(container["container-workdir"] or "", output_dir)))
+    if not is_mounted(path, container):
+        message = f"{path} is not mounted in the container, so the run would be lost with it"
+        hint = f"pass --container_mounts {path.parent}:{path.parent}"
+        raise LauncherError.of("not-mounted", message, hint=hint)
 
 
 def _check_name(name: str) -> None:

@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import subprocess
+from dataclasses import replace
 
 import kubernetes_validate
 import pytest
@@ -12,9 +14,11 @@ from resolving import said, settings_of
 
 from launcher.cli import main
 from launcher.cli.train import parse, read_job
+from launcher.config.profile import shipped_profiles
 from launcher.config.resolve import resolve
 from launcher.config.topology import check_gpus
-from launcher.launch.request import slurm_facts
+from launcher.diagnostics import LauncherError
+from launcher.launch.request import gather_request, slurm_facts
 
 
 @pytest.fixture
@@ -56,7 +60,9 @@ def test_the_batch_script_keeps_text_as_text(slurm, submit):
         ("--nodes 2 --gres gpu:h100:8", "--num_processes 32", "--num_processes 16"),
         ("--gpus_per_node 8", "--gpu_ids 0,1", "gpu_ids gives each 2 ranks"),
         ("--gpus_per_node 8", "--device cpu", "would leave them idle"),
-        ("--nodes 3", "--profile hybrid_shard", "does not divide"),
+        ("--nodes 3", "--num_processes 4", "does not divide"),
+        ("--container_mounts /data:/data", "", "without --container_image"),
+        ("--container_image x", "--output_dir /scratch/run", "would be lost"),
         ("--nodes 3", "--num_machines 2", "num_machines"),
         ("--nodes 2", "--machine_rank 0", "for SLURM to choose"),
         *[(f"--nodes {text}", "", "--nodes cannot be") for text in ("abc", "0", "2-4", "''", "²")],
@@ -140,6 +146,7 @@ def test_the_kubernetes_example_fits_the_api_and_the_launcher():
     job = documents[-1]["spec"]
     (container,) = job["template"]["spec"]["containers"]
     words = [word.replace("$(INDEX)", "1") for word in container["args"]]
+    words.remove("--resume")  # which would look into the bucket
     settings = resolve(read_job(parse(words, "train"), "train")[0])
     assert settings.num_machines == job["completions"] == job["parallelism"]
     assert settings.ranks_per_machine == int(container["resources"]["limits"]["nvidia.com/gpu"])
@@ -155,3 +162,69 @@ def test_a_job_does_not_resume_the_run_in_a_folder_that_nobody_named(capsys, mon
     assert main(["slurm", *job]) == 2 and "error[default-folder]" in capsys.readouterr().err
     assert main(["slurm", *job, "--output_dir", "out"]) == 0
     assert main(["slurm", *job, "--run_name", "first"]) == 0
+
+
+def test_a_container_is_for_srun_and_has_its_own_python(slurm, submit):
+    options = "--container-image 'registry#torch:1' --container_mounts /data:/data:ro"
+    status, script, _ = slurm(options)
+    assert status == 0 and not any("container" in each for each in directives(script))
+    words, here = submit(script).stdout.splitlines(), os.getcwd()  # noqa: PTH109
+    assert words[words.index("-m") - 4 : words.index("-m")] == [
+        f"--container-workdir={here}",
+        "--container-image=registry#torch:1",
+        f"--container-mounts=/data:/data:ro,{here}:{here}",
+        "python3",
+    ]
+
+
+@pytest.mark.parametrize("profile", shipped_profiles())
+def test_a_shipped_profile_follows_the_allocation(slurm, monkeypatch, profile):
+    assert slurm("--nodes 2 --gpus_per_node 8", f"--profile {profile}")[0] == 0
+    step = {"STEP_ID": 0, "STEP_NUM_NODES": 2, "STEP_NUM_TASKS": 2, "NODEID": 1}
+    for name, value in (step | {"STEP_NODELIST": "gpu[1-2]"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    settings = resolve(replace(gather_request(profile), gpus=8))
+    assert settings.num_processes == 16
+    assert "hybrid" not in profile or (settings.mesh.replicas, settings.mesh.shards) == (2, 8)
+
+
+def test_a_users_own_number_of_ranks_does_not(slurm, tmp_path):
+    own = shutil.copy(shipped_profiles()["hybrid_shard"], tmp_path)
+    assert "gives each 2 ranks" in slurm("--nodes 2 --gpus_per_node 8", f"--profile {own}")[2]
+
+
+KUBEFLOW = "PET_NNODES=3 PET_NODE_RANK=2 PET_MASTER_ADDR=first PET_MASTER_PORT=77"
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        (f"{KUBEFLOW} PET_NPROC_PER_NODE=auto", 24),
+        (f"{KUBEFLOW} PET_NNODES=3:3 PET_NPROC_PER_NODE=4 WORLD_SIZE=12 RANK=2", 12),
+        ("WORLD_SIZE=3 RANK=2 MASTER_ADDR=first MASTER_PORT=77", 24),
+    ],
+)
+def test_an_operators_variables_give_the_machines(monkeypatch, variables, ranks):
+    for each in variables.split():
+        monkeypatch.setenv(*each.split("="))
+    found = resolve(replace(gather_request("hybrid_shard"), gpus=8))
+    assert (found.num_machines, found.machine_rank, found.num_processes) == (3, 2, ranks)
+    assert (found.main_process_ip, found.main_process_port) == ("first", 77)
+
+
+def test_an_elastic_job_is_refused(monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "1:4")
+    with pytest.raises(LauncherError, match="cannot change"):
+        gather_request("full_shard")
+
+
+def test_the_skypilot_example_fits_the_launcher():
+    task = yaml.safe_load((ROOT / "examples/skypilot.yaml").read_text())
+    given = {"NUM_NODES": "2", "NODE_RANK": "1", "NUM_GPUS_PER_NODE": "8", "NODE_IPS": "a\nb"}
+    env = os.environ | {f"SKYPILOT_{name}": value for name, value in given.items()}
+    script = f'launcher() {{ printf "%s\\n" "$@"; }}; {task["run"]}'
+    words = subprocess.check_output(["bash", "-c", script], env=env, text=True).splitlines()
+    settings = resolve(
+        read_job(parse([w for w in words[1:] if w != "--resume"], "train"), "train")[0]
+    )
+    assert (settings.num_processes, settings.machine_rank, settings.main_process_ip) == (16, 1, "a")
