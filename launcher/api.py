@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from launcher import terminal
 from launcher.config import resolve as resolution
 from launcher.config.layers import Layer, canonical
+from launcher.config.options import local_path
 from launcher.config.profile import read_profile
 from launcher.config.settings import KEYS_BY_ANY_NAME, Settings
 from launcher.config.topology import count_gpus_without_torch
@@ -137,8 +138,9 @@ def resumable(
     if not (isinstance(accelerator, ShardingAccelerator) and accelerator.trained):
         hint = "make it with launcher.accelerator(), or under `launcher run`, and prepare the model"
         raise LauncherError.of("cannot-work", "this accelerator has no model of ours", hint=hint)
+    folder = local_path(output_dir, "a script's output_dir")
     parts = {"model": model, "optimizer": optimizer, **others}
-    return supervised_loop(accelerator, Path(output_dir), save_total_limit, parts)
+    return supervised_loop(accelerator, folder, save_total_limit, parts)
 
 
 def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolution.Request:

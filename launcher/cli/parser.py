@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from launcher.cli import COMMANDS
 from launcher.config.foreign import FOREIGN, hint_for
 from launcher.config.layers import Layer, canonical
-from launcher.config.options import REPEATED_FLAGS, URL_SCHEME, USE_A_DISK, Option
+from launcher.config.options import REPEATED_FLAGS, Option
 from launcher.config.recipe import RECIPE_BY_ANY_NAME, RECIPE_KEYS
 from launcher.config.settings import KEYS, KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Source, error, spelled
@@ -245,14 +245,6 @@ class Parser(ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise LauncherError.of("usage", message, hint=f"usage: {self.usage}")
-
-
-def local_path(word: str) -> Path:
-    """Reads a place to write to. A URL is refused, since it would become a folder such as `s3:`."""
-    if scheme := URL_SCHEME.match(word):
-        message = f"the output takes a local path, not a URL such as {scheme[0]}//"
-        raise LauncherError.of("unsupported", message, hint=USE_A_DISK)
-    return Path(word)
 
 
 def _end_of_flags(words: Sequence[str]) -> int:

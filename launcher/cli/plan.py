@@ -10,11 +10,11 @@ from typing import Any
 from rich.progress import track
 
 from launcher import terminal
-from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.cli.parser import Arguments, Parser
 from launcher.cli.results import draw
 from launcher.cli.train import check_paths, read_job
 from launcher.config import topology
-from launcher.config.options import as_flags
+from launcher.config.options import as_flags, local_path
 from launcher.config.profile import is_auto, profile_text, shipped_profiles
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import BEYOND_SPLITTING, GLOBAL_BATCH, GRAD_ACCUM, MICRO_BATCH
@@ -255,7 +255,7 @@ def compare_command(words: list[str]) -> int:
         ranks = resolve(replace(request, gpus=count_gpus_without_torch())).num_processes
         args.given.setdefault("num_processes", (str(ranks), "--num_processes"))  # one global batch
 
-    folder, trials = Path(recipe.output_dir), {}
+    folder, trials = local_path(recipe.output_dir), {}
     for index, profile in enumerate(args.profiles):
         name = Path(profile).stem
         if name in trials:

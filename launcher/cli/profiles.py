@@ -8,12 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from launcher import terminal
-from launcher.cli.parser import Arguments, Parser, local_path
+from launcher.cli.parser import Arguments, Parser
 from launcher.cli.train import read_job
 from launcher.config.check import check_file
 from launcher.config.document import read_document
 from launcher.config.migrate import migrate
-from launcher.config.options import Options
+from launcher.config.options import Options, local_path
 from launcher.config.profile import find_profile
 from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import split_batch

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher import terminal
-from launcher.cli.parser import Parser, local_path
+from launcher.cli.parser import Parser
+from launcher.config.options import local_path
 from launcher.config.recipe import RECIPE
 from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError, has_errors, spelled, warning
@@ -20,6 +20,10 @@ from launcher.model.hub import refuse_a_wrong_path
 from launcher.runs.checkpoints import no_checkpoint_at
 from launcher.runs.files import finish_replacing
 from launcher.runs.listing import Run, differences, find_runs
+from launcher.storage.bucket import (
+    exists,
+    path_of,
+)
 
 _LONGEST_VALUE = 40
 _FOR_GENERATE = ("prompt_format", "chat_template_kwargs", "model_revision", "trust_remote_code")
@@ -33,7 +37,7 @@ _PANELS = {
 
 def list_command(words: list[str]) -> int:
     parser = Parser("list", "[DIR] [--json]")
-    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="of runs [runs]")
+    parser.add_argument("folder", nargs="?", type=path_of, metavar="DIR", help="of runs [runs]")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.read(words)
     if args.folder and not args.folder.is_dir():
@@ -109,9 +113,9 @@ def plot_command(words: list[str]) -> int:
 
 
 def _runs_named(word: str) -> dict[str, Run]:
-    itself = Run(Path(word))
-    if os.path.exists(word):
-        inside = [] if itself.metrics else [run for run in find_runs(Path(word)) if run.metrics]
+    itself = Run(path_of(word))
+    if exists(word):
+        inside = [] if itself.metrics else [run for run in find_runs(itself.folder) if run.metrics]
         return {str(run.folder): run for run in inside} or {word: itself}
     named = [run for run in find_runs(Path("runs")) if word in (_given_name(run), run.folder.name)]
     if len(named) > 1:
@@ -170,7 +174,7 @@ def _points(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
 def export_command(words: list[str]) -> int:
     parser = Parser("export", "CHECKPOINT OUT [--merge] [--save_dtype DTYPE]")
     help = "a checkpoint, a run folder (its best or newest), or with --merge an adapter"
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help=help)
+    parser.add_argument("checkpoint", type=path_of, metavar="CHECKPOINT", help=help)
     parser.add_argument("out", type=local_path, metavar="OUT", help="a new folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
     dtypes, help = ["fp32", "bf16", "fp16"], "by default that of the run, or of the adapter's model"
@@ -179,7 +183,7 @@ def export_command(words: list[str]) -> int:
     args = parser.read(words)
     with suppress(OSError):
         finish_replacing(args.checkpoint)
-    if not os.path.exists(args.checkpoint):
+    if not exists(args.checkpoint):
         raise no_checkpoint_at(args.checkpoint)
 
     from launcher.scripts.export import export

@@ -25,6 +25,9 @@ from launcher.model.hub import refuse_a_wrong_path
 from launcher.process import without_garbage_collection
 from launcher.runs import saved
 from launcher.runs.files import check_can_be_made
+from launcher.storage.bucket import (
+    path_of,
+)
 from launcher.storage.remote import is_url
 
 
@@ -35,7 +38,7 @@ def train_command(words: list[str], task: Task = "train") -> int:
         request, recipe = read_job(args, task)
         if resolve(request).num_machines == 1:  # else the others must hear of it, once they meet
             check_paths(recipe)
-            check_can_be_made(Path(recipe.output_dir))
+            check_can_be_made(path_of(recipe.output_dir))
         # torch is imported only now, so that bad input is refused at once.
         with without_garbage_collection():
             from launcher.launch.training import train

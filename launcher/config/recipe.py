@@ -459,7 +459,7 @@ class Recipe(DataOptions):
 
     output_dir: str = option(
         "runs/default",
-        "The run folder. With a run_name, by default runs/NAME.",
+        "The run folder, on a disk or as s3://BUCKET/PATH. With a run_name, by default runs/NAME.",
         means="output",
         remote=False,
         per_start=True,

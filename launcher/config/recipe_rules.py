@@ -18,6 +18,10 @@ from launcher.config.settings import (
     Settings,
 )
 from launcher.diagnostics import DEFAULT, Diagnostic, LauncherError, Origin, Source, error, spelled
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+    path_of,
+)
 from launcher.terminal import counted
 
 GLOBAL_BATCH = "global_batch_size"
@@ -30,6 +34,7 @@ BEYOND_SPLITTING = (
     "QLoRA (--lora_rank 16 --load_in_4bit), --optim adamw_8bit, a lower --max_length, or more GPUs"
 )
 
+_IN_A_BUCKET = re.compile(r"\w+://[^/:?]+(/(?!\.\.?(/|$))[^/?]+)*/*")
 _FLOORS = ("min_lr", "min_lr_rate")
 _LENGTHS = ("max_steps", "max_tokens")  # each stands in place of epochs
 _OF_THE_SCHEDULE = (*_FLOORS, "min_lr_ratio", "num_decay_steps")
@@ -161,14 +166,22 @@ def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
 
 
 def check_no_urls(recipe: Recipe) -> Iterator[Diagnostic]:
-    """Refuses a URL as a place to write to, which would become a local folder such as `s3:`."""
+    """Refuses a URL that cannot be written to, which would become a local folder such as `s3:`."""
     for key, declaration in RECIPE.items():
-        origin = recipe.origin(key)
-        if declaration.means not in ("output", "checkpoint") or origin.saved:
-            continue
-        if scheme := URL_SCHEME.match(getattr(recipe, key) or ""):
-            message = f"{key} takes a local path, not a URL such as {scheme[0]}//"
-            yield error("unsupported", message, origin, hint=USE_A_DISK)
+        origin, value = recipe.origin(key), getattr(recipe, key)
+        takes_a_bucket = key in ("output_dir", "resume_from_checkpoint", "model")
+        if takes_a_bucket and is_in_a_bucket(value):
+            if not _IN_A_BUCKET.fullmatch(value):
+                message = f"{key} takes a bucket and a path, with no password, query or `..`"
+                hint = "credentials come from the environment, as for the store's own tools"
+                yield error("bad-value", message, origin, hint=hint)
+        elif declaration.means in ("output", "checkpoint") and not origin.saved:
+            hint = (
+                USE_A_DISK + ", or a string that starts with s3://, gs:// or az://" * takes_a_bucket
+            )
+            if scheme := URL_SCHEME.match(value or ""):
+                message = f"{key} takes a local path, not a URL such as {scheme[0]}//"
+                yield error("unsupported", message, origin, hint=hint)
 
 
 def as_a_folder_name(name: str) -> str:
@@ -177,7 +190,7 @@ def as_a_folder_name(name: str) -> str:
 
 def run_of(checkpoint: str | Path) -> Path:
     """Returns the folder of the run that wrote the checkpoint."""
-    return Path(checkpoint).absolute().parent.parent
+    return path_of(checkpoint).absolute().parent.parent
 
 
 def _check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnostic]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from launcher.config.recipe import SourceSpec
 from launcher.data.readers import COMPRESSIONS, READERS, TEXT_FORMATS, format_of
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.folder import RunFolder
+from launcher.storage.bucket import is_in_a_bucket, path_of
 from launcher.storage.remote import File, RemoteFile, is_url, list_remote
 
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
@@ -132,10 +134,23 @@ def _list_url(url: str) -> list[RemoteFile]:
     """Lists a file, a folder or a glob. Megatron's tools name a pair of files by their prefix."""
     try:
         with suppress(FileNotFoundError):
-            return list_remote(url) or list_remote(f"{url}.idx")
+            return _without_runs(list_remote(url)) or list_remote(f"{url}.idx")
     except OSError as failure:
         raise LauncherError.of("bad-data", f"cannot list {url}: {failure}") from None
     return []
+
+
+def _without_runs(files: list[RemoteFile]) -> list[RemoteFile]:
+    """Leaves out what runs below the URL have written, such as their metrics.jsonl."""
+    marks = (file.url.rpartition("/")[0] for file in files if file.name == "run.json")
+    runs = {each: RunFolder(path_of(each)) for each in marks if is_in_a_bucket(each)}
+    owns = cache(lambda run, name: runs[run].owns(name))
+
+    def is_written(file: RemoteFile) -> bool:
+        inside = (run for run in runs if file.url.startswith(f"{run}/"))
+        return any(owns(run, file.relative_to(run).parts[0]) for run in inside)
+
+    return [file for file in files if not is_written(file)]
 
 
 def token_file_of(name: str) -> str | None:

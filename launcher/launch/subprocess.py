@@ -27,6 +27,9 @@ from launcher.process import STOP_SIGNALS
 from launcher.runs.failure import REPORT_VARIABLE, Failure, take_report
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run, RunSnapshot
+from launcher.storage.bucket import (
+    path_of,
+)
 
 # If the parent ends abruptly, as a kernel does when it is restarted, the run saves and stops.
 _CHILD = """
@@ -72,7 +75,7 @@ def fit_in_a_child(data: Any, profile: str | Path | None, options: Mapping[str, 
     if data is not None:
         sources = [each.model_dump(exclude_none=True) for each in recipe.sources()]
         flags["data_sources"] = json.dumps(sources)
-    folder = RunFolder(Path(recipe.output_dir).absolute())
+    folder = RunFolder(path_of(recipe.output_dir).absolute())
     earlier_launch = _launch_id(folder)
     status, failure = _train(as_flags(flags), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
     if failure:

@@ -1,6 +1,5 @@
 """`launcher export`: a model folder from a checkpoint or a run, and merging a LoRA adapter."""
 
-import os
 import shutil
 from copy import deepcopy
 from dataclasses import replace
@@ -13,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from huggingface_hub import is_offline_mode
 from torch import nn
 
+from launcher.checkpoint.shard_files import shard_reader
 from launcher.diagnostics import Diagnostic, LauncherError, note, warning
 from launcher.distributed.device import DTYPES
 from launcher.model import save, source
@@ -32,6 +32,7 @@ from launcher.runs import checkpoints
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, TENSORS, Checkpoint
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
+from launcher.storage.bucket import copy_tree, exists, local_copy, path_of
 
 
 def export(
@@ -76,9 +77,9 @@ def _find_input(path: Path, merge: bool) -> Path:
         return run.model
     if saved := run.storage.list():
         wanted = is_finished and (record.best_step or record.last_step)
-        if (origin := record.branched_from) and os.path.exists(origin):  # it may have the best
-            earlier = checkpoints.CheckpointStorage(Path(origin).parent, Checkpoint).list()
-            saved += [each for each in earlier if each.step <= Checkpoint(Path(origin)).step]
+        if (origin := record.branched_from) and exists(origin):  # it may have the best
+            earlier = checkpoints.storage_in(path_of(origin).parent).list()
+            saved += [each for each in earlier if each.step <= Checkpoint(path_of(origin)).step]
         chosen = next((each for each in saved if each.step == wanted), saved[0])
         if wanted and chosen.step != wanted:
             message = f"the run's result is step {wanted}, which has no checkpoint"
@@ -100,7 +101,7 @@ def holds_an_adapter(folder: Path) -> bool:
 def _from_checkpoint(
     checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool
 ) -> list[Diagnostic]:
-    shutil.copytree(checkpoint.path / DESCRIPTION, folder, dirs_exist_ok=True)
+    copy_tree(checkpoint.path / DESCRIPTION, folder)
     manifest = checkpoint.manifest()
     dtype = dtype or DTYPES.get(manifest["save_dtype"])
     weights = _weights_of(checkpoint)
@@ -158,7 +159,7 @@ def _refuse_a_part_of_a_model(folder: Path, name: str, trust_remote_code: bool) 
 
 
 def _weights_of(checkpoint: Checkpoint) -> save.OnDemand:
-    reader: Any = dcp.FileSystemReader(checkpoint.path / TENSORS)
+    reader = shard_reader(checkpoint.path / TENSORS)
     reader.read_metadata = cache(reader.read_metadata)
     entries = reader.read_metadata().state_dict_metadata
 
@@ -184,7 +185,7 @@ def merge_adapter(
     tokenizer = source.own_tokenizer(stored)
     assets = ModelAssets(stored, tokenizer, source.is_the_bases(tokenizer, stored), stored.stop_ids)
     assets.write(folder, with_config=True)
-    trained = Provenance.read(adapter)
+    trained = Provenance.read(Path(local_copy(str(adapter))))
     Provenance(trained.prompt_form, trained.chat_template_kwargs).write(folder)
     changed, remarks = set(merger.changed), []
     for alias, name in layout.aliases.items():

@@ -19,6 +19,10 @@ from launcher.config.options import HUB_NAME
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.failure import NO_ROOM
 from launcher.runs.files import finish_replacing
+from launcher.storage.bucket import (
+    exists,
+    path_of,
+)
 
 READ_THE_CODE = "read that code, then pass --trust_remote_code"
 _DISK_ERRORS = (*NO_ROOM, errno.EROFS, errno.EACCES)
@@ -52,8 +56,8 @@ def wrap_load_errors(what: str, hint: str | None = None) -> Iterator[None]:
 def refuse_a_wrong_path(name: str, noun: str = "model") -> None:
     """Refuses, before torch is imported, a mistyped path that the Hub has no model for either."""
     with suppress(OSError):
-        finish_replacing(Path(name))
-    if os.path.exists(name):
+        finish_replacing(path_of(name))
+    if exists(name) if noun == "model" else os.path.exists(name):
         return
     message, hint = f"there is no {noun} at {name}", did_you_mean_path(name)
     if HUB_NAME.fullmatch(name) and not name.endswith(".json"):

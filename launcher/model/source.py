@@ -28,6 +28,12 @@ from launcher.runs.files import finish_replacing
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.runs.record import SCRIPT_TASK, RunRecord
+from launcher.storage.bucket import (
+    exists,
+    is_in_a_bucket,
+    local_copy,
+    path_of,
+)
 
 _SAFETENSORS = "model.safetensors"
 _WEIGHTS = [_SAFETENSORS, "pytorch_model.bin"]
@@ -48,7 +54,7 @@ def find_model_to_train(recipe: Recipe, revision: str | None) -> StoredModel:
 
 def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> StoredModel:
     """Returns the model in this very folder or repository, whatever has become of its run."""
-    folder = _folder_of(name, revision)
+    folder = _folder_of(name := _on_this_machine(name), revision)
     if folder is None or (folder / CONFIG).exists() or not (folder / ADAPTER_CONFIG).exists():
         return _find_plain_model(name, folder, trust_remote_code)
     with wrap_load_errors(f"the adapter {name}"):
@@ -57,6 +63,7 @@ def find_model_at(name: str, revision: str | None, trust_remote_code: bool) -> S
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         adapter = StoredAdapter(name, folder, config, commit)
         base_name = config["base_model_name_or_path"]
+    base_name = _on_this_machine(base_name)
     revision = None if os.path.exists(base_name) else config.get("revision")
     base = _find_plain_model(base_name, _folder_of(base_name, revision), trust_remote_code)
     files = TensorFiles.open([adapter.weights_file])
@@ -119,15 +126,15 @@ def progress_of(run: RunFolder) -> dict[str, Any]:
 
 def _result_of(name: str) -> str:
     """Returns the folder of the result if `name` is a run's folder, and any other name as it is."""
-    if os.path.isfile(Path(name, MANIFEST)) and os.path.isdir(Path(name, TENSORS)):
+    if exists(path_of(name) / MANIFEST) and exists(path_of(name) / TENSORS):
         hint = f"make one of it with `launcher export {name} OUT`, or use --resume_from_checkpoint"
         raise LauncherError.of("no-model", f"{name} is a checkpoint, not a model", hint=hint)
-    run = RunFolder(Path(name))
-    if any(os.path.exists(run.path / each) for each in (CONFIG, ADAPTER_CONFIG)):
+    run = RunFolder(path_of(name))
+    if any(exists(run.path / each) for each in (CONFIG, ADAPTER_CONFIG)):
         _refuse_a_scripts_stale_model(run, run.path)
         _refuse_a_scripts_stale_model(RunFolder(run.path / "launcher"), run.path)
         return name
-    if not os.path.isfile(run.record_path):
+    if not exists(run.record_path):
         return name
     with suppress(OSError):
         finish_replacing(run.model)
@@ -154,7 +161,7 @@ def _refuse_a_scripts_stale_model(run: RunFolder, model: Path) -> None:
     record = RunRecord()
     with suppress(LauncherError):  # a model's folder may hold a run.json of someone else's
         record = run.record()
-    if record.task != SCRIPT_TASK or record.status == "succeeded":
+    if record.task != SCRIPT_TASK or record.status == "succeeded" or is_in_a_bucket(model):
         return
     manifests = [each.path / MANIFEST for each in run.storage.list()]
     for output_dir in {run.path, model}:
@@ -168,6 +175,14 @@ def _refuse_a_scripts_stale_model(run: RunFolder, model: Path) -> None:
 
 def _last_written(paths: Iterable[Path]) -> float:
     return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
+
+
+def _on_this_machine(name: str) -> str:
+    """Returns a copy of a model that lies in a bucket, and any other name as it is."""
+    marks = (path_of(name) / each for each in (CONFIG, ADAPTER_CONFIG))
+    if is_in_a_bucket(name) and not any(map(exists, marks)):
+        raise LauncherError.of("no-model", f"there is no model at {name}: it has no {CONFIG}")
+    return local_copy(name)
 
 
 def _folder_of(name: str, revision: str | None) -> Path | None:

@@ -16,6 +16,9 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from launcher.model.hub import wrap_load_errors
+from launcher.storage.bucket import (
+    url_of,
+)
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -156,7 +159,8 @@ def as_ids(ids: int | list[int] | None) -> tuple[int, ...]:
 
 def address_of(name: str) -> str:
     """Returns a name for the model that is the same from any working directory."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
+    path = Path(name).resolve()
+    return url_of(path) or str(path) if Path(name).exists() else name
 
 
 def grown(rows: torch.Tensor, size: int) -> torch.Tensor:

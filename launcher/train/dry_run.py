@@ -1,10 +1,8 @@
 """A dry run: all that a run would find out and say before its first step, with no rank started."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from rich.text import Text
@@ -17,6 +15,7 @@ from launcher.data.rows import IGNORED_LABEL
 from launcher.diagnostics import Diagnostic, LauncherError
 from launcher.distributed.device import place, with_this_machines_gpus
 from launcher.runs.checkpoints import Checkpoint
+from launcher.storage.bucket import exists, path_of
 from launcher.terminal import counted, quiet_libraries
 from launcher.train.resume import check_folder_is_free, find_resume, loader_state_at
 from launcher.train.setup import PreparedRun, prepare_run
@@ -77,7 +76,7 @@ def _state_before(run: PreparedRun, step: int) -> dict[str, Any]:
         return {}
     origin = run.recipe.resume_from_checkpoint or run.folder.record().branched_from
     checkpoints = [] if run.recipe.resume_from_checkpoint else run.folder.storage.list()
-    checkpoints += [Checkpoint(Path(origin))] if origin and os.path.exists(origin) else []
+    checkpoints += [Checkpoint(path_of(origin))] if origin and exists(origin) else []
     if earlier := next((each for each in checkpoints if each.step < step), None):
         return loader_state_at(run, earlier)
     if checkpoints and (stage := loader_state_at(run, checkpoints[-1]).get("stage")):

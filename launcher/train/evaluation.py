@@ -17,9 +17,12 @@ from launcher.data.loader import DataLoader
 from launcher.data.rows import IGNORED_LABEL, TokenRow
 from launcher.diagnostics import Diagnostic, error
 from launcher.distributed.utils import all_gather_numbers, all_gather_object, is_rank0
-from launcher.runs.checkpoints import Checkpoint, CheckpointStorage
+from launcher.runs.checkpoints import Checkpoint, storage_in
 from launcher.runs.files import append_line
 from launcher.session import RunSession
+from launcher.storage.bucket import (
+    path_of,
+)
 from launcher.train.schedule import is_due
 from launcher.train.setup import PreparedRun
 from launcher.train.trainer import Trainer
@@ -57,8 +60,8 @@ class Best:
 
 def checkpoint_of(step: int, folders: Iterable[Path]) -> Checkpoint | None:
     """Returns that step's checkpoint from the first of these folders that has one."""
-    found = (CheckpointStorage(folder, Checkpoint).at(step) for folder in folders)
-    return next((each for each in found if each.path.exists()), None)
+    found = (storage_in(folder).at(step) for folder in folders)
+    return next((each for each in found if not each.is_unfinished), None)
 
 
 def damaged_best(checkpoint: Checkpoint, damage: str) -> Diagnostic:
@@ -96,7 +99,7 @@ def best_model_errors(
         return
     folders = [run.folder.checkpoints, checkpoint.path.parent]
     if origin := record.branched_from:
-        folders.append(Path(origin).parent)
+        folders.append(path_of(origin).parent)
     if not (best := checkpoint_of(step, folders)):
         yield lost_best(step)
     elif best != checkpoint and (damage := best.damage()):

@@ -7,6 +7,7 @@ loads the weights and the optimizer.
 
 import json
 import os
+import uuid
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -22,13 +23,18 @@ from launcher.config.recipe import DataOptions, Recipe, StepRanges
 from launcher.data.tokenize import TOKENS_VERSION
 from launcher.diagnostics import Diagnostic, LauncherError, error, note, spelled, warning
 from launcher.distributed.utils import broadcast_object, is_rank0, run_on_rank0
-from launcher.model.stored import ADAPTER_CONFIG, StoredModel
+from launcher.model.stored import ADAPTER_CONFIG, StoredModel, address_of
 from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
 from launcher.runs.files import check_replaceable
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import Attempt
 from launcher.runs.saved import EARLIER_LENGTH, changes_since, record_from_here
 from launcher.session import RunSession
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+    path_of,
+    real_name,
+)
 from launcher.train import stages
 from launcher.train.evaluation import Best, best_model_errors
 from launcher.train.setup import PreparedRun
@@ -66,6 +72,7 @@ class RunStart:
             recipe=run.recipe,
             model_commit=run.identity()["model revision"],
             branched_from=self.origin,
+            tracker_id=(None if self.branches else folder.record().tracker_id) or uuid.uuid4().hex,
             has_samples=bool(run.recipe.eval_samples) or folder.has_samples,
             best_step=None,
             best_eval_loss=None,
@@ -105,7 +112,7 @@ def find_resume(run: PreparedRun, recipe: Recipe) -> RunStart:
     origin, goes_back = _origin(folder, recipe), _goes_back(folder, recipe)
     candidates = folder.storage.list()
     if origin and (goes_back or not candidates):
-        candidates = [Checkpoint(Path(origin))]
+        candidates = [Checkpoint(path_of(origin))]
     point = latest_valid(candidates, partial(resume_errors, run))
     earlier = RunFolder(rules.run_of(origin)) if origin and goes_back else folder
     point = replace(point, remarks=(*point.remarks, _resume_note(run, earlier, point.checkpoint)))
@@ -114,16 +121,21 @@ def find_resume(run: PreparedRun, recipe: Recipe) -> RunStart:
 
 def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> None:
     """Refuses a run that would replace one of its own inputs, or anything of another run's."""
-    folder, inputs = RunFolder(Path(recipe.output_dir)), list(recipe.inputs())
+    folder, inputs = RunFolder(path_of(recipe.output_dir)), list(recipe.inputs())
     if stored and stored.adapter:
-        inputs.append(("adapter's model", stored.name))
-    replaced = [folder.model, folder.checkpoints, folder.metrics_path, *folder.models().values()]
+        inputs.append(("adapter's model", address_of(stored.name)))
+    replaced = [
+        folder.model,
+        folder.checkpoints,
+        folder.path / folder.metrics_path.name,
+        *folder.models().values(),
+    ]
     if recipe.overwrite_output_dir:
         replaced.append(folder.path / "branches")
     for key, name in inputs:
-        path = Path(name).resolve()
+        path = path_of(name).resolve()
         is_the_run = key == "model" and path == folder.path.resolve() and folder.record().exists
-        if is_the_run or any(path.is_relative_to(each.resolve()) for each in replaced):
+        if is_the_run or any(f"{path}/".startswith(f"{each.resolve()}/") for each in replaced):
             raise _taken(f"the {key} lies in {folder.path}, where this run would replace it")
     check_replaceable(folder.model)
     if recipe.eval_samples and folder.samples_path.exists() and not folder.has_samples:
@@ -133,7 +145,7 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
     if recipe.save_model_steps and theirs:
         raise _taken(f"save_model_steps would replace {min(theirs)}, which we did not write")
     named = recipe.resume_from_checkpoint
-    is_anothers = named and not _is_in(folder, Checkpoint(Path(named)))
+    is_anothers = named and not _is_in(folder, Checkpoint(path_of(named)))
     if is_anothers and _goes_back(folder, recipe) and folder.holds_results():
         raise _taken(f"{folder.path} holds another run than that of {named}")
     if recipe.overwrite_output_dir and folder.record().exists:
@@ -165,7 +177,7 @@ def _resume_note(run: PreparedRun, earlier: RunFolder, checkpoint: Checkpoint | 
 def _origin(folder: RunFolder, recipe: Recipe) -> str | None:
     """Returns the checkpoint that the folder's line of training branched from, or is to."""
     named = recipe.resume_from_checkpoint
-    return os.path.realpath(named) if named else folder.record().branched_from
+    return real_name(named) if named else folder.record().branched_from
 
 
 def _goes_back(folder: RunFolder, recipe: Recipe) -> bool:
@@ -338,7 +350,7 @@ def _is_retokenized(run: PreparedRun, checkpoint: Checkpoint) -> bool:
     No earlier release's reader is kept, so nothing more can be proved.
     """
     recipe = run.recipe
-    if checkpoint.manifest()["tokens_version"] >= TOKENS_VERSION:
+    if checkpoint.manifest()["tokens_version"] >= TOKENS_VERSION or is_in_a_bucket(checkpoint.path):
         return False
     record = record_from_here(RunFolder(rules.run_of(checkpoint.path)))
     for key in (*declared(DataOptions), "tokenizer", "add_tokens", "eos_token"):

@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -28,6 +27,10 @@ from launcher.model.spec import ModelSpec, ModelStats, SavedState
 from launcher.model.state_dict_adapter import stays_in_fp32
 from launcher.runs.checkpoints import Checkpoint
 from launcher.session import RunSession
+from launcher.storage.bucket import (
+    is_in_a_bucket,
+    path_of,
+)
 from launcher.terminal import counted, size
 from launcher.train.evaluation import Best, checkpoint_of, damaged_best, lost_best
 from launcher.train.optimizer import checkpoint_bytes
@@ -79,7 +82,7 @@ class Checkpointer:
         """Restores all but the data loader. `origin` is the checkpoint the run branched from."""
         manifest = checkpoint.manifest()
         if origin:
-            self._folders.append(Path(origin).parent)
+            self._folders.append(path_of(origin).parent)
         self.best = Best.on(self._run.data, manifest)
         if self._recipe.load_best_model_at_end and (step := (manifest["best"] or {}).get("step")):
             self._resume_the_best(step, evaluate)
@@ -155,10 +158,13 @@ class Checkpointer:
             "loss_scale": self._trainer.scaler.state_dict(),
             "best": asdict(self.best),
         }
-        add_files = partial(_write_assets, self._run, self._trainer.build.saved_state)
         best_step = self.best.step if self._recipe.load_best_model_at_end else None
-        self.manager.save(position["step"], facts, add_files, best_step)
+        self.manager.save(position["step"], facts, self._add_files, best_step)
         self._session.record_save(position["step"], pause_seconds=time.monotonic() - began)
+
+    def _add_files(self, folder: Path) -> None:
+        _write_assets(self._run, self._trainer.build.saved_state, folder)
+        self._run.folder.upload()  # a resume needs the metrics up to the checkpoint's step
 
 
 def _write_assets(run: PreparedRun, saved_state: SavedState, folder: Path) -> None:
@@ -212,7 +218,7 @@ def save_model(run: PreparedRun, trainer: Trainer, watchdog: Watchdog, target: P
 
 def _carry_over(old: Path, new: Path) -> None:
     """Copies what the user has put beside an earlier result, such as its model card."""
-    if not old.is_dir():
+    if is_in_a_bucket(old) or not old.is_dir():  # in a bucket they stay where they are
         return
     for path in old.iterdir():
         is_ours = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
@@ -254,6 +260,8 @@ class DiskNeed:
 def check_disk_holds(run: PreparedRun, steps: range) -> Iterator[Diagnostic]:
     """Warns of a small disk. It may compress, or the run end early, so this refuses nothing."""
     folder, recipe = run.folder, run.recipe
+    if is_in_a_bucket(folder.path):
+        return
     place = folder.checkpoints if folder.checkpoints.exists() else folder.path  # it may be a link
     existing = len(folder.storage.list())
     count = most_new_at_once(recipe, steps, existing, by_the_clock=bool(recipe.save_minutes))

@@ -35,6 +35,9 @@ from launcher.parallel.verify import check_machines_agree, fingerprint
 from launcher.runs.failure import is_out_of_memory
 from launcher.runs.folder import RunFolder
 from launcher.runs.saved import EARLIER_LENGTH, began_with_rows_cut, earlier_record
+from launcher.storage.bucket import (
+    path_of,
+)
 from launcher.train.low_precision_adamw import try_an_update
 from launcher.train.optimizer import check_optimizer
 
@@ -67,7 +70,7 @@ class PreparedRun:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(Path(self.recipe.output_dir))
+        return RunFolder(path_of(self.recipe.output_dir))
 
     def rearranged(self, placement: Placement, recipe: Recipe) -> "PreparedRun":
         """Returns a run of the same steps on the same model, split in another way."""

@@ -5,15 +5,17 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 import tiny
 from namespaces import ADDRESSES, NAMES, two_machines
-from planting import Fault, Only
+from planting import Fault, Only, Send
 from processes import ROOT, Command, launcher, metrics, record, until
 from pytest import approx
 from safetensors.torch import load_file, save_file
@@ -22,6 +24,7 @@ from selection import sampled
 from training import assert_sharded
 
 from launcher import libraries
+from launcher.runs.listing import Run
 
 pytestmark = pytest.mark.ranks
 
@@ -260,3 +263,44 @@ def test_a_rank_that_is_stuck_in_c_is_shown_with_its_stack(cluster, run):
     until(lambda: "in _hold_the_interpreter" in second.output, seconds=30)
     assert "warning[rank-stalled]: rank 1 on machine 1" in second.output
     psutil.Process(second.process.pid).children()[0].kill()
+
+
+def test_machines_that_share_only_a_bucket_resume_with_empty_disks(
+    cluster, bucket, model, tmp_path
+):
+    url, server = bucket.url(), cluster.machines[0].within(lambda: bucket.listen(ADDRESSES[0]))
+    words = [*cluster.words[:-2], "--model", model, "--global_batch_size", 4, "--max_steps", 12]
+    launcher(*words, "--output_dir", tmp_path / "whole").ok()
+    words += ["--output_dir", url, "--resume", "--save_steps", 4]
+
+    def start(ranks_each, fault=None):
+        """As Kubeflow starts its pods, which have empty disks of their own."""
+        pods = server | {"PET_NNODES": "2", "PET_NPROC_PER_NODE": str(ranks_each)}
+        pods |= {"PET_MASTER_ADDR": ADDRESSES[0], "XDG_CACHE_HOME": str(tmp_path / "disk")}
+        pods |= {"HF_HOME": str(tmp_path / "disk"), "OMP_NUM_THREADS": "1"}
+        (tmp_path / "disk").mkdir(exist_ok=True)
+        cluster.started = []
+        for machine in cluster.machines:
+            disk = {tmp_path / "disk": tempfile.mkdtemp(dir=tmp_path)}
+            before = replace(machine, own_files=disk, then=fault)
+            env = pods | {"PET_NODE_RANK": str(machine.number)}
+            cache = ["--cache_dir", tmp_path / "disk"]
+            cluster.started.append(Command(*words, *cache, env=env, before=before))
+        return [each.wait() for each in cluster.started]
+
+    killed = start(1, Fault(Send(signal.SIGKILL), step=10, rank=0))
+    assert [each.status for each in killed] == [-signal.SIGKILL, 1] and Run(url).status == "killed"
+    assert "continuing from s3://" in start(2)[0].ok().output
+    assert Run(url).record["observed"]["parameter_share"] == approx(1 / 4, abs=0.03)
+    expected = metrics(tmp_path / "whole", "loss")
+    assert [row["loss"] for row in Run(url).metrics] == approx(expected, abs=1e-5)
+
+
+@pytest.mark.full
+def test_a_hung_rank_is_named_though_no_disk_is_shared(cluster, bucket, tmp_path):
+    server = cluster.machines[0].within(lambda: bucket.listen(ADDRESSES[0]))
+    env = [server | {"XDG_CACHE_HOME": str(tmp_path / name)} for name in NAMES]
+    flags = ["--output_dir", bucket.url(), "--hang_timeout", 8]
+    cluster.words = cluster.words[:-2]
+    first, _ = cluster.run(*flags, env=env, then=Fault(partial(time.sleep, 600)))
+    assert "rank 1 on machine 1 hung" in first.output and "the others wait for it" in first.output

@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,17 @@ class Machine:
             _run("mount", "--bind", own, path)
         if self.then:
             self.then()
+
+    def within(self, action):
+        """Calls `action` in a thread on this machine's network, where its sockets then stay."""
+
+        def enter_and_act():
+            with Path("/run/netns", self.namespace).open() as handle:
+                assert not ctypes.CDLL(None).setns(handle.fileno(), _NETWORK)
+            return action()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter_and_act).result()
 
     def ip(self, words):
         _run("ip", "-n", self.namespace, *words.split())
