@@ -22,7 +22,7 @@ OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
 .PHONY: install train lint test quick test-gpu test-oldest test-newest docs bench bench-data \
-	bench-corpora bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
+	bench-bucket bench-corpora bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
 
 install: $(INSTALLED)
 
@@ -86,7 +86,7 @@ bench: $(INSTALLED)
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
 
-bench-auto bench-corpora bench-footprint bench-polling bench-quality: bench-%: $(INSTALLED)
+bench-auto bench-bucket bench-corpora bench-footprint bench-polling bench-quality: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # It installs nothing: a GPU machine has its own torch, and may be offline.

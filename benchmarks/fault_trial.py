@@ -1,5 +1,6 @@
 """One run under the fault test: starting it, and what must hold when it ends."""
 
+import fcntl
 import multiprocessing
 import os
 import random
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.s3_server import be_impatient
 from launcher.cli import main
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.folder import RunFolder
@@ -24,12 +26,19 @@ _SCRIPT = Path(__file__).parents[1] / "examples/trainer_script.py"
 
 _fresh = multiprocessing.get_context("forkserver")  # which does the slow imports once
 _fresh.set_forkserver_preload(
-    ["launcher.launch.training", "benchmarks.materials", "transformers.models.llama.modeling_llama"]
+    [
+        "launcher.launch.training",
+        "benchmarks.materials",
+        "transformers.models.llama.modeling_llama",
+        "s3fs",
+    ]
 )
 
 
 def _launch(words: list[str], output: Path, largest_file: int | None) -> None:
     os.setsid()
+    fcntl.flock = lambda *_: None  # as between the machines of many a cluster
+    be_impatient({}, pause=0.05)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     screen = os.open(output, os.O_WRONLY)
     os.dup2(screen, 1), os.dup2(screen, 2)
@@ -45,10 +54,12 @@ class Trial:
     rng: random.Random
     ranks: int = 2
     has_changed_ranks: bool = False
+    steps: int = STEPS
+    log_name: str = "output.log"
 
     @property
     def log(self) -> Path:
-        return self.scratch / "output.log"
+        return self.scratch / self.log_name
 
     @property
     def saved_weights(self) -> Path:
@@ -60,7 +71,7 @@ class Trial:
     def command(self) -> list[object]:
         words = ["train", self.scratch / "text.txt", "--model", self.scratch / "model"]
         words += ["--output_dir", self.run.path, "--batch_size", ROWS // self.ranks]
-        words += ["--max_length", 32, "--max_steps", STEPS, "--save_steps", 2, "--lr", 1e-3]
+        words += ["--max_length", 32, "--max_steps", self.steps, "--save_steps", 2, "--lr", 1e-3]
         return [*words, "--save_dtype", "fp32"]
 
     def start(self, output: Path | None = None, largest_file: int | None = None) -> None:

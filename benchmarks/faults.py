@@ -1,4 +1,4 @@
-"""Break runs at random moments and in seven ways, and check that nothing is lost.
+"""Break runs at random moments on a disk and in a bucket, and check that nothing is lost.
 
 Each run is started with `--resume` until it has met its share of the faults, and then finishes.
 Its weights must be the unbroken run's, and no process may be left after any start.
@@ -16,9 +16,12 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from benchmarks import materials
+from benchmarks import bucket_faults, materials
+from benchmarks.bucket_faults import BucketTrial
 from benchmarks.fault_trial import STEPS, ScriptTrial, Trial
+from benchmarks.s3_server import Bucket
 from launcher.runs.folder import RunFolder
+from launcher.storage.bucket import path_of
 
 ROUNDING = 1e-3  # of the whole update, where the ranks' sums were made in another order
 
@@ -131,15 +134,17 @@ def break_a_script(scratch: Path, faults: int, rng: random.Random) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10)
-    parser.add_argument("--faults", "--kills", type=int, default=150, help="over all runs")
+    parser.add_argument("--runs", type=int, default=20, help="half of them in a bucket")
+    parser.add_argument("--faults", "--kills", type=int, default=300, help="over all runs")
     parser.add_argument("--script_faults", type=int, default=12, help="in one more run, a script's")
+    parser.add_argument("--races", type=int, default=50, help="half of them in a bucket")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     tally = Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         scratch, unbroken = Path(folder), {}
+        os.environ["XDG_CACHE_HOME"], bucket = str(scratch / "cache"), Bucket()
         materials.python_topics(scratch / "text.txt")
         for number in range(args.runs):
             # Dropout is drawn by rank, so it and a change of ranks take turns.
@@ -149,13 +154,20 @@ def main() -> None:
             if dropout not in unbroken:
                 whole = RunFolder(scratch / f"unbroken-{number}")
                 unbroken[dropout] = finish(Trial(scratch, whole, rng))
-            trial = Trial(scratch, RunFolder(scratch / str(number)), rng)
-            kinds = FAULTS + [change_of_rank_count] * 2 * changes_ranks
+            trial, kinds = Trial(scratch, RunFolder(scratch / str(number)), rng), list[Any](FAULTS)
+            if number >= args.runs / 2:
+                trial = BucketTrial(scratch, RunFolder(path_of(bucket.url())), rng, bucket=bucket)
+                kinds = [sigkill, sigterm, *bucket_faults.FAULTS]
+            kinds += [change_of_rank_count] * 2 * changes_ranks
             for fault in rng.choices(kinds, k=len(range(number, args.faults, args.runs))):
                 fault(trial)
                 tally[fault.__name__.replace("_", " ")] += 1
             error = compare(trial, *unbroken[dropout])
             print(f"run {number}: {error:.1e} of the update from the unbroken run", flush=True)
+        for number in range(args.races):
+            place = path_of(bucket.url()) if number % 2 else scratch / f"race-{number}"
+            bucket_faults.race(Trial(scratch, RunFolder(place), random.Random(number)))
+            tally["race with one winner"] += 1
         if args.script_faults:
             error = break_a_script(scratch, args.script_faults, random.Random(args.seed))
             print(f"a script, after {args.script_faults} faults: {error:.1e}")
