@@ -90,7 +90,8 @@ def run_command(words: list[str]) -> int:
     # A batch script adds one --resume of its own.
     count = words[: -len(args.rest)].count("--resume")
     is_typed = resumes and not (sbatch.IMPLIED_RESUME in os.environ and count == 1)
-    script = Script(target, tuple(arguments), args.module, resumes, save_minutes, is_typed)
+    flags = (resumes, save_minutes, is_typed, bool(own.get("trace")))
+    script = Script(target, tuple(arguments), args.module, *flags)
     with terminal.tolerating_closed_output():
         return launch_script(script, request)
 
@@ -100,6 +101,7 @@ def parse_run(words: list[str]) -> Arguments:
     parser.add_argument("-m", "--module", action="store_true", help="the script is a module")
     options = [RECIPE["resume"], replace(RECIPE["save_minutes"], default=None)]
     parser.add_options("for a script that uses Trainer or launcher.resumable", options)
+    parser.add_options("for any script", [RECIPE["trace"]])
     parser.add_settings()
     parser.add_rest(starts_with=lambda word: word.endswith(".py"))
     args = parser.read(words)

@@ -514,7 +514,7 @@ class Recipe(DataOptions):
         means="words",
     )
     trace: bool = option(
-        False, "Write a profiler trace of three early steps to trace.json.", per_start=True
+        False, "Profile steps 2 to 4 on every rank, and say where the time went.", per_start=True
     )
 
     def inputs(self) -> list[tuple[str, str]]:

@@ -269,8 +269,13 @@ def holds_flat_optimizer_state(tensors: Iterable[Any]) -> bool:
     return not shards.isdisjoint(map(id, tensors))
 
 
+def is_a_real_step(optimizer: Optimizer) -> bool:
+    """Whether the step under way trains, and is not our trial or torch's way to make its state."""
+    return not (vars(optimizer).get("is_a_trial") or is_an_empty_step())
+
+
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not (vars(optimizer).get("is_a_trial") or is_an_empty_step()):
+    if is_a_real_step(optimizer):
         has_a_closure = any(map(callable, [*args[1:], *kwargs.values()]))
         for check in list(_checks.values()):
             check.before_step(optimizer, has_a_closure)

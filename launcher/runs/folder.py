@@ -31,7 +31,7 @@ _TRACKERS = "trackers/fsdp-launcher"
 _OUR_FOLDERS = ("checkpoints", "model", ".model.partial", _TRACKERS)
 _OUR_FILES = ("metrics.jsonl", "trace.json", "run.json")
 # What a run in a bucket writes on rank 0's machine first. The record tells of the rest, so is last.
-_UPLOADED = (_TRACKERS, "samples.jsonl", *_OUR_FILES)
+_UPLOADED = (_TRACKERS, "samples.jsonl", "metrics.jsonl", "run.json")
 
 _uploaders: dict[Path, Uploader] = {}  # of the runs in buckets that this process holds
 

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from wrapt import register_post_import_hook
 
 from launcher import terminal
@@ -23,11 +27,13 @@ from launcher.config.profile import export
 from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, note, warning
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
+from launcher.distributed.profiling import tracing
 from launcher.distributed.utils import destroy_distributed
 from launcher.launch.agent import start_ranks
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.rendezvous import rendezvous
 from launcher.launch.request import is_main_process, ranks_are_running
+from launcher.parallel.first_step import is_a_real_step
 from launcher.parallel.verify import enforce
 from launcher.process import Interruptions
 from launcher.runs.files import write_atomically
@@ -60,6 +66,7 @@ class Script:
     resumes: bool = False
     save_minutes: float = 0.0
     resume_is_typed: bool = False  # and not only implied by `launcher slurm`
+    traces: bool = False
 
 
 @dataclass
@@ -135,6 +142,10 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
     with context.ending:
         before_update = partial(_before_an_update, context)
         context.ending.enter_context(register_optimizer_step_pre_hook(before_update))
+        if script.traces:
+            step = context.ending.enter_context(tracing(partial(_folder_for_traces, context)))
+            after_update = partial(_count_a_step, step, [])
+            context.ending.enter_context(register_optimizer_step_post_hook(after_update))
         _run(script)
         if context.accelerators:
             context.accelerators[-1].finish()
@@ -142,6 +153,20 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
     if unmet := _unmet_wish(context):  # it has made no update, so nothing is lost
         context.report((warning("no-effect", unmet.message),))
     return 0
+
+
+def _folder_for_traces(context: ScriptContext) -> RunFolder:
+    """Returns the script's latest run folder, or the working directory if it has none yet."""
+    sessions = [*context.state_sessions.values(), *(each for each, _ in context.runs.values())]
+    return sessions[-1].folder if sessions else RunFolder(Path())
+
+
+def _count_a_step(step: Callable[[], None], seen: list[Any], optimizer: Any, *_: Any) -> None:
+    """Counts the updates of the first optimizer, since a step may take several."""
+    if is_a_real_step(optimizer):
+        seen[:] = seen or [optimizer]
+        if optimizer is seen[0]:
+            step()
 
 
 def _newest_state(context: ScriptContext) -> Path | None:

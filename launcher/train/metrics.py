@@ -4,8 +4,6 @@ import math
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
 from typing import Any, Self
@@ -70,19 +68,6 @@ def total_peak_flops(spec: ModelSpec, device: torch.device) -> float | None:
         return None
     peak = peak_flops(torch.cuda.get_device_name(device))
     return peak and peak * settings.num_processes
-
-
-@contextmanager
-def profiling(run: PreparedRun) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. Under `--trace`, rank 0 traces its steps 2 to 4."""
-    if not (run.recipe.trace and is_rank0()):
-        yield lambda: None
-        return
-    with torch.profiler.profile(
-        schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
-        on_trace_ready=lambda trace: trace.export_chrome_trace(str(run.folder.live / "trace.json")),
-    ) as trace:
-        yield trace.step
 
 
 def _summary(metrics: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ to the `Trainer`, and `TrainingLoop` evaluates, reports, saves and stops between
 
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from launcher.config.recipe import StepRanges
 from launcher.data.loader import DataLoader, StepBatch
 from launcher.diagnostics import RunError
 from launcher.distributed.device import peak_memory
+from launcher.distributed.profiling import tracing
 from launcher.distributed.utils import (
     all_gather_numbers,
     all_gather_object,
@@ -33,7 +34,7 @@ from launcher.parallel.verify import banner, check_ranks_agree
 from launcher.session import RunSession
 from launcher.terminal import redirect_output
 from launcher.train.evaluation import Evaluation
-from launcher.train.metrics import Reporter, flops_of, profiling, total_peak_flops
+from launcher.train.metrics import Reporter, flops_of, total_peak_flops
 from launcher.train.optimizer import check_state_fits
 from launcher.train.resume import RunStart, claim_folder, loader_state_at
 from launcher.train.saving import Checkpointer, check_disk_holds, save_model, save_result
@@ -133,7 +134,8 @@ class TrainingLoop:
 
         start = self.checkpointer.schedule_start
         steps = train_steps(run, self.trainer, self.loader, self._flags, self.guard, start)
-        with profiling(run) as profiler_step, closing(steps):
+        traced = tracing(lambda: run.folder) if run.recipe.trace else nullcontext(lambda: None)
+        with traced as profiler_step, closing(steps):
             for metrics, flags in steps:
                 signal = self._after_step(metrics, flags)
                 watchdog.beat(metrics["step_seconds"])
