@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import cycle
 from pathlib import Path
+from textwrap import TextWrapper
 from typing import Any
 
 from launcher import terminal
@@ -17,6 +18,7 @@ from launcher.config.recipe_rules import resolve_recipe
 from launcher.diagnostics import LauncherError, has_errors, spelled, warning
 from launcher.libraries import import_extra
 from launcher.model.hub import refuse_a_wrong_path
+from launcher.redaction import redact
 from launcher.runs.checkpoints import no_checkpoint_at
 from launcher.runs.files import finish_replacing
 from launcher.runs.listing import Run, differences, find_runs
@@ -43,14 +45,14 @@ def list_command(words: list[str]) -> int:
     if args.folder and not args.folder.is_dir():
         raise LauncherError.of("no-path", f"there is no folder at {args.folder}")
     folder = args.folder or Path("runs")
-    rows = {run: _row(run) for run in find_runs(folder)}
+    runs = (each for run in find_runs(folder) for each in run.with_its_branches())
+    rows = {run: _row(run) for run in runs}
     for run, differing in differences([run for run in rows if not rows[run]["fault"]]).items():
         rows[run]["options"] = differing
     if args.json:
         print(json.dumps({"runs": list(rows.values())}, indent=2))
     elif rows:
-        headers = ("run", "folder", "status", "step", "best eval loss", "warnings", "differs in")
-        terminal.print_table(headers, map(_cells, rows.values()))
+        _print_runs(list(rows.values()), folder)
     else:
         terminal.out.print(f"there are no runs in {folder}")
     return 0
@@ -61,7 +63,7 @@ def _row(run: Run) -> dict[str, Any]:
     row |= dict.fromkeys(["step", "last_step", "best_eval_loss", "failure_code", "fault"])
     row["warnings"] = []
     try:
-        row |= {"name": run.name, "status": run.status, "step": run.step}
+        row |= {"name": _label(run), "status": run.status, "step": run.step}
         row |= {key: getattr(run.typed_record, key) for key in ("last_step", "failure_code")}
         row |= {"best_eval_loss": run.best_eval_loss, "warnings": run.warnings}
     except (LauncherError, OSError) as fault:
@@ -71,18 +73,37 @@ def _row(run: Run) -> dict[str, Any]:
     return row | {"options": {}}
 
 
+def _label(run: Run) -> str:
+    if not run.branch:
+        return run.name
+    return f"{run.given_name or Run(run.folder.parent.parent).name} (branch {run.branch})"
+
+
+def _print_runs(rows: list[dict[str, Any]], folder: Path) -> None:
+    """Prints a line for each run. What may be long follows it, wrapped to the terminal's width."""
+    table = [["run", "status", "step", "best eval loss"], *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    header, *lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+    terminal.out.print(header, style="bold")
+    for line, row in zip(lines, rows, strict=True):
+        terminal.out.print(redact(line))
+        options = (f"{key}={_short(spelled(value))}" for key, value in row["options"].items())
+        details = {
+            "folder": row["folder"] * (row["folder"] != str(folder / row["name"])),
+            "failure": row["fault"] or row["failure_code"],
+            "warnings": ", ".join(dict.fromkeys(each["code"] for each in row["warnings"])),
+            "differs in": " ".join(options),
+        }
+        wrapper = TextWrapper(terminal.out.width, "  ", "    ", break_on_hyphens=False)
+        for name, text in details.items():
+            if text:
+                terminal.out.print(wrapper.fill(redact(f"{name}: {text}")), style="dim")
+
+
 def _cells(row: dict[str, Any]) -> list[str]:
     steps = [str(row[key]) for key in ("step", "last_step") if row[key] is not None]
-    options = " ".join(f"{key}={_short(spelled(value))}" for key, value in row["options"].items())
-    return [
-        row["name"],
-        row["folder"],
-        row["status"] + (f" ({row['failure_code']})" if row["failure_code"] else ""),
-        "/".join(steps),
-        "" if row["best_eval_loss"] is None else f"{row['best_eval_loss']:.4f}",
-        ",".join(dict.fromkeys(each["code"] for each in row["warnings"])),
-        row["fault"] or options,
-    ]
+    loss = "" if row["best_eval_loss"] is None else f"{row['best_eval_loss']:.4f}"
+    return [_short(row["name"]), row["status"], "/".join(steps), loss]
 
 
 def _short(text: str) -> str:

@@ -45,6 +45,11 @@ def add_adapter(build: ModelBuild) -> Iterator[Claim]:
     build.saved_state = SavedState("adapter", names, _saved_config(build, whole))
     if earlier:
         _load_stored_weights(earlier, build)
+    total = sum(each.numel() for each in model.parameters())
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    build.options.remarks.append(
+        f"LoRA trains {trained:,} parameters, {trained / total:.2%} of all"
+    )
     yield _rank_claim(recipe.lora_rank, earlier)
 
 

@@ -61,6 +61,15 @@ class Run:
         is_a_job = folder.name == "run" and (folder.parent / "job.json").is_file()
         return self.given_name or (folder.parent if is_a_job else folder).name
 
+    @property
+    def branch(self) -> str | None:
+        """Its number, if it is what a run has moved to `branches/`."""
+        return self.folder.name if self.folder.parent.name == "branches" else None
+
+    def with_its_branches(self) -> list["Run"]:
+        records = self.folder.glob("branches/*/run.json")
+        return [self, *(Run(each.parent) for each in sorted(records))]
+
     @cached_property
     def status(self) -> str:
         """One of running, succeeded, stopped and failed, or killed if it recorded no end."""
@@ -109,6 +118,8 @@ class Run:
     def _entries(self) -> dict[str, Any]:
         try:
             both = self.record["settings"] | self.record.get("recipe", {})
+            if rate := self.typed_record.learning_rate:
+                both["learning_rate"] = {"value": rate, "source": Source.SCRIPT}
             return {key: {part: both[key][part] for part in ("value", "source")} for key in both}
         except (KeyError, TypeError):
             raise self._lacks("settings") from None

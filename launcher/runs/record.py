@@ -62,6 +62,7 @@ class RunRecord:
     # These are a script's.
     second_models: list[Json] = field(default_factory=list)
     batch: Json | None = None
+    learning_rate: float | None = None
     superseded_checkpoints: list[str] = field(default_factory=list)
     saved_states: list[str] = field(default_factory=list)
 

@@ -244,7 +244,9 @@ class Resumable:
         run_on_rank0(self._storage.remove_unfinished)
         if self.saved_step is None and self._stage == 0:
             run_on_rank0(self._keep_a_finished_run)
-        self._run.begin(step)
+        group = self._optimizer.param_groups[0]
+        rate = group.get("initial_lr", group.get("lr"))
+        self._run.begin(step, learning_rate=None if rate is None else float(rate))
         self._has_begun = True
 
     def _keep_a_finished_run(self) -> None:

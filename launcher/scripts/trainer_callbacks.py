@@ -178,6 +178,7 @@ class CheckpointCallback(TrainerCallback):
             self._restore_the_rest(checkpoint, state)
         run_on_rank0(start.clear_the_way)
         facts = {"last_step": state.max_steps, "batch": self._facts["batch"]}
+        facts["learning_rate"] = self.trainer.args.learning_rate
         self.run.begin(state.global_step, **facts, branched_from=start.branch)
         if checkpoint and checkpoint.facts().get("owes_an_evaluation"):
             self._evaluate_again(checkpoint, state)

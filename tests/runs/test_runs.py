@@ -14,12 +14,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Command, launcher, metrics, record, until
+from processes import ROOT, Command, launcher, metrics, record, until
+from safetensors.torch import load_file
 from training import assert_sharded, attempt, train
 
 import launcher as api
 from launcher.cli import main
 from launcher.runs.files import page
+from launcher.runs.folder import RunFolder
 
 
 def listed(folder, capsys):
@@ -272,3 +274,36 @@ def test_a_run_keeps_each_warning_that_it_showed_once(model, pairs, tmp_path, ca
         assert sorted((each["code"], each["message"]) for each in kept) == sorted(shown)
     assert {"rows-cut", "no-effect"} <= {code for code, _ in shown}
     assert main(["list", str(tmp_path)]) == 0 and "rows-cut" in capsys.readouterr().out
+
+
+def test_list_fits_the_terminal_and_tells_branches_apart(groups, model, pairs, tmp_path, capsys):
+    options = {"model": model, "use_fsdp": True, "max_steps": 2, "save_steps": 1, "lora_rank": 2}
+    train(groups(2), pairs, run := tmp_path / "a", run_name="mine", **options)
+    others = {"learning_rate": 0.125, "weight_decay": 0.25, "max_grad_norm": 0.5, "seed": 7}
+    others |= {"lr_scheduler_type": "cosine", "adam_beta2": 0.75, "logging_steps": 2}
+    train(
+        groups(2), pairs, run, resume_from_checkpoint=run / "checkpoints/step-1", shards=2, **others
+    )
+    assert list(listed(tmp_path, capsys)) == ["mine", "mine (branch 1)"]
+    assert main(["list", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "learning_rate=0.125" in shown and max(map(len, shown.splitlines())) <= 80
+    saved = load_file(run / "model/adapter_model.safetensors")
+    count = sum(each.numel() for each in saved.values())
+    assert f"LoRA trains {count:,} parameters" in (run / "logs/rank-0.log").read_text()
+
+
+@pytest.mark.ranks
+def test_a_script_is_traced_on_every_rank_and_listed_with_its_rate(model, text, tmp_path, capsys):
+    words = ["run", "--use_fsdp", "--device", "cpu", "--trace", ROOT / "examples/trainer_script.py"]
+    words += ["--model_name_or_path", model, "--train_file", text, "--max_steps", 5]
+    done = launcher(*words, "--output_dir", run := tmp_path / "a", "--learning_rate", 0.125).ok()
+    assert_sharded(run, 2)
+    for name in ("trace.json", "logs/rank-1.trace.json"):
+        assert "FSDP::all_gather" in (run / name).read_text()
+    shares = dict(each[::-1] for each in re.findall(r"(\d+)%  ([\w -]+)", done.output))
+    assert sum(map(int, shares.values())) == pytest.approx(100, abs=4)
+    assert int(shares["all-gather"]) > 0 and int(shares["other operators "]) > 0
+    other = shutil.copytree(run, tmp_path / "b")
+    RunFolder(other).update_record(learning_rate=0.5)
+    assert listed(tmp_path, capsys)["a"]["options"] == {"learning_rate": 0.125}
