@@ -137,7 +137,11 @@ def resumable(
 
     if not (isinstance(accelerator, ShardingAccelerator) and accelerator.trained):
         hint = "make it with launcher.accelerator(), or under `launcher run`, and prepare the model"
-        raise LauncherError.of("cannot-work", "this accelerator has no model of ours", hint=hint)
+        raise LauncherError.of(
+            "cannot-work",
+            "this accelerator has not prepared a model through the launcher",
+            hint=hint,
+        )
     folder = local_path(output_dir, "a script's output_dir")
     parts = {"model": model, "optimizer": optimizer, **others}
     return supervised_loop(accelerator, folder, save_total_limit, parts)
@@ -152,7 +156,7 @@ def _request(profile: str | Path | None, overrides: dict[str, Any]) -> resolutio
     if profile and not any(each.source is Source.PROFILE for each in request.base):
         request = replace(request, base=[read_profile(profile)])
     elif profile:
-        message = f"the script's profile {profile} is set aside: `launcher run` was given one"
+        message = f"the script's profile {profile} is not used: `launcher run` was given one"
         layer.diagnostics.append(note("set-aside", message))
     return request.with_script(layer)
 

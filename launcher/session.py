@@ -94,7 +94,7 @@ class RunSession:
         if all(seen):
             return None
         message = f"rank {seen.index(False)} does not see rank 0's run folder, {folder}"
-        hint = "give an --output_dir on a file system that all machines share, or in a bucket"
+        hint = "give an --output_dir on a file system that all machines share"
         return error("folder-not-shared", message, hint=hint)
 
     def begin(

@@ -63,10 +63,10 @@ def latest_valid(candidates: Sequence[Checkpoint], check: ResumeCheck) -> Resume
         remarks = utils.broadcast_object(list(check(checkpoint)) if utils.is_rank0() else [])
         if has_errors(remarks):
             raise LauncherError(*remarks)
-        skipped = [warning("damaged-checkpoint", f"{d}; passing over it") for d in damaged.values()]
+        skipped = [warning("damaged-checkpoint", f"{d}; skipping it") for d in damaged.values()]
         return ResumePoint(checkpoint, tuple(damaged), (*skipped, *remarks))
     if damaged:
-        message = f"no checkpoint to go on from is sound: {'; '.join(damaged.values())}"
+        message = f"every checkpoint is damaged: {'; '.join(damaged.values())}"
         hint = "put a copy of one in its place, or start anew in another --output_dir"
         raise LauncherError.of("damaged-checkpoint", message, hint=hint)
     return ResumePoint()
@@ -199,5 +199,5 @@ def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
             raise cause from None
         checkpoint.discard()
         message = f"cannot write {checkpoint.path}: {cause}"
-        hint = "earlier checkpoints are whole; make room, then --resume"
+        hint = "earlier checkpoints are intact; free some space, then --resume"
         raise RunError.of("save-failed", message, hint=hint) from None

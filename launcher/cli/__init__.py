@@ -21,7 +21,7 @@ COMMANDS = {
     "export": "turn a checkpoint into a model folder",
     "generate": "answer a prompt with a model, an adapter or a run's result",
     "plan": "estimate a job's memory, disk and hours, and recommend a profile",
-    "doctor": "prove the settings on this hardware, with no data, model or network",
+    "doctor": "test this machine and these settings with a tiny built-in model",
     "compare": "train a few steps under several profiles",
     "list": "show a folder's runs, and the options in which they differ",
     "plot": "draw loss, speed and memory of runs",

@@ -98,7 +98,7 @@ class Parser(ArgumentParser):
             help = "a shipped profile's name, an accelerate config file, or for training auto"
             flags = ("--profile", "--config_file")
             self._declared["profile"] = self.add_argument(*flags, metavar="NAME|PATH", help=help)
-        self.add_options("settings (they beat the profile)", KEYS.values())
+        self.add_options("settings (they override the profile)", KEYS.values())
 
     def add_data(self, *, needed: bool = True) -> None:
         self._needs_data = needed
@@ -195,7 +195,7 @@ class Parser(ArgumentParser):
             else:
                 continue
             if word in args.data and not _is_like_a_source(word):
-                message = f"{word} is left over: {fault}"
+                message = f"{word} is an unexpected argument: {fault}"
                 raise LauncherError.of("usage", message, hint="if it is DATA, put it first")
 
     def _unknown_flags(self, args: Arguments) -> list[Diagnostic]:
@@ -207,7 +207,7 @@ class Parser(ArgumentParser):
     def _hint(self, name: str) -> str:
         trains = "model" in self._declared
         if name == "data" and trains:
-            return "DATA is the operand, and takes no flag"
+            return "DATA takes no flag: give it right after the command"
         if (switch := f"--{name.removeprefix('no_')}") in self._switches:
             return f"write {switch} false"
         if (name in RECIPE_BY_ANY_NAME or name in FOREIGN) and not trains:

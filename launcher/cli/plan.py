@@ -218,7 +218,7 @@ def _assumptions(plan: dict[str, Any], rank: str, usable_share: float) -> str:
         "Host memory is that of each machine at the most, with offload and saves"
         + (".\n" if host else "; --host_memory holds it to a limit.\n")
         + f"The time assumes {poor:.0%} to {good:.0%} of {flops / 1e12:.3g} TFLOP/s a {rank} "
-        "(--tflops) plus the traffic, and leaves out evaluations."
+        "(--tflops) plus communication, and leaves out evaluations."
     )
 
 
@@ -226,7 +226,7 @@ def _verdict(plan: dict[str, Any]) -> str:
     if not (name := plan["recommended"]):
         return f"None of these fits. Try --profile auto, or {BEYOND_SPLITTING}."
     why = plan["profiles"][name]["choice"]
-    why = why or "Of those that fit, it offloads, recomputes and sends the least"
+    why = why or "Of those that fit, it has the least offload, recomputation and traffic"
     return f"Recommended: {name}. {why}.\n  {plan['command']}"
 
 

@@ -60,7 +60,7 @@ def pretrain_command(words: list[str]) -> int:
 def parse(words: list[str], task: Task) -> Arguments:
     parser = Parser(task, "DATA... --model MODEL [SETTINGS] [TRAINING OPTIONS]")
     parser.add_data()
-    help = "audit the data, show the steps and the settings, fill the cache, and start no rank"
+    help = "show the data, the steps and the settings, and do not train"
     parser.add_argument("--dry_run", action="store_true", help=help)
     help = "rows that a dry run shows; by default 3 of each source"
     parser.add_argument("--dry_run_rows", type=int, metavar="N", help=help)

@@ -130,7 +130,9 @@ class Merge:
 
     def withdraw(self, key: str, *, cause: str) -> None:
         """Returns `key` to its default, as if never given, because a later layer set `cause`."""
-        message = f"{key}: {spelled(self[key])} gives way to {cause} ({self.origin(cause).where})"
+        message = (
+            f"{key}: {spelled(self[key])} is overridden by {cause} ({self.origin(cause).where})"
+        )
         self.note("set-aside", message, key)
         self._history[key].append(Entry(self.defaults[key], DEFAULT))
 

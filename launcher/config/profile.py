@@ -231,11 +231,11 @@ def read_environment(environ: Mapping[str, str], *, beside_profile: bool) -> Lay
         if option and not beside_profile:
             layer.read(option.name, value, origin)
         elif option:
-            message = f"{name}={value} is set aside, because there is a profile"
+            message = f"{name}={value} is not used, because there is a profile"
             hint = f"unset it, or pass --{option.name}"
             layer.warn("set-aside", message, origin, hint=hint)
         elif name != "ACCELERATE_USE_PARALLELISM_CONFIG":  # the sizes speak for themselves
-            message = f"{name}={value} is set aside: it is not one of the settings"
+            message = f"{name}={value} is not used: it is not one of the settings"
             nearest = did_you_mean(name, VARIABLES) if name.startswith(_OUR_PREFIXES) else None
             layer.warn("set-aside", message, origin, hint=nearest or "unset it")
     return layer

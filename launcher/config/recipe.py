@@ -190,7 +190,7 @@ class TokenOptions(Options):
         True, "Train on the assistant's turns and on completions alone; false trains on all text."
     )
     completion_only_loss: bool | None = option(
-        None, "For prompts with completions, in place of assistant_only_loss."
+        None, "Overrides assistant_only_loss for rows with a prompt and a completion."
     )
     prompt_format: Literal["auto", "plain", "alpaca", "chat"] = option(
         "auto",
@@ -295,7 +295,7 @@ class Recipe(DataOptions):
     )
     tokenizer: str | None = option(
         None,
-        "A name or a folder. By default the model's.",
+        "The tokenizer's name or folder. By default the model's.",
         aliases=("tokenizer_name",),
         means="input or Hub name",
     )
@@ -335,21 +335,23 @@ class Recipe(DataOptions):
         None, "The run's length in tokens, such as 10B, in place of epochs.", parser=parse_tokens
     )
     batch_size: PositiveInt = option(
-        4, "Rows per rank and pass.", aliases=("per_device_train_batch_size",)
+        4,
+        "The micro-batch size: rows per rank in one forward pass.",
+        aliases=("per_device_train_batch_size",),
     )
     gradient_accumulation_steps: PositiveInt = option(1, "Passes per optimizer step.")
     global_batch_size: Annotated[int, Field(ge=1, le=2**24)] | None = option(
         None,
-        "Rows in an optimizer step, on any number of ranks. The passes then follow from it. "
+        "Rows in an optimizer step, on any number of ranks. It sets the gradient accumulation. "
         "By default ranks x batch_size x gradient_accumulation_steps.",
     )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(
-        42, "Of the data order, dropout and new weights.", affects_training=True
+        42, "Seeds the data order, dropout and new weights.", affects_training=True
     )
 
     learning_rate: NonNegativeFloat = option(
         5e-5,
-        "The peak. LoRA defaults to 2e-4, and pretrain to 6e-4.",
+        "The peak rate. LoRA defaults to 2e-4, and pretrain to 6e-4.",
         aliases=("lr",),
         affects_training=True,
     )
@@ -401,13 +403,13 @@ class Recipe(DataOptions):
         affects_training=True,
     )
     weight_decay: NonNegativeFloat = option(
-        0.0, "AdamW's. Norms and biases are spared.", affects_training=True
+        0.0, "AdamW's weight decay. Norms and biases get none.", affects_training=True
     )
     adam_beta1: Fraction = option(0.9, "AdamW's first beta.", affects_training=True)
     adam_beta2: Fraction = option(0.999, "AdamW's second beta.", affects_training=True)
     adam_epsilon: PositiveFloat = option(1e-8, "AdamW's epsilon.", affects_training=True)
     max_grad_norm: NonNegativeFloat = option(
-        1.0, "Clip the global gradient norm; 0 does not.", affects_training=True
+        1.0, "Clip the global gradient norm to this; 0 turns clipping off.", affects_training=True
     )
     skip_spikes: bool = option(
         False,
@@ -427,7 +429,7 @@ class Recipe(DataOptions):
     )
     load_in_4bit: bool = option(False, "QLoRA: keep the blocks' frozen matrices in 4-bit NF4.")
     lora_alpha: PositiveFloat | None = option(
-        None, "By default twice the rank.", affects_training=True
+        None, "LoRA's alpha. By default twice the rank.", affects_training=True
     )
     lora_dropout: Fraction = option(0.0, "Dropout on the adapter's input.", affects_training=True)
     lora_target_modules: tuple[str, ...] = option(
@@ -454,7 +456,7 @@ class Recipe(DataOptions):
         False, "Keep the checkpoint with the lowest evaluation loss, and make it the result."
     )
     early_stopping_patience: NonNegativeInt = option(
-        0, "Stop after this many evaluations in a row without a lower loss; 0 does not."
+        0, "Stop after this many evaluations in a row without a lower loss; 0 never stops."
     )
 
     output_dir: str = option(
@@ -469,7 +471,7 @@ class Recipe(DataOptions):
     )
     resume: bool = option(
         False,
-        "Continue from the newest sound checkpoint, or start if there has never been one.",
+        "Continue from the newest valid checkpoint, or start if there has never been one.",
         remote=False,
         per_start=True,
     )
@@ -494,7 +496,7 @@ class Recipe(DataOptions):
     )
     run_name: str | None = option(
         None,
-        "For list, plot, the trackers and HTTP. By default the run folder's name.",
+        "The run's name in lists, plots and trackers. By default the run folder's name.",
         means="words",
     )
     logging_steps: Spacing = option(

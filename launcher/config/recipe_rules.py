@@ -152,7 +152,7 @@ def check_trainable(settings: Settings, recipe: Recipe) -> list[Diagnostic]:
     """Returns an error for each thing that the built-in trainer cannot do under `settings`."""
     found = list(_check_combinations(settings, recipe))
     if recipe.streams and not (recipe.max_steps or recipe.max_tokens):
-        message = "streaming needs max_steps or max_tokens: nobody knows how long an epoch is"
+        message = "streaming needs max_steps or max_tokens: the length of an epoch is not known"
         origin = recipe.origin("streaming" if recipe.streaming else "data")
         found.append(error("missing-key", message, origin, hint="pass --max_tokens, such as 10B"))
     if settings.is_fsdp1 and not settings.fsdp_use_orig_params:
@@ -220,7 +220,9 @@ def _check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnost
         if recipe.attn_implementation not in (None, "sdpa"):
             yield clash(CONTEXT_SIZE, "attn_implementation", hint=hint)
         if settings.dynamo_backend != "no" and settings.dynamo_use_fullgraph:
-            yield clash(CONTEXT_SIZE, "dynamo_use_fullgraph", hint="the exchange breaks the graph")
+            yield clash(
+                CONTEXT_SIZE, "dynamo_use_fullgraph", hint="its all-to-all causes a graph break"
+            )
         if settings.given(CONTEXT_EXCHANGE) and getattr(settings, CONTEXT_EXCHANGE) != "alltoall":
             yield clash(CONTEXT_SIZE, CONTEXT_EXCHANGE, hint="the built-in trainer uses alltoall")
 
@@ -309,7 +311,9 @@ def _check_idle(merge: Merge) -> None:
         if merge.level("epochs") == merge.level(key):
             merge.warn("no-effect", f"epochs has no effect beside {key}", "epochs")
         elif merge.given("epochs"):
-            message = f"epochs: {merge['epochs']:g} gives way to {key} ({merge.origin(key).where})"
+            message = (
+                f"epochs: {merge['epochs']:g} is overridden by {key} ({merge.origin(key).where})"
+            )
             merge.note("set-aside", message, "epochs")
     if merge.given("num_decay_steps") and merge["lr_scheduler_type"] != "warmup_stable_decay":
         message = f"num_decay_steps has no effect under the {merge['lr_scheduler_type']} schedule"

@@ -43,7 +43,7 @@ CODES = {
         "conflict": "Two values contradict each other",
         "cannot-work": "Valid values cannot work together, or with this model or data",
         "no-effect": "A value changes nothing beside the others",
-        "set-aside": "A later layer has made an earlier value void",
+        "set-aside": "A later value overrides an earlier one, which no longer applies",
         "needs-fsdp2": "The setting does not exist on FSDP1 or without FSDP",
         "no-fsdp": "FSDP is off, and this needs it",
         "mesh-size": "The mesh does not multiply to the ranks",
@@ -64,7 +64,7 @@ CODES = {
     },
     "Choosing, converting and migrating": {
         "auto": "What `--profile auto` chose",
-        "back-off": "The leaner choice that follows a lack of memory",
+        "back-off": "The choice with less memory that follows running out of it",
         "will-not-fit": "The job needs more memory than there is",
         "refused": "`compare` has a profile that cannot run",
         "not-convertible": "A key changes the training and cannot be carried over",
@@ -79,7 +79,7 @@ CODES = {
     "Data": {
         "no-data": "There is no data at that name, or no such split",
         "bad-data": "A file cannot be read as data",
-        "bad-row": "A row is broken, too long, or has a field that cannot be obeyed",
+        "bad-row": "A row is broken, too long, or has a field that is not supported",
         "bad-cache": "The token cache cannot be written or read",
         "too-little-data": "There are not enough rows for a step or an evaluation",
         "preference-data": "The rows are for preference training",

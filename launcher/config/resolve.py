@@ -243,7 +243,7 @@ def _check_expert_parallel(merge: Merge) -> None:
     elif merge[keys.TENSOR_SIZE] > 1:
         _cannot(merge, key, 1, cause=keys.TENSOR_SIZE, hint="choose one of the two")
     elif is_compiled and merge["dynamo_use_fullgraph"]:
-        hint = "the exchange of tokens breaks the graph"
+        hint = "its all-to-all causes a graph break"
         _cannot(merge, key, 1, cause="dynamo_use_fullgraph", hint=hint)
     elif shards % size:
         message = f"{key}: {size} does not divide the number of shards, which is {shards}"
@@ -283,7 +283,7 @@ def _check_idle_fsdp_keys(merge: Merge) -> None:
             if key != keys.STRATEGY and merge[key] != merge.defaults[key]:
                 _cannot(merge, key, None, cause="use_fsdp", hint="turn FSDP on, or leave it out")
         if earlier := [key for key in idle if key not in same_layer]:
-            message = f"FSDP is off ({switch.where}), which sets aside {', '.join(earlier)}"
+            message = f"FSDP is off ({switch.where}), which overrides {', '.join(earlier)}"
             merge.note("set-aside", message, "use_fsdp")
     elif same_layer:
         message = f"fsdp_config has no effect under distributed_type: {merge['distributed_type']}"

@@ -140,7 +140,7 @@ class Settings(Options):
     fsdp_auto_wrap_policy: Literal["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"] = _in(
         FSDP,
         "TRANSFORMER_BASED_WRAP",
-        "How the model is cut into units that are gathered one at a time. "
+        "How the model is cut into units that are all-gathered one at a time. "
         "A profile that does not say is NO_WRAP, as under accelerate.",
     )
     fsdp_transformer_layer_cls_to_wrap: ClassNames = _in(
@@ -168,7 +168,7 @@ class Settings(Options):
         aliases=("fsdp_cpu_offload",),
     )
     fsdp_activation_checkpointing: bool = _in(
-        FSDP, False, "Recompute each unit's activations in the backward pass."
+        FSDP, False, "Activation checkpointing: recompute each unit in the backward pass."
     )
     fsdp_activation_checkpointing_fraction: Annotated[float, Field(gt=0, le=1)] = _in(
         FSDP, 1.0, "The share of units that are recomputed, from the first. Below 1, FSDP2 only."
@@ -177,7 +177,7 @@ class Settings(Options):
         FSDP, False, "Keep the inputs of recomputed units in CPU memory. FSDP2 only."
     )
     fsdp_forward_prefetch: bool = _in(
-        FSDP, False, "Gather the next unit early in the forward pass."
+        FSDP, False, "All-gather the next unit early in the forward pass."
     )
     fsdp_forward_prefetch_depth: Depth = _in(
         FSDP, 0, "Units gathered ahead in the forward pass. Above 1, FSDP2 only."
@@ -194,7 +194,7 @@ class Settings(Options):
         FSDP, 1, "Units gathered ahead in the backward pass. Above 1, FSDP2 only."
     )
     fsdp_limit_all_gathers: bool = _in(
-        FSDP, True, "Hold the CPU back so that gathered units do not pile up. FSDP2 always does."
+        FSDP, True, "Limit the all-gathers in flight, to save memory. FSDP2 always does."
     )
     fsdp_reduce_dtype: Literal["fp32", "bf16", "fp16"] | None = _in(
         FSDP,
@@ -220,7 +220,7 @@ class Settings(Options):
         FSDP, True, "Start every rank from rank 0's weights and buffers."
     )
     fsdp_use_orig_params: bool = _in(
-        FSDP, True, "Keep parameters apart instead of flat. FSDP2 always does."
+        FSDP, True, "Expose the original parameters, not flat ones. FSDP2 always does."
     )
 
     parallelism_config_dp_replicate_size: RankCount = _in(
@@ -266,7 +266,7 @@ class Settings(Options):
     num_processes: RankCount = _in(
         TOP,
         "auto",
-        "Ranks on all machines together. auto is one per GPU, or 2 a machine on CPUs.",
+        "The world size: ranks on all machines. auto is one per GPU, or 2 a machine on CPUs.",
         spellings={"auto": "auto", "gpu": "auto", "-1": "auto"},
     )
     num_machines: RankCount = _in(TOP, 1, "Machines in the job.", remote=False, per_start=True)
@@ -287,7 +287,7 @@ class Settings(Options):
         TOP, "static", "static uses machine_rank; c10d numbers the machines itself.", remote=False
     )
     same_network: bool = _in(
-        TOP, True, "Either way, machines meet at main_process_ip directly.", remote=False
+        TOP, True, "Has no effect, since machines always meet at main_process_ip.", remote=False
     )
     gpu_ids: tuple[NonNegativeInt, ...] = _in(
         TOP,

@@ -40,7 +40,11 @@ def convert_axolotl(report: ConversionReport, keys: Section) -> None:
         report.differs("the warm-up is 3% of the run here, and axolotl ends it after 100 steps")
     if key := keys.take("batch_size"):
         passes = key.number / (report.recipe.get("batch_size") or 1)
-        report.carry(key, "theirs is of a rank's step", gradient_accumulation_steps=passes)
+        report.carry(
+            key,
+            "axolotl counts the rows of one rank in one optimizer step",
+            gradient_accumulation_steps=passes,
+        )
     if key := keys.take("sample_packing"):
         report.carry(key, "batch_size then counts packs" if key.is_on else "", packing=key.value)
     if "excess_length_strategy" not in keys.names():
@@ -234,7 +238,7 @@ def _spacings(report: ConversionReport, keys: Section, *, evaluates: bool) -> No
         if key.word == "epoch":
             common.convert_spacing(report, key, key.name.replace("strategy", "steps"), per_epoch=1)
         elif key.word == "steps":
-            report.already(key, "the steps that are given space it")
+            report.already(key, "the given step counts set the interval")
         elif (key.name, key.is_on) == ("save_strategy", False):
             report.carry(key, save_minutes=0, save_at_end=False)
         elif not (key.is_on or evals):

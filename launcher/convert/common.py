@@ -97,7 +97,7 @@ def convert_spacing(report: ConversionReport, key: Key, ours: str, per_epoch: fl
     elif (times := per_epoch * (report.recipe.get("epochs") or 1)) > 1:
         report.carry(key, "a share of the run", **{ours: 1 / times})
     else:
-        report.already(key, "it is done at the end")
+        report.already(key, "it happens at the end of the run")
 
 
 def _warm_up(report: ConversionReport, keys: Section) -> None:
@@ -106,7 +106,7 @@ def _warm_up(report: ConversionReport, keys: Section) -> None:
         if key is next((each for each in given if each.number), given[0]):
             report.carry(key, **{key.name: key.value})
         else:
-            report.ignore(key, "the other of the two says the warm-up")
+            report.ignore(key, "the other warm-up key sets it")
 
 
 def _optimizer(report: ConversionReport, key: Key) -> None:
@@ -129,7 +129,7 @@ def _deepspeed(report: ConversionReport, key: Key) -> None:
     try:
         items = _read_deepspeed_config(report, key)
     except LauncherError as unreadable:
-        hint = "it may set the optimizer or the schedule; mend that, or remove the key"
+        hint = "it may set the optimizer or the schedule; fix that, or remove the key"
         report.refuse(key, f"{unreadable}, and {hint}")
         return
     report.judge(key)
@@ -152,7 +152,7 @@ def _deepspeed(report: ConversionReport, key: Key) -> None:
         elif name in ("optimizer", "scheduler"):
             report.refuse(inner, f"set the {name} with the config's own keys, and remove this one")
         else:
-            report.refuse(inner, "we do not know it; remove it if the run can do without")
+            report.refuse(inner, "this key is unknown; remove it if the run can do without")
 
 
 def _read_deepspeed_config(report: ConversionReport, key: Key) -> dict[str, Item]:

@@ -13,7 +13,7 @@ from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE_BY_ANY_NAME
 from launcher.config.settings import KEYS_BY_ANY_NAME
 from launcher.diagnostics import Diagnostic, LauncherError, Origin, Source, error, spelled, warning
 
-Verdict = Literal["carried over", "so already", "no bearing", "refused"]
+Verdict = Literal["carried over", "the default", "no effect", "refused"]
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class ConversionReport:
 
     def already(self, key: Key, reason: str) -> None:
         """Records that `key` asks for what we do by default."""
-        self.note(key, "so already", reason)
+        self.note(key, "the default", reason)
 
     def ignore(self, key: Key, reason: str) -> None:
         """Records that `key` does not change what is learned."""
-        self.note(key, "no bearing", reason)
+        self.note(key, "no effect", reason)
 
     def refuse(self, key: Key, hint: str) -> None:
         self.note(key, "refused", hint)
@@ -118,7 +118,7 @@ class ConversionReport:
         if (known := FOREIGN.get(name)) is None:
             names = [*FOREIGN, *RECIPE_BY_ANY_NAME]
             nearest = hint_for(name, (each for each in names if each != name))
-            self.refuse(key, nearest or "we do not know it; remove it if the run can do without")
+            self.refuse(key, nearest or "this key is unknown; remove it if the run can do without")
         elif known.kind == "renamed":
             self.carry(key, **{known.text: key.value})
         elif known.kind == "idle":

@@ -21,7 +21,7 @@ from launcher.storage.remote import File, RemoteFile, is_url, list_remote
 TRAIN, HELD_OUT = ("train",), ("validation", "test")  # the splits that are taken unasked
 
 # The reasons for which a file is passed over, where other modules must know them.
-UNKNOWN_FORMAT = "in no format that we read"
+UNKNOWN_FORMAT = "not in a supported format"
 LIKE_TEST_DATA = "named like test data; list it as DATA to train on it"
 
 _ABOUT_THE_DATA = re.compile(
@@ -113,11 +113,11 @@ def list_files(
             )
             listing = to_train_on(listing, root.replace(":/", "://", 1) if remote else root)
     if not listing.files:
-        hint = did_you_mean_path(name) or f"check the path; we read {_FORMATS}"
+        hint = did_you_mean_path(name) or f"check the path; the formats are {_FORMATS}"
         raise LauncherError.of("no-data", f"no data at {name}", hint=hint)
     for each in listing.files:
         if format_of(each) not in READERS and each.suffix not in _COMPANIONS:
-            message = f"{each} is not in a format that we read"
+            message = f"{each} is not in a supported format"
             raise LauncherError.of("bad-data", message, hint=f"use {_FORMATS}")
         if isinstance(each, Path) and not os.path.exists(each):
             raise LauncherError.of("bad-data", f"{each} is a link to nothing")

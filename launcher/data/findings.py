@@ -41,7 +41,7 @@ class Kind(StrEnum):
 _REMARKS: dict[str, tuple[Callable[..., Diagnostic], str]] = {
     Kind.LOST: (warning, "{template} leaves out some or all of {subject} in {rows}"),
     Kind.CUT: (warning, "{rows} cut at {limit} tokens, which loses {loss}"),
-    Kind.EMPTY_REPLY: (warning, "an empty reply is context only, in {rows}"),
+    Kind.EMPTY_REPLY: (warning, "an empty reply is not trained on, in {rows}"),
     Kind.STOP_IN_TEXT: (warning, "a turn's own text holds the stop token {subject}, in {rows}"),
     Kind.STOP_NOT_WRITTEN: (
         note,
@@ -51,7 +51,7 @@ _REMARKS: dict[str, tuple[Callable[..., Diagnostic], str]] = {
     Kind.UNLABELLED: (note, "{rows} left out, having no label"),
     Kind.SWITCHED_OFF: (note, "{rows} left out, as the column {subject} says"),
     Kind.PASSED_OVER: (note, "passing over {subject}, in {lines}"),
-    Kind.TAIL: (note, "the last {tokens} left out, which fill no block"),
+    Kind.TAIL: (note, "the last {tokens} left out, because they do not fill a block"),
     Kind.CAPPED: (note, "all after the first {rows} is left out, by max_rows"),
     "prompt-format chat": (note, "written as chats, since there are system prompts or histories"),
 }

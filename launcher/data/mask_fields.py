@@ -61,7 +61,7 @@ def take_switches(row: Row, fields: dict[str, Any], *, of_a_turn: bool = False) 
             del fields[name]
         elif _could_steer(name, value) or (of_a_turn and name in _SWITCHES):
             owner = "a turn" if of_a_turn else "this row"
-            problem = f"{owner} has {name}: {as_written(value)[:60]}, which cannot be obeyed"
+            problem = f"{owner} has {name}: {as_written(value)[:60]}, which is not supported"
             raise row.refusal(problem, f"use weight: 1 to train it, or 0 not to; {_RENAME}")
     return switches
 
@@ -139,7 +139,7 @@ def _check_the_rest(
     for name, stored in list(columns.items()):
         if is_a_document and _PROMPTS_END.fullmatch(name) and number_of(stored):
             hint = "mark the tokens to train with labels or loss_mask"
-            raise row.refusal(f"{name} cannot be obeyed, so every token would be trained", hint)
+            raise row.refusal(f"{name} is not supported, so every token would be trained", hint)
         values = _numbers(row, stored, name)
         if not values:
             continue
@@ -161,7 +161,7 @@ def _check_per_token(row: Row, name: str, values: list[float], length: int) -> N
             raise row.refusal(problem, _UNPACK)
     elif len(set(values)) > 1 or ("type" not in name and set(values) - {1}):
         hint = "labels and loss_mask say what to train; take other such columns out"
-        raise row.refusal(f"{name} has a value for each token, and cannot be obeyed", hint)
+        raise row.refusal(f"{name} has a value for each token, and is not supported", hint)
 
 
 def _numbers(row: Row, value: Any, name: str) -> list[float]:

@@ -185,7 +185,7 @@ class _Lane:
         rows = read(skip=max(self._done - 1, 0))
         if self._done and _digest_of(next(rows, None)) != self._last:
             message = f"{self._file} has changed within the {self._done:,} rows that are trained"
-            hint = "put those back as they were; only later rows may be mended or removed"
+            hint = "put those back as they were; only later rows may be fixed or removed"
             raise LauncherError.of("other-job", message, hint=hint)
         yield from ((shape, row) for row in rows)
 
@@ -259,7 +259,7 @@ def _received(connection: Connection) -> Iterator[Window]:
         try:
             window = connection.recv()
         except (EOFError, OSError):
-            message = "the process that streams the data has ended, probably for want of memory"
+            message = "the process that streams the data has ended, probably for lack of memory"
             raise RunError.of("out-of-memory", message) from None
         if isinstance(window, Exception):
             raise window

@@ -104,7 +104,7 @@ def _datatrove(tokens: File, companions: Mapping[str, File]) -> Shard:
     if not (width or index):
         raise _bad(tokens, "has no .index or .metadata beside it, to tell the size of a token")
     if width not in (2, 4) or size % width or expected not in (None, size // width):
-        raise _bad(tokens, f"has {size:,} bytes, which its .index or .metadata does not bear out")
+        raise _bad(tokens, f"has {size:,} bytes, which its .index or .metadata does not match")
     if mask and size_of(mask) != size // width:
         raise _bad(mask, "does not have a byte for each token")
     return Shard(

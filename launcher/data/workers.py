@@ -80,7 +80,7 @@ class Workers:
                     yield tag, oldest.result()
             yield from ((tag, each.result()) for tag, each in pending)
         except BrokenProcessPool:
-            message = "a process that tokenizes was killed, probably for want of memory"
+            message = "a process that tokenizes was killed, probably for lack of memory"
             raise RunError.of("out-of-memory", message) from None
 
 

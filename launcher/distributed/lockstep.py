@@ -189,5 +189,5 @@ def _difference(one: tuple[int, Trail], other: tuple[int, Trail]) -> Verificatio
 
 
 def _out_of_step(cause: str, hint: str) -> VerificationError:
-    message = f"the ranks have fallen out of step: {cause}"
+    message = f"the ranks are running different collectives: {cause}"
     return VerificationError.of("out-of-step", message, hint=hint)

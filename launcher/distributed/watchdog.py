@@ -94,7 +94,7 @@ def last_timeout_dump(log: Path) -> tuple[int, bytes] | None:
 def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
     """Finds the ranks that the others wait for. Under NCCL all time out at once, whoever hangs."""
     if silent := [rank for rank in range(ranks) if rank not in stalls]:
-        return Blame(silent, "it is frozen or gone", [])
+        return Blame(silent, "its process is frozen or dead", [])
     awaited = Counter(stall.collective for stall in stalls.values() if stall.collective)
     absent = [rank for rank, stall in stalls.items() if not stall.collective]
     if awaited and absent:
@@ -104,7 +104,7 @@ def blame(stalls: Mapping[int, Stall], ranks: int) -> Blame:
     usual, count = Counter(places.values()).most_common(1)[0]
     if ranks / 2 < count < ranks:
         odd = [rank for rank, place in places.items() if place != usual]
-        return Blame(odd, "it is not where the others are", stalls[odd[0]].stack)
+        return Blame(odd, "its stack differs from the other ranks'", stalls[odd[0]].stack)
     if awaited:
         reason = f"all wait in {' or '.join(awaited)}, so suspect the network or a GPU"
         return Blame([], reason, stalls[0].stack)

@@ -217,7 +217,9 @@ class Agent:
         try:
             leaner = next(self._leaner, None)
         except Exception as raised:  # the lack of memory stays the cause to report
-            terminal.report([warning("back-off", f"no leaner choice could be made: {raised}")])
+            terminal.report(
+                [warning("back-off", f"no choice with less memory could be made: {raised}")]
+            )
             return False
         self._work = leaner or self._work
         return bool(leaner)

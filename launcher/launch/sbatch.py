@@ -144,7 +144,9 @@ def _check_name(name: str) -> None:
         raise LauncherError.of("cannot-work", f"--{name} cannot be given", hint=RESERVED[name])
     meant = [each for each in (*RESERVED, *_READ) if each.startswith(name)]
     if meant and name not in _READ:  # sbatch would take the abbreviation, behind our back
-        raise LauncherError.of("unknown-flag", f"--{name} is cut short", hint=f"write --{meant[0]}")
+        raise LauncherError.of(
+            "unknown-flag", f"--{name} is abbreviated", hint=f"write --{meant[0]}"
+        )
 
 
 def _count(name: str, text: str | None) -> int:

@@ -202,5 +202,5 @@ def _check_against_source(
 
 def _unfaithful(problem: str) -> RunError:
     message = f"the saved model would not work where its source did: {problem}"
-    hint = "the checkpoints are whole; please report this"
+    hint = "the checkpoints are intact; please report this"
     return RunError.of("unfaithful-model", message, hint=hint)

@@ -260,7 +260,7 @@ def _with_the_adapters_options(
         unusual.append("init_lora_weights")
     if unusual:
         key = unusual[0]
-        message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA trains on"
+        message = f"{adapter.name} has {key}: {spelled(config[key])}, and only plain LoRA can go on"
         raise LauncherError.of("cannot-work", message, hint=MERGE_THE_ADAPTER)
     fixed = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
     values = fixed | {"lora_dropout": config.get("lora_dropout")}

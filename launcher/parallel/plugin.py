@@ -97,7 +97,7 @@ def refuse_what_a_plugin_cannot_hold(settings: Settings) -> None:
             "fsdp_activation_checkpointing": settings.fsdp_activation_checkpointing,
         }
     if keys := [key for key, is_lost in lost.items() if is_lost]:
-        message = f"a plain Accelerator would not apply {', '.join(keys)} rightly from a plugin"
+        message = f"a plain Accelerator would not apply {', '.join(keys)} correctly from a plugin"
         hint = "use launcher.accelerator(), or start the script with `launcher run`"
         raise LauncherError.of("cannot-work", message, *map(settings.origin, keys), hint=hint)
 

@@ -87,7 +87,9 @@ def _declared_plan(model: Any, settings: Settings) -> TensorParallelPlan:
         if pattern.startswith("layers.") and ".experts" not in pattern
     }
     if unknown := set(plan.values()) - {*_STYLES, _PER_HEAD}:
-        raise tp_refusal(settings, f"its plan has the style {min(unknown)}, which torch lacks")
+        raise tp_refusal(
+            settings, f"its tensor parallel plan has the style {min(unknown)}, which torch lacks"
+        )
     if not plan:
         raise tp_refusal(settings, "its config has no base_model_tp_plan")
     return plan
@@ -108,7 +110,7 @@ def _check_sizes(model: Any, layers: TensorParallelPlan, settings: Settings) -> 
             raise tp_refusal(settings, f"{size} does not divide its {key}: {heads}")
     for layer, style in layers.items():
         if type(layer) is not nn.Linear:
-            cause = f"its plan splits a {type(layer).__name__}, which is not linear"
+            cause = f"its tensor parallel plan splits a {type(layer).__name__}, which is not linear"
             raise tp_refusal(settings, cause)
         width = layer.out_features if style.startswith("colwise") else layer.in_features
         if width % size:
@@ -121,7 +123,9 @@ def _check_neighbours(model: nn.Module, plan: TensorParallelPlan, settings: Sett
         if any(plan.get(child) == "colwise" for child in module.children()):
             known = {p for child in module.children() if child in plan for p in child.parameters()}
             if unknown := [name for name, each in module.named_parameters() if each not in known]:
-                cause = f"its plan says nothing of {unknown[0]} in {type(module).__name__}"
+                cause = (
+                    f"its tensor parallel plan leaves out {unknown[0]} in {type(module).__name__}"
+                )
                 raise tp_refusal(settings, cause)
 
 

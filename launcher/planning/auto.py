@@ -117,7 +117,7 @@ def _explained(request: Request, chooser: Chooser, costed: Costed, limit: float)
     if not (is_the_users(recipe, MICRO_BATCH) or is_the_users(recipe, GRAD_ACCUM)):
         recipe = recipe.amended(MICRO_BATCH, load.batch_size, because(reason(MICRO_BATCH)))
     if not is_the_users(recipe, GRAD_ACCUM):
-        origin = because(f"the passes that make {recipe.global_batch_size:,} a step")
+        origin = because(f"the micro-batches that make {recipe.global_batch_size:,} a step")
         recipe = recipe.amended(GRAD_ACCUM, load.grad_accum, origin)
     blocks = len(chooser.job.planner.stats(candidate.settings).blocks)
     summary = (
@@ -157,7 +157,7 @@ def _reason(chooser: Chooser, chosen: Costed, limit: float, key: str) -> str:
     elif key in keys.MODEL_PARALLEL_SIZES and value == 1:
         return "splitting further would be slower"
     elif key == MICRO_BATCH and load.grad_accum == 1:
-        return "one pass holds all of a rank's rows"
+        return "one micro-batch holds all of a rank's rows"
     elif key == MICRO_BATCH:
         larger = chooser.job.load(candidate.settings, 2 * load.batch_size)
         rival, words = replace(candidate, load=larger), "with twice as many"
@@ -173,7 +173,7 @@ def _nothing_fits(request: Request, job: PlannedJob, leanest: Costed) -> Launche
         "for a rank's tensors": (leanest.peak, hardware.usable),
         "of a machine's own memory, with saves": (leanest.on_the_host, hardware.usable_on_the_host),
     }
-    message = "nothing fits: the leanest choice needs " + ", and ".join(
+    message = "nothing fits: the choice with the least memory needs " + ", and ".join(
         f"{size(need)} {where}, which is {size(need - room)} more than the {size(room)} it may use"
         for where, (need, room) in needs.items()
         if need > room
@@ -181,7 +181,7 @@ def _nothing_fits(request: Request, job: PlannedJob, leanest: Costed) -> Launche
     found = list(_remedies(request, job))
     hint = "it would fit with any one of these:" + "".join(f"\n    {each}" for each in found)
     if not found:
-        hint = f"no one of these is enough, so combine them: {recipe_rules.BEYOND_SPLITTING}"
+        hint = f"none of these is enough alone, so combine them: {recipe_rules.BEYOND_SPLITTING}"
     tied = pinned_settings_hint(job.spec.settings, job.spec.recipe)
     return LauncherError.of("will-not-fit", message, hint=tied + hint)
 

@@ -95,7 +95,9 @@ def full_disk(raised: BaseException) -> RunError | None:
     if not (isinstance(raised, OSError) and raised.errno in NO_ROOM):
         return None
     message = f"cannot write {raised.filename or 'to the disk'}: {raised.strerror}"
-    return RunError.of("disk-full", message, hint="checkpoints are whole; make room, then --resume")
+    return RunError.of(
+        "disk-full", message, hint="checkpoints are intact; free some space, then --resume"
+    )
 
 
 def leave_report(failure: Failure) -> None:

@@ -197,7 +197,9 @@ def _ask(request: Request, call: str, write: Callable[[Any], Any]) -> Any:
     """Calls `write` with the whole weights. If all ranks have one destination, only rank 0 does."""
     call += scripts_line()
     if not dist.is_initialized():
-        message = f"{call} comes after the ranks have parted, each with its own shards"
+        message = (
+            f"{call} comes after the process group has ended, and each rank has only its shards"
+        )
         raise VerificationError.of("out-of-step", message, hint="save before end_training()")
     requests = lockstep().meet(_WAITING, f"calls {call}", request, CALL_ON_EVERY_RANK)
     destinations = {each.destination for each in requests if each}

@@ -152,7 +152,9 @@ def require_the_same_job(then: JobDescription, now: JobDescription, step: int) -
     A switch that is left out, such as one to overwrite a cache, only gives a warning.
     """
     if found := list(differences(then, now, *now)):
-        message = f"the run has ended at step {step}, so these would train nothing:{_listed(found)}"
+        message = (
+            f"the run has ended at step {step}, so these would have no effect:{_listed(found)}"
+        )
         hint = "keep the earlier values, give it more steps, or use another output_dir"
         raise LauncherError.of("other-job", message, hint=hint)
     return [

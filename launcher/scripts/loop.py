@@ -99,7 +99,7 @@ class Resumable:
         )
 
     def restore(self) -> int:
-        """Loads the newest sound checkpoint. Returns its step, or 0 if there has been none."""
+        """Loads the newest valid checkpoint. Returns its step, or 0 if there has been none."""
         run_on_rank0(self._storage.settle_replacements)
         choice = latest_valid(self._storage.list(), self._objections)
         remarks, step = list(choice.remarks), 0

@@ -71,7 +71,7 @@ def train_supervised(
     if problem := session.unshared():
         if context.resumes or context.save_minutes:
             raise LauncherError(problem)
-        hint = "so a stop signal will not save, and checkpoints are not sealed"
+        hint = "so a stop signal will not save, and checkpoints get no checksums"
         context.report((replace(problem, severity="warning", hint=hint),))
         health = Health(trainer.accelerator.scaler)
         if named:

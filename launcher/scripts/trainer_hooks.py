@@ -244,5 +244,5 @@ def _refuse_model_parallelism(settings: Settings) -> None:
     """
     for key in MODEL_PARALLEL_SIZES:
         if (size := getattr(settings, key)) > 1:
-            message, hint = f"Trainer cannot train rightly with {key}: {size}", f"pass --{key} 1"
+            message, hint = f"Trainer would train wrongly with {key}: {size}", f"pass --{key} 1"
             raise LauncherError.of("cannot-work", message, settings.origin(key), hint=hint)

@@ -200,7 +200,7 @@ class BucketPath:
 
     def _failure(self, cause: OSError) -> RunError:
         message = redact(f"cannot use {self}: {cause.strerror or cause}")
-        hint = "check the bucket's name and your credentials; what it holds is whole"
+        hint = "check the bucket's name and your credentials; what it holds is intact"
         return RunError.of("bucket-failed", message, hint=hint)
 
 

@@ -139,11 +139,11 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
             raise _taken(f"the {key} lies in {folder.path}, where this run would replace it")
     check_replaceable(folder.model)
     if recipe.eval_samples and folder.samples_path.exists() and not folder.has_samples:
-        message = f"eval_samples would write to {folder.samples_path}, which we did not make"
+        message = f"eval_samples would write to {folder.samples_path}, which no run has made"
         raise _taken(message, "move it")
     theirs = set(folder.path.glob("models/step-*")) - set(folder.models().values())
     if recipe.save_model_steps and theirs:
-        raise _taken(f"save_model_steps would replace {min(theirs)}, which we did not write")
+        raise _taken(f"save_model_steps would replace {min(theirs)}, which no run has written")
     named = recipe.resume_from_checkpoint
     is_anothers = named and not _is_in(folder, Checkpoint(path_of(named)))
     if is_anothers and _goes_back(folder, recipe) and folder.holds_results():
@@ -152,7 +152,7 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
         return
     has_one_to_resume = recipe.resume and folder.storage.list()
     if not folder.record().exists and folder.holds_results() and not has_one_to_resume:
-        raise _taken(f"{folder.path} holds a model, checkpoints or metrics that we did not write")
+        raise _taken(f"{folder.path} holds a model, checkpoints or metrics that no run has written")
     if recipe.resume and folder.model.exists() and not folder.storage.list():
         message = f"the run in {folder.path} is finished, and kept no checkpoint to continue from"
         raise _taken(message, START_OVER)
@@ -295,7 +295,7 @@ def _changes_of_the_model(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[
         then["lora_alpha"] = adapter["lora_alpha"]
         now["lora_alpha"] = run.recipe.lora_alpha or 2 * run.recipe.lora_rank
     if changes := _listed({key: (then.get(key), now.get(key)) for key in then | now}):
-        message = f"these would make another model of the weights in {checkpoint.path}:{changes}"
+        message = f"these changes do not fit the weights in {checkpoint.path}:{changes}"
         hint = "keep the earlier values, or train anew in another --output_dir"
         yield error("other-job", message, hint=hint)
 
@@ -314,7 +314,9 @@ def _changes_after_the_end(
         if (done := run.data.epochs_done(state) or 0) > recipe.epochs + one_step:
             values["epochs"] = (round(done, 2), recipe.epochs)
     if changes := _listed(values):
-        message = f"the run has ended at step {state['step']}, so these would train nothing:"
+        message = (
+            f"the run has ended at step {state['step']}, so these changes would have no effect:"
+        )
         is_out_of_patience = state["step"] < run.last_step(state)
         longer = "--early_stopping_patience" if is_out_of_patience else "--max_steps or --epochs"
         hint = f"keep the earlier values, raise {longer}, or choose another --output_dir"

@@ -178,7 +178,7 @@ class TrainingLoop:
     def _data_failure(self) -> RunError:
         first, *others = next(filter(None, all_gather_object(self.loader.failure))).diagnostics
         step = self.loader.step
-        hint = f"step {step} has a checkpoint, so --resume goes on from there once that is mended"
+        hint = f"step {step} has a checkpoint, so --resume goes on from there once that is fixed"
         if first.code == "other-tokenizer":
             hint += f", or with --skip_steps {step + 1}"
         return RunError(replace(first, hint="; ".join(filter(None, [first.hint, hint]))), *others)

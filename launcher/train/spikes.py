@@ -80,7 +80,7 @@ class SpikeGuard:
         return (
             f"any checkpoints are untouched. To see the rows: {shlex.join(look)}\n"
             f"    To go on without them: {shlex.join(skip)}\n"
-            f"    If the rows are sound, resume with a lower --learning_rate{precision}"
+            f"    If the rows are fine, resume with a lower --learning_rate{precision}"
         )
 
 

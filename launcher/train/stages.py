@@ -52,7 +52,7 @@ def stage_remarks(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnost
             )
             yield error("other-job", message, hint=hint)
         else:
-            where = "goes on where it stood" if key in earlier else "is new"
+            where = "continues where it stopped" if key in earlier else "is new"
             yield note("stage", f"{source['name']} {where}")
 
 

@@ -76,7 +76,9 @@ def test_a_saved_run_that_ignored_a_dependent_resumes_without_it():
 
 
 def test_options_that_change_nothing_are_named(over):
-    assert "epochs: 3 gives way to max_steps" in said(over("epochs: 3", "--max_steps 2"), "note")
+    assert "epochs: 3 is overridden by max_steps" in said(
+        over("epochs: 3", "--max_steps 2"), "note"
+    )
     silenced = over("project: p\nreport_to: tensorboard", "--report_to none")
     assert "project has no effect" in said(silenced, "warning")
 

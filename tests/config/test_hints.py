@@ -142,7 +142,7 @@ def test_a_wrong_path_names_its_neighbour(tmp_path):
         ("train --recipe r.yaml --lora_target_modules q self_attn.v", "self_attn.v is left over"),
         ("train --resume --add_tokens <a> </a>", "</a> is left over"),
         ("explain --report_to tensorboard wandb", "wandb is left over"),
-        ("explain --bf16 auto", "auto is left over: --bf16 takes true or false"),
+        ("explain --bf16 auto", "auto is an unexpected argument: --bf16 takes true or false"),
         ("train a.txt --no-gradient-checkpointing", "write --gradient_checkpointing false"),
     ],
 )

@@ -357,7 +357,7 @@ def test_the_users_files_in_a_run_folder_stay(groups, model, pairs, tmp_path):
     (card := tmp_path / "model/README.md").write_text("mine")
     train(groups(1), data, tmp_path, resume=True, max_steps=2)
     refusal = attempt(groups(1), data, tmp_path, resume=True, eval_data=data, eval_samples=1)
-    assert "which we did not make" in str(refusal)
+    assert "which no run has made" in str(refusal)
     assert (data.read_text(), card.read_text(), notes.exists()) == (pairs.read_text(), "mine", True)
 
 

@@ -91,7 +91,7 @@ def read_text(row: Row, content: Any, role: str) -> tuple[str, str]:
         for part in content:
             for key, is_on in _take_switches(row, fields_of(part)).items():
                 if not is_on:
-                    problem = f"a part of a turn has {key}, which cannot be obeyed"
+                    problem = f"a part of a turn has {key}, which is not supported"
                     raise row.refusal(problem, "a turn is trained or kept as context whole")
         text = "".join(as_written(part.get("text")) for part in content)
         return text, "".join(as_written(part.get("thinking")) for part in content)
