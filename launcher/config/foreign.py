@@ -172,7 +172,7 @@ FOREIGN: dict[str, Foreign] = {
     **_all("idle", "loss_watchdog_threshold loss_watchdog_patience",
            "only a loss that is not finite ends a run; see --skip_spikes"),
     **_all("idle", "save_on_each_node", "all machines share the run folder, or a bucket"),
-    **_all("idle", "torch_empty_cache_steps use_cache strict", "it does not change what is trained"),
+    **_all("idle", "torch_empty_cache_steps use_cache strict", "it changes no result"),
     **_all("unsupported", "rl beta max_prompt_length num_generations reward_funcs trl reward_model",
            f"it is for preferences or rewards, such as DPO; {_YOUR_SCRIPT}"),
     **_all("unsupported", "qat quantization", f"quantization-aware training; {_YOUR_SCRIPT}"),

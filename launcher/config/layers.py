@@ -122,8 +122,8 @@ class Merge:
     def set_aside(self, key: str, value: Any, *, cause: str) -> None:
         """Replaces an earlier layer's value, because a later layer changed `cause`."""
         message = (
-            f"{key}: {spelled(self[key])} becomes {spelled(value)}, because {cause} is now "
-            f"{spelled(self[cause])} ({self.origin(cause).where})"
+            f"{key}: {spelled(self[key])} becomes {spelled(value) or 'none'}, because {cause} is "
+            f"now {spelled(self[cause])} ({self.origin(cause).where})"
         )
         self.note("set-aside", message, key)
         self.force(key, value, self.origin(cause))

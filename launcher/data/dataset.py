@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from launcher.data.chat.template import is_reserved, reads
 from launcher.data.corpus import Corpus
 from launcher.data.files import Listing, companions_of
 from launcher.data.findings import Findings, Kind
-from launcher.data.orders import Endless, Epochs, Order, pace_of, step_at
+from launcher.data.orders import Endless, Epochs, Order, pace_of
 from launcher.data.rows import TokenRow
 from launcher.data.sampler import Mixture, Sampler
 from launcher.data.sources import DataSource, Selection, short_names
@@ -169,8 +170,16 @@ class RunData:
         return self.order(state).last_step(epochs, state)
 
     def step_at(self, tokens: int, state: Mapping[str, Any]) -> int:
-        """Returns the step by which a run has seen so many tokens, if its steps are average."""
-        return step_at(tokens, state, self.order(state).tokens_a_step)
+        """Returns the step by which a run will have seen so many tokens, at its mean so far.
+
+        It follows from the state alone, so it is the same after a resume. It is right in the end.
+        """
+        step, seen = state.get("step", 0), state.get("tokens", 0)
+        first_step, first_seen, estimate = pace_of(state, self.order(state).tokens_a_step)
+        mean = (seen - first_seen + estimate) / (step - first_step + 1)
+        if (left := tokens - seen) > 0:
+            return step + max(math.ceil(left / mean - 0.1), 1)  # an epoch's short step skews it
+        return step
 
     def at_its_pace(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the state with what `step_at` needs to give the same answer after a resume."""
@@ -184,19 +193,19 @@ class RunData:
         return {**state, "offset": 0}
 
     def sources_at(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns each source's name and cursor by its key, those of earlier stages too."""
-        names = state.get("stage", {}).get("names", {}) | self._names
+        """Returns each source's name, files and cursor by its key, also of earlier stages."""
+        known = state.get("stage", {}).get("sources", {}) | self._described
         cursors = self.order(state).cursors(state)
-        return {key: {"name": names[key], "cursor": cursors.get(key)} for key in names}
+        return {key: each | {"cursor": cursors.get(key)} for key, each in known.items()}
 
     def next_stage(self, state: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the state from which this data takes over, given `sources_at` of the old data."""
-        names = {key: each["name"] for key, each in sources.items()}
+        known = {key: {**each, "cursor": None} for key, each in sources.items()}
         cursors: dict[str, Cursor] = {
             k: each["cursor"] for k, each in sources.items() if each["cursor"]
         }
         counts = {key: state[key] for key in ("step", "tokens")}
-        return counts | {"stage": counts | {"names": names}, "cursors": cursors}
+        return counts | {"stage": counts | {"sources": known}, "cursors": cursors}
 
     def first_step_rows(self) -> list[TokenRow]:
         with self.order({}).steps_from({}, None) as steps:
@@ -229,11 +238,21 @@ class RunData:
             seen[digest] += 1
         return keys
 
-    @property
-    def _names(self) -> dict[str, str]:
-        names = (part.name for part in self.parts)
-        absolute = (os.path.realpath(name) if os.path.exists(name) else name for name in names)
-        return dict(zip(self._keys, absolute, strict=True))
+    @cached_property
+    def _described(self) -> dict[str, dict[str, Any]]:
+        """Each source's name, and a short checksum of each of its files' paths."""
+
+        def address(name: object) -> str:
+            return str(Path(str(name)).absolute() if os.path.exists(str(name)) else name)
+
+        def described(part: Part) -> dict[str, Any]:
+            files = (hashlib.sha256(os.fsencode(address(each))) for each in part.listing.files)
+            marks = [each.hexdigest() for each in files]
+            if isinstance(part.rows, Stream):  # by which it is known under other names too
+                marks.append(part.rows.sample_digest)
+            return {"name": address(part.name), "files": " ".join(each[:12] for each in marks)}
+
+        return dict(zip(self._keys, map(described, self.parts), strict=True))
 
     @cached_property
     def _epochs(self) -> Epochs:

@@ -22,23 +22,34 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+import pyzstd
 
 from launcher.data.rows import JSON, ColumnSets, Row, matched_columns, refusal_at, texts_in
 from launcher.diagnostics import LauncherError
 from launcher.storage.remote import File, size_of
 
 _MAX_ROW_CHARACTERS = 64 * 2**20  # also of a whole JSON array, which cannot be streamed
+_ANY_WINDOW = {pyzstd.DParameter.windowLogMax: 31}
 
 COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": partial(pa.input_stream, compression="zstd"),
+    # Some public corpora are packed with the largest window, which readers refuse by default.
+    **dict.fromkeys([".zst", ".zstd"], partial(pyzstd.open, level_or_option=_ANY_WINDOW)),
 }
 
 TEXT_FORMATS = ("txt", "text", "md")
 
-_READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, pa.ArrowException)
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    lzma.LZMAError,
+    pyzstd.ZstdError,
+    pa.ArrowException,
+)
 _BATCH_ROWS = 256
 _PIECE_CHARACTERS = 32_768  # of a text file
 

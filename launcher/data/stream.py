@@ -10,6 +10,7 @@ One process on each machine makes the windows, and hands them to the machine's r
 import base64
 import hashlib
 import json
+import math
 import multiprocessing
 import os
 import pickle
@@ -52,6 +53,7 @@ class Window:
     start: Place
     rows: list[TokenRow]
     findings: Findings
+    checksum: int  # of its tokens, in their order
 
 
 @dataclass(frozen=True)
@@ -63,23 +65,32 @@ class Stream:
 
     @classmethod
     def of(cls, source: DataSource, config: TokenizeConfig) -> Self:
-        """Tokenizes the start of the first shards, which shows what kind of rows there are."""
+        """Tokenizes the start of some shards from all over it, to see what its rows are like."""
         findings, rows = Findings(), list[TokenRow]()
+        stride = math.ceil(len(source.files) / _LANES)
         with Workers(config) as workers:
-            for file in source.files:
-                lane = _Lane(file, {}, config)
-                while not (rows or lane.has_ended):
-                    rows += _tokenized([lane], _SAMPLE_CHARACTERS, workers, findings)
+            for first in range(stride):
+                lanes = [_Lane(file, {}, config) for file in source.files[first::stride]]
+                while lanes and not rows:
+                    rows = _tokenized(lanes, _SAMPLE_CHARACTERS // len(lanes), workers, findings)
+                    lanes = [each for each in lanes if not each.has_ended]
                 if rows:
                     break
         return cls(source, config, findings, rows)
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the shards' names and of the sample. Mending a later row leaves it alone."""
-        names = [each.name for each in self.source.files]
-        described = json.dumps([names, [checksum(*row) for row in self._sample]])
+        """A hash of the sample, and of the shards' names unless the sample is of them all."""
+        files = self.source.files
+        names = [each.name for each in files] if len(files) > _LANES else len(files)
+        described = json.dumps([names, self.sample_digest])
         return hashlib.sha256(described.encode()).hexdigest()
+
+    @cached_property
+    def sample_digest(self) -> str:
+        return hashlib.sha256(
+            json.dumps([checksum(*row) for row in self._sample]).encode()
+        ).hexdigest()
 
     def sample(self) -> DrawnRows:
         return DrawnRows(list(map(_drawn, self._sample)))
@@ -98,8 +109,13 @@ class Stream:
             if is_rank0() and not window.findings.found.keys() <= told:
                 terminal.report(self._news(window.findings, told))
                 told |= window.findings.found.keys()
+            if done and cursor and cursor["checksum"] != window.checksum:
+                message = f"{self.source.name} has changed within the rows that are being shuffled"
+                hint = "put those back as they were, and leave bad ones out with --skip_steps"
+                raise LauncherError.of("other-job", message, hint=hint)
+            place = {"window": window.start, "checksum": window.checksum}
             for index in range(done, len(window.rows)):
-                yield _drawn(window.rows[index]), {"window": window.start, "done": index + 1}
+                yield _drawn(window.rows[index]), place | {"done": index + 1}
             done = 0
 
     def _news(self, findings: Findings, told: set[tuple[str, str]]) -> list[Any]:
@@ -124,7 +140,9 @@ class Stream:
                     place["opened"] += 1
                 rows = _tokenized(lanes, _WINDOW_CHARACTERS // len(lanes), workers, findings)
                 shuffle = np.random.default_rng([*key, place["number"]]).permutation(len(rows))
-                yield Window(start, [rows[index] for index in shuffle], findings)
+                yield Window(
+                    start, [rows[index] for index in shuffle], findings, _checksum_of(rows)
+                )
                 lanes = [each for each in lanes if not each.has_ended]
                 place |= {"number": place["number"] + 1, "lanes": [e.place() for e in lanes]}
             place = _start_of_pass(place["pass"] + 1, seed)
@@ -132,6 +150,12 @@ class Stream:
 
 def _start_of_pass(number: int, seed: int) -> Place:
     return {"pass": number, "seed": seed, "number": 0, "opened": 0, "lanes": []}
+
+
+def _checksum_of(rows: list[TokenRow]) -> int:
+    return zlib.crc32(
+        np.array([zlib.crc32(ids.astype("<i4").data) for ids, _ in rows], "<u4").tobytes()
+    )
 
 
 def _drawn(row: TokenRow) -> Drawn:

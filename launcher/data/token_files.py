@@ -32,7 +32,7 @@ _MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _TOKENS_IN_A_RUN, _RUNS_IN_A_WINDOW = 2**18, 8
 _FILES_AT_ONCE = 32
-_ENDS_LOOKED_AT = 8
+_ENDS_LOOKED_AT, _EXCERPT_BYTES = 8, 256
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Shard:
     ends: tuple[int, ...] = ()  # of its first few documents
     mask: File | None = None  # a byte for each token, which is 0 if it is not trained on
     tokenizer: str | None = None
+    excerpt: bytes = b""  # of its middle and its mask's, which tells it from another of its size
 
     def read(self, start: int, count: int) -> np.ndarray:
         size = self.dtype.itemsize
@@ -53,7 +54,10 @@ def open_shards(files: Sequence[File], companions: Mapping[str, File]) -> list[S
     """Reads what describes each `.idx` or `.ds` file. `companions` are the others, by path."""
 
     def open_one(file: File) -> Shard:
-        return (_megatron if file.suffix == ".idx" else _datatrove)(file, companions)
+        shard = (_megatron if file.suffix == ".idx" else _datatrove)(file, companions)
+        halves = ((each, size_of(each) // 2) for each in (shard.file, shard.mask) if each)
+        excerpts = (_read(each, half, min(half, _EXCERPT_BYTES)) for each, half in halves)
+        return replace(shard, excerpt=b"".join(excerpts))
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:  # a bucket takes long for each request
         return list(threads.map(open_one, files))
@@ -196,10 +200,11 @@ class TokenFiles:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the files' sizes and of some rows. It is the same wherever they lie."""
+        """A hash of the files' sizes and of excerpts. It is the same wherever they lie."""
         sizes = [self.length, self.first, self.end, *(each.tokens for each in self.shards)]
-        rows = self.read([0, len(self) // 2, len(self) - 1]) if len(self) else []
-        return hashlib.sha256(np.array(sizes).tobytes() + np.array(rows).tobytes()).hexdigest()
+        rows = np.array(self.read([0, len(self) - 1]) if len(self) else []).tobytes()
+        excerpts = b"".join(each.excerpt for each in self.shards)
+        return hashlib.sha256(np.array(sizes).tobytes() + rows + excerpts).hexdigest()
 
     @property
     def lengths(self) -> np.ndarray:
@@ -226,20 +231,11 @@ class TokenFiles:
             own_seed, done = (
                 (cursor["seed"], cursor["done"]) if number == cursor["pass"] else (seed, 0)
             )
-            has_labels = done > 0
             for done, row in enumerate(self._order([own_seed, number], done), done + 1):  # noqa: B020
-                if labels := self._label_count(row):
-                    has_labels, drawn = True, Drawn(self.length, labels, partial(self._row, row))
-                    yield drawn, {"pass": number, "done": done, "seed": own_seed}
-            if not has_labels:
-                raise LauncherError.of(
-                    "too-little-data", f"{self.shards[0].mask} masks every token"
-                )
+                drawn = Drawn(self.length, self._label_count(row), partial(self._row, row))
+                yield drawn, {"pass": number, "done": done, "seed": own_seed}
 
     def skipped(self, cursor: Cursor | None, seed: int, rows: int) -> Cursor | None:
-        """Returns the cursor after so many more rows, or None if only reading them can tell."""
-        if any(each.mask for each in self.shards):
-            return None
         cursor = cursor or {"pass": 0, "done": 0, "seed": seed}
         passes, done = divmod(cursor["done"] + rows, len(self))
         return {

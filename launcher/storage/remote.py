@@ -20,6 +20,8 @@ from launcher.libraries import require_extra
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # in seconds, on top of the client library's own
+BUCKET_SCHEMES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
+_ABSENT = (403, 404, 410)  # S3 says 403 of a missing key to whoever may not list
 _BUFFER_BYTES = 2**21
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified")
 
@@ -99,9 +101,17 @@ def read_range(file: File, start: int, count: int) -> bytes:
             return os.pread(opened.fileno(), count, start)
 
     found = retrying(read) if count else b""
-    if len(found) != count:
+    if len(found) != count or _is_replaced(file):
         raise OSError(f"it has changed, or its server cannot send a part: no bytes {start:,} on")
     return found
+
+
+def _is_replaced(file: File) -> bool:
+    """Only a bucket's files are asked about: the Hub's have a revision, and it limits requests."""
+    if not (isinstance(file, RemoteFile) and file.url.startswith(BUCKET_SCHEMES)):
+        return False
+    system, path = file_system(file.url)
+    return version_of(retrying(lambda: system.info(path))) != file.version
 
 
 def list_remote(url: str) -> list[RemoteFile]:
@@ -110,7 +120,12 @@ def list_remote(url: str) -> list[RemoteFile]:
 
     def find() -> dict[str, Any]:
         if url.startswith("http"):  # which has no listing, and whose query is no glob
-            return {path: system.info(path)}
+            try:
+                return {path: system.info(path)}
+            except FileNotFoundError as failure:  # fsspec says so of any failure
+                if getattr(failure.__cause__, "status", None) in _ABSENT:
+                    raise
+                raise OSError(failure.__cause__) from None
         return (system.glob if glob.has_magic(path) else system.find)(path, detail=True)
 
     files = []

@@ -139,6 +139,8 @@ class Reporter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self.end_the_bar()
+        if not kind and self._run.recipe.max_tokens and not self._folder.record().stopped_early:
+            self._record(last_step=self._last_step)
         if self._trackers:
             ending: Ending = "FAILED" if kind else "KILLED" if self.is_stopped else "FINISHED"
             with self._session.watchdog.io_in_progress():
@@ -208,6 +210,13 @@ class Reporter:
         named = ((re.fullmatch("eval_(.+)_loss", key), value) for key, value in metrics.items())
         sources = "".join(f"; {key[1]} {value:.4f}" for key, value in named if key)
         self.say(f"step {step}: eval loss {loss:.4f}, perplexity {round(perplexity, 2):g}{sources}")
+
+    def ends_at(self, last_step: int) -> int:
+        """Takes a new estimate of the last step, and returns it."""
+        if last_step != self._last_step:
+            self._last_step = last_step
+            self._bar.update(self._task, total=last_step)
+        return last_step
 
     def stopped_early(self, step: int) -> None:
         patience = self._run.recipe.early_stopping_patience

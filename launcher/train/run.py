@@ -4,6 +4,7 @@
 to the `Trainer`, and `TrainingLoop` evaluates, reports, saves and stops between the steps.
 """
 
+import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
@@ -137,6 +138,8 @@ class TrainingLoop:
         traced = tracing(lambda: run.folder) if run.recipe.trace else nullcontext(lambda: None)
         with traced as profiler_step, closing(steps):
             for metrics, flags in steps:
+                if run.recipe.max_tokens:
+                    self.last_step = self.reporter.ends_at(run.last_step(self.loader.state_dict()))
                 signal = self._after_step(metrics, flags)
                 watchdog.beat(metrics["step_seconds"])
                 profiler_step()
@@ -234,18 +237,21 @@ def train_steps(
         return peak_memory(dims.device), arrived - began, *own_flags()
 
     began = time.perf_counter()
-    for batch in loader.steps_until(last_step, StepRanges.of(recipe.skip_steps)):
+    # Under max_tokens, the last step moves with the tokens that the steps turn out to have.
+    limit = sys.maxsize if recipe.max_tokens and last_step > loader.step else last_step
+    for batch in loader.steps_until(limit, StepRanges.of(recipe.skip_steps)):
         arrived, state = time.perf_counter(), loader.state_dict()
         lr = learning_rate(recipe, loader.step, last_step, schedule_start)
         metrics: dict[str, Any] = {"step": loader.step, "epoch": loader.data.epochs_done(state)}
-        if batch.micro_batches:
+        if batch.label_count:
             _seed_dropout(recipe.seed, loader.step, dims.dp_cp_rank)
             limits = guard.limits()
             result = trainer.train_step(batch.micro_batches, batch.label_count, lr, poll, limits)
             cause, polled = guard.note(result, loader.step, trainer.scaler), result.polled
             metrics |= _losses(result, batch, loader.data.source_names)
         else:
-            cause, polled = "--skip_steps", list(map(max, all_gather_numbers(*poll())))
+            cause = "its tokens are all masked" if batch.micro_batches else "--skip_steps"
+            polled = list(map(max, all_gather_numbers(*poll())))
             metrics |= {"loss": None, "grad_norm": None}
         seconds, tokens = time.perf_counter() - began, int(batch.row_lengths.sum())
         memory, waited, signal, *requests = polled
@@ -264,6 +270,8 @@ def train_steps(
         if peak_flops:
             metrics["mfu"] = flops_of(run.spec, run.stats, batch.row_lengths) / seconds / peak_flops
         yield metrics, StopAndSaveFlags(int(signal), *map(bool, requests))
+        if recipe.max_tokens and (last_step := run.last_step(state)) == loader.step:
+            return
         began = time.perf_counter()
 
 

@@ -1,6 +1,7 @@
 """Preparing a run: everything that can be found out, or go wrong, before the weights load."""
 
 import json
+import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -153,7 +154,20 @@ def prepare_run(
     remarks = (*_remarks(task, spec, data), *model_remarks)
     if layout:
         remarks += tuple(_loading_remarks(layout, spec))
+    remarks += tuple(_past_the_last_step(recipe))
     return PreparedRun(task, placement, spec, weights, layout, stats, assets, data, remarks)
+
+
+def _past_the_last_step(recipe: Recipe) -> Iterator[Diagnostic]:
+    if not (last := recipe.max_steps):
+        return
+    if recipe.skip_steps and min(map(int, re.findall(r"\d+", recipe.skip_steps))) > last:
+        yield warning("no-effect", f"skip_steps names no step up to max_steps: {last}")
+    if recipe.num_decay_steps > last:
+        message = (
+            f"num_decay_steps is more than max_steps: {last}, so the rate falls from the start"
+        )
+        yield warning("no-effect", message)
 
 
 def tokenize_config(spec: ModelSpec, tokenizer: Any, vocabulary: int) -> TokenizeConfig:

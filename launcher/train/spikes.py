@@ -89,7 +89,7 @@ def check_steps_were_taken(folder: RunFolder, *, is_fp16: bool) -> None:
     computed = [row for row in folder.metrics() if row.get("tokens", 1)]
     if not (skipped := sum(row.get("skipped", row.get("grad_norm") is None) for row in computed)):
         return
-    cause = "fp16 overflowed" if is_fp16 else "--skip_spikes left the update out"
+    cause = "fp16 overflowed" if is_fp16 else "the update was left out"
     message = f"{cause} in {skipped:,} of {counted(len(computed), 'step')}"
     if skipped == len(computed):
         hint = "raise --max_steps with --resume, so that the loss scale can settle, or train anew"

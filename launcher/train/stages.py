@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from launcher.config.recipe_rules import resolve_recipe, run_of
+from launcher.config.recipe_rules import is_from_before, resolve_recipe, run_of
 from launcher.data.dataset import cache_folder, load_data
 from launcher.data.sources import select_sources
 from launcher.diagnostics import Diagnostic, LauncherError, error, note
@@ -42,13 +42,23 @@ def first_state(run: PreparedRun, checkpoint: Checkpoint) -> dict[str, Any]:
 def stage_remarks(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     """Says where each source goes on, and refuses one that would repeat its rows unnoticed."""
     earlier, now = _earlier_sources(run, checkpoint), run.data.sources_at({})
-    gone = {each["name"] for key, each in earlier.items() if key not in now and each["cursor"]}
+    gone = [each for key, each in earlier.items() if key not in now and each["cursor"]]
+    names = {each["name"] for each in gone}
+    files = {file for each in gone for file in each["files"].split()}
+    recipe = run.recipe
+    if (
+        recipe.data_weights
+        and recipe.origin("data_weights").saved
+        and not is_from_before(recipe, "data")
+    ):
+        message = "the sources have changed, and data_weights are those of the earlier ones"
+        yield error("missing-key", message, hint="pass --data_weights, one for each source")
     for key, source in now.items():
-        if key not in earlier and source["name"] in gone:
-            message = f"{source['name']} gives other rows than it gave up to {checkpoint.path}"
+        if key not in earlier and (source["name"] in names or files & set(source["files"].split())):
+            message = f"{source['name']} would start again, and repeat rows of {checkpoint.path}"
             hint = (
-                "it would start again, and repeat them; keep its files, --max_length and what is "
-                "held out of it, and list new files as a source of their own"
+                "keep its files, --streaming, --max_length and held-out share, and list new "
+                "files as a source of their own; to repeat the rows, give it through a link"
             )
             yield error("other-job", message, hint=hint)
         else:
@@ -93,7 +103,7 @@ def _earlier_sources(run: PreparedRun, checkpoint: Checkpoint) -> dict[str, Any]
     if not record.recipe:
         raise LauncherError.of("other-job", message, hint=hint)
     recipe = resolve_recipe(run.task, [saved_recipe(record)])
-    recipe = replace(recipe, max_length=recipe.max_length or run.recipe.max_length)
+    recipe = replace(recipe, max_length=replace(run.spec, recipe=recipe).block_length)
     config = tokenize_config(replace(run.spec, recipe=recipe), run.tokenizer, run.stats.vocabulary)
     cache = cache_folder(run.recipe.cache_dir)
     data = load_data(select_sources(recipe, [cache]), recipe, config, cache, 1, recipe.seed)

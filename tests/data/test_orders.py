@@ -2,10 +2,13 @@
 
 import json
 from collections import Counter
+from itertools import count
 from types import SimpleNamespace
 
 import corpora
+import numpy as np
 import pytest
+import pyzstd
 from audits import jsonl, loaded
 from corpora import rows_of_steps
 
@@ -165,3 +168,46 @@ def test_a_bucket_that_often_fails_gives_the_rows_of_a_disk(mixed, bucket, tmp_p
             found = [rows for rows, _ in rows_of_steps(remote, 15)]
         assert found == [rows for rows, _ in rows_of_steps(mixed({name: 0}), 15)]
     assert bucket.faults > before
+
+
+def test_a_row_of_the_current_window_may_not_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.data.stream._SAMPLE_CHARACTERS", 20)
+    monkeypatch.setattr("launcher.data.stream._WINDOW_CHARACTERS", 10**6)
+    rows, path = corpora.pairs("a", range(60)), tmp_path / "a.jsonl"
+    path.write_text(jsonl(rows))
+    *_, (_, state) = rows_of_steps(loaded(path, tmp_path, streaming=True), 30)
+    path.write_text(jsonl(rows[:-1]))
+    with pytest.raises(LauncherError, match="being shuffled"):
+        next(rows_of_steps(loaded(path, tmp_path, streaming=True), 1, state))
+
+
+def test_a_shard_that_is_replaced_in_a_bucket_is_noticed(tmp_path, bucket):
+    url = bucket.upload(corpora.token_files(tmp_path / "a", 40, LENGTH, shards=10))
+    data = loaded(url, tmp_path, max_length=LENGTH)
+    other = corpora.token_files(tmp_path / "b", 40, LENGTH, shards=10, seed=1)
+    bucket.files().put(str(other / "part-2.bin"), f"{url}/part-2.bin")
+    assert loaded(url, tmp_path, max_length=LENGTH).fingerprint != data.fingerprint
+    with pytest.raises(LauncherError, match="it has changed"):
+        list(rows_of_steps(data, 40))
+
+
+def test_a_web_server_that_stumbles_does_not_lose_a_mask(tmp_path, bucket):
+    (folder := tmp_path / "a").mkdir()
+    (folder / "a.ds").write_bytes(np.full(2 * LENGTH, 5, "<u2").tobytes())
+    (folder / "a.ds.index").write_bytes(np.array([2 * LENGTH], "<u8").tobytes())
+    (folder / "a.ds.loss").write_bytes(bytes([0, 1] * LENGTH))
+    files, url, turns = bucket.files(), bucket.upload(folder), count(-3)
+    for each in files.find(url):
+        files.chmod(each, "public-read")
+    address = f"{url.replace('s3:/', bucket.variables['AWS_ENDPOINT_URL'])}/a.ds"
+    with bucket.failing(when=lambda _, path: path.endswith(".loss") and next(turns) < 0):
+        assert loaded(address, tmp_path, max_length=LENGTH).parts[0].mean_labels == LENGTH / 2
+
+
+def test_a_stream_is_known_after_it_is_renamed_and_packed_with_a_long_window(tmp_path):
+    (plain := tmp_path / "a.jsonl").write_text(jsonl(corpora.pairs("a", range(60))))
+    long = {pyzstd.CParameter.windowLog: 31}
+    with pyzstd.open(packed := tmp_path / "b.jsonl.zstd", "wb", level_or_option=long) as file:
+        file.write(plain.read_bytes())
+    first, second = (loaded(each, tmp_path, streaming=True) for each in (plain, packed))
+    assert first.fingerprint == second.fingerprint

@@ -151,7 +151,7 @@ def test_a_read_that_goes_on_failing_saves_and_stops(model, sources, bucket, nam
         _with_small_windows, partial(be_impatient, bucket.variables), _without_a_cache_of_runs
     )
     requests = count()
-    with bucket.failing(when=lambda *_: next(requests) > 30):
+    with bucket.failing(when=lambda *_: next(requests) > {"tokens": 70, "stream": 60}[name]):
         done = launcher(*words, before=before)
     assert done.status == 1 and "cannot read s3://" in done.output
     assert len(metrics(out)) > 1 and (out / f"checkpoints/step-{len(metrics(out))}").is_dir()
@@ -204,9 +204,33 @@ def test_a_decay_on_another_mixture_takes_over_from_a_constant_stage(groups, mod
     (sources / "cached/more.jsonl").write_text(jsonl(corpora.pairs("m", range(5))))
     del options["shards"]
     assert "would start again" in str(attempt(groups(2), data, sources / "third", **options))
+    regrouped = [data[0] / "part-0.jsonl", data[1]]
+    assert "would start again" in str(attempt(groups(2), regrouped, sources / "third", **options))
+    options = {"resume_from_checkpoint": second / "checkpoints/step-12", "max_steps": 14}
+    refusal = attempt(groups(2), [data[1], sources / "stream"], sources / "third", **options)
+    assert "data_weights are those of the earlier ones" in str(refusal)
 
 
-def test_max_tokens_gives_one_last_step_through_a_resume(groups, model, pairs, tmp_path):
+def test_max_tokens_is_met_though_the_first_rows_mislead(groups, model, tmp_path):
+    rows = [{"prompt": f"{n}?", "completion": "a" * (1 if n < 9000 else 90)} for n in range(9500)]
+    (path := tmp_path / "a.jsonl").write_text(jsonl(rows[:1000] * 40 + rows[9000:] * 80))
+    options = {"model": model, "use_fsdp": True, "streaming": True, "max_tokens": 4000}
+    train(groups(2), path, tmp_path / "run", **options)
+    *_, before, last = metrics(tmp_path / "run", "tokens_seen")
+    assert before < 4000 <= last
+
+
+def test_rows_that_are_masked_whole_take_their_turn_and_train_nothing(groups, model, tmp_path):
+    tokens = np.random.default_rng(0).integers(3, 259, (8, LENGTH)).astype("<u2")
+    (path := tmp_path / "a.ds").write_bytes(tokens.tobytes())
+    (tmp_path / "a.ds.index").write_bytes(np.array([tokens.size], "<u8").tobytes())
+    (tmp_path / "a.ds.loss").write_bytes(np.repeat([True, False] * 4, LENGTH).tobytes())
+    options = {"model": model, "use_fsdp": True, "max_length": LENGTH, "global_batch_size": 1}
+    losses = train(groups(2), path, tmp_path / "run", learning_rate=0, epochs=1, **options)
+    assert len(losses) == 8 and losses.count(None) == 4 and len(set(losses)) == 5
+
+
+def test_max_tokens_is_met_with_one_schedule_through_a_resume(groups, model, pairs, tmp_path):
     options = {
         "model": model,
         "use_fsdp": True,
@@ -217,10 +241,9 @@ def test_max_tokens_gives_one_last_step_through_a_resume(groups, model, pairs, t
     options |= {"lr_scheduler_type": "warmup_stable_decay", "num_decay_steps": 4, "warmup_steps": 2}
     train(groups(2), pairs, run := tmp_path / "run", save_total_limit=0, **options)
     rates, seen = metrics(run, "learning_rate"), metrics(run, "tokens_seen")
-    assert seen[-1] == approx(3000, abs=max(metrics(run, "tokens")))
-    assert rates[:2] + rates[-5:] == approx(
-        3e-3 * np.array([0.5, 1, 1, 1, 0.853553, 0.5, 0.146447]), rel=1e-5
-    )
+    assert seen[-2] < 3000 <= seen[-1] and record(run)["last_step"] == len(seen)
+    assert rates[:3] == approx([1.5e-3, 3e-3, 3e-3]) and rates[-1] < 1.6e-3
+    assert rates[1:] == sorted(rates[1:], reverse=True)
     for step in (2, 4):
         train(
             groups(2), [], again := cut_back(run, tmp_path / str(step), step), resume=True, shards=2
@@ -308,16 +331,16 @@ def _slow_data_and_a_tracker(path):
     import time
 
     class Tracker:
-        def log(self, values, step):
+        def log(self, step, values):
             with path.open("a") as file:
                 file.write(json.dumps(values) + "\n")
 
-        def finish(self):
+        def finish(self, ending):
             pass
 
     batch_of = DataLoader.batch_of
     DataLoader.batch_of = lambda *arguments: time.sleep(0.15) or batch_of(*arguments)
-    reporting._start_trackers = lambda *_: [Tracker()]
+    reporting.Trackers = lambda *_: Tracker()
 
 
 @pytest.mark.ranks
