@@ -118,10 +118,15 @@ def check_the_router_loss(build: ModelBuild) -> Iterable[Claim]:
     """Says so if `output_router_logits` adds nothing to the loss, and refuses it as an override."""
     spec, message = build.spec, "this model has no router's loss, so output_router_logits adds none"
     has_one = spec.traits.router or spec.traits.own_loss
-    if has_one or spec.traits.failure or not asks_for_a_router_loss(spec.stored.config):
+    origin, overrides = spec.recipe.origin("config_overrides"), spec.recipe.config_overrides or {}
+    if has_one or spec.traits.failure:
         return ()
-    if "output_router_logits" in str(spec.recipe.config_overrides):
-        origin = spec.recipe.origin("config_overrides")
+    if not asks_for_a_router_loss(spec.stored.config):
+        if any("aux_loss" in key and value for key, value in overrides.items()):
+            message = "the router's coefficient has no effect without output_router_logits"
+            raise LauncherError.of("no-effect", message, origin, hint="override that too")
+        return ()
+    if "output_router_logits" in str(overrides):
         raise LauncherError.of("cannot-work", message, origin, hint="leave that key out")
     build.options.remarks.append(message)
     return ()

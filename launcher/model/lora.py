@@ -108,6 +108,11 @@ def _new_config(peft: Any, build: ModelBuild) -> Any:
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
         target_modules=_ALL_LINEAR if takes_all else named,
     )
+    if takes_all and any(hasattr(each, "A_log") for each in build.base.modules()):
+        try:  # peft refuses the output projection of some families' Mamba layers
+            peft.get_peft_model(build.spec.stored.empty_model(), deepcopy(config))
+        except ValueError:
+            config.exclude_modules = ["mixer.out_proj"]
     if named and takes_all:  # peft takes that word only alone
         config = peft.get_peft_model(build.spec.stored.empty_model(), config).peft_config["default"]
         config.target_modules = {*config.target_modules, *named}

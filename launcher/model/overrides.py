@@ -126,6 +126,12 @@ def _rope_changes(own: Mapping[str, Any], given: Any) -> dict[str, Any]:
         if key == "rope_type" and value not in (types := ["default", *ROPE_INIT_FUNCTIONS]):
             raise _Refused(f"{spelled(value)} is not a rope_type", f"they are {', '.join(types)}")
         changes[key] = _rope_changes(own[key], value) if layer_types else value
+    if (
+        not layer_types
+        and {**own, **changes}.get("rope_type", "default") == "default"
+        and "factor" in changes
+    ):
+        raise _Refused("factor has no effect under rope_type: default", "give a rope_type too")
     return changes | (
         {"type": changes["rope_type"]} if "type" in own and "rope_type" in changes else {}
     )
@@ -170,7 +176,7 @@ def _require_all_to_hold(values: Mapping[str, Any], changes: Mapping[str, Any]) 
             found = found.get(key) if isinstance(found, Mapping) else None
         if json.loads(json.dumps(found)) != wanted:
             cause = f"{'.'.join(path)} stays {spelled(found)}, since it follows from other keys"
-            raise _Refused(cause, "override those instead")
+            raise _Refused(cause, "override the key that turns it on too, as config.json shows it")
 
 
 def _require_no_stale_layer_types(before: Any, after: Any, changes: Mapping[str, Any]) -> None:

@@ -129,3 +129,11 @@ def test_the_hint_for_longer_rows_builds_on_the_scaling_that_the_model_has():
     example = json.loads(refusal.value.diagnostics[0].hint.split("'")[-2])
     rope = with_overrides(stored, example).config.rope_parameters
     assert (rope["factor"], rope["original_max_position_embeddings"]) == (64, 4096)
+
+
+def test_a_value_that_would_do_nothing_is_refused(groups, text, tmp_path):
+    with pytest.raises(LauncherError, match="no effect"):
+        changed(tiny.config(), {"rope_parameters": {"factor": 4.0}})
+    options = {"model": tiny.save(tmp_path / "m", "mixtral"), "use_fsdp": True, "max_length": 16}
+    options["config_overrides"] = '{"router_aux_loss_coef": 0.5}'
+    assert "no effect" in str(attempt(groups(2), text, tmp_path / "run", **options))

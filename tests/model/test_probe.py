@@ -13,6 +13,7 @@ from building import build_of, rows_of
 from peft import LoraConfig, get_peft_model
 from processes import metrics
 from pytest import approx
+from safetensors.torch import load_file
 from training import attempt, encode_pairs, train
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
@@ -281,3 +282,10 @@ def test_the_routers_loss_does_not_depend_on_the_batch():
     together = build.loss(build.model, collate(rows, build.collate_config)).auxiliary
     *_, expected = causal_sweep.row_by_row(tiny.model("mixtral", **options), rows)
     assert together / sum((labels >= 0).sum() for _, labels in rows) == approx(expected)
+
+
+def test_the_default_adapter_leaves_out_what_peft_refuses(groups, text, tmp_path):
+    options = {"model": causal_sweep.save(tmp_path / "m", "nemotron_h"), "use_fsdp": True}
+    train(groups(2), text, tmp_path / "run", lora_rank=2, max_steps=1, max_length=16, **options)
+    names = " ".join(load_file(tmp_path / "run/model/adapter_model.safetensors"))
+    assert "mixer.in_proj" in names and "mixer.out_proj" not in names
