@@ -69,6 +69,8 @@ class RunSession:
 
     def __exit__(self, _: Any, raised: BaseException | None, __: Any) -> None:
         with self._lock:
+            if isinstance(raised, Exception):
+                self._blame_a_takeover()
             if raised and not (isinstance(raised, SystemExit) and not raised.code):
                 self.record_failure(raised)
             elif self._is_running():
@@ -142,6 +144,14 @@ class RunSession:
                 if isinstance(raised, VerificationError):
                     changes["differences"] = [each.to_json() for each in raised.diagnostics]
                 self.record(**changes)
+
+    def _blame_a_takeover(self) -> None:
+        """Raises if the lease is lost, since any other error then only follows from that."""
+        try:
+            lease.confirm(self.folder.path)
+        except (OSError, LauncherError) as failure:
+            if isinstance(failure, LauncherError) and failure.diagnostics[0].code == "lease-lost":
+                raise
 
     def _is_running(self) -> bool:
         return self.has_begun and is_rank0() and self.folder.record().status == "running"

@@ -198,7 +198,7 @@ def redirect_output(log: Path | None, *, keep_stderr: bool) -> Iterator[None]:
     The consoles `out` and `err` go on writing to the screen.
     """
     if log:
-        log.parent.mkdir(exist_ok=True)
+        log.parent.mkdir(parents=True, exist_ok=True)
     consoles = {1: out} if keep_stderr else {1: out, 2: err}
     screens: dict[int, Any] = {
         fd: _TolerantStream(os.fdopen(os.dup(fd), "w", encoding="utf-8")) for fd in consoles

@@ -5,7 +5,7 @@ The built-in trainer, Trainer scripts and plain loops all commit their checkpoin
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -182,7 +182,8 @@ class CheckpointManager:
             self._seal(checkpoint, own, facts)
             if utils.is_rank0():
                 best = None if best_step is None else self.storage.at(best_step).path
-                with self.watchdog.io_in_progress():
+                # If a bucket does not answer now, the next save prunes.
+                with self.watchdog.io_in_progress(), suppress(RunError):
                     self.storage.prune(checkpoint, self.keep, best)
             dist.barrier(utils.io_group())
 

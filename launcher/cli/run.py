@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import sys
 from argparse import SUPPRESS
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from difflib import get_close_matches
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from launcher import terminal
@@ -20,7 +23,7 @@ from launcher.config.options import local_path
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
 from launcher.config.topology import count_gpus_without_torch
-from launcher.diagnostics import LauncherError, did_you_mean, error
+from launcher.diagnostics import LauncherError, did_you_mean, error, note
 from launcher.launch import sbatch
 from launcher.launch.request import (
     adopt_slurm_task,
@@ -206,6 +209,10 @@ def _request_of(command: str, words: list[str], options: sbatch.Directives) -> R
     """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else _parse_doctor(words)
+        own = [part for word in inner.rest or () for part in word.split("=", 1)]
+        for flag, value in pairwise(own):
+            if flag in ("--output_dir", "--output-dir"):
+                sbatch.check_the_run_is_mounted(value, options)
         return gather_request(inner.profile, [inner.settings_layer()])
     task: Task = "train" if command == "train" else "pretrain"
     request, recipe = train.read_job(train.parse(words, task), task)
@@ -247,6 +254,8 @@ def serve_command(words: list[str]) -> int:
         app = build_app(JobStore(root, args.max_queued), admission, token or made)
         terminal.out.print(f"serving {root} at http://{args.host}:{listener.getsockname()[1]}/docs")
         terminal.out.print(f"token: from {TOKEN_VARIABLE}" if token else f"token: {made}")
+        # uvicorn raises the signal again once it has stopped, which would skip the lease's release.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     return 0
 
@@ -254,7 +263,8 @@ def serve_command(words: list[str]) -> int:
 @contextmanager
 def _lock(root: Path) -> Iterator[None]:
     try:
-        with lease.holding(root, name=f"{lease.NAME}-server"):
+        show = cache(lambda text: terminal.report([note("lease", f"waiting: {text}")]))
+        with lease.holding(root, show, name=f"{lease.NAME}-server"):
             yield
     except lease.Taken as holder:
         raise LauncherError.of("root-in-use", f"another server is using {root}: {holder}") from None

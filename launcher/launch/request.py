@@ -53,7 +53,7 @@ _KUBEFLOW_FACTS = {
     "main_process_ip": "PET_MASTER_ADDR",
     "main_process_port": "PET_MASTER_PORT",
 }
-_KUBEFLOW_RANKS = "PET_NPROC_PER_NODE"
+_KUBEFLOW_RANKS, _KUBEFLOW_ENDPOINT = "PET_NPROC_PER_NODE", "PET_RDZV_ENDPOINT"
 # Without LOCAL_RANK, these count the machines.
 _OPERATOR_FACTS = {
     "num_machines": "WORLD_SIZE",
@@ -146,6 +146,10 @@ def _pod_facts() -> dict[str, tuple[str, str]]:
     else:
         return {}
     facts = {key: (environ[name], name) for key, name in names.items() if name in environ}
+    if endpoint := environ.get(_KUBEFLOW_ENDPOINT):
+        host, _, port = endpoint.rpartition(":") if ":" in endpoint else (endpoint, "", "29400")
+        facts.setdefault("main_process_ip", (host.strip("[]"), _KUBEFLOW_ENDPOINT))
+        facts.setdefault("main_process_port", (port, _KUBEFLOW_ENDPOINT))
     count, name = facts["num_machines"]
     least, _, most = count.partition(":")
     if most not in ("", least):

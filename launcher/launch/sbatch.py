@@ -132,8 +132,9 @@ def check_the_run_is_mounted(output_dir: str, directives: Directives) -> None:
     container = container_options(directives)
     if "container-workdir" not in container or is_in_a_bucket(output_dir):
         return
-    path = Path(os.path.normpath(Path(container["container-workdir"] or "", output_dir)))
-    if not is_mounted(path, container):
+    named = Path(os.path.normpath(Path(container["container-workdir"] or "", output_dir)))
+    # A link's target must be mounted too.
+    for path in (each for each in (named, named.resolve()) if not is_mounted(each, container)):
         message = f"{path} is not mounted in the container, so the run would be lost with it"
         hint = f"pass --container_mounts {path.parent}:{path.parent}"
         raise LauncherError.of("not-mounted", message, hint=hint)

@@ -22,6 +22,7 @@ from launcher.train.dry_run import size_of_the_run
 from launcher.train.resume import check_folder_is_free
 from launcher.train.run import run_on_this_rank
 from launcher.train.setup import PreparedRun, prepare_run
+from launcher.train.trackers import mark_as_failed
 
 
 def train(task: Task, request: Request, recipe: Recipe) -> int:
@@ -37,7 +38,10 @@ def train(task: Task, request: Request, recipe: Recipe) -> int:
             check_folder_is_free(recipe)
         torch.set_num_threads(1)  # a fork of a process with OpenMP threads hangs
         attempts = _attempts(task, request, placement, recipe, point)
-        return start_ranks(next(attempts), point, leaner=attempts).status
+        status = start_ranks(next(attempts), point, leaner=attempts).status
+        if status == 1 and point.machine == 0:
+            mark_as_failed(recipe)
+        return status
 
 
 def _attempts(

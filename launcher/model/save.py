@@ -24,8 +24,8 @@ from launcher.model.state_dict_adapter import Layout, converters_of, stays_in_fp
 from launcher.model.stored import ADAPTER_WEIGHTS, StoredModel
 from launcher.runs.files import appearing_whole
 from launcher.storage.bucket import (
-    filling,
     is_in_a_bucket,
+    uploading_a_model,
 )
 from launcher.terminal import size
 
@@ -59,8 +59,8 @@ class OnDemand(Weights):
 def model_folder(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears at `folder` once it is whole and on the disk."""
     try:
-        in_a_bucket = filling(folder, replaces=["model*.safetensors*"])
-        with in_a_bucket if is_in_a_bucket(folder) else appearing_whole(folder) as unfinished:
+        write = uploading_a_model if is_in_a_bucket(folder) else appearing_whole
+        with write(folder) as unfinished:
             yield unfinished
     except OSError as failure:
         cause = getattr(failure, "strerror", None) or failure

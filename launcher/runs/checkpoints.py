@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -127,7 +128,9 @@ class Checkpoint:
 
     def discard(self) -> None:
         """Gives back the space of a save that has failed."""
-        shutil.rmtree(self.partial, ignore_errors=True)
+        with suppress(OSError):
+            lease.confirm(self.path)
+            shutil.rmtree(self.partial, ignore_errors=True)
 
 
 class BucketCheckpoint(Checkpoint):

@@ -18,6 +18,7 @@ from launcher.storage import lease
 from launcher.storage.bucket import (
     copy_file,
     copy_tree,
+    finish_upload,
     is_in_a_bucket,
     local_place,
     move_tree,
@@ -218,6 +219,8 @@ class RunFolder:
             except OSError as failure:
                 raise files.cannot_write_to(self.path, failure) from None
             if is_in_a_bucket(self.path):
+                for upload in [*self.path.glob(".*.partial"), *self.path.glob("models/.*.partial")]:
+                    finish_upload(upload.with_name(upload.name[1:].removesuffix(".partial")))
                 stack.enter_context(self._uploading(held))
             yield held
 

@@ -20,11 +20,10 @@ from typing import IO, Any, TypeVar, cast
 from launcher.diagnostics import RunError
 from launcher.redaction import redact
 from launcher.storage import lease
-from launcher.storage.remote import file_system, open_ranges, retrying, version_of
+from launcher.storage.remote import BUCKET_SCHEMES, file_system, open_ranges, retrying, version_of
 
 T = TypeVar("T")
 
-SCHEMES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 # Readers take a folder for whole by these, so they are written last and removed first.
 _MARKS = ("fsdp_launcher.json", "adapter_config.json", "config.json", "manifest.json")
 _REQUESTS_AT_ONCE = 8
@@ -33,7 +32,7 @@ _VERSIONS = ".versions"
 
 
 def is_in_a_bucket(name: object) -> bool:
-    return str(name).startswith(SCHEMES)
+    return str(name).startswith(BUCKET_SCHEMES)
 
 
 def path_of(name: str | Path) -> Path:
@@ -150,7 +149,7 @@ class BucketPath:
             file = system.open(path, "wb")
             try:
                 result = write(file)
-                lease.confirm(cast(Path, self))
+                self._confirm_the_lease()
                 file.close()
             except BaseException:
                 file.closed = True  # or it would publish the part that it has
@@ -180,13 +179,21 @@ class BucketPath:
 
     def _change(self, action: Callable[[Any, str], T]) -> T:
         def if_allowed(system: Any, path: str) -> T:
-            lease.confirm(cast(Path, self))
+            self._confirm_the_lease()
             return action(system, path)
 
         try:
             return self._request(if_allowed, is_patient=not self.name.startswith(lease.NAME))
         except FileNotFoundError as failure:
             raise self._failure(failure) from None
+
+    def _confirm_the_lease(self) -> None:
+        try:
+            lease.confirm(cast(Path, self))
+        except RunError as failure:
+            if failure.diagnostics[0].code == "bucket-failed":  # it may hold once the outage ends
+                raise ConnectionError("the lease cannot be renewed") from None
+            raise
 
     def _request(self, action: Callable[[Any, str], T], *, is_patient: bool = False) -> T:
         try:
@@ -254,20 +261,37 @@ def remove_tree(folder: Path) -> None:
 
 
 @contextmanager
-def filling(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """Yields a local folder whose files then go to `folder`, in place of any that match `replaces`.
-
-    On a disk that is `folder` itself.
-    """
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a local folder whose files then go to `folder`. On a disk that is `folder` itself."""
     if not is_in_a_bucket(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory(dir=local_root()) as local:
         yield Path(local)
-        for pattern in (*reversed(_MARKS), *replaces) if replaces else ():
-            for old in folder.glob(pattern):
-                old.unlink()
         copy_tree(Path(local), folder)
+
+
+@contextmanager
+def uploading_a_model(folder: Path) -> Iterator[Path]:
+    """Yields a local folder to fill. An earlier model stays until all of that is in the bucket."""
+    with filling(upload_of(folder)) as local:
+        yield local
+    finish_upload(folder)
+
+
+def upload_of(model: Path) -> Path:
+    return model.with_name(f".{model.name}.partial")
+
+
+def finish_upload(model: Path) -> None:
+    """Puts a model's upload in its place if it is whole, and else drops it. It may be repeated."""
+    upload = upload_of(model)
+    if any((upload / name).is_file() for name in ("config.json", "adapter_config.json")):
+        for pattern in (*reversed(_MARKS), "model*.safetensors*"):  # the user's files stay
+            for old in model.glob(pattern):
+                old.unlink()
+        copy_tree(upload, model)
+    remove_tree(upload)
 
 
 def _for_each(files: list[Path], action: Callable[[Path], None]) -> None:

@@ -26,6 +26,7 @@ TERM_SECONDS = 60.0
 _RENEWALS_A_TERM = 20
 _FILE_BYTES = 1024  # always so many, so that a renewal needs no room on a full disk
 _POLL_SECONDS = 0.2
+_MOST_SKEW_SECONDS = 900  # S3 refuses a client whose clock is further off
 
 _held: list["Lease"] = []
 os.register_at_fork(after_in_child=_held.clear)
@@ -89,7 +90,7 @@ class Lease:
 
     def confirm(self) -> None:
         """Returns only if nobody else can have taken over. It asks the storage if it has to."""
-        if abs(time.time() - self.holder.renewed) > self.holder.term / 2:
+        if not self.is_own or abs(time.time() - self.holder.renewed) > self.holder.term / 2:
             self.renew()
         self.raise_if_lost()
 
@@ -187,6 +188,7 @@ def _take(folder: Path, name: str, waiting: Callable[[str], object]) -> Lease:
         if (last_seen := _outwait(old, waiting) if old else b"") is None:
             continue
         lease = Lease(folder / f"{name}-{_number(old) + 1 if old else 1}", Holder.this_process())
+        folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):  # a rival's, or ours from a request that was repeated
             _write(lease.path, bytes(lease.holder), is_new=True)
         if _read(lease.path) != bytes(lease.holder):
@@ -202,9 +204,11 @@ def _outwait(path: Path, waiting: Callable[[str], object]) -> bytes | None:
     """Returns the file once its holder is gone or silent, or None if it goes. A renewal raises."""
     began = time.monotonic()
     holder = first = Holder.of(content := _read(path))
-    # Clocks may differ, so even a lease that has long run out is watched for a few renewals.
     term = first.term if first else TERM_SECONDS
-    patience = min(max(first.seconds_left, 3 * term / _RENEWALS_A_TERM), term) if first else term
+    left = first.seconds_left if first else term
+    # Clocks may differ, so it is watched for as long as its holder would trust it.
+    least = term / _RENEWALS_A_TERM * 3 if left < -_MOST_SKEW_SECONDS else 0.55 * term
+    patience = min(max(left, least), term)
     while not (holder and holder.is_gone) and time.monotonic() - began < patience:
         if holder and holder != (first := first or holder):
             raise Taken(str(holder))

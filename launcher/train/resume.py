@@ -34,6 +34,7 @@ from launcher.storage.bucket import (
     is_in_a_bucket,
     path_of,
     real_name,
+    upload_of,
 )
 from launcher.train import stages
 from launcher.train.evaluation import Best, best_model_errors
@@ -141,7 +142,8 @@ def check_folder_is_free(recipe: Recipe, stored: StoredModel | None = None) -> N
     if recipe.eval_samples and folder.samples_path.exists() and not folder.has_samples:
         message = f"eval_samples would write to {folder.samples_path}, which no run has made"
         raise _taken(message, "move it")
-    theirs = set(folder.path.glob("models/step-*")) - set(folder.models().values())
+    unmarked = set(folder.path.glob("models/step-*")) - set(folder.models().values())
+    theirs = [each for each in unmarked if not upload_of(each).exists()]
     if recipe.save_model_steps and theirs:
         raise _taken(f"save_model_steps would replace {min(theirs)}, which no run has written")
     named = recipe.resume_from_checkpoint

@@ -3,9 +3,10 @@
 import os
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
@@ -14,6 +15,7 @@ from launcher.config.recipe import Recipe
 from launcher.config.recipe_rules import as_a_folder_name
 from launcher.diagnostics import spelled, warning
 from launcher.redaction import redact
+from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.storage.bucket import (
     path_of,
@@ -101,12 +103,7 @@ class _Sender(threading.Thread):
         import mlflow
 
         if not (active := mlflow.active_run()):  # else an earlier try has come so far
-            earlier: Any = mlflow.search_runs(
-                filter_string=f"tags.{_ID_TAG} = '{self._id}'",
-                experiment_names=[tracker.experiment_name],
-                output_format="list",
-            )
-            tracker.run_id = tracker.run_id or next((each.info.run_id for each in earlier), None)
+            tracker.run_id = tracker.run_id or _mlflow_run(tracker.experiment_name, self._id)
             tracker.start()
             active = tracker.active_run
         mlflow.set_tag(_ID_TAG, self._id)
@@ -124,6 +121,34 @@ class _Sender(threading.Thread):
             self._tracker.run.finish(exit_code=int(ending != "FINISHED"))
         else:
             self._tracker.finish()
+
+
+def mark_as_failed(recipe: Recipe) -> None:
+    """Ends the run in MLflow, for a rank 0 that was killed. wandb notices that by itself."""
+    if "mlflow" not in map(str.lower, recipe.report_to):
+        return
+
+    def mark() -> None:
+        with suppress(Exception), (folder := RunFolder(path_of(recipe.output_dir))).locked():
+            import mlflow
+
+            place, record = folder.trackers.absolute(), folder.record()
+            arguments, variables = _tracker_config("mlflow", place, recipe, 0, None)
+            mlflow.set_tracking_uri((variables | dict(os.environ))["MLFLOW_TRACKING_URI"])
+            project = os.environ.get("MLFLOW_EXPERIMENT_NAME", arguments["experiment_name"])
+            if record.status == "failed" and (run := _mlflow_run(project, record.tracker_id)):
+                mlflow.MlflowClient().set_terminated(run, "FAILED")
+
+    (thread := threading.Thread(target=mark, daemon=True)).start()
+    thread.join(SECONDS_TO_FINISH)
+
+
+def _mlflow_run(experiment: str, our_id: str | None) -> str | None:
+    import mlflow
+
+    search = {"filter_string": f"tags.{_ID_TAG} = '{our_id}'", "experiment_names": [experiment]}
+    runs: Any = mlflow.search_runs(**cast(Any, search), output_format="list")
+    return runs[0].info.run_id if runs else None
 
 
 def _tracker_config(

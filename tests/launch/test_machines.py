@@ -239,14 +239,15 @@ def test_a_failure_on_machine_1_restarts_both(cluster, unbroken, run):
 
 
 @pytest.mark.full
-def test_a_frozen_rank_is_named_and_so_is_the_holder_of_the_lock(cluster, unbroken, run):
+def test_a_frozen_rank_is_named_and_so_is_the_holder_of_the_lease(cluster, unbroken, run):
     first, second = cluster.start(*ENDLESS)
     is_training(run)
     (frozen,) = psutil.Process(first.process.pid).children()
     frozen.suspend()
     until(lambda: "rank 0 on machine 0 made no progress" in first.output, seconds=30)
-    refused = launcher(*unbroken[0], "--output_dir", run, "--resume", *ENDLESS)
-    assert refused.status == 2 and f"process {frozen.pid} on node-a holds" in ending(refused)
+    second_job = Command(*unbroken[0], "--output_dir", run, "--resume", *ENDLESS)
+    until(lambda: f"waiting: the lease of process {frozen.pid} on node-a" in second_job.output)
+    second_job.wait(seconds=0)
     first.process.kill()
     assert "machine 0 (node-a) went away" in ending(second.wait(seconds=10))
     until(lambda: not frozen.is_running() or frozen.status() == "zombie", seconds=5)
@@ -289,7 +290,7 @@ def test_machines_that_share_only_a_bucket_resume_with_empty_disks(
         return [each.wait() for each in cluster.started]
 
     killed = start(1, Fault(Send(signal.SIGKILL), step=10, rank=0))
-    assert [each.status for each in killed] == [-signal.SIGKILL, 1] and Run(url).status == "killed"
+    assert [each.status for each in killed] == [-signal.SIGKILL, 1]
     assert "continuing from s3://" in start(2)[0].ok().output
     assert Run(url).record["observed"]["parameter_share"] == approx(1 / 4, abs=0.03)
     expected = metrics(tmp_path / "whole", "loss")

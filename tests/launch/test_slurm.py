@@ -188,6 +188,14 @@ def test_a_shipped_profile_follows_the_allocation(slurm, monkeypatch, profile):
     assert "hybrid" not in profile or (settings.mesh.replicas, settings.mesh.shards) == (2, 8)
 
 
+def test_a_container_must_see_where_a_link_or_a_script_writes(slurm, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    (here / "run").symlink_to(tmp_path)
+    monkeypatch.chdir(here)
+    assert "would be lost" in slurm("--container_image x")[2]
+    assert main(["slurm", "--container_image", "x", "run", "a.py", "--output_dir=/gone"]) == 2
+
+
 def test_a_users_own_number_of_ranks_does_not(slurm, tmp_path):
     own = shutil.copy(shipped_profiles()["hybrid_shard"], tmp_path)
     assert "gives each 2 ranks" in slurm("--nodes 2 --gpus_per_node 8", f"--profile {own}")[2]
@@ -201,6 +209,7 @@ KUBEFLOW = "PET_NNODES=3 PET_NODE_RANK=2 PET_MASTER_ADDR=first PET_MASTER_PORT=7
     [
         (f"{KUBEFLOW} PET_NPROC_PER_NODE=auto", 24),
         (f"{KUBEFLOW} PET_NNODES=3:3 PET_NPROC_PER_NODE=4 WORLD_SIZE=12 RANK=2", 12),
+        ("PET_NNODES=3 PET_NODE_RANK=2 PET_RDZV_ENDPOINT=first:77", 24),
         ("WORLD_SIZE=3 RANK=2 MASTER_ADDR=first MASTER_PORT=77", 24),
     ],
 )

@@ -150,6 +150,21 @@ def test_a_run_is_not_read_as_its_own_data(attempt, bucket, pairs, tmp_path):
     assert [each.name for each in list_files(SourceSpec(path=corpus), ()).files] == [pairs.name]
 
 
+@pytest.mark.parametrize("part", [".partial/model.safetensors", "/model.safetensors"])
+@pytest.mark.parametrize("name", ["step-2", "model"])
+def test_a_models_upload_that_is_cut_off_loses_nothing(attempt, bucket, name, part):
+    url, options = bucket.url(), {"save_model_steps": 2, "save_steps": 1, "resume": True}
+    if name == "model":
+        assert attempt(url, **options) == 0
+    with bucket.failing(when=lambda method, path: method == "PUT" and path.endswith(name + part)):
+        assert "cannot use s3://" in str(attempt(url, **options))
+    if name == "model":  # either the earlier one is whole, or its successor is
+        assert {"model/config.json", ".model.partial/config.json"} & names(url)
+    assert attempt(url, **options) == 0 and len(losses(url)) == 6
+    assert {"models/step-2/model.safetensors", "model/model.safetensors"} < names(url)
+    assert not any("partial" in each for each in names(url))
+
+
 def _crash():
     raise ValueError("planted")
 
@@ -196,5 +211,5 @@ def test_a_frozen_job_is_taken_over_and_then_writes_nothing(unbroken, bucket, tm
     for process in family:
         os.kill(process.pid, signal.SIGCONT)
     done = frozen.wait()
-    assert done.status == 1 and "error[lease-lost]" in done.output
+    assert done.status == 1 and "error[lease-lost]" in done.output, done.output
     assert contents() == before and len(losses(out)) == last

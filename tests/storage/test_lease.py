@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -88,3 +89,38 @@ def test_a_holder_that_stood_still_writes_nothing_after_a_takeover(folder, monke
                 write()
         run.keep_history(0, of=run)
     assert [each.name for each in sorted(folder.iterdir())] == [".lease-1", ".lease-2"]
+
+
+def test_another_rank_learns_of_a_takeover_before_its_next_write(folder):
+    with lease.holding(folder) as held:
+        pass
+    with lease.sharing(held):
+        lease.confirm(folder)
+        left_by_another_machine(folder, 2)
+        with pytest.raises(LauncherError, match="taken over"):
+            lease.confirm(folder)
+
+
+def test_a_clock_that_is_minutes_ahead_does_not_shorten_the_watch(folder):
+    left_by_another_machine(folder, renewed=time.time() - 300)
+    began = time.monotonic()
+    with lease.holding(folder):
+        assert time.monotonic() - began > TERM / 2
+
+
+def test_a_link_to_nothing_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "gone")
+    with (
+        pytest.raises(LauncherError, match="cannot write"),
+        RunFolder(tmp_path / "link/a").locked(),
+    ):
+        pass
+
+
+def test_an_upload_outlasts_an_outage_that_is_longer_than_the_lease(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "TERM_SECONDS", 0.2)
+    folder, ends = path_of(bucket.url()), count(-40)
+    with lease.holding(folder), bucket.failing(when=lambda *_: next(ends) < 0):
+        time.sleep(0.2)
+        (folder / "shard").write_bytes(b"whole")
+    assert (folder / "shard").read_bytes() == b"whole"

@@ -4,9 +4,10 @@ import signal
 import socket
 import time
 
+import psutil
 import pytest
 from planting import Fault, Send
-from processes import launcher, metrics, record
+from processes import Command, launcher, metrics, record, until
 from training import assert_sharded
 
 from launcher.train import trackers
@@ -58,6 +59,20 @@ def test_a_run_is_one_run_through_a_crash_and_a_stop(unbroken, tmp_path, monkeyp
     files = sorted(place.glob("wandb/offline-run-*/*.wandb"))
     assert {each.stem for each in files} == {f"run-{record(tmp_path)['tracker_id']}"}
     assert [wandb_exits(each) for each in files] == [[1], [1], [0]]
+
+
+@pytest.mark.full
+def test_a_killed_rank_0_is_a_failure_in_mlflow_too(unbroken, tmp_path, monkeypatch):
+    for name, value in QUIET.items():
+        monkeypatch.setenv(name, value)
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri := f"sqlite:///{tmp_path / 'mlflow.db'}")
+    words = [*unbroken[0], "--output_dir", tmp_path / "run", "--report_to", "mlflow"]
+    command = Command(*words, "--max_steps", 10**5, env=QUIET | {"MLFLOW_TRACKING_URI": uri})
+    until(lambda: [each for each in client.search_runs(["1"]) if each.data.metrics])
+    min(psutil.Process(command.process.pid).children(), key=lambda rank: rank.pid).kill()
+    assert command.wait().status == 1 and client.search_runs(["1"])[0].info.status == "FAILED"
 
 
 def _waiting_little():
