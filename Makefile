@@ -22,7 +22,7 @@ OUT := runs/$(basename $(notdir $(PROFILE)))-$(STARTED)
 endif
 
 .PHONY: install train lint test quick test-gpu test-oldest test-newest docs bench bench-data \
-	bench-bucket bench-corpora bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test
+	bench-bucket bench-corpora bench-footprint bench-auto bench-polling bench-quality gpu-check faults slurm-test walkthroughs
 
 install: $(INSTALLED)
 
@@ -95,6 +95,9 @@ gpu-check:
 
 faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+walkthroughs: $(INSTALLED)
+	$(BIN)/python -m benchmarks.walkthroughs $(ARGS)
 
 slurm-test: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/slurm.sh

@@ -93,7 +93,8 @@ class Bucket:
         if status is not None and status > 0:
             start_response(f"{status} Planted", [("Content-Type", "application/xml")])
             code = "SlowDown" if status == 503 else "InternalError"
-            return [f"<Error><Code>{code}</Code><Message>planted</Message></Error>".encode()]
+            error = f"<Error><Code>{code}</Code><Message>planted</Message></Error>".encode()
+            return [] if request[0] == "HEAD" else [error]
         with self._one_at_a_time:
             answer = list(self._s3(environ, start_response))
         if status is None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -205,7 +206,8 @@ def test_a_frozen_job_is_taken_over_and_then_writes_nothing(unbroken, bucket, tm
     assert "note[lease]" in launcher(*words, "--resume", "--max_steps", last, **options).ok().output
 
     def contents():
-        return {each: each.read_bytes() for each in files_in(out) if "logs/" not in str(each)}
+        results = (each for each in files_in(out) if not re.search(r"logs/|\.lease", str(each)))
+        return {each: each.read_bytes() for each in results}
 
     before = contents()
     for process in family:

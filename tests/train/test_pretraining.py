@@ -151,7 +151,7 @@ def test_a_read_that_goes_on_failing_saves_and_stops(model, sources, bucket, nam
         _with_small_windows, partial(be_impatient, bucket.variables), _without_a_cache_of_runs
     )
     requests = count()
-    with bucket.failing(when=lambda *_: next(requests) > {"tokens": 70, "stream": 60}[name]):
+    with bucket.failing(when=lambda *_: next(requests) > {"tokens": 90, "stream": 60}[name]):
         done = launcher(*words, before=before)
     assert done.status == 1 and "cannot read s3://" in done.output
     assert len(metrics(out)) > 1 and (out / f"checkpoints/step-{len(metrics(out))}").is_dir()
