@@ -431,3 +431,17 @@ def test_a_trainers_checkpoint_is_exported(model, tmp_path, version, kind):
         folders = exported(path, tmp_path / str(index), merge), tmp_path / f"{name}-model"
         ours, theirs = (AutoModelForCausalLM.from_pretrained(f)(TOKENS).logits for f in folders)
         assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def _saves_to_a_url(device):
+    loop = Loop(device, FSDP2)
+    parts = {"model": loop.models[0], "optimizer": loop.optimizers[0]}
+    with pytest.raises(LauncherError, match="save_state takes a local path, not a URL"):
+        loop.accelerator.save_state("s3://bucket/run")
+    with pytest.raises(LauncherError, match="output_dir takes a local path, not a URL"):
+        launcher.resumable(loop.accelerator, "s3://bucket/run", **parts).__enter__()
+    return Path("s3:").exists()
+
+
+def test_a_loop_cannot_save_to_a_url(groups):
+    assert groups(2).run(_saves_to_a_url, groups(2).device) == [False, False]

@@ -579,3 +579,10 @@ class _StopTheLoop:
             return step(optimizer, *arguments)
 
         torch.optim.AdamW.step = planted
+
+
+def test_a_url_is_refused_as_the_output_dir(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run(*FSDP2, *script("s3://bucket/run"))
+    assert done.status == 2 and "output_dir takes a local path, not a URL" in done.output
+    assert not (tmp_path / "s3:").exists()
