@@ -93,7 +93,7 @@ def test_accelerate_launch_with_typed_flags_and_a_stale_shell(job, model, pairs,
     ).ok()
     assert_ran(tmp_path / "run", "FULL_SHARD", 1, 0.5)
     assert (
-        done.output.count("FSDP_OFFLOAD_PARAMS=true is set aside")
+        done.output.count("FSDP_OFFLOAD_PARAMS=true is not used")
         == done.output.count("verified")
         == 1
     )

@@ -190,7 +190,7 @@ def test_what_cannot_be_applied_is_refused_by_name(cases, name):
 def test_origins_the_banner_and_checkpointing(cases):
     results, _, output = cases
     assert "overrode SHARD_GRAD_OP from TrainingArguments.fsdp" in output
-    assert "ACCELERATE_GRADIENT_ACCUMULATION_STEPS=7 is set aside" in output
+    assert "ACCELERATE_GRADIENT_ACCUMULATION_STEPS=7 is not used" in output
     precision = results["shard_grad_op-2"]["settings"]["mixed_precision"]
     assert (precision["value"], precision["source"]) == ("bf16", "profile")
     assert len(results["recomputed"]["checkpointed_modules"]) == 2
