@@ -97,15 +97,19 @@ class Interruptions:
     def __init__(self) -> None:
         self.signal, self._pid = 0, os.getpid()
         self._theirs: dict[int, Any] = {}
+        self._holders = 0
 
     @contextmanager
     def caught(self) -> Iterator[Self]:
+        """Catches the signals. Where such contexts overlap, that lasts until the last one ends."""
         self.catch_again()
+        self._holders += 1
         try:
             yield self
         finally:
+            self._holders -= 1
             for number, theirs in self._theirs.items():
-                if signal.getsignal(number) == self._note:
+                if not self._holders and signal.getsignal(number) == self._note:
                     signal.signal(number, theirs or signal.SIG_DFL)
 
     def catch_again(self) -> None:

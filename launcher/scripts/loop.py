@@ -52,9 +52,9 @@ def supervised_loop(
             with loop.manager:
                 yield loop
             loop.check_the_end()
+            if context:
+                context.hold_signals(is_unsaved=not loop.has_saved_its_end)
         run.exit_if_stopped(loop.saved_step)
-        if context and not loop.has_saved_its_end:  # a stop signal waits for the script's own save
-            context.ending.enter_context(context.interruptions.caught())
 
 
 class Resumable:

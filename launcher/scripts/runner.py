@@ -88,6 +88,7 @@ class ScriptContext:
     ending: ExitStack = field(default_factory=ExitStack)  # left when the script ends
     # One for all its training: a signal that comes too late for one stretch stops the next.
     interruptions: Interruptions = field(default_factory=Interruptions)
+    _holding: ExitStack = field(default_factory=ExitStack)
     runs: dict[Path, tuple[RunSession, int]] = field(default_factory=dict)
     # These are of a loop that uses accelerate's `save_state`.
     checkpoint: Path | None = None  # what `{checkpoint}` stands for
@@ -107,6 +108,15 @@ class ScriptContext:
         if self.pointer:
             write_atomically(self.pointer, str(session.folder.path))
         return self.runs[path]
+
+    def hold_signals(self, is_unsaved: bool) -> None:
+        """Makes stop signals wait for as long as the script has not saved what it has trained.
+
+        Call it while the training still catches them, or one could kill the rank in between.
+        """
+        self._holding.close()
+        if is_unsaved:
+            self.ending.enter_context(self._holding).enter_context(self.interruptions.caught())
 
     def set_layer(self, source: str, layer: Layer) -> None:
         self.layers.pop(source, None)

@@ -33,7 +33,7 @@ from launcher.session import RunSession
 
 
 class UnsavedEnd(TrainerCallback):
-    """Holds a stop signal back, so that the script goes on to save its model.
+    """Lets a stop signal wait until the script has saved its model, or until it evaluates.
 
     An evaluation may outlast the grace period. There the ranks are in step, and so they call
     `save_and_stop` with the signal's number.
@@ -42,14 +42,12 @@ class UnsavedEnd(TrainerCallback):
     def __init__(
         self, context: ScriptContext, trainer: Any, save_and_stop: Callable[[int], None]
     ) -> None:
-        self._interruptions, self._save_and_stop = context.interruptions, save_and_stop
-        self._holding = context.ending.enter_context(ExitStack())
-        self._holding.enter_context(self._interruptions.caught())
+        self._context, self._save_and_stop = context, save_and_stop
         trainer.add_callback(self)
         trainer.save_model = partial(self._save_model, trainer.save_model)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        (signals,) = all_gather_numbers(self._interruptions.signal)
+        (signals,) = all_gather_numbers(self._context.interruptions.signal)
         if any(signals):
             self._save_and_stop(int(max(signals)))
 
@@ -57,7 +55,7 @@ class UnsavedEnd(TrainerCallback):
         original(*args, **kwargs)
         # Only rank 0 knows that the files are written, and its end is the end of all ranks.
         if is_rank0() and not kwargs.get("_internal_call"):
-            self._holding.close()
+            self._context.hold_signals(is_unsaved=False)
 
 
 def train_supervised(
@@ -84,6 +82,7 @@ def train_supervised(
     path = str(start.checkpoint.path) if start.checkpoint else None
     with callback.supervising():
         result = train(**given | {"resume_from_checkpoint": path})
+        context.hold_signals(is_unsaved=not callback.has_saved_the_result)
     if not callback.has_saved_the_result:
         UnsavedEnd(context, trainer, callback.stop_after_training)
     return result

@@ -22,7 +22,8 @@ from scripting import At, kill_while_saving, losses, run, stop_in, stop_now
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import Trainer
 
-from launcher.scripts import supervision
+from launcher.scripts import runner, supervision
+from launcher.scripts.trainer_callbacks import UnsavedEnd
 
 pytestmark = pytest.mark.ranks
 
@@ -260,13 +261,13 @@ def test_fp16_marks_skipped_steps_and_fails_if_all_are(
 
 
 class _StopAfterTraining:
-    """With `evaluates`, the script evaluates before it saves."""
+    """Rank 1 is still leaving `train`. With `evaluates`, the script evaluates before it saves."""
 
     def __init__(self, evaluates):
         self.evaluates = evaluates
 
     def __call__(self):
-        original = Trainer.save_model
+        original, begin_to_wait = Trainer.save_model, UnsavedEnd.__init__
 
         def planted(trainer, *args, **kwargs):
             if not kwargs.get("_internal_call"):
@@ -276,7 +277,12 @@ class _StopAfterTraining:
                     trainer.evaluate()
             original(trainer, *args, **kwargs)
 
-        Trainer.save_model = planted
+        def late(*args):
+            if os.environ["RANK"] == "1":
+                until(lambda: runner.current.interruptions.signal)
+            begin_to_wait(*args)
+
+        Trainer.save_model, UnsavedEnd.__init__ = planted, late
 
 
 @pytest.mark.parametrize("evaluates", [False, True])
