@@ -159,7 +159,11 @@ def test_a_dataset_of_the_hub_streams_from_its_files(tmp_path, bucket, monkeypat
 
 
 @pytest.mark.parametrize("name", ["tokens", "cached", "stream"])
-def test_a_bucket_that_often_fails_gives_the_rows_of_a_disk(mixed, bucket, tmp_path, name):
+def test_a_bucket_that_often_fails_gives_the_rows_of_a_disk(
+    mixed, bucket, tmp_path, monkeypatch, name
+):
+    # The client's own five tries are off here, and among so many requests one would fail 8 times.
+    monkeypatch.setattr("launcher.storage.remote.RETRY_PAUSES", (0.001,) * 5 * 8)
     url, before = bucket.upload(tmp_path / name), bucket.faults
     for path in (url, f"{url}/", f"{url}/part-*"):
         with bucket.failing(0.45, statuses=(500, 503, DROPPED)):

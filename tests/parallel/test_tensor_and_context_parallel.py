@@ -123,7 +123,7 @@ def test_a_checkpoint_resumes_under_any_mesh(groups, tmp_path, pairs, options):
         ("llama", {"num_key_value_heads": 1}, {TENSOR: 2}, "num_key_value_heads: 1"),
         ("llama", {"intermediate_size": 45}, {TENSOR: 2}, "width of 45"),
         ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, {CONTEXT: 2}, "heads"),
-        ("glm4_moe", {"use_qk_norm": True}, {TENSOR: 2}, "says nothing of q_norm"),
+        ("glm4_moe", {"use_qk_norm": True}, {TENSOR: 2}, "leaves out q_norm"),
         ("llama", {}, {TENSOR: 2, "optim": "adamw_8bit"}, "blocks of"),
         ("lfm2", {}, {CONTEXT: 2}, "needs packed rows"),
     ],
