@@ -6,8 +6,9 @@ No file system object is kept, since those of the object stores do not survive a
 import glob
 import io
 import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -117,19 +118,20 @@ def _is_replaced(file: File) -> bool:
 def list_remote(url: str) -> list[RemoteFile]:
     """Returns the file at the URL, all files below it, or those that it matches as a glob."""
     system, path = file_system(url)
+    is_on_the_web = url.startswith("http")  # which has no listing, and whose query is no glob
 
     def find() -> dict[str, Any]:
-        if url.startswith("http"):  # which has no listing, and whose query is no glob
-            try:
-                return {path: system.info(path)}
-            except FileNotFoundError as failure:  # fsspec says so of any failure
-                if getattr(failure.__cause__, "status", None) in _ABSENT:
-                    raise
-                raise OSError(failure.__cause__) from None
-        return (system.glob if glob.has_magic(path) else system.find)(path, detail=True)
+        if not is_on_the_web:
+            return system.find(path, detail=True)
+        try:
+            return {path: system.info(path)}
+        except FileNotFoundError as failure:  # fsspec says so of any failure
+            if getattr(failure.__cause__, "status", None) in _ABSENT:
+                raise
+            raise OSError(failure.__cause__) from None
 
-    files = []
-    for name, facts in retrying(find).items():
+    files, is_a_glob = [], glob.has_magic(path) and not is_on_the_web
+    for name, facts in _glob(system, path) if is_a_glob else retrying(find).items():
         if facts["type"] == "file" and not name.endswith("/"):
             if facts["size"] is None:
                 raise OSError("its server does not tell its size")
@@ -137,6 +139,25 @@ def list_remote(url: str) -> list[RemoteFile]:
                 RemoteFile(system.unstrip_protocol(name), facts["size"], version_of(facts))
             )
     return sorted(files)
+
+
+def _glob(system: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the matches. fsspec's own glob silently leaves out a folder whose listing fails."""
+    from fsspec.utils import glob_translate
+
+    root = re.split(r"[*?[]", path)[0].rpartition("/")[0]
+    pattern = path.removeprefix(f"{root}/")
+    waiting, regex = [(root, "")], re.compile(glob_translate(pattern))
+    while waiting:
+        folder, inner = waiting.pop()
+        for facts in retrying(partial(system.ls, folder, detail=True)):
+            name = facts["name"].rstrip("/")
+            relative = inner + name.rpartition("/")[2]
+            may_go_deeper = "**" in pattern or relative.count("/") < pattern.count("/")
+            if facts["type"] == "directory" and name != folder and may_go_deeper:
+                waiting.append((name, f"{relative}/"))
+            if regex.match(relative):
+                yield facts["name"], facts
 
 
 def version_of(facts: dict[str, Any]) -> str:

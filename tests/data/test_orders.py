@@ -1,5 +1,6 @@
 """Token files, the cache and streams: every row once, from any state, and on into a new stage."""
 
+import glob
 import json
 from collections import Counter
 from itertools import count
@@ -15,6 +16,7 @@ from corpora import rows_of_steps
 from benchmarks.s3_server import DROPPED
 from launcher.data.audit import rows_of_step
 from launcher.diagnostics import LauncherError
+from launcher.storage.remote import list_remote
 
 LENGTH, SIZES = 32, {"tokens": 37, "cached": 23, "stream": 41, "other": 11}
 
@@ -172,6 +174,24 @@ def test_a_bucket_that_often_fails_gives_the_rows_of_a_disk(
             found = [rows for rows, _ in rows_of_steps(remote, 15)]
         assert found == [rows for rows, _ in rows_of_steps(mixed({name: 0}), 15)]
     assert bucket.faults > before
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*", "*.txt", "a*/*", "*/?.txt", "**/1.txt", "a/**", "[ab]/c/*"]
+)
+def test_a_glob_misses_no_folder_whose_listing_fails_once(bucket, tmp_path, pattern):
+    for name in ("1.txt", "2.md", "a/1.txt", "a/c/1.txt", "a/c/2.txt", "b/2.txt", "b/c/1.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    matches = glob.glob(pattern, root_dir=tmp_path, recursive=True)  # noqa: PTH207
+    expected, url = sorted(x for x in matches if (tmp_path / x).is_file()), bucket.upload(tmp_path)
+    before = len(bucket.requests)
+    list_remote(f"{url}/{pattern}")
+    for failing in range(len(bucket.requests) - before):
+        turns = count(-failing)
+        with bucket.failing(when=lambda *_, turns=turns: next(turns) == 0):
+            found = list_remote(f"{url}/{pattern}")
+        assert [str(each.relative_to(url)) for each in found] == expected != []
 
 
 def test_a_row_of_the_current_window_may_not_go(tmp_path, monkeypatch):
