@@ -142,7 +142,7 @@ def test_what_a_resume_refuses(groups, pairs, saved, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "format version 99" in str(attempt(ranks, pairs, run, resume=True))
     manifest.unlink()
-    assert "no checkpoint" in str(attempt(ranks, pairs, run, resume=True))
+    assert "every checkpoint is damaged" in str(attempt(ranks, pairs, run, resume=True))
     assert metrics(run) == metrics(saved)
 
 

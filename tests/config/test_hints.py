@@ -29,9 +29,7 @@ def test_every_field_of_trainer_and_trl_is_taken_or_explained():
     names = {field.name for each in classes for field in dataclasses.fields(each) if field.init}
     hints = {name: hint_of(name) for name in names}
     assert len(hints) > 120
-    assert {
-        name: hint for name, hint in hints.items() if hint and not hint.startswith("it is ")
-    } == {}
+    assert {name for name, hint in hints.items() if hint} <= FOREIGN.keys()
 
 
 def test_hints_name_only_flags_that_exist_and_shadow_none():
@@ -137,11 +135,14 @@ def test_a_wrong_path_names_its_neighbour(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train a.txt --lora_target_modules q_proj v_proj", "v_proj is left over.* commas"),
-        ("train --data_weights 1 0.5 a.txt b.txt", "0.5 is left over"),
-        ("train --recipe r.yaml --lora_target_modules q self_attn.v", "self_attn.v is left over"),
-        ("train --resume --add_tokens <a> </a>", "</a> is left over"),
-        ("explain --report_to tensorboard wandb", "wandb is left over"),
+        ("train a.txt --lora_target_modules q_proj v_proj", "v_proj is an unexpected.* commas"),
+        ("train --data_weights 1 0.5 a.txt b.txt", "0.5 is an unexpected"),
+        (
+            "train --recipe r.yaml --lora_target_modules q self_attn.v",
+            "self_attn.v is an unexpected",
+        ),
+        ("train --resume --add_tokens <a> </a>", "</a> is an unexpected"),
+        ("explain --report_to tensorboard wandb", "wandb is an unexpected"),
         ("explain --bf16 auto", "auto is an unexpected argument: --bf16 takes true or false"),
         ("train a.txt --no-gradient-checkpointing", "write --gradient_checkpointing false"),
     ],

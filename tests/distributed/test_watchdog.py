@@ -22,8 +22,8 @@ ELSEWHERE = Stall("1", 60, "nccl:all_gather number 7", ["save.py:9 in save"])
     ("stalls", "ranks", "words"),
     [
         ([WAITS, WAITS, BUSY, WAITS], [2], "wait for it in nccl:all_reduce number 7"),
-        ([WAITS, None, WAITS], [1], "frozen or gone"),
-        ([ELSEWHERE, WAITS, WAITS], [0], "not where the others are"),
+        ([WAITS, None, WAITS], [1], "frozen or dead"),
+        ([ELSEWHERE, WAITS, WAITS], [0], "stack differs"),
         ([WAITS, WAITS], [], "suspect the network"),
         ([BUSY], [0], "no collective"),
     ],
@@ -49,7 +49,8 @@ def hang(folder):
 def start_in(folder):
     """A start of the ranks, and how it judges an exit status of rank 0."""
     work = Work(lambda: 0, launcher.resolve(num_processes=1), "cpu", folder)
-    watching = agent.HangMonitor(work, "1", {0: os.getpid()})
+    no_others = SimpleNamespace(exchange=lambda name, mine: [mine])
+    watching = agent.HangMonitor(work, "1", {0: os.getpid()}, no_others)
 
     def judge(status):
         return watching.explain(rank.from_exit(status, 0, work, is_starved=False), [])

@@ -66,7 +66,7 @@ def test_a_resume_with_no_step_left_refuses_what_would_train_nothing(
     }
     for key, value in changes.items():
         refusal = str(attempt(groups(2), pairs, tmp_path, **options | {key: value}))
-        assert re.search(f"would train nothing:\n  (global_)?{key}: ", refusal)
+        assert re.search(f"would have no effect:\n  (global_)?{key}: ", refusal)
     assert record(tmp_path) == before
 
     # As a longer try leaves it, if it fails at once.

@@ -91,6 +91,7 @@ def test_killed_on_2_ranks_and_resumed_on_3_the_steps_hold_the_same_rows(
         done = launcher(
             *words, "--num_processes", ranks, "--output_dir", sources / name, *more, before=before
         )
+        assert rows.exists(), done.output
         return done, rows.read_text().splitlines()
 
     done, expected = run("unbroken", 2)
