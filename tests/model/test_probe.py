@@ -186,6 +186,7 @@ def test_an_adapter_leaves_a_router_in_fp32():
 def test_fsdp1_gathers_an_fp32_weight_that_is_read_without_a_call(groups, text, tmp_path):
     options = {"model": causal_sweep.save(tmp_path / "m", "inkling_text"), "use_fsdp": True}
     options |= {"mixed_precision": "bf16", "max_steps": 1, "max_length": 16}
+    options["attn_implementation"] = "eager"  # simulated GPUs have no gradient for sdpa's bias
     found = train(groups(2), text, tmp_path / "one", fsdp_version=1, **options)
     unsharded = train(groups(2), text, tmp_path / "ddp", **options | {"use_fsdp": False})
     assert found == approx(unsharded, abs=0.01)
