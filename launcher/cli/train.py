@@ -148,6 +148,7 @@ def _dry_run(args: Arguments, task: Task, request: Request, recipe: Recipe) -> i
         terminal.report(done.diagnostics)
         show_audit(done.audit, done.run.tokenizer)
         print_values(done.run.placement.requested, only_given=True)
+        terminal.out.print()
         print_values(done.run.recipe, only_given=True)
     return 0
 
