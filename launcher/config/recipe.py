@@ -315,7 +315,7 @@ class Recipe(DataOptions):
     attn_implementation: (
         Literal["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] | None
     ) = option(None, "transformers' attention. Rows are packed only by default, or with sdpa.")
-    tuned: bool = option(True, "Pack rows and chunk the loss where the model allows it.")
+    tuned: bool = option(True, "Leave out padding and chunk the loss, where the model allows it.")
 
     cache_dir: str | None = option(
         None,

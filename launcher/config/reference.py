@@ -100,7 +100,7 @@ CODES = {
         "other-tokenizer": "Token files were written by another tokenizer than the model's",
         "tokenizer-unknown": "Token files name a tokenizer that cannot be loaded to compare",
         "no-end-token": "The documents of token files do not end in a special token",
-        "data-wait": "The steps wait for their data",
+        "data-wait": "The steps spend over a tenth of their time waiting for data",
         "mixture": "A source's share, and how often it repeats",
         "sources-overlap": "Two sources share rows",
         "trains-on-test": "Test data is among the training data",
