@@ -14,6 +14,7 @@ from typing import Any, Self
 from launcher.diagnostics import LauncherError
 from launcher.storage.bucket import copy_file, files_in
 
+_JOURNAL = "-journal"
 _LEAST_PAUSE_SECONDS = 5.0
 _PAUSE_TO_WORK = 20  # so that a long metrics.jsonl is sent more rarely
 
@@ -51,9 +52,22 @@ class Uploader:
             paths = [path for name in self._names for path in _files_at(self.local / name)]
             for path in paths:
                 with suppress(FileNotFoundError):  # it was a tracker's temporary file
-                    if (stamp := _stamp(path)) != self._sent.get(path):
-                        (self._bucket / path.relative_to(self.local)).write_bytes(path.read_bytes())
-                        self._sent[path] = stamp
+                    self._send(path)
+
+    def _send(self, path: Path) -> None:
+        """Uploads a file that has changed. A tracker's SQLite file waits for its commit to end.
+
+        Its journal stays here, since a stale one would roll a later version back.
+        """
+        if path.name.endswith(_JOURNAL) or (stamp := _stamp(path)) == self._sent.get(path):
+            return
+        content = path.read_bytes()
+        is_torn = content.startswith(b"SQLite format") and (
+            Path(f"{path}{_JOURNAL}").exists() or _stamp(path) != stamp
+        )
+        if not is_torn:
+            (self._bucket / path.relative_to(self.local)).write_bytes(content)
+            self._sent[path] = stamp
 
     def _keep_uploading(self) -> None:
         pause = _LEAST_PAUSE_SECONDS
