@@ -22,6 +22,7 @@ from launcher.storage.bucket import (
     is_in_a_bucket,
     path_of,
 )
+from launcher.storage.remote import FROM_THE_ENVIRONMENT
 from launcher.terminal import counted
 
 GLOBAL_BATCH = "global_batch_size"
@@ -172,8 +173,8 @@ def check_no_urls(recipe: Recipe) -> Iterator[Diagnostic]:
         takes_a_bucket = key in ("output_dir", "resume_from_checkpoint", "model")
         if takes_a_bucket and is_in_a_bucket(value):
             if not _IN_A_BUCKET.fullmatch(value):
-                message = f"{key} takes a bucket and a path, with no password, query or `..`"
-                hint = "credentials come from the environment, as for the store's own tools"
+                message = f"{key} takes a bucket and a path, with no password, query, `..` or `//`"
+                hint = FROM_THE_ENVIRONMENT if "@" in value or "?" in value else None
                 yield error("bad-value", message, origin, hint=hint)
         elif declaration.means in ("output", "checkpoint") and not origin.saved:
             hint = (

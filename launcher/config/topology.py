@@ -219,5 +219,5 @@ def _warn_of_a_plain_hybrid(merge: Merge, mesh: Mesh) -> None:
     if strategy.is_hybrid and plain != strategy and merge["num_processes"] > 1:
         groups = "one group" if mesh.replicas == 1 else "groups of one rank"
         message = f"{strategy} has {groups} on a {mesh} mesh, and so equals {plain}"
-        hint = f"use several machines, or a {GROUP_SIZE} between 1 and the rank count"
+        hint = f"it takes several machines of several ranks, or a {GROUP_SIZE} between 1 and all"
         merge.warn("plain-hybrid", message, STRATEGY, hint=hint)

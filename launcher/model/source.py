@@ -33,6 +33,7 @@ from launcher.storage.bucket import (
     is_in_a_bucket,
     local_copy,
     path_of,
+    url_of,
 )
 
 _SAFETENSORS = "model.safetensors"
@@ -94,7 +95,8 @@ def weight_files(stored: StoredModel, *, safetensors_only: bool = False) -> Tens
     adapter = stored.adapter
     known = Provenance.read(adapter.folder).base_weights if adapter else None
     if adapter and known and known != files.fingerprint:
-        message = f"{stored.name} now holds other weights than {adapter.name} was trained on"
+        base, trained = (url_of(Path(each.name)) or each.name for each in (stored, adapter))
+        message = f"{base} now holds other weights than {trained} was trained on"
         hint = (
             f"name the old ones in its {ADAPTER_CONFIG} (going back moves them to branches/), "
             f"or delete its {PROVENANCE} to take these"

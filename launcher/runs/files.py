@@ -168,7 +168,7 @@ def check_can_be_made(folder: Path) -> None:
     """Refuses a folder with a file in its way or too long a name, and writes nothing."""
     try:
         with suppress(FileNotFoundError):
-            (folder / "inside").stat()
+            (folder if is_in_a_bucket(folder) else folder / "inside").stat()
     except OSError as failure:
         raise cannot_write_to(folder, failure) from None
 

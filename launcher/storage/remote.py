@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # in seconds, on top of the client library's own
 BUCKET_SCHEMES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
+FROM_THE_ENVIRONMENT = "credentials come from the environment, as for the store's own tools"
 _ABSENT = (403, 404, 410)  # S3 says 403 of a missing key to whoever may not list
 _BUFFER_BYTES = 2**21
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified")
@@ -35,6 +36,10 @@ def file_system(url: str) -> tuple[Any, str]:
     """Returns the URL's file system and its path there. It caches no listing: others write too."""
     import fsspec
 
+    if url.startswith(BUCKET_SCHEMES) and re.match(r"\w+://[^/]*:.*@", url):
+        # The client would take it for the bucket's name, and quote it in its error.
+        message = f"the URL of {url.rpartition('@')[2]} takes no password"
+        raise LauncherError.of("bad-value", message, hint=FROM_THE_ENVIRONMENT)
     if url.startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
         require_extra("s3fs", extra="s3")
     try:

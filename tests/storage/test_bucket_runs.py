@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import time
 from functools import partial
 
@@ -22,6 +23,7 @@ from launcher.config.recipe import SourceSpec
 from launcher.data.files import list_files
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
+from launcher.runs.uploads import Uploader
 from launcher.storage import lease
 from launcher.storage.bucket import files_in, local_root, path_of
 
@@ -179,12 +181,45 @@ def test_a_crash_leaves_its_cause_and_its_log_in_the_bucket(unbroken, bucket):
 
 @pytest.mark.parametrize(
     ("url", "words"),
-    [("s3://key:secret@tests/run", "no password"), ("s3://absent/run", "bucket's name")],
+    [
+        ("s3://key:secret@tests/run", "no password"),
+        ("s3://tests//run", "`//`"),
+        ("s3://absent/run", "bucket's name"),
+    ],
 )
 def test_a_bucket_that_cannot_be_used_is_named(unbroken, bucket, url, words):
     done = launcher(*unbroken[0], "--output_dir", url, env=bucket.variables)
     assert done.status and words in done.output
     assert "secret" not in done.output and "Traceback" not in done.output
+
+
+@pytest.mark.parametrize("secret", ["secret", "se/cret+secret"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "list URL",
+        "plot URL",
+        "generate URL --prompt a",
+        "export URL out",
+        "train URL --model MODEL",
+    ],
+)
+def test_no_command_shows_a_password_in_a_url(bucket, model, tmp_path, command, secret):
+    given = {"URL": f"s3://key:{secret}@tests/run", "MODEL": model, "out": tmp_path / "out"}
+    done = launcher(*(given.get(word, word) for word in command.split()), env=bucket.variables)
+    assert done.status == 2 and "no password" in done.output and "secret" not in done.output
+
+
+def test_a_trackers_database_is_uploaded_only_between_its_commits(bucket, tmp_path):
+    url = bucket.url()
+    database = sqlite3.connect(tmp_path / "a.db")
+    database.execute("create table steps (step)")
+    with Uploader(tmp_path.parent, path_of(url), [tmp_path.name]) as uploader:
+        database.execute("insert into steps values (1)")
+        uploader.flush()
+        assert (tmp_path / "a.db-journal").exists() and not names(url)
+        database.commit()
+    assert names(url) == {f"{tmp_path.name}/a.db"}
 
 
 def _with_a_short_term():
