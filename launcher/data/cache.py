@@ -170,10 +170,12 @@ class TokenCache:
             hashes = is_small or any(each.startswith(_HASHED) for each in versions.get(slot, ()))
             version = (_HASHED if hashes else "s") + _hash(shard.version(by_content=hashes))
             entries.append(_Entry(shard, self._folder / f"{slot}-{version}"))
-        self._used.update(each.folder.name for each in entries)
+        self._used.update(names := [each.folder.name for each in entries])
         with suppress(OSError):
             self._marker.parent.mkdir(exist_ok=True)
-            self._marker.write_text("\n".join(self._used))
+            # Appended, so that another run never finds the marker empty.
+            with self._marker.open("a") as marker:
+                marker.writelines(f"{name}\n" for name in names)
         return entries
 
     def _fill(self, source: DataSource, config: TokenizeConfig, entries: list[_Entry]) -> None:
@@ -352,8 +354,13 @@ class _Claims:
                 if not self._is_abandoned(entry.claim):
                     continue
             self._own.append(own := entry.claim / f"{_this_process()}.{uuid.uuid4().hex}")
-            own.mkdir(parents=True)
-            yield entry, own
+            # Its last holder may finish at any moment, and then removes the claim if it is empty.
+            try:
+                own.mkdir()
+            except FileNotFoundError:
+                continue
+            if not entry.folder.exists():
+                yield entry, own
 
     def _is_abandoned(self, claim: Path) -> bool:
         """Whether its holder is dead, or has written nothing for a while by our own clock."""

@@ -8,6 +8,7 @@ import signal
 import time
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 from pydoc_data.topics import topics
 from unittest.mock import patch
 
@@ -235,6 +236,19 @@ def test_what_is_superseded_goes_once_no_run_uses_it(tmp_path):
     gc.collect()
     loaded(folder, cache)
     assert len(entries(cache)) == 2 and len(set(entries(cache)) & set(old)) == 1
+
+
+def test_a_claim_that_its_last_holder_removes_is_made_again(tmp_path):
+    folder, mkdir, removals = write_shards(tmp_path / "data", "a"), Path.mkdir, [1, 2]
+
+    def and_lose_it(path, *arguments, **options):
+        mkdir(path, *arguments, **options)
+        if path.suffix == ".partial" and removals and removals.pop():
+            path.rmdir()
+
+    with patch.object(Path, "mkdir", and_lose_it):
+        rows = marked(loaded(folder, tmp_path / "cache"))
+    assert not removals and rows == marked(loaded(folder, tmp_path / "own"))
 
 
 def _prepare_as_a_machine(folder, cache, patience):
