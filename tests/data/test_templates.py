@@ -29,11 +29,11 @@ STOPS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>", "<|eom_id|>"],
-    ("llava", "mistral"): ["</s>"],
+    ("llava", "mistral", "tinyllama"): ["</s>"],
     "muse": ["<|eot|>"],
     "olmo3": ["<|endoftext|>", "<|im_end|>"],
     ("phi3", "phi4_mini"): ["<|end|>"],
-    ("lfm", "nemotron", "phi4", "qwen", "smollm"): ["<|im_end|>"],
+    ("lfm", "minicpm", "nemotron", "phi4", "qwen", "smollm"): ["<|im_end|>"],
 }
 SPECIAL = r"<[|｜][^<>\s'\"{}]+>|<\w+\|>|</?think>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
 HEADER = re.compile(
@@ -76,12 +76,12 @@ CHATS["text-and-call"] = CHATS["tool"] | {
         turn | {"content": turn["content"] or "reply_c"} for turn in CHATS["tool"]["messages"]
     ]
 }
-# With TRL 1.20, as `docs/benchmarks.md` gives them: all is written, a dropped field is named, refused.
+# With TRL 1.21, as `docs/benchmarks.md` gives them: all is written, a dropped field is named, refused.
 COUNTS = {
-    "plain": (108, 0, 0),
-    "system": (106, 0, 2),
-    "reasoning": (20, 88, 0),
-    "tool": (72, 5, 31),
+    "plain": (118, 0, 0),
+    "system": (114, 2, 2),
+    "reasoning": (21, 97, 0),
+    "tool": (79, 5, 34),
 }
 CHATS["call"] = CHATS["tool"] | {"messages": CHATS["tool"]["messages"][:2]}
 
@@ -171,7 +171,7 @@ def test_every_template_keeps_the_rules_or_is_refused(chat, subtests):
         with subtests.test(name):
             counts[outcome(name, CHATS[chat])] += 1
     assert counts["whole"] and counts.total() > 100
-    if version("trl").startswith("1.20.") and chat in COUNTS:
+    if version("trl").startswith("1.21.") and chat in COUNTS:
         assert (counts["whole"], counts["named"], counts["refused"]) == COUNTS[chat]
 
 
@@ -191,6 +191,15 @@ def test_a_base_model_learns_the_stops_from_the_template(name, chat):
 
 def replies(name, messages):
     return replies_of(tokenizer_of(name), encoded(encoder_of(name), {"messages": messages}).labels)
+
+
+def test_a_question_that_is_asked_twice_of_a_template_that_compares_turns():
+    messages = turns(("user", "Yes"), ("assistant", "One"), ("user", "Yes"), ("assistant", "Two"))
+    ids, labels, _, _ = encoded(encoder_of("mistral_nemo"), {"messages": messages, "tools": TOOLS})
+    tokenizer = tokenizer_of("mistral_nemo")
+    written = tokenizer.apply_chat_template(messages, tools=TOOLS, tokenize=False)
+    assert tokenizer.decode(ids.tolist()) == written
+    assert replies_of(tokenizer, labels) == ["One</s>", "Two</s>"]
 
 
 def test_qwen3_with_reasoning_and_a_tool():

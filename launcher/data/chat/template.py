@@ -7,6 +7,7 @@ punctuation at the edges of a text, since templates look at those.
 import inspect
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -76,11 +77,13 @@ class Template:
     dialect: Dialect = Dialect()
 
     def render(self, chat: Chat, *, as_a_prompt: bool = False) -> Rendering:
-        marked = _MarkedChat(chat)
         text = self._apply(chat, as_a_prompt)
-        if marked.locate(self._apply(marked.chat, as_a_prompt)) != text:
-            raise CannotRender("it rewrites the text, so that the turns cannot be told apart")
-        return Rendering(text, marked.pieces, marked.sightings)
+        # Some templates find the last question by comparing turns, so a repeated one must be equal.
+        for keeps_repeats_equal in (False, True):
+            marked = _MarkedChat(chat, keeps_repeats_equal)
+            if marked.locate(self._apply(marked.chat, as_a_prompt)) == text:
+                return Rendering(text, marked.pieces, marked.sightings)
+        raise CannotRender("it rewrites the text, so that the turns cannot be told apart")
 
     def _apply(self, chat: Chat, as_a_prompt: bool) -> str:
         # transformers lets no function through as an argument, so its own clock is replaced.
@@ -146,7 +149,10 @@ def _answering(unanswered: list[dict[str, Any]], call_id: Any) -> dict[str, Any]
 class _MarkedChat:
     """A copy of a chat that has a numbered mark at both ends of each piece of content."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, keeps_repeats_equal: bool) -> None:
+        self._keeps_repeats_equal = keeps_repeats_equal
+        self._numbers: dict[str | int, int] = {}
+        self._sharing: dict[int, list[Piece]] = defaultdict(list)  # the pieces that have a number
         self.pieces: list[Piece] = []
         self.sightings: list[tuple[float, Piece]] = []  # every place inside a piece, repeats too
         turns = [self._turn(index, turn) for index, turn in enumerate(chat.turns)]
@@ -156,8 +162,9 @@ class _MarkedChat:
         """Gives each piece its place, and returns the rendering without the marks."""
         text, removed = _MARK.sub("", marked), 0
         for mark in _MARK.finditer(marked):
-            position, (index, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
-            piece, removed = self.pieces[index], removed + len(mark[0])
+            position, (number, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
+            sharing, removed = self._sharing[number], removed + len(mark[0])
+            piece = next((each for each in sharing if each.end is None), sharing[-1])
             self.sightings.append((position + (-0.5 if is_end else 0.5), piece))
             if is_end and piece.end is None:
                 is_written = text.startswith(piece.after, position)
@@ -203,8 +210,10 @@ class _MarkedChat:
             if field == REASONING or is_switches or not text.strip():
                 return text
             head, tail = len(text) - len(text.lstrip()), len(text.rstrip())
-        number = 2 * len(self.pieces)
+        key = text if self._keeps_repeats_equal and field == "user content" else len(self.pieces)
+        number = self._numbers.setdefault(key, len(self.pieces))
         before = "" if field == REASONING else text[:head].lstrip()  # <think> may be the prompt's
         self.pieces.append(Piece(turn, field, before, text[tail:].rstrip()))
-        opening, closing = f"{_SALT}{number:08d}", f"{_SALT}{number + 1:08d}"
+        self._sharing[number].append(self.pieces[-1])
+        opening, closing = f"{_SALT}{2 * number:08d}", f"{_SALT}{2 * number + 1:08d}"
         return text[:head] + opening + text[head:tail] + closing + text[tail:]
