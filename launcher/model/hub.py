@@ -6,11 +6,13 @@ files are fetched here first, and held to the repository's own list of them.
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from traceback import extract_tb
+from typing import Any
+from unittest.mock import patch
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
@@ -77,7 +79,8 @@ def download_files(name: str, revision: str | None, patterns: Iterable[str], hin
     Offline and with no list of files, the cache is all that is known.
     """
     with wrap_load_errors(name, hint=hint):
-        folder = Path(hf.snapshot_download(name, revision=revision, allow_patterns="config.json"))
+        options = {"revision": revision, "allow_patterns": "config.json"}
+        folder = Path(or_from_the_cache(hf.snapshot_download, name, **options))
     wanted = [
         file
         for file in file_list(name, folder.name) or ()
@@ -89,6 +92,18 @@ def download_files(name: str, revision: str | None, patterns: Iterable[str], hin
         with wrap_load_errors(f"{file} of {name}"):
             hf.hf_hub_download(name, file, revision=folder.name)
     return folder
+
+
+def or_from_the_cache(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Calls a loader, and in an outage again on the cache alone, which older clients do not."""
+    try:
+        return load(*arguments, **options)
+    except Exception as failure:
+        if _outage(_causes(failure)):
+            # transformers 5.17 looks for an adapter online, whatever `local_files_only` says.
+            with suppress(OSError), patch.object(constants, "HF_HUB_OFFLINE", True):
+                return load(*arguments, **options, local_files_only=True)
+        raise
 
 
 def file_list(name: str, commit: str) -> list[str] | None:

@@ -15,7 +15,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from launcher.model.hub import wrap_load_errors
+from launcher.model.hub import or_from_the_cache, wrap_load_errors
 from launcher.storage.bucket import (
     url_of,
 )
@@ -114,7 +114,8 @@ class StoredModel:
             options["config"] = config = deepcopy(self.config)
             text = config.get_text_config()
             text.vocab_size = self.vocabulary_in_files or text.vocab_size
-        model, report = loader.from_pretrained(
+        model, report = or_from_the_cache(
+            loader.from_pretrained,
             self.name,
             revision=self.commit,
             dtype=dtype,
