@@ -76,14 +76,14 @@ def gather_in_fp32(model: nn.Module, exact: Collection[nn.Parameter]) -> None:
     for group in _groups(model):
         for each in group.fsdp_params:
             if each.sharded_param in exact and each.sharded_param.dtype is torch.float32:
-                dtype, make = group.mp_policy.param_dtype, each.init_unsharded_param
+                dtype, make = each.mp_policy.param_dtype, each.init_unsharded_param
                 each.init_dtype_attrs = partial(without_the_cast, each, each.init_dtype_attrs)
                 each.init_unsharded_param = partial(
                     with_gradients_like_the_units, each, make, dtype
                 )
 
 
-def reduce_unused_parameters(model: nn.Module) -> None:
+def reduce_unused_parameters(model: Any) -> None:
     """Gives zeros to each parameter that this rank's rows have not reached.
 
     FSDP2 would leave it out of the reduce-scatter, and so add up different parameters' gradients.
@@ -104,8 +104,15 @@ def reduce_unused_parameters(model: nn.Module) -> None:
                 vars(sharded)[_MADE_UP] = False
         reduce(*args)
 
+    def list_each_unit_once(initialize: Any) -> None:
+        initialize()
+        root._state_ctx.all_states[:] = dict.fromkeys(root._state_ctx.all_states)
+
     for group in _groups(model):
         group.post_backward = partial(fill_and_reduce, group, group.post_backward)
+    # torch 2.11 lists a unit once for each of its modules, and would reduce our zeros as often.
+    root = model._get_fsdp_state()
+    root._lazy_init = partial(list_each_unit_once, root._lazy_init)
 
 
 def is_unreached(parameter: nn.Parameter) -> bool:
