@@ -82,6 +82,8 @@ def explain_command(words: list[str]) -> int:
     elif is_main_process():
         if not has_errors(diagnostics):
             for part, each in shown.items():
+                if part == "recipe":
+                    terminal.out.print()
                 print_values(each, only_given=part == "recipe")
         terminal.report(diagnostics)
     return 2 if has_errors(diagnostics) else 0
