@@ -59,6 +59,16 @@ TUNED = {
 }
 
 
+def ignores_its_cap(family, options):
+    """As under the sdpa of transformers 5.17. Packed attention has the cap, and so would differ."""
+    if "attn_logit_softcapping" not in options:
+        return False
+    models = (
+        tiny.model(family, **options | each) for each in ({}, {"attn_logit_softcapping": None})
+    )
+    return torch.equal(*(each(torch.arange(3, 9)[None]).logits for each in models))
+
+
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "padded"])
 @pytest.mark.parametrize("lengths", [(5, 31, 2, 17), (32, 32)], ids=["ragged", "full"])
 @pytest.mark.parametrize("case", TUNED)
@@ -69,7 +79,8 @@ def test_each_row_has_the_gradient_that_it_has_alone(case, lengths, tuned, monke
     options["initializer_range"] = 0.2
     expected = each_row_alone(tiny.model(family, **options), rows := rows_of(*lengths))
     pieces, _, gradients = loss_and_gradients(tiny.model(family, **options), rows, tuned=tuned)
-    assert pieces == {"packed": tuned, "chunked_loss": tuned}
+    is_packed = tuned and not ignores_its_cap(family, options)
+    assert pieces == {"packed": is_packed, "chunked_loss": tuned}
     torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=2e-4)
 
 

@@ -118,7 +118,9 @@ def test_a_value_that_only_the_file_still_has_takes_effect(tmp_path):
 def test_a_routers_loss_that_the_model_lacks_is_refused(groups, text, tmp_path):
     options = {"model": causal_sweep.save(tmp_path / "m", "deepseek_v3"), "use_fsdp": True}
     options |= {"max_length": 16, "config_overrides": '{"output_router_logits": true}'}
-    assert "no router's loss" in str(attempt(groups(2), text, tmp_path / "run", **options))
+    has_the_key = hasattr(causal_sweep.config_of("deepseek_v3"), "output_router_logits")
+    refusal = str(attempt(groups(2), text, tmp_path / "run", **options))
+    assert ("no router's loss" if has_the_key else "output_router_logits is not a key") in refusal
 
 
 def test_the_hint_for_longer_rows_builds_on_the_scaling_that_the_model_has():

@@ -235,7 +235,7 @@ def test_fit_in_a_kernel_that_has_used_torch(model, text, tmp_path):
         manager.shutdown_kernel(now=True)
     assert_sharded(out, 2)
     assert "verified" in "".join(shown)
-    assert "".join(shown).split()[-3:] == ["succeeded", str(step + 1), str(out / "model")]
+    assert "".join(shown).endswith(f"succeeded {step + 1} {out / 'model'}\n")
 
 
 @pytest.mark.parametrize(
