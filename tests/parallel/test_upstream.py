@@ -93,6 +93,30 @@ def test_a_bare_plugin_refuses_what_accelerate_would_lose(name):
         launcher.fsdp_plugin(launcher.resolve(name))
 
 
+# Each module that may use another package's private names, with what it takes and why.
+TOUCHES_UPSTREAM = {
+    "parallel/accelerator.py": "accelerate's shared state, since it drops FSDP on CPU ranks; its step of `prepare` for FSDP2, which we override; its mark on prepared models",
+    "parallel/plugin.py": "Sets fields after the constructors, which refuse them on CPUs, or replicas beside tensor ranks",
+    "parallel/units.py": "A model's declared blocks and the weights that it keeps in fp32, and the names of torch's wrappers",
+    "parallel/fsdp1.py": "FSDP1's handles and flat parameters, to mend its faults",
+    "parallel/fsdp2.py": "FSDP2's parameter groups and its root's state, for unused parameters, fp32 weights and calls of a model's parts",
+    "parallel/observe.py": "Reads the state of FSDP, torch.compile, autocast and torch's context parallelism",
+    "parallel/context_parallel.py": "torch's differentiable all-to-all, and a config's attention implementation",
+    "distributed/torch_internals.py": "Checkpoint wrappers, dispatch modes, FSDP2's partial sums and all-gather dtype, timeouts, the allocator's options, the ranks' store and the flight recorder",
+    "checkpoint/stateful.py": "Takes FSDP1's shards without its clone on the device, and rebuilds a DTensor from its spec",
+    "model/stored.py": "Building from a config, and its attention implementation",
+    "model/state_dict_adapter.py": "transformers' weight conversions, to read shards directly and write the source's names",
+    "model/load.py": "The tensors that a class may lack or keeps in fp32",
+    "model/export.py": "Tensors' version counters, to see which an adapter's file has filled",
+    "train/low_precision_adamw.py": "torchao's step and 8-bit tensors without its optimizers, whose state suits one world size",
+    "data/sources.py": "A dataset's fingerprint",
+    "planning/tracing.py": "Fake tensors, the fake process group and the memory tracker",
+    "scripts/save_state.py": "What an `Accelerator` has prepared or registered, and its hooks for saving and loading",
+    "scripts/trainer_hooks.py": "Trainer's making of its accelerator, and its loading of a checkpoint",
+    "scripts/trainer_callbacks.py": "Trainer's save and its pruning, since no callback comes before either; its epoch, which would take a step past the last; its optimizer's load, its place in a stream, and an evaluation that a stop cuts short",
+}
+
+
 def _private_names(tree):
     """Those that a module imports or reads, and that it does not define."""
     nodes = list(ast.walk(tree))
@@ -109,13 +133,15 @@ def _private_names(tree):
     return {name for name in used - own - PYTHONS_OWN if re.match("_[^_]", name)}
 
 
-def test_the_architecture_page_maps_every_package_and_every_private_name():
+def test_the_architecture_page_maps_every_package():
     page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "launcher"
     assert [
         p.name for p in package.glob("[a-z]*") if p.suffix != ".typed" and f"`{p.name}" not in page
     ] == []
-    table = page.partition("## What we touch upstream")[2].partition("\nA test fails")[0]
-    listed = set(re.findall(r"`((?!tests)\w+/[\w/]+\.py)`", table))
+
+
+def test_few_modules_use_private_names_and_each_says_why():
+    listed, package = set(TOUCHES_UPSTREAM), ROOT / "launcher"
     modules = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
     touching = {
         name for name, path in modules.items() if _private_names(ast.parse(path.read_text()))
