@@ -30,12 +30,12 @@ ONE_ROW = """
 import sys, time
 from launcher.cli import main
 from launcher.data import dataset
-load = dataset.load_corpus
+load = dataset.load_data
 def timed(*arguments):
     began, loaded = time.perf_counter(), load(*arguments)
     print(time.perf_counter() - began, file=open(sys.argv[1], "w"))
     return loaded
-dataset.load_corpus = timed
+dataset.load_data = timed
 sys.exit(main(sys.argv[2:]))
 """
 PARAGRAPHS = [part for part in "\n".join(topics.values()).split("\n\n") if len(part) > 80]
@@ -72,7 +72,7 @@ def dry_run(data: Path, *more: object) -> list[object]:
 
 def seconds_for_one_chat(scratch: Path, exchanges: int) -> float:
     data = written(scratch / "long.jsonl", [chat(random.Random(0), exchanges)])
-    measured("-c", ONE_ROW, scratch / "seconds", *dry_run(data))
+    measured("-c", ONE_ROW, scratch / "seconds", *dry_run(data, "--max_length", 8192))
     return float((scratch / "seconds").read_text())
 
 
