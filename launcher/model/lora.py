@@ -37,6 +37,7 @@ def add_adapter(build: ModelBuild) -> Iterator[Claim]:
     build.model = model = _wrap(peft, build, config)
     _refuse_bare_parameters_on_fsdp1(build, model.peft_config["default"])
     _refuse_what_is_adapted_and_saved(build, whole)
+    _refuse_an_adapter_in_the_routers_loss(build)
     if build.has_values:
         _initialize(model, recipe.seed)
     for path in whole:
@@ -136,6 +137,14 @@ def _exclude(config: Any, text_part: TextPart, whole: list[str]) -> None:
         names = config.exclude_modules or ()
         earlier = [names] if isinstance(names, str) else [rf"(.*\.)?{re.escape(n)}" for n in names]
         config.exclude_modules = "|".join(f"(?:{each})" for each in (*earlier, *patterns))
+
+
+def _refuse_an_adapter_in_the_routers_loss(build: ModelBuild) -> None:
+    paths = (path for path, _ in build.base.named_modules() if ".lora_" in path)
+    if any(map(build.gives_router_logits, paths)):
+        message = "this transformers would take the outputs of an adapter for the router's logits"
+        hint = "upgrade transformers, or leave the router out of --lora_target_modules"
+        raise LauncherError.of("cannot-work", message, hint=hint)
 
 
 def _wrap(peft: Any, build: ModelBuild, config: Any) -> Any:

@@ -50,7 +50,7 @@ def quantize(build: ModelBuild) -> Iterator[Claim]:
         if layer in inside and build.text_part.holds(path) and _can_be_4bit(layer)
         if build.text_part.own_name(path.removesuffix(".base_layer")) not in stored.left_whole
         if of_any_block(path.removesuffix(".base_layer")) not in build.spec.traits.read_uncalled
-        if layer.weight not in exact and not _gives_router_logits(build, path)
+        if layer.weight not in exact and not build.gives_router_logits(path)
     }
     if not layers:
         message = f"{cause} finds no frozen linear layer in the blocks of this model"
@@ -169,13 +169,6 @@ def _covering(start: int, stop: int, size: int) -> tuple[slice, int]:
 def _can_be_4bit(layer: Any) -> bool:
     is_linear = type(layer) in (nn.Linear, Conv1D)
     return is_linear and not layer.weight.requires_grad and layer.weight.numel() % BLOCK == 0
-
-
-def _gives_router_logits(build: ModelBuild, path: str) -> bool:
-    """Whether the router's loss needs this layer, which transformers finds by its class."""
-    recorder = build.base.can_record_outputs.get("router_logits")
-    is_linear = getattr(recorder, "target_class", None) is nn.Linear
-    return bool(build.spec.traits.router and is_linear and f".{recorder.layer_name}." in f"{path}.")
 
 
 def _as_4bit(build: ModelBuild, layer: Any) -> Linear4bit:

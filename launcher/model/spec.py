@@ -170,6 +170,16 @@ class ModelBuild:
             rows_alone=bool(spec.traits.not_batched),
         )
 
+    def gives_router_logits(self, path: str) -> bool:
+        """Whether the router's loss takes the output of each `nn.Linear` at or below this path.
+
+        transformers 5.17 finds Jamba's routers so. Nothing may replace them, or add to them.
+        """
+        recorder = self.base.can_record_outputs.get("router_logits")
+        if not self.spec.traits.router or getattr(recorder, "target_class", None) is not nn.Linear:
+            return False
+        return f".{recorder.layer_name}." in f"{path}."
+
     def parallelize(self, accelerator: ShardingAccelerator) -> nn.Module:
         """Returns the sharded and verified model."""
         if self.spec.recipe.load_in_4bit:

@@ -76,7 +76,7 @@ CHATS["text-and-call"] = CHATS["tool"] | {
         turn | {"content": turn["content"] or "reply_c"} for turn in CHATS["tool"]["messages"]
     ]
 }
-# With TRL 1.21, as `docs/benchmarks.md` gives them: all is written, a dropped field is named, refused.
+# With TRL 1.21: all is written, a dropped field is named, refused.
 COUNTS = {
     "plain": (118, 0, 0),
     "system": (114, 2, 2),
