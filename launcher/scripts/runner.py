@@ -53,6 +53,7 @@ _HOOKS = {
     "accelerate": ("accelerate_hooks", "install"),
     "transformers.training_args": ("trainer_hooks", "hook_arguments"),
     "transformers.hf_argparser": ("trainer_hooks", "hook_parser"),
+    "trl.scripts._hf_argparser": ("trainer_hooks", "hook_parser"),  # TRL has its own copy
     "transformers.trainer": ("trainer_hooks", "hook_trainer"),
     "trl.models.utils": ("accelerate_hooks", "hook_trl"),
 }

@@ -43,6 +43,20 @@ def script(dropout_model, tmp_path):
     return words
 
 
+def test_the_defaults_of_trls_parser_leave_the_profile_alone(script, tmp_path):
+    profile = tmp_path / "mine.yaml"
+    profile.write_text(
+        "distributed_type: FSDP\nmixed_precision: fp16\nfsdp_config: {fsdp_version: 2}\n"
+        "dynamo_config: {dynamo_backend: eager}\n"
+    )
+    (config := tmp_path / "config.yaml").write_text("ddp_timeout: 900\n")
+    words = script("sft", "out", "--max_steps", 1, "--config", config)
+    run("--profile", profile, *words).ok()
+    settings = record(tmp_path / "out")["settings"]
+    found = [settings[key]["value"] for key in ("mixed_precision", "dynamo_backend", "hang_timeout")]
+    assert found == ["fp16", "eager", 900]
+
+
 def weights(folder):
     (path,) = folder.glob("*model.safetensors")
     return load_file(path)
