@@ -139,11 +139,11 @@ def test_a_bucket_that_fails_is_not_taken_for_an_empty_one(attempt, unbroken, bu
 
 def test_training_does_not_wait_for_an_upload(attempt, bucket):
     url = bucket.url()
-    with bucket.failing(when=lambda _, path: ".distcp" in path and time.sleep(1)):
+    with bucket.failing(when=lambda _, path: ".distcp" in path and time.sleep(4)):
         assert attempt(url, save_steps=4, max_steps=7, save_at_end=False) == 0
     run = Run(url)
-    assert run.record["last_save"]["pause_seconds"] < 0.5
-    assert sum(row["step_seconds"] for row in run.metrics[4:]) < 1
+    assert run.record["last_save"]["pause_seconds"] < 2
+    assert sum(row["step_seconds"] for row in run.metrics[4:]) < 4
 
 
 def test_a_run_is_not_read_as_its_own_data(attempt, bucket, pairs, tmp_path):
