@@ -166,7 +166,7 @@ def _print_plan(plan: dict[str, Any], usable_share: float) -> None:
     cells = [(name, *_of_a_rank(row, scale)) for name, row in rows.items()]
     terminal.print_table(("profile", *_PARTS, "peak", "sent", "fits"), cells)
     say("\nThe whole job:")
-    headers = ("profile", "host memory", "disk", "largest batch", "steps", "tokens", "time")
+    headers = ("profile", "host memory", "disk", "max batch_size", "steps", "tokens", "time")
     terminal.print_table(headers, [(name, *_of_the_job(row)) for name, row in rows.items()])
     say("")
     for name, cause in plan["refused"].items():
@@ -195,7 +195,7 @@ def _of_the_job(row: dict[str, Any]) -> list[str]:
         size(row["host_peak_bytes"]),
         f"{size(row['disk_bytes'])} ({counted(row['checkpoints'], 'checkpoint')})",
         f"{row['largest_batch_size'] or 'none'}",
-        f"{steps:,} of {row['global_batch_size']:,}" if steps else "",
+        f"{steps:,} x {row['global_batch_size']:,} rows" if steps else "",
         f"{row['tokens']:,}" if steps else "",
         time,
     ]
@@ -210,12 +210,14 @@ def _span(fast: float, slow: float) -> str:
 def _assumptions(plan: dict[str, Any], rank: str, usable_share: float) -> str:
     (poor, good), flops = plan["assumed"]["utilisation"], plan["assumed"]["flops"]
     host = plan["host_memory_bytes"]
-    limits = size(plan["gpu_memory_bytes"]) + (f", and a machine of {size(host)}" if host else "")
+    limits = f"{size(plan['gpu_memory_bytes'])} a {rank}"
+    limits += f", and {size(host)} a machine" if host else ""
     return (
         "These are estimates, which no GPU has confirmed yet.\n"
-        f"A profile fits if a {rank} stays within {usable_share:.0%} of {limits}.\n"
-        "The largest batch is traced for the recommended profile, and extrapolated for the rest.\n"
-        "Host memory is that of each machine at the most, with offload and saves"
+        "gathered is the unsharded weights in use, and sent is a rank's traffic in a step.\n"
+        f"A profile fits if it stays within {usable_share:.0%} of the memory: {limits}.\n"
+        "The max batch_size is traced for the recommended profile, and extrapolated for the rest.\n"
+        "Host memory is the peak on each machine, including offload and saves"
         + (".\n" if host else "; --host_memory holds it to a limit.\n")
         + f"The time assumes {poor:.0%} to {good:.0%} of {flops / 1e12:.3g} TFLOP/s a {rank} "
         "(--tflops) plus communication, and leaves out evaluations."

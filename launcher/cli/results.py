@@ -218,7 +218,7 @@ def export_command(words: list[str]) -> int:
             trust_remote_code=args.trust_remote_code,
         )
     terminal.report(remarks)
-    terminal.out.print(f"exported {source} to {args.out}")
+    terminal.out.print(f"{'merged and ' if args.merge else ''}exported {source} to {args.out}")
     return 0
 
 
@@ -253,6 +253,6 @@ def generate_command(words: list[str]) -> int:
             else:
                 is_ours = answer.tokens == args.max_new_tokens
                 limit = "raise --max_new_tokens" if is_ours else "the model has no more positions"
-                hint = f"{limit}; a model that never stops has not learned its end token"
+                hint = f"{limit}; that is normal for a base model, but a chat model should stop"
                 terminal.report([warning("no-stop", f"it did not stop within {tokens}", hint=hint)])
     return 0

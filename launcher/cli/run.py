@@ -23,7 +23,7 @@ from launcher.config.options import local_path
 from launcher.config.recipe import OPTIONS_BY_ANY_NAME, RECIPE, Task
 from launcher.config.resolve import Request, resolve
 from launcher.config.topology import count_gpus_without_torch
-from launcher.diagnostics import LauncherError, did_you_mean, error, note
+from launcher.diagnostics import LauncherError, did_you_mean, error, note, warning
 from launcher.launch import sbatch
 from launcher.launch.request import (
     adopt_slurm_task,
@@ -209,6 +209,9 @@ def _request_of(command: str, words: list[str], options: sbatch.Directives) -> R
     """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else _parse_doctor(words)
+        if inner.rest and not inner.module and not os.path.exists(inner.rest[0]):
+            message = f"there is no script at {inner.rest[0]} on this machine"
+            terminal.report([warning("no-script", message, hint="the job will need it there")])
         own = [part for word in inner.rest or () for part in word.split("=", 1)]
         for flag, value in pairwise(own):
             if flag in ("--output_dir", "--output-dir"):

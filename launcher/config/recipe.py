@@ -500,7 +500,9 @@ class Recipe(DataOptions):
         means="words",
     )
     logging_steps: Spacing = option(
-        0, "Show and track every Nth step. metrics.jsonl has them all. Below 1, a share of the run."
+        0,
+        """Show and track every Nth step. Below 1, a share of the run. 0 tracks every step, and
+        shows one every few seconds. metrics.jsonl has them all.""",
     )
     project: str | None = option(
         None,

@@ -83,7 +83,7 @@ def because(reason: str) -> Origin:
 def auto_layer() -> Layer:
     """Returns the layer of `--profile auto` before it has chosen anything."""
     start = read_profile(shipped_profiles()["full_shard"]).entries
-    entries = {key: Entry(each.value, because("as in full_shard")) for key, each in start.items()}
+    entries = {key: Entry(each.value, because("its default")) for key, each in start.items()}
     del entries["num_processes"]  # it is the default
     return Layer(Source.AUTO, KEYS_BY_ANY_NAME, entries)
 

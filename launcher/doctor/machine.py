@@ -71,7 +71,7 @@ def devices(context: CheckContext) -> CheckResult:
 
 def precision(context: CheckContext) -> CheckResult:
     if context.device == "cpu":
-        return skipped("only a GPU can lack it unnoticed; `sharding` says what CPU ranks use")
+        return skipped("it is for GPUs; the sharding check gives the precision of CPU ranks")
     emulating = all_gather_object(context.run.placement.emulates_bf16)
     if any(emulating):
         return failed(f"on {context.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)
@@ -232,7 +232,7 @@ def links(context: CheckContext) -> CheckResult:
     """Times each link between neighbouring ranks, and compares it with the others of its kind."""
     kinds = [kind for kind in _links_by_kind(context.settings) if len(kind) > 1]
     if not kinds:
-        return skipped("there are no two links of a kind to compare")
+        return skipped("there are too few links to compare their speeds")
     message = torch.zeros(_MESSAGE_BYTES[context.device] // 4, device=context.device)
 
     def measure() -> dict[Link, float]:

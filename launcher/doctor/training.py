@@ -73,7 +73,7 @@ def attention(context: CheckContext) -> CheckResult:
 def packed_kernel(context: CheckContext) -> CheckResult:
     serves = kernel_serves(context.device, context.dtype, context.head_size)
     if not all(utils.all_gather_object(serves)):
-        return skipped("varlen_attn needs 16 bits on a recent GPU, so rows are attended one by one")
+        return skipped("varlen_attn needs bf16 or fp16 on a recent GPU")
     return _on_every_device(context, "varlen_attn", try_the_kernel)
 
 
@@ -136,7 +136,7 @@ def _against_one_process(context: CheckContext, fix: str, *, tuned: bool) -> Che
     measured = {"loss": expected.item(), "error": errors[worst], "tolerance": context.tolerance}
     if errors[worst] > context.tolerance:
         return failed(f"{worst} is {errors[worst]:.2%} off one plain process's", fix, **measured)
-    path = ", ".join(name for name, is_on in trainer.build.fast_path.items() if is_on) or "untuned"
+    path = ", ".join(name for name, is_on in trainer.build.fast_path.items() if is_on) or "plain"
     detail = f"{path}: loss and gradients within {errors[worst]:.1e} of one plain process"
     return passed(detail, **measured)
 
@@ -169,8 +169,8 @@ def checkpoint(context: CheckContext) -> CheckResult:
         return failed("the resumed run trained its first steps again", _REPORT)
     start = _weights(Path(context.run.recipe.model))
     error = relative_error(_weights(resumed.model) - start, _weights(unbroken.model) - start)
-    outcome = f"{error:.1e} off the unbroken run's update" if error else "as the unbroken run"
-    detail = f"resumed after step {_SAVED_STEP}, it ends {outcome}"
+    outcome = f"is {error:.1e} off the update of" if error else "matches"
+    detail = f"a resume from step {_SAVED_STEP} {outcome} an uninterrupted run"
     if error > max(context.tolerance, 0.01):  # AdamW magnifies a GPU's rounding
         return failed(detail, _REPORT, error=error)
     return passed(detail, error=error)

@@ -50,7 +50,7 @@ _USE_A_VARIABLE = (
 _ENTER = "cd {folder} || exit 1\n"
 IMPLIED_RESUME = "LAUNCHER_IMPLIES_RESUME"  # tells our --resume from one that the user has typed
 _BODY = """
-{enter}# srun does not inherit it from SLURM 22.05 on.
+{enter}# Since SLURM 22.05, srun does not inherit --cpus-per-task.
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 export LAUNCHER_IMPLIES_RESUME=1
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1

@@ -114,7 +114,7 @@ def banner(placement: Placement, verdict: Verdict, *, is_second: bool = False) -
     if placement.emulates_bf16:
         lines.append(f"{EMULATED_BF16}; {USE_FP16}")
     if settings.num_processes == 1:
-        lines.append("one rank shards nothing")
+        lines.insert(0, "there is one rank, so every strategy runs as NO_SHARD")
     if placement.device == "cpu" and settings.device == "auto":
         lines.append("no GPU was found, so the ranks run on the CPU, over gloo")
     if is_second:  # the trained model's banner says the rest

@@ -121,8 +121,8 @@ def _explained(request: Request, chooser: Chooser, costed: Costed, limit: float)
         recipe = recipe.amended(GRAD_ACCUM, load.grad_accum, origin)
     blocks = len(chooser.job.planner.stats(candidate.settings).blocks)
     summary = (
-        f"{_summary(candidate.settings, recipe, blocks)}. Its tensors are planned to peak at "
-        f"{size(costed.peak)} a rank, of {size(chooser.job.hardware.memory)}"
+        f"{_summary(candidate.settings, recipe, blocks)}. A rank's tensors are estimated to peak "
+        f"at {size(costed.peak)}, of its {size(chooser.job.hardware.memory)}"
     )
     return AutoChoice(request, recipe, costed.peak, note("auto", summary))
 
@@ -134,7 +134,7 @@ def _summary(settings: Settings, recipe: Recipe, blocks: int) -> str:
         if (ranks := getattr(settings, key)) > 1:
             parts.append(f"{ranks} {noun} ranks")
     rows = counted(recipe.batch_size, "pack" if recipe.packing else "row")
-    parts.append(f"{counted(recipe.gradient_accumulation_steps, 'pass')} of {rows}")
+    parts.append(f"{counted(recipe.gradient_accumulation_steps, 'micro-batch')} of {rows}")
     recomputed = settings.recomputed(blocks) or "none"
     parts.append(f"{recomputed} of {counted(blocks, 'block')} recomputed")
     if settings.fsdp_offload_params:

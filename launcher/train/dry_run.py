@@ -105,6 +105,8 @@ def show_audit(found: dict[str, Any], tokenizer: Any) -> None:
             (source["path"], *("?" if v is None else format(v, form) for v, form in values))
         )
     terminal.print_table(("source", *(title for title, _ in _COLUMNS.values())), rows)
+    if any("?" in row[1:] for row in rows):
+        terminal.out.print("? is not known before the whole source has been read.")
     which = (
         f"The rows of step {found['sample_step']}" if "sample_step" in found else "The first rows"
     )

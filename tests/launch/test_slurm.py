@@ -117,6 +117,11 @@ def test_the_set_up_runs_first_and_its_failure_ends_the_job(slurm, submit, tmp_p
         assert slurm(f"--setup {setup}")[:2] == (2, "")
 
 
+def test_a_missing_script_is_named_before_the_queue(capsys):
+    assert main(["slurm", "--time", "60", "run", "absent.py"]) == 0
+    assert "no script at absent.py" in capsys.readouterr().err
+
+
 def test_a_script_is_asked_to_resume(capsys):
     assert main(["slurm", "--time", "60", "run", "-m", "trl.scripts.sft"]) == 0
     assert "run --resume" in capsys.readouterr().out

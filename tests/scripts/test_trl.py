@@ -53,7 +53,9 @@ def test_the_defaults_of_trls_parser_leave_the_profile_alone(script, tmp_path):
     words = script("sft", "out", "--max_steps", 1, "--config", config)
     run("--profile", profile, *words).ok()
     settings = record(tmp_path / "out")["settings"]
-    found = [settings[key]["value"] for key in ("mixed_precision", "dynamo_backend", "hang_timeout")]
+    found = [
+        settings[key]["value"] for key in ("mixed_precision", "dynamo_backend", "hang_timeout")
+    ]
     assert found == ["fp16", "eager", 900]
 
 
