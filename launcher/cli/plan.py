@@ -215,8 +215,8 @@ def _assumptions(plan: dict[str, Any], rank: str, usable_share: float) -> str:
     return (
         "These are estimates, which no GPU has confirmed yet.\n"
         "gathered is the unsharded weights in use, and sent is a rank's traffic in a step.\n"
-        f"A profile fits if it stays within {usable_share:.0%} of the memory: {limits}.\n"
-        "The max batch_size is traced for the recommended profile, and extrapolated for the rest.\n"
+        f"A profile fits if it stays within {usable_share:.0%} of the total, which is {limits}.\n"
+        "The max batch_size is extrapolated, except for the recommended profile.\n"
         "Host memory is the peak on each machine, including offload and saves"
         + (".\n" if host else "; --host_memory holds it to a limit.\n")
         + f"The time assumes {poor:.0%} to {good:.0%} of {flops / 1e12:.3g} TFLOP/s a {rank} "

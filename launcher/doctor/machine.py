@@ -71,7 +71,7 @@ def devices(context: CheckContext) -> CheckResult:
 
 def precision(context: CheckContext) -> CheckResult:
     if context.device == "cpu":
-        return skipped("it is for GPUs; the sharding check gives the precision of CPU ranks")
+        return skipped("GPUs only; for the precision of CPU ranks, see the sharding check")
     emulating = all_gather_object(context.run.placement.emulates_bf16)
     if any(emulating):
         return failed(f"on {context.name_of(emulating.index(True))}, {EMULATED_BF16}", USE_FP16)

@@ -163,7 +163,7 @@ def _reason(chooser: Chooser, chosen: Costed, limit: float, key: str) -> str:
         rival, words = replace(candidate, load=larger), "with twice as many"
     if rival and (peak := chooser.sketched(rival).peak) > limit:
         return f"{words} it would peak at about {size(peak)}, and {size(limit)} is the limit"
-    return f"the fastest that fits, with a peak of {size(chosen.peak)} in {size(limit)}"
+    return f"the fastest that fits, with a peak of {size(chosen.peak)} in a usable {size(limit)}"
 
 
 def _nothing_fits(request: Request, job: PlannedJob, leanest: Costed) -> LauncherError:

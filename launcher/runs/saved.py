@@ -175,5 +175,8 @@ def changed_values(saved: Mapping[str, Any], now: Options) -> Iterator[tuple[str
 
 def changes_since(saved: Mapping[str, Any], now: Options) -> str:
     """Returns an indented line for each value that has changed, to follow a message."""
-    changes = changed_values(saved, now)
-    return "".join(f"\n  {key}: {spelled(then)} -> {spelled(new)}" for key, then, new in changes)
+    return "".join(
+        f"\n  {key}: {spelled(then)} -> {spelled(new)}"
+        for key, then, new in changed_values(saved, now)
+        if key != "warmup_steps" or now.given(key)  # its default only follows the schedule
+    )

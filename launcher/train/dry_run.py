@@ -110,7 +110,8 @@ def show_audit(found: dict[str, Any], tokenizer: Any) -> None:
     which = (
         f"The rows of step {found['sample_step']}" if "sample_step" in found else "The first rows"
     )
-    terminal.out.print(f"\n{which}, with trained tokens in [[brackets]]:", style="bold")
+    legend = "trained tokens in [[brackets]] (nothing predicts a row's first)"
+    terminal.out.print(f"\n{which}, with {legend}:", style="bold")
     for sample in found["samples"]:
         if "source" in sample and len(found["sources"]) > 1:
             terminal.out.print(f"From {sample['source']}:", style="bold")
