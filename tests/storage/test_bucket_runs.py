@@ -138,12 +138,18 @@ def test_a_bucket_that_fails_is_not_taken_for_an_empty_one(attempt, unbroken, bu
 
 
 def test_training_does_not_wait_for_an_upload(attempt, bucket):
-    url = bucket.url()
-    with bucket.failing(when=lambda _, path: ".distcp" in path and time.sleep(4)):
-        assert attempt(url, save_steps=4, max_steps=7, save_at_end=False) == 0
-    run = Run(url)
-    assert run.record["last_save"]["pause_seconds"] < 2
-    assert sum(row["step_seconds"] for row in run.metrics[4:]) < 4
+    """No shard of step 4 gets through until step 7 is trained, so a run that waits fails."""
+
+    def is_held_back(_, path):
+        if ".distcp" not in path:
+            return False
+        time.sleep(1.5)  # just short of the client's patience
+        return not any('"step": 7' in f.read_text() for f in local_root().rglob("metrics.jsonl"))
+
+    with bucket.failing(when=is_held_back):
+        assert attempt(url := bucket.url(), save_steps=4, max_steps=7, save_at_end=False) == 0
+    assert RunFolder(path_of(url)).storage.at(4).damage() is None
+    assert Run(url).record["last_save"]["pause_seconds"] < 1.5
 
 
 def test_a_run_is_not_read_as_its_own_data(attempt, bucket, pairs, tmp_path):
