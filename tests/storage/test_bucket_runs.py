@@ -149,7 +149,7 @@ def test_training_does_not_wait_for_an_upload(attempt, bucket):
     with bucket.failing(when=is_held_back):
         assert attempt(url := bucket.url(), save_steps=4, max_steps=7, save_at_end=False) == 0
     assert RunFolder(path_of(url)).storage.at(4).damage() is None
-    assert Run(url).record["last_save"]["pause_seconds"] < 1.5
+    assert Run(url).record["last_save"]["pause_seconds"] < 0.5
 
 
 def test_a_run_is_not_read_as_its_own_data(attempt, bucket, pairs, tmp_path):
