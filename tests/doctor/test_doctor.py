@@ -135,7 +135,7 @@ TRAINING = ("packed_kernel", "sharding")
             Only(*TRAINING, "checkpoint", "export", fault=_a_resume_that_forgets_the_optimizer),
             2,
             "checkpoint",
-            "off the unbroken",
+            "off the update of an uninterrupted run",
             {"export"},
             marks=pytest.mark.full,
         ),
