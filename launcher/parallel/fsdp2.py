@@ -107,6 +107,7 @@ def reduce_unused_parameters(model: Any) -> None:
     def list_each_unit_once(initialize: Any) -> None:
         initialize()
         root._state_ctx.all_states[:] = dict.fromkeys(root._state_ctx.all_states)
+        root._lazy_init = initialize  # only its first call lists them
 
     for group in _groups(model):
         group.post_backward = partial(fill_and_reduce, group, group.post_backward)
