@@ -7,7 +7,7 @@ punctuation at the edges of a text, since templates look at those.
 import inspect
 import json
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -152,7 +152,7 @@ class _MarkedChat:
     def __init__(self, chat: Chat, keeps_repeats_equal: bool) -> None:
         self._keeps_repeats_equal = keeps_repeats_equal
         self._numbers: dict[str | int, int] = {}
-        self._sharing: dict[int, list[Piece]] = defaultdict(list)  # the pieces that have a number
+        self._sharing: dict[int, deque[Piece]] = defaultdict(deque)  # the pieces with a number
         self.pieces: list[Piece] = []
         self.sightings: list[tuple[float, Piece]] = []  # every place inside a piece, repeats too
         turns = [self._turn(index, turn) for index, turn in enumerate(chat.turns)]
@@ -164,7 +164,9 @@ class _MarkedChat:
         for mark in _MARK.finditer(marked):
             position, (number, is_end) = mark.start() - removed, divmod(int(mark[1]), 2)
             sharing, removed = self._sharing[number], removed + len(mark[0])
-            piece = next((each for each in sharing if each.end is None), sharing[-1])
+            if len(sharing) > 1 and sharing[0].end is not None:
+                sharing.popleft()
+            piece = sharing[0]
             self.sightings.append((position + (-0.5 if is_end else 0.5), piece))
             if is_end and piece.end is None:
                 is_written = text.startswith(piece.after, position)
