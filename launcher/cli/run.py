@@ -83,7 +83,7 @@ def run_command(words: list[str]) -> int:
     typed.diagnostics += own.diagnostics
     request = gather_request(args.profile, [typed], outer)
     resolve(request)
-    if not (args.module or Path(args.rest[0]).exists()):
+    if _lacks_its_script(args):
         raise LauncherError.of("no-script", f"there is no script at {args.rest[0]}")
 
     from launcher.scripts.runner import Script, launch_script
@@ -111,6 +111,10 @@ def parse_run(words: list[str]) -> Arguments:
     if not args.rest and not args.unknown:
         parser.error("no script is given")
     return args
+
+
+def _lacks_its_script(args: Arguments) -> bool:
+    return bool(args.rest) and not args.module and not os.path.exists(args.rest[0])
 
 
 def _parse_doctor(words: list[str]) -> Arguments:
@@ -209,7 +213,7 @@ def _request_of(command: str, words: list[str], options: sbatch.Directives) -> R
     """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else _parse_doctor(words)
-        if inner.rest and not inner.module and not os.path.exists(inner.rest[0]):
+        if command == "run" and _lacks_its_script(inner):
             message = f"there is no script at {inner.rest[0]} on this machine"
             terminal.report([warning("no-script", message, hint="the job will need it there")])
         own = [part for word in inner.rest or () for part in word.split("=", 1)]
