@@ -93,8 +93,15 @@ def run_command(words: list[str]) -> int:
     # A batch script adds one --resume of its own.
     count = words[: -len(args.rest)].count("--resume")
     is_typed = resumes and not (sbatch.IMPLIED_RESUME in os.environ and count == 1)
-    flags = (resumes, save_minutes, is_typed, bool(own.get("trace")))
-    script = Script(target, tuple(arguments), args.module, *flags)
+    script = Script(
+        target,
+        tuple(arguments),
+        is_module=args.module,
+        resumes=resumes,
+        save_minutes=save_minutes,
+        resume_is_typed=is_typed,
+        traces=bool(own.get("trace")),
+    )
     with terminal.tolerating_closed_output():
         return launch_script(script, request)
 
@@ -237,10 +244,13 @@ def serve_command(words: list[str]) -> int:
     help = "requests may name paths in here only, and jobs are kept in its jobs/"
     parser.add_argument("--root", type=local_path, required=True, metavar="DIR", help=help)
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on [127.0.0.1]")
-    parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 picks one [8000]")
+    help = "the port to listen on; 0 picks a free one [8000]"
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help=help)
     parser.add_argument("--model", help="the model for requests that name none")
-    parser.add_argument("--max_queued", type=int, default=64, metavar="N", help="waiting jobs [64]")
-    parser.add_argument("--max_processes", type=int, default=8, metavar="N", help="of one job [8]")
+    help = "the most jobs that may wait [64]"
+    parser.add_argument("--max_queued", type=int, default=64, metavar="N", help=help)
+    help = "the most ranks that one job may ask for [8]"
+    parser.add_argument("--max_processes", type=int, default=8, metavar="N", help=help)
     args = parser.read(words)
     if not args.root.is_dir():
         parser.error(f"--root {args.root} is not a folder")

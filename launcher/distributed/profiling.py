@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch.autograd import DeviceType
 
 from launcher import terminal
-from launcher.distributed.utils import all_gather_object, is_rank0
+from launcher.distributed.utils import all_gather_object
 from launcher.runs.folder import RunFolder
 from launcher.storage.bucket import filling
 
@@ -24,62 +25,87 @@ _PARTS = {
     "all-gather, reduce-scatter and all-reduce": r"nccl|gloo|c10d|FSDP::|all_?(gather|reduce)",
     "attention": r"attention|flash|fmha",
     "matrix products": r"mm_?$|gemm|matmul|cutlass|nvjet",
-    "optimizer": r"adam|multi_tensor|_foreach|Optimizer\.",
-    "other operators": r"^aten::|kernel|Memcpy|triton",
+    "optimizer": r"adam|multi_tensor|_foreach_(?!copy)|Optimizer\.",
+    "other operators": r"^aten::|kernel|Memcpy|triton|CompiledFxGraph",
 }
 
 
 @contextmanager
-def tracing(folder: Callable[[], RunFolder]) -> Iterator[Callable[[], None]]:
-    """Yields what every rank calls after each step. Steps 2 to 4 are traced."""
-    summary: list[str] = []
+def tracing(find_folder: Callable[[], RunFolder]) -> Iterator[Callable[[], None]]:
+    """Yields what every rank calls after each update. Steps 2 to 4 are traced."""
     steps, seconds = 0, Counter[str]()
+    rank, folder = 0, RunFolder(Path())
+    summary = [f"--trace needs {1 + _STEPS} steps to say where the time went"]
 
     def write(trace: Any) -> None:
         if steps > 1:
-            _write(trace, folder())
-            seconds.update(_seconds_by_part(trace.events()))
+            _write(trace, folder, rank)
+            seconds.update(seconds_by_part(trace.events()))
 
     def after_a_step() -> None:
-        nonlocal steps
+        nonlocal steps, rank, folder, summary
         steps += 1
+        if steps == 1:  # a script may have left the process group by the time that we write
+            rank, folder = dist.get_rank() if dist.is_initialized() else 0, find_folder()
         trace.step()
         if steps == 1 + _STEPS:
-            summary.extend(_summary(all_gather_object(seconds), folder()))
+            summary = list(_summary(all_gather_object(seconds), folder))
 
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=_STEPS, repeat=1)
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
-        yield after_a_step
-    if is_rank0():
-        too_short = f"--trace needs {1 + _STEPS} steps to say where the time went"
-        terminal.err.print("\n".join(summary) or too_short)
+    try:
+        with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as trace:
+            yield after_a_step
+    finally:
+        if steps and rank == 0:
+            terminal.err.print("\n".join(summary))
 
 
-def _write(trace: Any, run: RunFolder) -> None:
-    rank = dist.get_rank() if dist.is_initialized() else 0
+def _write(trace: Any, run: RunFolder, rank: int) -> None:
     name = Path(f"logs/rank-{rank}.trace.json" if rank else "trace.json")
     with filling(run.path) as local:
         (local / name).parent.mkdir(parents=True, exist_ok=True)
         trace.export_chrome_trace(str(local / name))
 
 
-def _seconds_by_part(events: list[Any]) -> dict[str, float]:
-    """Returns the time of a GPU's kernels, or without a GPU that of the training thread."""
+def seconds_by_part(events: list[Any]) -> dict[str, float]:
+    """Returns a step's time in a GPU's kernels, or without a GPU in the training thread."""
     on_the_host = [each for each in events if each.device_type == DeviceType.CPU]
     steps = [each for each in on_the_host if each.name.startswith("ProfilerStep")]
     kernels = [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
-    times = [(each.name, each.self_device_time_total) for each in kernels] or [
-        (each.name, each.self_cpu_time_total)
-        for each in on_the_host
-        if steps and each.thread == steps[0].thread
-    ]
-    seconds = dict.fromkeys(_PARTS, 0.0)
-    for name, microseconds in times:
-        parts = (part for part, pattern in _PARTS.items() if re.search(pattern, name, re.I))
-        if part := next(parts, None):
-            seconds[part] += microseconds / 1e6 / _STEPS
-    whole = sum(each.cpu_time_total for each in steps) / 1e6 / _STEPS
-    return seconds | {_REST: max(whole - sum(seconds.values()), 0)}
+    operators = [each for each in on_the_host if steps and each.thread == steps[0].thread]
+    parts = _kernel_times(kernels) if kernels else _operator_times(operators)
+    parts[_REST] = max(sum(each.cpu_time_total for each in steps) - sum(parts.values()), 0)
+    return {part: microseconds / 1e6 / _STEPS for part, microseconds in parts.items()}
+
+
+def _part_of(event: Any) -> str | None:
+    return next((part for part, rule in _PARTS.items() if re.search(rule, event.name, re.I)), None)
+
+
+def _operator_times(operators: list[Any]) -> dict[str, float]:
+    times = dict.fromkeys(_PARTS, 0.0)
+    for each in operators:
+        if part := _part_of(each):
+            times[part] += each.self_cpu_time_total
+    return times
+
+
+def _kernel_times(kernels: list[Any]) -> dict[str, float]:
+    """Counts each moment once. Communication comes last, and gets only what nothing hides."""
+    times: dict[str, float] = {}
+    so_far = []
+    for part in reversed(_PARTS):
+        so_far += [each.time_range for each in kernels if _part_of(each) == part]
+        times[part] = _time_covered(so_far) - sum(times.values())
+    return times
+
+
+def _time_covered(intervals: list[Any]) -> float:
+    covered, until = 0.0, -inf
+    for each in sorted(intervals, key=lambda each: each.start):
+        covered += max(each.end - max(each.start, until), 0)
+        until = max(until, each.end)
+    return covered
 
 
 def _summary(ranks: list[Counter[str]], run: RunFolder) -> Iterator[str]:
@@ -88,4 +114,5 @@ def _summary(ranks: list[Counter[str]], run: RunFolder) -> Iterator[str]:
     for part in (*_PARTS, _REST):
         shares = [each[part] / (whole or 1) for each in ranks]
         yield f"  {fmean(shares):4.0%}  {part} ({min(shares):.0%} to {max(shares):.0%} by rank)"
-    yield f"  the traces are {run.path / 'trace.json'} and logs/rank-N.trace.json"
+    others = ", and the other ranks' are in logs/ beside it" if len(ranks) > 1 else ""
+    yield f"  the trace is {run.path / 'trace.json'}{others}"

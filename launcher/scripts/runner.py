@@ -1,6 +1,7 @@
 """Running a user's script on the ranks as `python script.py` would, with our hooks installed."""
 
 import runpy
+import secrets
 import signal
 import sys
 import tempfile
@@ -28,7 +29,7 @@ from launcher.config.resolve import Request, resolve
 from launcher.diagnostics import Diagnostic, LauncherError, RunError, error, note, warning
 from launcher.distributed.device import Placement, place_request, with_this_machines_gpus
 from launcher.distributed.profiling import tracing
-from launcher.distributed.utils import destroy_distributed
+from launcher.distributed.utils import broadcast_object, destroy_distributed
 from launcher.launch.agent import start_ranks
 from launcher.launch.rank import Work, run_as_anothers_rank
 from launcher.launch.rendezvous import rendezvous
@@ -155,8 +156,7 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
         context.ending.enter_context(register_optimizer_step_pre_hook(before_update))
         if script.traces:
             step = context.ending.enter_context(tracing(partial(_folder_for_traces, context)))
-            after_update = partial(_count_a_step, step, [])
-            context.ending.enter_context(register_optimizer_step_post_hook(after_update))
+            context.ending.enter_context(register_optimizer_step_post_hook(_once_a_step(step)))
         _run(script)
         if context.accelerators:
             context.accelerators[-1].finish()
@@ -167,17 +167,25 @@ def run_script(script: Script, request: Request, pointer: Path, *, is_first_rank
 
 
 def _folder_for_traces(context: ScriptContext) -> RunFolder:
-    """Returns the script's latest run folder, or the working directory if it has none yet."""
+    """Returns the script's latest run folder, or a new folder if it has none yet."""
     sessions = [*context.state_sessions.values(), *(each for each, _ in context.runs.values())]
-    return sessions[-1].folder if sessions else RunFolder(Path())
+    if sessions:
+        return sessions[-1].folder
+    return RunFolder(Path(broadcast_object(f"trace-{secrets.token_hex(3)}")))
 
 
-def _count_a_step(step: Callable[[], None], seen: list[Any], optimizer: Any, *_: Any) -> None:
-    """Counts the updates of the first optimizer, since a step may take several."""
-    if is_a_real_step(optimizer):
-        seen[:] = seen or [optimizer]
-        if optimizer is seen[0]:
-            step()
+def _once_a_step(action: Callable[[], None]) -> Callable[..., None]:
+    """Returns a hook that acts after the first optimizer only, since a step may take several."""
+    first = None
+
+    def after_an_update(optimizer: Any, *_: Any) -> None:
+        nonlocal first
+        if is_a_real_step(optimizer):
+            first = first or optimizer
+            if optimizer is first:
+                action()
+
+    return after_an_update
 
 
 def _newest_state(context: ScriptContext) -> Path | None:
@@ -209,7 +217,7 @@ def _unmet_wish(context: ScriptContext) -> Diagnostic | None:
     if context.runs:
         return None
     if script.save_minutes:
-        message = f"--save_minutes cannot make {script.target} save: only it names its checkpoints"
+        message = f"--save_minutes cannot make {script.target} save: it saves in its own code"
         hint = "leave the flag out, or train with Trainer or inside launcher.resumable"
     elif context.has_loaded_a_state:
         return None
@@ -220,7 +228,7 @@ def _unmet_wish(context: ScriptContext) -> Diagnostic | None:
         message = f"--resume cannot make {script.target} resume: it has loaded no checkpoint"
         hint = (
             f"give its own resume flag {PLACEHOLDER}, or train inside launcher.resumable; "
-            "a script that finds its checkpoint by itself needs no --resume"
+            "if the script finds its checkpoint by itself, leave out --resume"
         )
     else:
         return None

@@ -138,11 +138,11 @@ class TrainingLoop:
         traced = tracing(lambda: run.folder) if run.recipe.trace else nullcontext(lambda: None)
         with traced as profiler_step, closing(steps):
             for metrics, flags in steps:
+                profiler_step()  # first, so that the last evaluation and save are not traced
                 if run.recipe.max_tokens:
                     self.last_step = self.reporter.ends_at(run.last_step(self.loader.state_dict()))
                 signal = self._after_step(metrics, flags)
                 watchdog.beat(metrics["step_seconds"])
-                profiler_step()
                 if signal or self.loader.step == self.last_step:
                     return signal
         return 0
