@@ -39,7 +39,8 @@ _PANELS = {
 
 def list_command(words: list[str]) -> int:
     parser = Parser("list", "[DIR] [--json]")
-    parser.add_argument("folder", nargs="?", type=path_of, metavar="DIR", help="of runs [runs]")
+    help = "a folder that holds runs [runs]"
+    parser.add_argument("folder", nargs="?", type=path_of, metavar="DIR", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.read(words)
     if args.folder and not args.folder.is_dir():
@@ -63,7 +64,7 @@ def _row(run: Run) -> dict[str, Any]:
     row |= dict.fromkeys(["step", "last_step", "best_eval_loss", "failure_code", "fault"])
     row["warnings"] = []
     try:
-        row |= {"name": _label(run), "status": run.status, "step": run.step}
+        row |= {"name": run.label, "status": run.status, "step": run.step}
         row |= {key: getattr(run.typed_record, key) for key in ("last_step", "failure_code")}
         row |= {"best_eval_loss": run.best_eval_loss, "warnings": run.warnings}
     except (LauncherError, OSError) as fault:
@@ -73,28 +74,26 @@ def _row(run: Run) -> dict[str, Any]:
     return row | {"options": {}}
 
 
-def _label(run: Run) -> str:
-    if not run.branch:
-        return run.name
-    return f"{run.given_name or Run(run.folder.parent.parent).name} (branch {run.branch})"
-
-
 def _print_runs(rows: list[dict[str, Any]], folder: Path) -> None:
     """Prints a line for each run. What may be long follows it, wrapped to the terminal's width."""
     table = [["run", "status", "step", "best eval loss"], *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     header, *lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
     terminal.out.print(header, style="bold")
+    # A path stays in one piece, so that it can be copied.
+    wrapper = TextWrapper(
+        terminal.out.width, "  ", "    ", break_long_words=False, break_on_hyphens=False
+    )
     for line, row in zip(lines, rows, strict=True):
         terminal.out.print(redact(line))
         options = (f"{key}={_short(spelled(value))}" for key, value in row["options"].items())
+        name_tells_the_folder = row["folder"] == str(folder / _short(row["name"]))
         details = {
-            "folder": row["folder"] * (row["folder"] != str(folder / row["name"])),
+            "folder": None if name_tells_the_folder else row["folder"],
             "failure": row["fault"] or row["failure_code"],
             "warnings": ", ".join(dict.fromkeys(each["code"] for each in row["warnings"])),
             "differs in": " ".join(options),
         }
-        wrapper = TextWrapper(terminal.out.width, "  ", "    ", break_on_hyphens=False)
         for name, text in details.items():
             if text:
                 terminal.out.print(wrapper.fill(redact(f"{name}: {text}")), style="dim")
@@ -198,7 +197,8 @@ def export_command(words: list[str]) -> int:
     parser.add_argument("checkpoint", type=path_of, metavar="CHECKPOINT", help=help)
     parser.add_argument("out", type=local_path, metavar="OUT", help="a new folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
-    dtypes, help = ["fp32", "bf16", "fp16"], "by default that of the run, or of the adapter's model"
+    dtypes = ["fp32", "bf16", "fp16"]
+    help = "the weights' dtype; by default that of the run, or of the adapter's model"
     parser.add_argument("--save_dtype", "--dtype", type=str.lower, choices=dtypes, help=help)
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     args = parser.read(words)
@@ -228,7 +228,8 @@ def generate_command(words: list[str]) -> int:
     help = "a user's turn; give it again for more answers"
     parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help=help)
     parser.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
-    parser.add_argument("--max_new_tokens", type=int, default=256, metavar="N", help="[256]")
+    help = "the most tokens in an answer [256]"
+    parser.add_argument("--max_new_tokens", type=int, default=256, metavar="N", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object for each answer")
     parser.add_options("as for train", [RECIPE[name] for name in _FOR_GENERATE])
     args = parser.read(words)

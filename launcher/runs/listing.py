@@ -53,22 +53,32 @@ class Run:
     @property
     def name(self) -> str:
         """The run's given name, or else that of its folder, or of its job on a server."""
-        if is_in_a_bucket(self.folder):
-            return self.given_name or self.folder.name
-        folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
+        return self._name_at(self.folder)
+
+    @property
+    def label(self) -> str:
+        """The name, which for a branch is that of its run with its number."""
+        if self._is_a_branch:
+            return f"{self._name_at(self.folder.parent.parent)} (branch {self.folder.name})"
+        return self.name
+
+    def _name_at(self, folder: Path) -> str:
+        if is_in_a_bucket(folder):
+            return self.given_name or folder.name
+        folder = Path(os.path.abspath(folder))  # noqa: PTH100
         if folder.match(str(HIDDEN_RUN)):
             return folder.parents[1].name
         is_a_job = folder.name == "run" and (folder.parent / "job.json").is_file()
         return self.given_name or (folder.parent if is_a_job else folder).name
 
     @property
-    def branch(self) -> str | None:
-        """Its number, if it is what a run has moved to `branches/`."""
-        return self.folder.name if self.folder.parent.name == "branches" else None
+    def _is_a_branch(self) -> bool:
+        return self.folder.parent.name == "branches" and self.folder.name.isdecimal()
 
     def with_its_branches(self) -> list["Run"]:
-        records = self.folder.glob("branches/*/run.json")
-        return [self, *(Run(each.parent) for each in sorted(records))]
+        inner = (Run(each.parent) for each in self.folder.glob("branches/*/run.json"))
+        branches = (each for each in inner if each._is_a_branch)
+        return [self, *sorted(branches, key=lambda each: int(each.folder.name))]
 
     @cached_property
     def status(self) -> str:

@@ -276,7 +276,9 @@ def test_a_run_keeps_each_warning_that_it_showed_once(model, pairs, tmp_path, ca
     assert main(["list", str(tmp_path)]) == 0 and "rows-cut" in capsys.readouterr().out
 
 
-def test_list_fits_the_terminal_and_tells_branches_apart(groups, model, pairs, tmp_path, capsys):
+def test_list_fits_the_terminal_and_tells_branches_apart(
+    groups, model, pairs, tmp_path, capsys, monkeypatch
+):
     options = {"model": model, "use_fsdp": True, "max_steps": 2, "save_steps": 1, "lora_rank": 2}
     train(groups(2), pairs, run := tmp_path / "a", run_name="mine", **options)
     others = {"learning_rate": 0.125, "weight_decay": 0.25, "max_grad_norm": 0.5, "seed": 7}
@@ -285,12 +287,27 @@ def test_list_fits_the_terminal_and_tells_branches_apart(groups, model, pairs, t
         groups(2), pairs, run, resume_from_checkpoint=run / "checkpoints/step-1", shards=2, **others
     )
     assert list(listed(tmp_path, capsys)) == ["mine", "mine (branch 1)"]
-    assert main(["list", str(tmp_path)]) == 0
+    monkeypatch.chdir(tmp_path)
+    assert main(["list", "."]) == 0
     shown = capsys.readouterr().out
     assert "learning_rate=0.125" in shown and max(map(len, shown.splitlines())) <= 80
     saved = load_file(run / "model/adapter_model.safetensors")
     count = sum(each.numel() for each in saved.values())
     assert f"LoRA trains {count:,} parameters" in (run / "logs/rank-0.log").read_text()
+
+
+def test_list_knows_a_branch_by_its_number_and_shows_a_cut_names_folder(
+    groups, model, pairs, tmp_path, capsys
+):
+    train(groups(1), pairs, run := tmp_path / "branches/exp", model=model, max_steps=1)
+    long = shutil.copytree(run, tmp_path / f"first-{'x' * 80}")
+    for number in ("10", "2"):
+        shutil.copytree(long, tmp_path / "broken/branches" / number)
+    (tmp_path / "broken/run.json").touch()
+    statuses = [(name, row["status"]) for name, row in listed(tmp_path, capsys).items()]
+    sound = [(name, "succeeded") for name in ("broken (branch 2)", "broken (branch 10)", long.name)]
+    assert statuses == [("exp", "succeeded"), ("broken", "damaged"), *sound]
+    assert main(["list", str(tmp_path)]) == 0 and str(long) in capsys.readouterr().out
 
 
 @pytest.mark.ranks
