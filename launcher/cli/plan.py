@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from launcher.config.settings import GRADIENT_CHECKPOINTING, Settings
 from launcher.config.topology import USE_FP16, Device, count_gpus_without_torch
 from launcher.diagnostics import LauncherError
 from launcher.launch.subprocess import Trial, run_trial
-from launcher.libraries import import_extra
 from launcher.process import without_garbage_collection
 from launcher.runs.files import write_new
 from launcher.runs.folder import RunFolder
@@ -66,7 +66,7 @@ def plan_command(words: list[str]) -> int:
     if args.json:
         print(json.dumps(figures, indent=2))
     else:
-        _print_plan(figures, USABLE_SHARE)
+        _print_plan(figures, USABLE_SHARE, "pack" if recipe.packing else "row")
     if args.output:
         _write_profile(args, plan.recommended)
     return 0
@@ -75,9 +75,9 @@ def plan_command(words: list[str]) -> int:
 def _parse_plan(words: list[str]) -> Arguments:
     parser = Parser("plan", "[DATA...] --model MODEL [--gpu_memory 80GB] [train's other flags]")
     parser.add_data(needed=False)
-    help = "to compare; by default --profile, or all shipped ones"
+    help = "the profiles to compare; by default --profile, or all shipped ones"
     parser.add_argument("--profiles", nargs="+", metavar="NAME|PATH", help=help)
-    help = "of one GPU, for the hours; by default this machine's, or an A100's 312"
+    help = "peak TFLOP/s of one GPU, for the time; by default this machine's, or an A100's 312"
     parser.add_argument("--tflops", type=float, metavar="N", help=help)
     help = "write the recommended settings as a plain accelerate profile"
     parser.add_argument("--output", "-o", type=local_path, metavar="FILE", help=help)
@@ -157,17 +157,17 @@ def _write_profile(args: Arguments, recommended: tuple[Settings, Recipe] | None)
     terminal.err.print(f"wrote {args.output}, for\n  {command}")
 
 
-def _print_plan(plan: dict[str, Any], usable_share: float) -> None:
+def _print_plan(plan: dict[str, Any], usable_share: float, item: str) -> None:
     rows, say = plan["profiles"], terminal.out.print
     is_large = max(row["peak_bytes"] for row in rows.values()) >= 2**32
     unit, scale = ("GiB", 2**30) if is_large else ("MiB", 2**20)
     rank = "GPU" if plan["device"] == "cuda" else "CPU rank"
-    say(f"{plan['parameters']:,} parameters. {unit} on each {rank}; parts peak at different times:")
+    say(f"{plan['parameters']:,} parameters. {unit} on each {rank}, with each part at its peak:")
     cells = [(name, *_of_a_rank(row, scale)) for name, row in rows.items()]
     terminal.print_table(("profile", *_PARTS, "peak", "sent", "fits"), cells)
     say("\nThe whole job:")
     headers = ("profile", "host memory", "disk", "max batch_size", "steps", "tokens", "time")
-    terminal.print_table(headers, [(name, *_of_the_job(row)) for name, row in rows.items()])
+    terminal.print_table(headers, [(name, *_of_the_job(row, item)) for name, row in rows.items()])
     say("")
     for name, cause in plan["refused"].items():
         say(f"{name} is left out: {cause}")
@@ -188,14 +188,14 @@ def _of_a_rank(row: dict[str, Any], scale: int) -> list[str]:
     return [*sizes, "yes" if row["fits"] else "no"]
 
 
-def _of_the_job(row: dict[str, Any]) -> list[str]:
+def _of_the_job(row: dict[str, Any], item: str) -> list[str]:
     steps, (fast, slow) = row["steps"], row["step_seconds"]
     time = _span(steps * fast, steps * slow) if steps else f"{_span(fast, slow)} a step"
     return [
         size(row["host_peak_bytes"]),
         f"{size(row['disk_bytes'])} ({counted(row['checkpoints'], 'checkpoint')})",
         f"{row['largest_batch_size'] or 'none'}",
-        f"{steps:,} x {row['global_batch_size']:,} rows" if steps else "",
+        f"{steps:,} x {counted(row['global_batch_size'], item)}" if steps else "",
         f"{row['tokens']:,}" if steps else "",
         time,
     ]
@@ -237,11 +237,11 @@ def compare_command(words: list[str]) -> int:
     parser = Parser("compare", usage)
     parser.epilog = "It takes 5 steps under each profile, and writes to runs/compare."
     parser.add_data()
-    parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help="to try")
+    help = "the profiles to train under"
+    parser.add_argument("--profiles", nargs="+", required=True, metavar="NAME|PATH", help=help)
     parser.add_recipe()
     parser.add_settings(profile=False)
     args = parser.read(words)
-    import_extra("matplotlib", extra="plot")
     args.profile = args.profiles[0]
     _, recipe = read_job(args, "train")
     check_paths(recipe)
@@ -266,7 +266,7 @@ def compare_command(words: list[str]) -> int:
     done = {name: trial for name, trial in trials.items() if not trial.failure}
     rows = [(name, *_cells(trial, done)) for name, trial in trials.items()]
     terminal.print_table(("profile", "tokens/s", "peak memory", "loss differs by", "result"), rows)
-    if done:
+    if done and find_spec("matplotlib"):
         draw({name: trial.metrics for name, trial in done.items()}, folder / "compare.png")
         terminal.out.print(f"wrote {folder / 'compare.png'}")
     return 0 if done else 1

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import shlex
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -404,6 +405,19 @@ def test_compare_makes_a_row_of_running_out_of_memory(model, pairs, tmp_path, mo
     assert len(metrics(tmp_path / "fsdp1")) == 2
     assert main(["plot", str(tmp_path / "fsdp1"), "-o", str(tmp_path / "one.png")]) == 0
     assert all((tmp_path / name).read_bytes()[1:4] == b"PNG" for name in ("one.png", "compare.png"))
+
+
+@pytest.mark.ranks
+def test_compare_needs_no_extra_and_plan_counts_packs(model, pairs, tmp_path):
+    job = [pairs, "--model", model, "--device", "cpu", "--profiles", "full_shard", "--max_steps", 2]
+    done = launcher("compare", *job, "--output_dir", tmp_path, before=_without_matplotlib).ok()
+    assert "tokens/s" in done.output and not (tmp_path / "compare.png").exists()
+    job += ["--packing", "--max_length", 128, "--batch_size", 1]
+    assert "2 x 2 packs" in launcher("plan", *job, before=_with_few_traces).ok().output
+
+
+def _without_matplotlib():
+    sys.modules["matplotlib"] = None
 
 
 def _starve():
