@@ -200,5 +200,5 @@ def naming_the_cause(checkpoint: Checkpoint) -> Iterator[None]:
             raise cause from None
         checkpoint.discard()
         message = f"cannot write {checkpoint.path}: {cause}"
-        hint = "earlier checkpoints are intact; free some space, then --resume"
+        hint = "earlier checkpoints are intact; --resume continues once the folder can be written"
         raise RunError.of("save-failed", message, hint=hint) from None

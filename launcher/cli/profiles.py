@@ -182,7 +182,7 @@ def _write_profile(path: Path, text: str, *, may_replace: bool) -> None:
 def convert_command(words: list[str]) -> int:
     parser = Parser("convert", "FILE --output DIR [--json]")
     parser.add_argument("file", type=Path, metavar="FILE", help="an axolotl or TRL config")
-    help = "gets profile.yaml and recipe.yaml"
+    help = "the folder in which to write profile.yaml and recipe.yaml"
     parser.add_argument("--output", "-o", type=local_path, required=True, metavar="DIR", help=help)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.read(words)

@@ -13,7 +13,7 @@ from launcher.diagnostics import did_you_mean
 Kind = Literal["renamed", "similar", "always", "idle", "unsupported"]
 
 _OFF = ("false", "0", "0.0", "no", "none", "")
-A_KERNEL = "it chooses a kernel, and the tuned path has its own"
+A_KERNEL = "it chooses a kernel, and the built-in trainer has its own"
 _YOUR_SCRIPT = "your own script can do it under `launcher run`"
 
 

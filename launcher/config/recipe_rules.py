@@ -208,14 +208,14 @@ def _check_combinations(settings: Settings, recipe: Recipe) -> Iterator[Diagnost
     if recipe.load_in_4bit and settings.parallelism_config_tp_size > 1:
         yield clash("load_in_4bit", TENSOR_SIZE, hint="shard, or split rows with context ranks")
     if settings.mixed_precision == "fp16" and settings.parallelism_config_tp_size > 1:
-        hint = "its ranks would scale the loss apart; use bf16"
+        hint = "tensor-parallel ranks would get different loss scales; use bf16"
         yield clash("mixed_precision", TENSOR_SIZE, hint=hint)
     if recipe.param_dtype == "bf16" and settings.mixed_precision != "bf16":
         yield clash("param_dtype", "mixed_precision", hint="pass --mixed_precision bf16")
     if recipe.param_dtype == "bf16" and recipe.optim == "muon":
         yield clash("param_dtype", "optim", hint="Muon cannot round stochastically")
     if settings.parallelism_config_cp_size > 1:
-        hint = "rows are split inside the tuned path's attention"
+        hint = "context parallelism splits sequences inside the tuned path's attention"
         if not recipe.tuned:
             yield clash(CONTEXT_SIZE, "tuned", hint=hint)
         if recipe.attn_implementation not in (None, "sdpa"):
@@ -264,7 +264,8 @@ def _check_weights(merge: Merge) -> None:
         message = "data_weights and a source's weight exclude each other"
         merge.refuse("conflict", message, "data_weights")
     elif weights and len(weights) != len(sources):
-        message = f"data_weights has {len(weights)} for {counted(len(sources), 'source')}"
+        given, needed = counted(len(weights), "weight"), counted(len(sources), "source")
+        message = f"data_weights has {given} for {needed}"
         merge.refuse("bad-value", message, "data_weights", hint="give one for each source")
     elif not weights and 0 < weighted < len(sources):
         merge.refuse("bad-value", "only some sources have a weight", "data", hint="give each one")

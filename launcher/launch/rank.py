@@ -148,7 +148,9 @@ def report_failure_once(failure: Failure) -> None:
     leave_report(failure)
 
 
-def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = None) -> str:
+def leaner_flags(
+    settings: Settings, device: Device, recipe: Recipe | None = None, *, is_auto: bool = False
+) -> str:
     """Returns a hint with flags that need less memory. Without a recipe, it is for a script."""
     flags = _leaner_settings(settings, device)
     if recipe is None:
@@ -157,7 +159,8 @@ def leaner_flags(settings: Settings, device: Device, recipe: Recipe | None = Non
     tries = [each for each in (flags, _smaller_micro_batch(recipe, settings.data_ranks)) if each]
     if not tries:
         return f"try {BEYOND_SPLITTING}"
-    return f"try {', or '.join(tries)}; --profile auto finds what fits by itself"
+    hint = f"try {', or '.join(tries)}"
+    return hint if is_auto else f"{hint}; --profile auto finds what fits by itself"
 
 
 def _leaner_settings(settings: Settings, device: Device) -> str | None:

@@ -63,7 +63,8 @@ def _attempts(
         if is_main_process():
             terminal.report([summary])
         advice = f"{pinned_settings_hint(placement.requested, recipe)}try {BEYOND_SPLITTING}"
-        yield replace(_work(arranged), backs_off=True, advice=advice) if point else _work(arranged)
+        work = _work(arranged, is_auto=True)
+        yield replace(work, backs_off=True, advice=advice) if point else work
 
 
 def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
@@ -77,9 +78,10 @@ def _prepare(task: Task, placement: Placement, recipe: Recipe) -> PreparedRun:
     return run
 
 
-def _work(run: PreparedRun) -> Work:
+def _work(run: PreparedRun, *, is_auto: bool = False) -> Work:
     settings, device = run.placement.requested, run.placement.device
-    folder, advice = partial(RunFolder, run.folder.path), leaner_flags(settings, device, run.recipe)
+    folder = partial(RunFolder, run.folder.path)
+    advice = leaner_flags(settings, device, run.recipe, is_auto=is_auto)
     return Work(partial(_run, run), settings, device, folder, inherits_imports=True, advice=advice)
 
 

@@ -88,7 +88,7 @@ def _trained_whole(build: ModelBuild) -> list[str]:
     if has_new_tokens and not set(edges) <= set(paths):
         if is_targeted or recipe.lora_modules_to_save == ():
             key = "lora_target_modules" if is_targeted else "lora_modules_to_save"
-            message = f"{' and '.join(edges)} grow, so they are trained whole, against {key}"
+            message = f"new tokens need {' and '.join(edges)} trained in full, which {key} prevents"
             hint = "leave them out of it" if is_targeted else "leave it out"
             raise LauncherError.of("cannot-work", message, recipe.origin(key), hint=hint)
         message = f"the model has new tokens to learn, so {' and '.join(edges)} are trained whole"

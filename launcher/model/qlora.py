@@ -37,9 +37,10 @@ def quantize(build: ModelBuild) -> Iterator[Claim]:
     if not recipe.load_in_4bit:
         return
     cause = f"{stored.name}, which is 4-bit," if stored.is_4bit else "load_in_4bit"
-    if not (recipe.lora_rank and build.spec.settings.is_fsdp2):
+    needs = {"--lora_rank 16": recipe.lora_rank, "--fsdp_version 2": build.spec.settings.is_fsdp2}
+    if missing := [flag for flag, is_met in needs.items() if not is_met]:
         message = f"{cause} needs an adapter to train, and FSDP2"
-        hint = "pass --lora_rank 16 --fsdp_version 2"
+        hint = f"pass {' '.join(missing)}"
         raise LauncherError.of("cannot-work", message, recipe.origin("load_in_4bit"), hint=hint)
     bitsandbytes()
     exact = set(kept_in_fp32(build.base, DTYPES[build.spec.settings.compute_dtype]))

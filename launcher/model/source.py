@@ -344,7 +344,8 @@ def _tokenizer_at(name: str, commit: str | None, trust_remote_code: bool, **opti
 
 
 def _read_tokenizer(name: str, commit: str | None, trust_remote_code: bool, **options: Any) -> Any:
-    with wrap_load_errors(f"the tokenizer of {name}", hint="pass --tokenizer"):
+    hint = "give --tokenizer a folder or a Hub model that has tokenizer files"
+    with wrap_load_errors(f"the tokenizer of {name}", hint=hint):
         if Path(name).is_file():
             raise ValueError("a config file comes with none")
         tokenizer = AutoTokenizer.from_pretrained(

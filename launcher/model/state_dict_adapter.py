@@ -117,7 +117,8 @@ class Layout:
     def remarks(self) -> Iterator[Diagnostic]:
         stored = self.stored
         if self.missing:
-            message = f"{_lack(stored, self.missing)}; text needs none, and none is saved"
+            outcome = "they are unused for text, and left out of the saved model"
+            message = f"{_lack(stored, self.missing)}; {outcome}"
             yield warning("weights-missing", message)
         if stored.commit and hub.file_list(stored.name, stored.commit) is None:
             message = f"offline, the result gets only those files of {stored.name} that are cached"

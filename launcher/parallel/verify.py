@@ -38,8 +38,8 @@ from launcher.terminal import counted
 _HINTS = {
     "parallelism_config_tp_size": "only a model that is already split over those ranks uses them; "
     "leave the setting out",
-    "parallelism_config_cp_size": "rows are split only inside accelerator.maybe_context_parallel, "
-    "with sdpa attention",
+    "parallelism_config_cp_size": "sequences are split only inside "
+    "accelerator.maybe_context_parallel, with sdpa attention",
 }
 _HINT = "something wrapped or changed the model apart from the settings"
 

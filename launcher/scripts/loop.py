@@ -114,8 +114,9 @@ class Resumable:
             self._job = manifest["job"] | self._job
             remarks.append(note("resume", f"continuing from {checkpoint.path}"))
             if ranks != dist.get_world_size():
-                message = f"it was saved on {ranks} ranks, and the loop must keep its own batch"
-                remarks.append(warning("batch-changed", message))
+                message = f"it was saved on {ranks} ranks, so the global batch size may change"
+                hint = "to keep it, adjust the loop's batch size or gradient accumulation"
+                remarks.append(warning("batch-changed", message, hint=hint))
         terminal.report(remarks if is_rank0() else ())
         for damaged in choice.damaged:
             run_on_rank0(damaged.set_aside)
@@ -156,7 +157,7 @@ class Resumable:
         self.manager.wait()
         self._run.health.check(self._model, step)
         if not self._accelerator.sync_gradients and is_rank0():
-            message = f"step {step} is in mid-accumulation, and no checkpoint holds gradients"
+            message = f"step {step} has accumulated gradients, which no checkpoint holds"
             terminal.report([warning("not-restored", message, hint="save when they are synced")])
         rest = {name: part.state_dict() for name, part in self._others.items()}
         groups = [group | {"params": None} for group in self._optimizer.param_groups]

@@ -154,8 +154,9 @@ class SavedStates:
         found = load_accelerator_state(path, [], [], *small, accelerator.scaler, None, load_kwargs)
         accelerator.step = folder.facts().get("micro_step", found.get("step", accelerator.step))
         if (ranks := len(list(path.glob("random_states_*.pkl")))) != dist.get_world_size():
-            message = f"{path} was saved on {ranks} ranks, and the script must keep its own batch"
-            _tell(warning("batch-changed", message))
+            message = f"{path} was saved on {ranks} ranks, so the global batch size may change"
+            hint = "to keep it, adjust the script's batch size or gradient accumulation"
+            _tell(warning("batch-changed", message, hint=hint))
 
     @property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
@@ -281,8 +282,8 @@ class SavedStates:
         with CheckpointManager(_OneFolder(folder), watchdog, states, sharded) as manager:
             manager.save(self._run.step, manifest | {FACTS: facts}, add_files)
         if not accelerator.sync_gradients:
-            message = f"{folder.path} is of mid-accumulation, and no checkpoint holds gradients"
-            _tell(warning("not-restored", message, hint="save when they are synced"))
+            message = f"{folder.path} lacks the gradients accumulated since the last update"
+            _tell(warning("not-restored", message, hint="save when sync_gradients is true"))
 
     @property
     def _layout(self) -> str:

@@ -80,8 +80,8 @@ def _state_before(run: PreparedRun, step: int) -> dict[str, Any]:
     if earlier := next((each for each in checkpoints if each.step < step), None):
         return loader_state_at(run, earlier)
     if checkpoints and (stage := loader_state_at(run, checkpoints[-1]).get("stage")):
-        message = f"this stage began after step {stage['step']}, so step {step} is not of it"
-        raise LauncherError.of("no-checkpoint", message, hint="ask the run of the earlier stage")
+        message = f"step {step} belongs to the earlier stage, which ended at step {stage['step']}"
+        raise LauncherError.of("no-checkpoint", message, hint="pass that run's --output_dir")
     return {}
 
 

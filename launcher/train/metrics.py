@@ -192,7 +192,9 @@ class Reporter:
         waited, total = map(sum, zip(*self._waits, strict=True))
         if len(self._waits) == _STEPS_OF_WAITING and waited > max(_MOST_WAITING * total, 1):
             message = f"the latest steps have waited for data {waited / total:.0%} of the time"
-            hint = "tokenize beforehand in place of --streaming, or bring the files closer"
+            hint = (
+                "copy the data to a faster disk; a source that is streamed also waits to tokenize"
+            )
             terminal.report([warning("data-wait", message, hint=hint)])
             self._record()  # which keeps the warning
             self._waits = None

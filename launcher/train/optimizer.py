@@ -63,8 +63,8 @@ def check_optimizer(build: ModelBuild) -> None:
         block, width = block_of(weight), weight.shape[1] // ranks
         if weight.requires_grad and block and width % block:
             message = (
-                f"optim: adamw_8bit has blocks of {block} in a weight of {list(weight.shape)}, "
-                f"and a tensor rank {width} columns"
+                f"optim: adamw_8bit needs a multiple of {block} columns on each tensor-parallel "
+                f"rank, and a weight of {list(weight.shape)} gives each {width}"
             )
             hint = f"lower {TENSOR_SIZE}"
             raise LauncherError.of("cannot-work", message, recipe.origin("optim"), hint=hint)

@@ -58,7 +58,7 @@ def stage_remarks(run: PreparedRun, checkpoint: Checkpoint) -> Iterator[Diagnost
             message = f"{source['name']} would start again, and repeat rows of {checkpoint.path}"
             hint = (
                 "keep its files, --streaming, --max_length and held-out share, and list new "
-                "files as a source of their own; to repeat the rows, give it through a link"
+                "files as a source of their own; to repeat the rows, pass a symlink to it"
             )
             yield error("other-job", message, hint=hint)
         else:
