@@ -118,7 +118,7 @@ def test_the_audit_of_a_recipes_sources(model, sources, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "words"),
     [
-        ("data: [a, b]\ndata_weights: [1]", "has 1 for 2 sources"),
+        ("data: [a, b]\ndata_weights: [1]", "has 1 weight for 2 sources"),
         ("data: [a, b]\ndata_weights: [1, 0]", "greater than 0"),
         ("data: [a, {path: b, weight: 1}]", "only some sources"),
         ("data: [{path: a, wieght: 1}]", "did you mean weight"),

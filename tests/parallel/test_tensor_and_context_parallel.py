@@ -124,7 +124,7 @@ def test_a_checkpoint_resumes_under_any_mesh(groups, tmp_path, pairs, options):
         ("llama", {"intermediate_size": 45}, {TENSOR: 2}, "width of 45"),
         ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, {CONTEXT: 2}, "heads"),
         ("glm4_moe", {"use_qk_norm": True}, {TENSOR: 2}, "leaves out q_norm"),
-        ("llama", {}, {TENSOR: 2, "optim": "adamw_8bit"}, "blocks of"),
+        ("llama", {}, {TENSOR: 2, "optim": "adamw_8bit"}, "multiple of 32 columns"),
         ("lfm2", {}, {CONTEXT: 2}, "needs packed rows"),
     ],
 )
