@@ -19,10 +19,11 @@ from launcher.runs.folder import RunFolder
 from launcher.storage.bucket import filling
 
 _STEPS = 3
+_COMMUNICATION = "all-gather, reduce-scatter and all-reduce"
 _REST = "Python, data and waiting"
 # The first pattern that an operator's or a kernel's name matches gives its part.
 _PARTS = {
-    "all-gather, reduce-scatter and all-reduce": r"nccl|gloo|c10d|FSDP::|all_?(gather|reduce)",
+    _COMMUNICATION: r"nccl|gloo|c10d|FSDP::|all_?(gather|reduce)",
     "attention": r"attention|flash|fmha",
     "matrix products": r"mm_?$|gemm|matmul|cutlass|nvjet",
     "optimizer": r"adam|multi_tensor|_foreach_(?!copy)|Optimizer\.",
@@ -72,8 +73,8 @@ def seconds_by_part(events: list[Any]) -> dict[str, float]:
     on_the_host = [each for each in events if each.device_type == DeviceType.CPU]
     steps = [each for each in on_the_host if each.name.startswith("ProfilerStep")]
     kernels = [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
-    operators = [each for each in on_the_host if steps and each.thread == steps[0].thread]
-    parts = _kernel_times(kernels) if kernels else _operator_times(operators)
+    thread = steps[0].thread if steps else None
+    parts = _kernel_times(kernels) if kernels else _operator_times(on_the_host, thread)
     parts[_REST] = max(sum(each.cpu_time_total for each in steps) - sum(parts.values()), 0)
     return {part: microseconds / 1e6 / _STEPS for part, microseconds in parts.items()}
 
@@ -82,11 +83,17 @@ def _part_of(event: Any) -> str | None:
     return next((part for part, rule in _PARTS.items() if re.search(rule, event.name, re.I)), None)
 
 
-def _operator_times(operators: list[Any]) -> dict[str, float]:
+def _operator_times(events: list[Any], thread: int | None) -> dict[str, float]:
+    """Counts the training thread's operators, and gloo's collectives while none of those runs."""
     times = dict.fromkeys(_PARTS, 0.0)
-    for each in operators:
-        if part := _part_of(each):
+    operators, collectives = [], []
+    for each in events:
+        if each.name.startswith("gloo:"):  # they have threads of their own
+            collectives.append(each.time_range)
+        elif each.thread == thread and (part := _part_of(each)):
             times[part] += each.self_cpu_time_total
+            operators.append(each.time_range)
+    times[_COMMUNICATION] += _time_covered(operators + collectives) - _time_covered(operators)
     return times
 
 

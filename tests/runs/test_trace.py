@@ -34,16 +34,29 @@ def test_a_loop_without_a_run_folder_gets_one_for_its_traces(tmp_path, steps, wo
         assert "FSDP::all_gather" in (folder / name).read_text()
 
 
-def test_a_trace_counts_only_the_communication_that_nothing_hides():
-    def event(name, start, end, device=DeviceType.CUDA):
-        start, end = 3e6 * start, 3e6 * end  # three steps, in microseconds
-        times = {"time_range": SimpleNamespace(start=start, end=end), "cpu_time_total": end - start}
-        return SimpleNamespace(
-            name=name, device_type=device, is_user_annotation=False, thread=1, **times
-        )
+def event(name, start, end, device, thread=1):
+    start, end = 3e6 * start, 3e6 * end  # three steps, in microseconds
+    return SimpleNamespace(
+        name=name,
+        device_type=device,
+        is_user_annotation=False,
+        thread=thread,
+        time_range=SimpleNamespace(start=start, end=end),
+        cpu_time_total=end - start,
+        self_cpu_time_total=end - start,
+    )
 
-    events = [event("ProfilerStep*", 0, 1, DeviceType.CPU), event("ampere_gemm", 0.2, 0.8)]
-    events += [event("ncclDevKernel_AllGather", 0.1, 0.5), event("ncclDevKernel_Reduce", 0.4, 0.9)]
+
+@pytest.mark.parametrize(
+    ("device", "product", "collective"),
+    [
+        (DeviceType.CUDA, "ampere_gemm", "ncclDevKernel_AllGather"),
+        (DeviceType.CPU, "aten::mm", "gloo:all_reduce"),
+    ],
+)
+def test_a_trace_counts_only_the_communication_that_nothing_hides(device, product, collective):
+    events = [event("ProfilerStep*", 0, 1, DeviceType.CPU), event(product, 0.2, 0.8, device)]
+    events += [event(collective, *times, device, thread=2) for times in [(0.1, 0.5), (0.4, 0.9)]]
     seconds = {part: each for part, each in seconds_by_part(events).items() if each}
     exposed = {"all-gather, reduce-scatter and all-reduce": 0.2, "Python, data and waiting": 0.2}
     assert seconds == pytest.approx({"matrix products": 0.6} | exposed)
