@@ -1,7 +1,7 @@
 """`--trace`: a profiler trace of three early steps on every rank, and where their time went."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
@@ -99,10 +99,13 @@ def _operator_times(events: list[Any], thread: int | None) -> dict[str, float]:
 
 def _kernel_times(kernels: list[Any]) -> dict[str, float]:
     """Counts each moment once. Communication comes last, and gets only what nothing hides."""
+    intervals = defaultdict(list)
+    for each in kernels:
+        intervals[_part_of(each)].append(each.time_range)
     times: dict[str, float] = {}
     so_far = []
     for part in reversed(_PARTS):
-        so_far += [each.time_range for each in kernels if _part_of(each) == part]
+        so_far += intervals[part]
         times[part] = _time_covered(so_far) - sum(times.values())
     return times
 
