@@ -37,6 +37,7 @@ class Arguments(argparse.Namespace):
         self.undeclared: list[tuple[str, str | None]] = []  # each such flag, and its value
         self.unknown: list[Diagnostic] = []  # an error for each of those
         self.expansions: list[list[str]] = []  # several words after one --eval_data
+        self.rest: list[str] = []  # the script or command, with its own words
 
     def typed(self) -> dict[str, Any]:
         return {key: value for key, (value, _) in self.given.items()}
@@ -158,8 +159,8 @@ class Parser(ArgumentParser):
         end = _end_of_flags(words)
         respelled = [self._respell(*pair) for pair in pairwise([*words[:end], ""])]
         _, left_over = self.parse_known_args([*respelled, *words[end:]], args)
-        if rest := getattr(args, "rest", None):
-            rest = list(words[-len(rest) :])
+        if args.rest:
+            rest = list(words[-len(args.rest) :])
             args.rest = rest[1:] if rest[0] == "--" else rest
         return left_over
 

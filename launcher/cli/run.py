@@ -220,10 +220,10 @@ def _request_of(command: str, words: list[str], options: sbatch.Directives) -> R
     """Reads the job's own command, to refuse bad input before the wait in the queue."""
     if command in ("run", "doctor"):
         inner = parse_run(words) if command == "run" else _parse_doctor(words)
-        if command == "run" and _lacks_its_script(inner):
+        if _lacks_its_script(inner):
             message = f"there is no script at {inner.rest[0]} on this machine"
             terminal.report([warning("no-script", message, hint="the job will need it there")])
-        own = [part for word in inner.rest or () for part in word.split("=", 1)]
+        own = [part for word in inner.rest for part in word.split("=", 1)]
         for flag, value in pairwise(own):
             if flag in ("--output_dir", "--output-dir"):
                 sbatch.check_the_run_is_mounted(value, options)

@@ -54,6 +54,16 @@ def test_the_batch_script_keeps_text_as_text(slurm, submit):
 
 
 @pytest.mark.parametrize(
+    "job", ["doctor", "run gone.py", "run -m gone", "pretrain d.txt --model m --output_dir run"]
+)
+def test_the_other_commands_get_a_batch_script_too(job, submit, capsys):
+    assert main(["slurm", "--gpus_per_node", "2", "--time", "1:00:00", *job.split()]) == 0
+    script, said = capsys.readouterr()
+    assert set(job.split()) <= set(submit(script).stdout.splitlines())
+    assert ("no-script" in said) == ("gone.py" in job)
+
+
+@pytest.mark.parametrize(
     ("options", "flags", "words"),
     [
         ("--nodes 2 --gpus_per_node 8", "--num_processes 8", "gives each 4 ranks"),
