@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from difflib import get_close_matches
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from launcher import terminal
@@ -168,7 +168,9 @@ def slurm_command(words: list[str]) -> int:
     if not (seconds.isdecimal() and 0 < int(seconds) < 65536):
         raise LauncherError.of("usage", "--warning_seconds must be from 1 to 65535")
     if name != "doctor":
-        rest = ["--resume", *rest]
+        # It goes before a script, but after DATA, whose first word would look like its value.
+        data = [] if name == "run" else list(takewhile(lambda word: word[:1] != "-", rest))
+        rest.insert(len(data), "--resume")
     allocation = sbatch.allocate(options, _request_of(name, rest, options), int(seconds))
     if allocation.gpus:
         rest = ["--device=cuda", *rest]

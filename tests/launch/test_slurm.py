@@ -63,6 +63,15 @@ def test_the_other_commands_get_a_batch_script_too(job, submit, capsys):
     assert ("no-script" in said) == ("gone.py" in job)
 
 
+@pytest.mark.parametrize("options", ["", "--gpus_per_node 2"])
+def test_data_with_a_plain_name_is_not_taken_for_the_value_of_resume(slurm, submit, options):
+    status, script, _ = slurm(options, data="wikitext")
+    assert status == 0
+    words = submit(script).stdout.splitlines()
+    args = parse(words[words.index("train") + 1 :], "train")
+    assert args.data == ["wikitext"] and "resume" in args.given
+
+
 @pytest.mark.parametrize(
     ("options", "flags", "words"),
     [
