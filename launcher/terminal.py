@@ -192,10 +192,12 @@ def quiet_libraries(*, debug: bool = False, progress: bool = True) -> Iterator[N
 
 
 @contextmanager
-def redirect_output(log: Path | None, *, keep_stderr: bool) -> Iterator[None]:
+def redirect_output(
+    log: Path | None, *, keep_stderr: bool, until_exit: bool = False
+) -> Iterator[None]:
     """Sends what libraries write, even from C++, to `log`, or to stderr if there is none.
 
-    The consoles `out` and `err` go on writing to the screen.
+    The consoles `out` and `err` go on writing to the screen. With `until_exit`, it is never undone.
     """
     if log:
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -208,6 +210,9 @@ def redirect_output(log: Path | None, *, keep_stderr: bool) -> Iterator[None]:
         for fd, console in consoles.items():
             console.file = screens[fd]
             os.dup2(target.fileno(), fd)
+    if until_exit:
+        yield
+        return
     try:
         yield
     finally:

@@ -86,6 +86,6 @@ def _work(run: PreparedRun, *, is_auto: bool = False) -> Work:
 
 
 def _run(run: PreparedRun) -> int:
-    status = run_on_this_rank(run)
+    status = run_on_this_rank(run, exits_afterwards=True)
     destroy_distributed()
     return status

@@ -55,8 +55,12 @@ class StopAndSaveFlags(NamedTuple):
     data_has_failed: bool = False  # the next step's rows cannot be read
 
 
-def run_on_this_rank(run: PreparedRun) -> int:
-    """Trains, and returns the exit status: 0, or 128 + N after a checkpoint on signal N."""
+def run_on_this_rank(run: PreparedRun, *, exits_afterwards: bool = False) -> int:
+    """Trains, and returns the exit status: 0, or 128 + N after a checkpoint on signal N.
+
+    If the process `exits_afterwards`, libraries go on writing to the rank's log. Threads that poll
+    the ranks' store print C++ stack frames once rank 0 has gone, which may be after we return.
+    """
     settings = run.placement.settings
     init_distributed(settings, run.placement.device)
     check_ranks_agree(run.placement.requested, run.recipe)
@@ -66,7 +70,7 @@ def run_on_this_rank(run: PreparedRun) -> int:
         start = claim_folder(session, run)
         with (
             run.folder.uploading_the_log(torch.distributed.get_rank()),
-            redirect_output(session.log, keep_stderr=settings.debug),
+            redirect_output(session.log, keep_stderr=settings.debug, until_exit=exits_afterwards),
             session.supervising(settings.hang_timeout),
         ):
             return TrainingLoop(run, session, start).run_to_the_end()

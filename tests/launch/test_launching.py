@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -30,6 +31,7 @@ from training import plain_training
 from launcher.checkpoint import stateful
 from launcher.checkpoint.manager import CheckpointManager
 from launcher.config.profile import shipped_profiles
+from launcher.session import RunSession
 
 pytestmark = pytest.mark.ranks
 full = pytest.mark.full
@@ -238,6 +240,28 @@ def test_a_failing_rank_ends_the_job_with_its_cause(unbroken, tmp_path, action, 
         1,
         0,
     ]
+
+
+def _warn_after_training(fails):
+    """As torch's C++ does from another thread, when the ranks' store has gone with rank 0."""
+    leave = RunSession.__exit__
+
+    def warn_and_leave(*arguments):
+        os.write(2, b"recvValue failed\n")
+        leave(*arguments)
+
+    RunSession.__exit__ = warn_and_leave
+    if fails:
+        Fault(_raise)()
+
+
+@pytest.mark.parametrize("fails", sampled([True, False], True))
+def test_libraries_write_to_the_log_until_the_rank_exits(unbroken, tmp_path, fails):
+    before = partial(_warn_after_training, fails)
+    done = launcher(*unbroken[0], "--output_dir", tmp_path, before=before)
+    assert done.status == int(fails) and ("a planted fault" in done.output) == fails
+    assert "recvValue" not in done.output
+    assert "recvValue" in (tmp_path / "logs/rank-1.log").read_text()
 
 
 def _write_slowly():
