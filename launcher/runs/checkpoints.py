@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from launcher.diagnostics import LauncherError, did_you_mean_path
 from launcher.runs.files import as_json, read_versioned, sync, sync_tree, write_json
 from launcher.runs.record import upgrade_manifest
 from launcher.storage import lease
 from launcher.storage.bucket import (
+    BucketPath,
     is_in_a_bucket,
     move_tree,
     path_of,
@@ -145,7 +146,8 @@ class BucketCheckpoint(Checkpoint):
         return not (self.path / MANIFEST).is_file()
 
     def commit(self, files: dict[str, Any], **facts: Any) -> None:
-        (self.path / MANIFEST).write_bytes(as_json(_manifest(files, facts), indent=2).encode())
+        content = as_json(_manifest(files, facts), indent=2).encode()
+        cast(BucketPath, self.path / MANIFEST).upload(lambda file: file.write(content))
 
     def remove(self) -> None:
         remove_tree(self.path)

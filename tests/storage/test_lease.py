@@ -3,13 +3,16 @@
 import fcntl
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 
 import pytest
+from processes import until
 
 from launcher.diagnostics import LauncherError
+from launcher.runs.checkpoints import BucketCheckpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.storage import lease
@@ -124,3 +127,49 @@ def test_an_upload_outlasts_an_outage_that_is_longer_than_the_lease(bucket, monk
         time.sleep(0.2)
         (folder / "shard").write_bytes(b"whole")
     assert (folder / "shard").read_bytes() == b"whole"
+
+
+def _write_a_shard(checkpoint):
+    (checkpoint.path / "shard").upload(lambda file: file.write(b"old"))
+
+
+def _write_a_shard_in_parts(checkpoint):
+    (checkpoint.path / "shard").upload(lambda file: file.write(bytes(file.blocksize + 1)))
+
+
+@pytest.mark.parametrize(
+    ("write", "last_request"),
+    [
+        (_write_a_shard, ("PUT", 1)),
+        (_write_a_shard_in_parts, ("POST", 2)),
+        (lambda checkpoint: checkpoint.commit({}), ("PUT", 1)),
+    ],
+    ids=["shard", "shard-in-parts", "manifest"],
+)
+def test_a_request_that_arrives_after_a_takeover_replaces_nothing(
+    bucket, monkeypatch, write, last_request
+):
+    monkeypatch.setattr(lease, "TERM_SECONDS", TERM)
+    folder, seen, written = path_of(bucket.url()), Counter(), []
+
+    def take_over_first(method, path):
+        seen[method] += "step-10" in path
+        if (method, seen[method]) == last_request and not written:
+            written.append(path_of(f"s3:/{path}"))
+            holder = bytes(lease.Holder.this_process())
+            bucket.files().pipe({str(folder / ".lease-2"): holder, str(written[0]): b"new"})
+            until(lambda: held.is_lost)
+
+    with (
+        lease.holding(folder) as held,
+        bucket.failing(when=take_over_first),
+        pytest.raises(LauncherError, match="taken over"),
+    ):
+        write(BucketCheckpoint(folder / "step-10"))
+    assert written[0].read_bytes() == b"new"
+
+
+def test_an_upload_replaces_what_an_earlier_start_left(bucket):
+    (path := path_of(bucket.url()) / "shard").write_bytes(b"old")
+    path.upload(lambda file: file.write(b"new"))
+    assert path.read_bytes() == b"new"
