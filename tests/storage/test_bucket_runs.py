@@ -6,8 +6,10 @@ import re
 import shutil
 import signal
 import sqlite3
+import threading
 import time
 from functools import partial
+from itertools import count
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ from planting import Fault
 from processes import Command, launcher, until
 from pytest import approx
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemWriter
 from training import _train, train
 
 from benchmarks.s3_server import DROPPED, be_impatient
@@ -232,14 +235,37 @@ def _with_a_short_term():
     lease.TERM_SECONDS = 2.0
 
 
+def _pause_within_the_second_save(out, signs):
+    """Holds each rank's training and writing, so that no request is under way at the freeze."""
+    _with_a_short_term()
+    write, saves, is_writing = FileSystemWriter.write_data, count(1), threading.Event()
+
+    def pause_and_write(*arguments):
+        if next(saves) == 2:
+            is_writing.set()
+            until((signs / "go-on").exists)
+        return write(*arguments)
+
+    def pause_training():
+        is_writing.wait()
+        RunFolder(out).upload()
+        (signs / f"paused-{os.environ['RANK']}").touch()
+        until((signs / "go-on").exists)
+
+    FileSystemWriter.write_data = pause_and_write
+    for rank in range(2):
+        Fault(pause_training, step=12, rank=rank)()
+
+
 @pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=pytest.mark.full)])
 def test_a_frozen_job_is_taken_over_and_then_writes_nothing(unbroken, bucket, tmp_path, place):
     out = path_of(bucket.url()) if place == "bucket" else tmp_path / "run"
     words = [*unbroken[0], "--output_dir", out, "--save_steps", 5, "--max_steps", 10**5]
     words += ["--save_total_limit", 2, "--max_restarts", 1]
     options = {"env": bucket.variables, "before": _with_a_short_term}
-    frozen = Command(*words, **options)
-    until(RunFolder(out).storage.list)
+    pausing = partial(_pause_within_the_second_save, out, tmp_path)
+    frozen = Command(*words, env=bucket.variables, before=pausing)
+    until(lambda: len(list(tmp_path.glob("paused-*"))) == 2)
     family = [parent := psutil.Process(frozen.process.pid), *parent.children()]
     for process in family:
         process.suspend()
@@ -251,6 +277,7 @@ def test_a_frozen_job_is_taken_over_and_then_writes_nothing(unbroken, bucket, tm
         return {each: each.read_bytes() for each in results}
 
     before = contents()
+    (tmp_path / "go-on").touch()
     for process in family:
         os.kill(process.pid, signal.SIGCONT)
     done = frozen.wait()
