@@ -1,5 +1,6 @@
 """What the probe finds, and every causal model in the registry against plain transformers."""
 
+import gc
 import json
 import time
 from collections import Counter
@@ -85,9 +86,13 @@ def test_no_causal_model_in_the_registry_crashes_or_is_wrong(groups, short_rows,
 def test_a_model_of_its_real_size_is_probed_within_two_seconds(family, afresh):
     config = AutoConfig.for_model(family)
     traits_of(causal_sweep.config_of(family))  # which imports its code
-    began = time.process_time()
+    # Earlier tests leave threads, and objects for the collector to walk. The probe has one thread.
+    gc.freeze()
+    began = time.thread_time()
     traits = traits_of(config)
-    assert time.process_time() - began < 2
+    seconds = time.thread_time() - began
+    gc.unfreeze()
+    assert seconds < 2
     assert (traits.failure, traits.not_packed, traits.not_chunked) == (None, None, None)
 
 
