@@ -10,7 +10,7 @@ Each token is still mapped by itself, so whatever the model does across tokens s
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from launcher.parallel.units import repeated_blocks
 from launcher.parallel.weights import materialize
 
 _FEATURES = 64
+_COPIED_AT_ONCE = 2**18  # numbers, which fit a processor's cache
 _DEVIATION = 0.25  # attention's scores then reach about 10, where a cap on them shows
 _SCAN_CHUNK = 4  # Mamba's scan pads a row to whole chunks, of hundreds of tokens
 _FAR_ALONG = 100_003
@@ -96,7 +97,7 @@ def _skip_repeated_blocks(model: Any) -> set[nn.Parameter]:
 
     for block in blocks:
         stack = [each for each in blocks if paths[each] == paths[block]]
-        lists = (v for v in config.values() if isinstance(v, list) and len(v) == len(stack))
+        lists = _lists_by_block(config, len(stack))
         kind = repr((paths[block], [each[stack.index(block)] for each in lists], *_build_of(block)))
         if kind in seen:
             block.forward = lambda *_, **__: latest[0]
@@ -105,6 +106,12 @@ def _skip_repeated_blocks(model: Any) -> set[nn.Parameter]:
         (skipped if kind in seen else kept).update(block.parameters())
         seen.add(kind)
     return skipped - kept
+
+
+def _lists_by_block(config: dict[str, Any], blocks: int) -> list[list[Any]]:
+    """Returns the config's lists with a value for each block, but for those that name them all."""
+    lists = (each for each in config.values() if isinstance(each, list) and len(each) == blocks)
+    return [each for each in lists if each != list(range(blocks))]
 
 
 def _build_of(block: nn.Module) -> Iterator[Any]:
@@ -157,7 +164,7 @@ class _CheapProducts(TorchDispatchMode):
             *bias, left, right = args
             if self._is_a_weight(left) or self._is_a_weight(right):
                 step = max(left.shape[-1] // _FEATURES, 1)
-                return run(*bias, left[..., ::step], right[..., ::step, :])
+                return _by_columns(run, bias, left[..., ::step], right[..., ::step, :])
         result = run(*args)
         if func.overloadpacket is aten.arange and len(result) == self.shifted:
             return result + _FAR_ALONG
@@ -165,3 +172,19 @@ class _CheapProducts(TorchDispatchMode):
 
     def _is_a_weight(self, value: Any) -> bool:
         return torch.is_tensor(value) and value.untyped_storage().data_ptr() == self._pool
+
+
+def _by_columns(
+    product: Callable[..., torch.Tensor],
+    bias: list[torch.Tensor],
+    left: torch.Tensor,
+    right: torch.Tensor,
+) -> torch.Tensor:
+    """Multiplies by a few columns at a time, since BLAS needs a copy of a view whose rows overlap.
+
+    A whole copy would be tens of megabytes of fresh memory at each call of a model's head.
+    """
+    width = max(_COPIED_AT_ONCE // right.shape[:-1].numel(), 1)
+    left, bias = left.contiguous(), [each.expand(len(left), right.shape[-1]) for each in bias]
+    parts = zip(*(each.split(width, -1) for each in (*bias, right)), strict=True)
+    return torch.cat([product(*added, left, part.contiguous()) for *added, part in parts], -1)

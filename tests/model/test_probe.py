@@ -22,6 +22,7 @@ from transformers.models.llama import modeling_llama
 
 from launcher.data.loader import collate
 from launcher.model import probe as probing
+from launcher.model.stand_in import StandIn
 from launcher.model.stored import StoredModel
 from launcher.parallel.parallelize import apply_compile
 from launcher.parallel.units import kept_in_fp32
@@ -158,6 +159,24 @@ def test_the_gradient_is_right_whatever_follows_the_head(afresh, change, is_chun
     norm = torch.nn.utils.get_total_norm([each.grad for each in build.model.parameters()])
     assert norm.item() == approx(causal_sweep.row_by_row(tiny.model(), rows)[1], rel=1e-4)
     assert build.fast_path["chunked_loss"] is is_chunked
+
+
+def test_a_stand_ins_wide_layer_gives_the_whole_product_and_never_copies_its_weight():
+    config = causal_sweep.config_of("phi", vocab_size=200_000, hidden_size=64)  # with a bias
+    model = StoredModel("tiny", config, None).empty_model()
+    stand_in, head = StandIn(model), model.get_output_embeddings()
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as trace:
+        output = stand_in(input_ids=torch.tensor([[5, 9]]), output_hidden_states=True)
+    torch.testing.assert_close(output.logits, head(output.hidden_states[-1]))
+    assert 0 < max(each.self_cpu_memory_usage for each in trace.events()) < head.weight.nbytes / 10
+
+
+@pytest.mark.parametrize(("moe_layers", "kinds"), [([0, 1, 2, 3], 1), ([1, 3], 2)])
+def test_a_stand_in_runs_one_block_of_each_kind(moe_layers, kinds):
+    sizes = {"num_hidden_layers": 4, "no_rope_layers": [1] * 4, "moe_layers": moe_layers}
+    config = AutoConfig.for_model("llama4_text", **sizes)
+    model = StandIn(StoredModel("tiny", config, None).empty_model()).model
+    assert sum("forward" not in vars(block) for block in model.model.layers) == kinds
 
 
 def test_a_stand_in_whose_tokens_never_meet_proves_nothing():
