@@ -9,6 +9,7 @@ It is the model's own code at its own widths. Three things make it cheap:
 Each token is still mapped by itself, so whatever the model does across tokens stays as it is.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -184,7 +185,7 @@ def _by_columns(
 
     A whole copy would be tens of megabytes of fresh memory at each call of a model's head.
     """
-    width = max(_COPIED_AT_ONCE // right.shape[:-1].numel(), 1)
+    width = math.ceil(_COPIED_AT_ONCE / max(right.shape[:-1].numel(), 1))
     left, bias = left.contiguous(), [each.expand(len(left), right.shape[-1]) for each in bias]
     parts = zip(*(each.split(width, -1) for each in (*bias, right)), strict=True)
     return torch.cat([product(*added, left, part.contiguous()) for *added, part in parts], -1)
