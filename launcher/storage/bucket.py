@@ -5,7 +5,6 @@ its checkpoints, so every request here is tried again, and a lasting failure is 
 """
 
 import io
-import itertools
 import os
 import shutil
 import tempfile
@@ -128,7 +127,11 @@ class BucketPath:
         self.write_bytes(b"")
 
     def unlink(self, *, missing_ok: bool = True) -> None:
-        self._change(_remove)
+        def remove(system: Any, path: str) -> None:
+            with suppress(FileNotFoundError):
+                system.rm_file(path)
+
+        self._change(remove)
 
     @contextmanager
     def open(self, mode: str, buffering: int = -1) -> Iterator[IO[bytes]]:
@@ -142,15 +145,13 @@ class BucketPath:
     def upload(self, write: Callable[[IO[bytes]], T]) -> T:
         """Calls `write` with a stream to the file, and anew for as long as the upload fails.
 
-        The request can only create the file. A job that is frozen just before it sends that may
-        wake up after a takeover, and must not replace a file of the other job's checkpoint.
+        Where there is no file yet, the request can only create one. A job that is frozen just
+        before it sends that may wake up after a takeover, and must not replace a file of the other
+        job's checkpoint.
         """
-        attempts = itertools.count()
 
         def attempt(system: Any, path: str) -> T:
-            if next(attempts):  # an earlier start's file may be in the way, or the last attempt's
-                _remove(system, path)
-            file = system.open(path, "xb")
+            file = system.open(path, "wb" if system.exists(path) else "xb")
             try:
                 result = write(file)
                 self._confirm_the_lease()
@@ -215,11 +216,6 @@ class BucketPath:
         message = redact(f"cannot use {self}: {cause.strerror or cause}")
         hint = "check the bucket's name and your credentials; what it holds is intact"
         return RunError.of("bucket-failed", message, hint=hint)
-
-
-def _remove(system: Any, path: str) -> None:
-    with suppress(FileNotFoundError):
-        system.rm_file(path)
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 import fcntl
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
@@ -138,27 +137,30 @@ def _write_a_shard_in_parts(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("write", "last_request"),
+    ("write", "failing", "late"),
     [
-        (_write_a_shard, ("PUT", 1)),
-        (_write_a_shard_in_parts, ("POST", 2)),
-        (lambda checkpoint: checkpoint.commit({}), ("PUT", 1)),
+        (_write_a_shard, None, 1),
+        (_write_a_shard, 1, 2),
+        (_write_a_shard_in_parts, None, 3),  # after the upload's start and its part
+        (lambda checkpoint: checkpoint.commit({}), None, 1),
     ],
-    ids=["shard", "shard-in-parts", "manifest"],
+    ids=["shard", "retried-shard", "shard-in-parts", "manifest"],
 )
 def test_a_request_that_arrives_after_a_takeover_replaces_nothing(
-    bucket, monkeypatch, write, last_request
+    bucket, monkeypatch, write, failing, late
 ):
     monkeypatch.setattr(lease, "TERM_SECONDS", TERM)
-    folder, seen, written = path_of(bucket.url()), Counter(), []
+    folder, changes, written = path_of(bucket.url()), count(1), []
 
     def take_over_first(method, path):
-        seen[method] += "step-10" in path
-        if (method, seen[method]) == last_request and not written:
+        if "step-10" not in path or method in ("HEAD", "GET"):
+            return False
+        if (number := next(changes)) == late:
             written.append(path_of(f"s3:/{path}"))
             holder = bytes(lease.Holder.this_process())
             bucket.files().pipe({str(folder / ".lease-2"): holder, str(written[0]): b"new"})
             until(lambda: held.is_lost)
+        return number == failing
 
     with (
         lease.holding(folder) as held,
@@ -173,3 +175,13 @@ def test_an_upload_replaces_what_an_earlier_start_left(bucket):
     (path := path_of(bucket.url()) / "shard").write_bytes(b"old")
     path.upload(lambda file: file.write(b"new"))
     assert path.read_bytes() == b"new"
+
+
+def test_an_upload_that_fails_leaves_the_file_that_was_there(bucket):
+    (path := path_of(bucket.url()) / "manifest.json").write_bytes(b"whole")
+    with (
+        bucket.failing(when=lambda method, _: method == "PUT"),
+        pytest.raises(LauncherError, match="cannot use"),
+    ):
+        path.upload(lambda file: file.write(b"new"))
+    assert path.read_bytes() == b"whole"
