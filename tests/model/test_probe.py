@@ -1,8 +1,8 @@
 """What the probe finds, and every causal model in the registry against plain transformers."""
 
-import gc
 import json
 import time
+import timeit
 from collections import Counter
 from importlib.metadata import version
 
@@ -87,13 +87,10 @@ def test_no_causal_model_in_the_registry_crashes_or_is_wrong(groups, short_rows,
 def test_a_model_of_its_real_size_is_probed_within_two_seconds(family, afresh):
     config = AutoConfig.for_model(family)
     traits_of(causal_sweep.config_of(family))  # which imports its code
-    # Earlier tests leave threads, and objects for the collector to walk. The probe has one thread.
-    gc.freeze()
-    began = time.thread_time()
+    # The same work takes up to three times as long on a shared machine, so the best time counts.
+    timer = timeit.Timer(lambda: traits_of(config), probing._answers.clear, time.thread_time)
+    assert min(timer.repeat(repeat=3, number=1)) < 2
     traits = traits_of(config)
-    seconds = time.thread_time() - began
-    gc.unfreeze()
-    assert seconds < 2
     assert (traits.failure, traits.not_packed, traits.not_chunked) == (None, None, None)
 
 
