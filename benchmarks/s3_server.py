@@ -92,7 +92,7 @@ class Bucket:
         self.faults += status is not None
         if status is not None and status > 0:
             start_response(f"{status} Planted", [("Content-Type", "application/xml")])
-            code = "SlowDown" if status == 503 else "InternalError"
+            code = {404: "NoSuchUpload", 503: "SlowDown"}.get(status, "InternalError")
             error = f"<Error><Code>{code}</Code><Message>planted</Message></Error>".encode()
             return [] if request[0] == "HEAD" else [error]
         with self._one_at_a_time:

@@ -1,12 +1,10 @@
 """The reader and the writer for torch's distributed checkpoints, on a disk or in a bucket."""
 
-import hashlib
-import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
@@ -14,6 +12,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from launcher.distributed.watchdog import Watchdog
 from launcher.storage import lease
 from launcher.storage.bucket import BucketPath, path_of
+from launcher.storage.hashing import HashingStream
 
 
 def shard_reader(folder: Path) -> Any:
@@ -48,15 +47,15 @@ class WatchedWriter(dcp.FileSystemWriter):
         """Lets torch write one file. An upload that fails begins again from the state in memory."""
         path = path_of(str(self.path)) / name
 
-        def into(file: IO[bytes]) -> Any:
-            self._files.stream = stream = _Hashing(file)
+        def into(stream: HashingStream) -> Any:
+            self._files.stream = stream
             try:
                 result = action()
             except RuntimeError:  # torch.save buries a failed write under its own check
                 if stream.failure:
                     raise stream.failure from None
                 raise
-            self.written[path] = {"size": stream.tell(), "sha256": stream.digest.hexdigest()}
+            self.written[path] = {"size": stream.tell(), "sha256": stream.checksum}
             return result
 
         with self._watchdog.io_in_progress():
@@ -64,32 +63,10 @@ class WatchedWriter(dcp.FileSystemWriter):
                 return path.upload(into)
             lease.confirm(path)
             with path.open("wb") as file:
-                result = into(file)
+                result = into(HashingStream(file))
                 file.flush()
                 os.fsync(file.fileno())
             return result
-
-
-class _Hashing(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._size, self.digest = file, 0, hashlib.sha256()
-        self.failure: Exception | None = None
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, content: Any) -> int:
-        try:
-            self._file.write(content)
-        except Exception as failure:
-            self.failure = self.failure or failure
-            raise
-        self.digest.update(content)
-        self._size += (count := memoryview(content).nbytes)
-        return count
-
-    def tell(self) -> int:
-        return self._size
 
 
 class _Files(FileSystem):

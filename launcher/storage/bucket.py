@@ -4,6 +4,7 @@ fsspec's own `exists` and `isfile` take any failure for absence. A run would the
 its checkpoints, so every request here is tried again, and a lasting failure is an error.
 """
 
+import hashlib
 import io
 import os
 import shutil
@@ -20,6 +21,7 @@ from typing import IO, Any, TypeVar, cast
 from launcher.diagnostics import RunError
 from launcher.redaction import redact
 from launcher.storage import lease
+from launcher.storage.hashing import HashingStream
 from launcher.storage.remote import BUCKET_SCHEMES, file_system, open_ranges, retrying, version_of
 
 T = TypeVar("T")
@@ -142,26 +144,37 @@ class BucketPath:
         yield (content := io.BytesIO())
         self.write_bytes(content.getvalue(), is_new=mode == "xb")
 
-    def upload(self, write: Callable[[IO[bytes]], T]) -> T:
+    def upload(self, write: Callable[[HashingStream], T]) -> T:
         """Calls `write` with a stream to the file, and anew for as long as the upload fails.
 
         Where there is no file yet, the request can only create one. A job that is frozen just
         before it sends that may wake up after a takeover, and must not replace a file of the other
-        job's checkpoint.
+        job's checkpoint. So an upload that has landed without an answer is not sent again either.
         """
+        sent: dict[str, T] = {}  # the last attempt's result by its checksum, if it may have landed
 
         def attempt(system: Any, path: str) -> T:
-            file = system.open(path, "wb" if system.exists(path) else "xb")
+            is_there = system.exists(path)
+            if is_there and sent:
+                with system.open(path, "rb") as stored:
+                    if (checksum := hashlib.file_digest(stored, "sha256").hexdigest()) in sent:
+                        return sent[checksum]
+            sent.clear()
+            file = system.open(path, "wb" if is_there else "xb")
             try:
-                result = write(file)
+                result = write(stream := HashingStream(file))
                 self._confirm_the_lease()
-                file.close()
+                sent[stream.checksum] = result
+                if stream.tell():
+                    file.close()
+                else:  # s3fs would write an empty file whatever is there
+                    _abandon(file)
+                    system.pipe_file(path, b"", mode="overwrite" if is_there else "create")
             except BaseException as failure:
-                file.closed = True  # or it would publish the part that it has
-                with suppress(Exception):
-                    file.discard()
-                if isinstance(failure, FileExistsError):  # which would not be tried again
-                    raise OSError("a file of that name is in the way") from None
+                _abandon(file)
+                # These would not be tried again, but a store answers a repeated request with them.
+                if sent and isinstance(failure, FileExistsError | FileNotFoundError):
+                    raise OSError(f"the upload was not completed: {failure}") from None
                 raise
             return result
 
@@ -218,6 +231,12 @@ class BucketPath:
         return RunError.of("bucket-failed", message, hint=hint)
 
 
+def _abandon(file: Any) -> None:
+    file.closed = True  # or it would publish the part that it has
+    with suppress(Exception):
+        file.discard()
+
+
 def files_in(folder: Path) -> list[Path]:
     """Returns the files at any depth in a folder, with those that mark it as whole last."""
     found: Any = folder.files() if isinstance(folder, BucketPath) else folder.rglob("*")
@@ -226,7 +245,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    def write(stream: IO[bytes]) -> None:
+    def write(stream: IO[bytes] | HashingStream) -> None:
         with source.open("rb") as content:
             shutil.copyfileobj(content, stream, _COPY_BYTES)
 

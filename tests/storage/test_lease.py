@@ -10,6 +10,7 @@ from itertools import count
 import pytest
 from processes import until
 
+from benchmarks.s3_server import DROPPED
 from launcher.diagnostics import LauncherError
 from launcher.runs.checkpoints import BucketCheckpoint
 from launcher.runs.folder import RunFolder
@@ -18,6 +19,7 @@ from launcher.storage import lease
 from launcher.storage.bucket import path_of
 
 TERM = 2.0
+PAST_ONE_PART = 50 * 2**20 + 1
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -133,7 +135,7 @@ def _write_a_shard(checkpoint):
 
 
 def _write_a_shard_in_parts(checkpoint):
-    (checkpoint.path / "shard").upload(lambda file: file.write(bytes(file.blocksize + 1)))
+    (checkpoint.path / "shard").upload(lambda file: file.write(bytes(PAST_ONE_PART)))
 
 
 @pytest.mark.parametrize(
@@ -142,9 +144,10 @@ def _write_a_shard_in_parts(checkpoint):
         (_write_a_shard, None, 1),
         (_write_a_shard, 1, 2),
         (_write_a_shard_in_parts, None, 3),  # after the upload's start and its part
+        (lambda checkpoint: (checkpoint.path / "shard").upload(lambda file: None), None, 1),
         (lambda checkpoint: checkpoint.commit({}), None, 1),
     ],
-    ids=["shard", "retried-shard", "shard-in-parts", "manifest"],
+    ids=["shard", "retried-shard", "shard-in-parts", "empty-shard", "manifest"],
 )
 def test_a_request_that_arrives_after_a_takeover_replaces_nothing(
     bucket, monkeypatch, write, failing, late
@@ -185,3 +188,44 @@ def test_an_upload_that_fails_leaves_the_file_that_was_there(bucket):
     ):
         path.upload(lambda file: file.write(b"new"))
     assert path.read_bytes() == b"whole"
+
+
+@pytest.mark.parametrize(("size", "last_request"), [(3, "PUT"), (PAST_ONE_PART, "POST")])
+def test_an_upload_whose_answer_is_lost_is_not_sent_again(bucket, size, last_request):
+    """A second one could not be create-only, and so might replace a successor's file."""
+    path, writes, requests = path_of(bucket.url()) / "shard", [], count(size == 3)
+
+    def write(file):
+        writes.append(file.write(bytes(size)))
+        return "its result"
+
+    def is_the_last(method, _):
+        return method == last_request and next(requests) == 1
+
+    before = bucket.faults
+    with bucket.failing(when=is_the_last, statuses=[DROPPED]):
+        assert path.upload(write) == "its result"
+    assert (bucket.faults - before, writes, path.stat().st_size) == (1, [size], size)
+
+
+def test_an_upload_replaces_anothers_file_that_arrives_just_before_it(bucket):
+    path, requests = path_of(bucket.url()) / "shard", count()
+
+    def write_first(method, _):
+        if method == "PUT" and not next(requests):
+            path.write_bytes(b"old")
+
+    with bucket.failing(when=write_first):
+        path.upload(lambda file: file.write(b"new"))
+    assert path.read_bytes() == b"new"
+
+
+def test_an_upload_that_the_store_has_forgotten_begins_again(bucket):
+    path, requests, files = path_of(bucket.url()) / "shard", count(), bucket.files()
+
+    def forget(method, _):
+        return method == "POST" and next(requests) == 1
+
+    with bucket.failing(when=forget, statuses=[404]):
+        path.upload(lambda file: file.write(bytes(PAST_ONE_PART)))
+    assert files.size(str(path)) == PAST_ONE_PART and next(requests) == 4
