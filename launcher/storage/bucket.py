@@ -6,6 +6,7 @@ its checkpoints, so every request here is tried again, and a lasting failure is 
 
 import hashlib
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -27,7 +28,8 @@ from launcher.storage.remote import BUCKET_SCHEMES, file_system, open_ranges, re
 T = TypeVar("T")
 
 # Readers take a folder for whole by these, so they are written last and removed first.
-_MARKS = ("fsdp_launcher.json", "adapter_config.json", "config.json", "manifest.json")
+_MANIFEST = "manifest.json"
+_MARKS = ("fsdp_launcher.json", "adapter_config.json", "config.json", _MANIFEST)
 _REQUESTS_AT_ONCE = 8
 _COPY_BYTES = 2**25
 _VERSIONS = ".versions"
@@ -302,22 +304,32 @@ def uploading_a_model(folder: Path) -> Iterator[Path]:
     """Yields a local folder to fill. An earlier model stays until all of that is in the bucket."""
     with filling(upload_of(folder)) as local:
         yield local
-    finish_upload(folder)
+        names = [each.relative_to(local).as_posix() for each in files_in(local)]
+        (local / _MANIFEST).write_text(json.dumps(names))
+    if not finish_upload(folder):
+        raise OSError("a file of its upload has been deleted")
 
 
 def upload_of(model: Path) -> Path:
     return model.with_name(f".{model.name}.partial")
 
 
-def finish_upload(model: Path) -> None:
-    """Puts a model's upload in its place if it is whole, and else drops it. It may be repeated."""
+def finish_upload(model: Path) -> bool:
+    """Puts a model's upload in its place if it is whole, and else drops it. It may be repeated.
+
+    No single file tells that it is whole, since a job that has lost its lease may add one late.
+    """
     upload = upload_of(model)
-    if any((upload / name).is_file() for name in ("config.json", "adapter_config.json")):
+    found, manifest = set(files_in(upload)), upload / _MANIFEST
+    names = json.loads(manifest.read_bytes()) if manifest in found else []
+    listed = [upload / name for name in names]
+    if is_whole := bool(listed) and found.issuperset(listed):
         for pattern in (*reversed(_MARKS), "model*.safetensors*"):  # the user's files stay
             for old in model.glob(pattern):
                 old.unlink()
-        copy_tree(upload, model)
+        _for_each(listed, lambda each: copy_file(each, model / each.relative_to(upload)))
     remove_tree(upload)
+    return is_whole
 
 
 def _for_each(files: list[Path], action: Callable[[Path], None]) -> None:

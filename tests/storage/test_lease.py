@@ -16,7 +16,7 @@ from launcher.runs.checkpoints import BucketCheckpoint
 from launcher.runs.folder import RunFolder
 from launcher.runs.listing import Run
 from launcher.storage import lease
-from launcher.storage.bucket import path_of
+from launcher.storage.bucket import path_of, upload_of, uploading_a_model
 
 TERM = 2.0
 PAST_ONE_PART = 50 * 2**20 + 1
@@ -229,3 +229,54 @@ def test_an_upload_that_the_store_has_forgotten_begins_again(bucket):
     with bucket.failing(when=forget, statuses=[404]):
         path.upload(lambda file: file.write(bytes(PAST_ONE_PART)))
     assert files.size(str(path)) == PAST_ONE_PART and next(requests) == 4
+
+
+MODEL = ("config.json", "fsdp_launcher.json", "model.safetensors")
+
+
+def save_a_model(folder, content):
+    with uploading_a_model(folder) as local:
+        for name in MODEL:
+            (local / name).write_bytes(content)
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
+@pytest.mark.parametrize("late", [1, 2, 3, 4])
+def test_a_models_file_that_arrives_after_a_takeover_spoils_no_model(bucket, late):
+    run, requests, uploads = RunFolder(path_of(bucket.url())), count(1), []
+
+    def stand_still(method, path):
+        """Lets a successor drop this upload and save its own model, before the request lands."""
+        if method == "PUT" and ".partial/" in path and next(requests) == late:
+            uploads.append(path)
+            for each in upload_of(run.model).iterdir():
+                each.unlink()
+            save_a_model(run.model, b"new")
+            held.is_lost = True
+
+    with (
+        pytest.raises(LauncherError, match="taken over"),
+        lease.holding(run.path) as held,
+        bucket.failing(when=stand_still),
+    ):
+        save_a_model(run.model, b"old")
+    assert [f"s3:/{each}" for each in uploads] == list(map(str, upload_of(run.model).iterdir()))
+    (run.path / ".lease-1").unlink()
+    with run.locked():
+        assert contents(run.model) == dict.fromkeys(MODEL, b"new")
+    assert not upload_of(run.model).exists()
+
+
+def test_a_model_that_loses_a_file_on_its_way_replaces_none(bucket):
+    save_a_model(model := path_of(bucket.url()) / "model", b"old")
+
+    def delete_late(method, path):
+        if method == "PUT" and path.endswith(".partial/config.json"):
+            (upload_of(model) / "model.safetensors").unlink()
+
+    with bucket.failing(when=delete_late), pytest.raises(OSError, match="upload"):
+        save_a_model(model, b"new")
+    assert contents(model) == dict.fromkeys(MODEL, b"old")
