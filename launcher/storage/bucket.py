@@ -173,9 +173,10 @@ class BucketPath:
                     _abandon(file)
                     system.pipe_file(path, b"", mode="overwrite" if is_there else "create")
             except BaseException as failure:
+                # Once a multipart upload has begun, it is what was not found, and not the bucket.
+                is_lost = isinstance(failure, FileNotFoundError) and getattr(file, "mpu", None)
                 _abandon(file)
-                # These would not be tried again, but a store answers a repeated request with them.
-                if sent and isinstance(failure, FileExistsError | FileNotFoundError):
+                if is_lost or isinstance(failure, FileExistsError):  # neither would be tried again
                     raise OSError(f"the upload was not completed: {failure}") from None
                 raise
             return result

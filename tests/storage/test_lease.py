@@ -3,6 +3,7 @@
 import fcntl
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
@@ -220,15 +221,30 @@ def test_an_upload_replaces_anothers_file_that_arrives_just_before_it(bucket):
     assert path.read_bytes() == b"new"
 
 
-def test_an_upload_that_the_store_has_forgotten_begins_again(bucket):
-    path, requests, files = path_of(bucket.url()) / "shard", count(), bucket.files()
+@pytest.mark.parametrize("failing", [("PUT", 1), ("POST", 2)], ids=["at-a-part", "at-its-end"])
+def test_an_upload_that_the_store_has_forgotten_begins_again(bucket, failing):
+    path, seen, before = path_of(bucket.url()) / "shard", Counter(), bucket.faults
 
     def forget(method, _):
-        return method == "POST" and next(requests) == 1
+        seen[method] += 1
+        return (method, seen[method]) == failing
 
     with bucket.failing(when=forget, statuses=[404]):
         path.upload(lambda file: file.write(bytes(PAST_ONE_PART)))
-    assert files.size(str(path)) == PAST_ONE_PART and next(requests) == 4
+    assert (bucket.faults - before, path.stat().st_size) == (1, PAST_ONE_PART)
+
+
+@pytest.mark.parametrize("size", [0, 3, PAST_ONE_PART])
+def test_an_upload_to_a_missing_bucket_is_not_tried_again(bucket, size):
+    attempts = count()
+
+    def write(file):
+        next(attempts)
+        file.write(bytes(size))
+
+    with pytest.raises(LauncherError, match="bucket does not exist"):
+        path_of("s3://absent/shard").upload(write)
+    assert next(attempts) == 1
 
 
 MODEL = ("config.json", "fsdp_launcher.json", "model.safetensors")
