@@ -15,6 +15,7 @@ from launcher.runs.files import as_json, read_versioned, sync, sync_tree, write_
 from launcher.runs.record import upgrade_manifest
 from launcher.storage import lease
 from launcher.storage.bucket import (
+    MANIFEST,
     BucketPath,
     is_in_a_bucket,
     move_tree,
@@ -23,8 +24,7 @@ from launcher.storage.bucket import (
 )
 
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
-TENSORS, DESCRIPTION = "state", "config"  # the folders beside it
+TENSORS, DESCRIPTION = "state", "config"  # the folders beside the manifest
 _REPLACED = ".replaced-"
 _CHUNK_BYTES = 2**23  # each is a request to a bucket
 

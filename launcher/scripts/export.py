@@ -21,7 +21,7 @@ from launcher.model.export import holds_an_adapter, merge_adapter
 from launcher.model.save import model_folder, write_adapter
 from launcher.model.state_dict_adapter import stays_in_fp32
 from launcher.parallel.units import first_names
-from launcher.runs.checkpoints import DESCRIPTION, TENSORS, Checkpoint
+from launcher.runs.checkpoints import DESCRIPTION, MANIFEST, TENSORS, Checkpoint
 from launcher.runs.folder import RunFolder
 from launcher.scripts.model_description import SOURCE
 from launcher.scripts.state_folder import StateFolder, run_folder, saved_in
@@ -34,7 +34,7 @@ Weights = dict[str, torch.Tensor]
 
 _SHARDS = (TENSORS, "pytorch_model_fsdp_0")
 _WHOLE = "pytorch_model_fsdp.bin"
-_NOT_ASSETS = (".pt", ".pth", ".bin", ".pkl", ".safetensors", ".index.json", "manifest.json")
+_NOT_ASSETS = (".pt", ".pth", ".bin", ".pkl", ".safetensors", ".index.json", MANIFEST)
 
 
 def export(

@@ -28,8 +28,8 @@ from launcher.storage.remote import BUCKET_SCHEMES, file_system, open_ranges, re
 T = TypeVar("T")
 
 # Readers take a folder for whole by these, so they are written last and removed first.
-_MANIFEST = "manifest.json"
-_MARKS = ("fsdp_launcher.json", "adapter_config.json", "config.json", _MANIFEST)
+MANIFEST = "manifest.json"
+_MARKS = ("fsdp_launcher.json", "adapter_config.json", "config.json", MANIFEST)
 _REQUESTS_AT_ONCE = 8
 _COPY_BYTES = 2**25
 _VERSIONS = ".versions"
@@ -306,7 +306,7 @@ def uploading_a_model(folder: Path) -> Iterator[Path]:
     with filling(upload_of(folder)) as local:
         yield local
         names = [each.relative_to(local).as_posix() for each in files_in(local)]
-        (local / _MANIFEST).write_text(json.dumps(names))
+        (local / MANIFEST).write_text(json.dumps(names))
     if not finish_upload(folder):
         raise OSError("a file of its upload has been deleted")
 
@@ -321,7 +321,7 @@ def finish_upload(model: Path) -> bool:
     No single file tells that it is whole, since a job that has lost its lease may add one late.
     """
     upload = upload_of(model)
-    found, manifest = set(files_in(upload)), upload / _MANIFEST
+    found, manifest = set(files_in(upload)), upload / MANIFEST
     names = json.loads(manifest.read_bytes()) if manifest in found else []
     listed = [upload / name for name in names]
     if is_whole := bool(listed) and found.issuperset(listed):
